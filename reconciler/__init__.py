@@ -1,0 +1,1 @@
+"""A GitOps daemon that keeps Kubernetes clusters equal to a Git repository."""

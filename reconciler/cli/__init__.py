@@ -1,0 +1,1 @@
+"""Arguments and output. No logic of its own."""

@@ -1,0 +1,1 @@
+"""One cluster: ledger, diff, order, apply, prune and drift."""

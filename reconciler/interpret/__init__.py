@@ -1,0 +1,1 @@
+"""What a kind means: health, replicas, retained fields, dependencies and status."""

@@ -1,0 +1,1 @@
+"""Credentials, discovery, requests and watches. Knows nothing of Git."""

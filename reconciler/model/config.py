@@ -1,0 +1,184 @@
+"""The documents of the daemon's configuration."""
+
+import base64
+import binascii
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, ClassVar, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from reconciler.model.data import Object
+from reconciler.model.fleet import CorrectDrift
+from reconciler.model.schema import NamespaceName, Seconds, Spec
+from reconciler.model.selectors import Criteria, Selector
+from reconciler.model.yaml_reader import Document
+
+DEFAULT_WORKSPACE = "default"
+SecretData = Mapping[str, bytes]
+
+
+def _check_base64(text: str) -> str:
+    try:
+        base64.b64decode("".join(text.split()), validate=True)
+    except binascii.Error:
+        raise ValueError("should be base64") from None
+    return text
+
+
+Base64 = Annotated[str, AfterValidator(_check_base64)]
+
+
+class Metadata(Spec):
+    # What `kubectl get -o yaml` adds.
+    inert: ClassVar[Mapping[str, str]] = dict.fromkeys(
+        ("creationTimestamp", "finalizers", "generation", "managedFields", "ownerReferences",
+         "resourceVersion", "uid"),
+        "",
+    )  # fmt: skip
+
+    name: str = Field(min_length=1)
+    namespace: NamespaceName = DEFAULT_WORKSPACE
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+
+
+class Resource(Spec):
+    inert: ClassVar[Mapping[str, str]] = {"status": ""}
+
+    api_version: str = "reconciler.gitops/v1"
+    kind: str = ""
+    metadata: Metadata
+
+    @property
+    def name(self) -> str:
+        return self.metadata.name
+
+    @property
+    def workspace(self) -> str:
+        return self.metadata.namespace or DEFAULT_WORKSPACE
+
+    @property
+    def ref(self) -> tuple[str, str]:
+        return self.workspace, self.name
+
+
+class BundlePath(Spec):
+    base: str = ""
+    options: str = ""
+
+
+class SecretRef(Spec):
+    closed = True
+
+    secret_name: str = Field(min_length=1)
+
+
+class GitRepoSpec(Spec):
+    unsupported = frozenset({"paused", "serviceAccount"})
+    inert: ClassVar[Mapping[str, str]] = {
+        "imageScanInterval": "reconciler never writes to Git",
+        "imageScanCommit": "reconciler never writes to Git",
+        "ociRegistrySecret": "bundles are kept in the state directory and in each cluster's ledger",
+    }
+
+    repo: str = Field(min_length=1, repr=False)  # A URL, which may hold a password, or a folder.
+    branch: str = ""
+    revision: str = ""
+    paths: list[str] = []
+    bundles: list[BundlePath] = []
+    polling_interval: Seconds | None = None
+    disable_polling: bool = False
+    webhook_secret: str = ""
+    client_secret_name: str = ""
+    ca_bundle: Base64 = ""
+    insecure_skip_tls_verify: bool = Field(default=False, alias="insecureSkipTLSVerify")
+    proxy: str = Field(default="", repr=False)
+    verify: SecretRef | None = None
+    decryption: SecretRef | None = None
+    helm_secret_name: str = ""
+    helm_secret_name_for_paths: str = ""
+    helm_repo_url_regex: str = Field(default="", alias="helmRepoURLRegex")
+    targets: list[Criteria] = []
+    allow_override_targets: bool = True
+    target_namespace: NamespaceName = ""
+    keep_resources: bool = False
+    delete_namespace: bool = False
+    correct_drift: CorrectDrift | None = None
+    force_sync_generation: int = 0
+
+    @model_validator(mode="after")
+    def _one_starting_point(self) -> Self:
+        if self.branch and self.revision:
+            raise ValueError("should set branch or revision, not both")
+        return self
+
+
+class GitRepo(Resource):
+    spec: GitRepoSpec
+
+
+class ClusterSpec(Spec):
+    closed = True  # A misspelt `context` would send a cluster's objects to another.
+    unsupported = frozenset({"paused"})
+    inert: ClassVar[Mapping[str, str]] = dict.fromkeys(
+        ("agentAffinity", "agentEnvVars", "agentNamespace", "agentResources", "agentSchedulingCustomization",
+         "agentTolerations", "clientID", "hostNetwork", "privateRepoURL", "redeployAgentGeneration"),
+        "no agent runs on the cluster",
+    )  # fmt: skip
+
+    context: str = ""
+    kubeconfig: str = ""
+    kube_config_secret: str = ""
+    kube_config_secret_namespace: NamespaceName = ""
+    namespace: NamespaceName = ""
+    template_values: Object = Field(default={}, repr=False)
+
+
+class Cluster(Resource):
+    spec: ClusterSpec = ClusterSpec()
+
+
+class ClusterGroupSpec(Spec):
+    closed = True
+
+    selector: Selector | None = None
+
+
+class ClusterGroup(Resource):
+    spec: ClusterGroupSpec = ClusterGroupSpec()
+
+
+class Secret(Resource):
+    inert: ClassVar[Mapping[str, str]] = {"immutable": ""}
+
+    type: str = "Opaque"
+    data: dict[str, Base64] = Field(default={}, repr=False)
+    string_data: dict[str, str] = Field(default={}, repr=False)
+
+    @property
+    def values(self) -> SecretData:
+        decoded = {key: base64.b64decode(value) for key, value in self.data.items()}
+        return decoded | {key: value.encode() for key, value in self.string_data.items()}
+
+
+class ConfigMap(Resource):
+    inert: ClassVar[Mapping[str, str]] = {"immutable": ""}
+
+    data: dict[str, str] = {}
+    binary_data: dict[str, Base64] = {}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Configuration:
+    """Every document, keyed by (workspace, name)."""
+
+    repos: Mapping[tuple[str, str], GitRepo] = field(default_factory=dict)
+    clusters: Mapping[tuple[str, str], Cluster] = field(default_factory=dict)
+    groups: Mapping[tuple[str, str], ClusterGroup] = field(default_factory=dict)
+    secrets: Mapping[tuple[str, str], Secret] = field(default_factory=dict)
+    config_maps: Mapping[tuple[str, str], ConfigMap] = field(default_factory=dict)
+    interpreters: tuple[Document, ...] = ()
+
+    def secrets_of(self, workspace: str) -> Mapping[str, SecretData]:
+        return {name: secret.values for (space, name), secret in self.secrets.items() if space == workspace}

@@ -1,0 +1,46 @@
+"""Plain JSON data: its types, and the few operations that every layer needs."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import orjson
+
+Json = Any
+Object = dict[str, Any]
+
+
+def encode(value: Json) -> bytes:
+    """Compact JSON with sorted keys, so that equal values give equal bytes."""
+    return orjson.dumps(value, option=orjson.OPT_SORT_KEYS)
+
+
+def digest_bytes(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:40]
+
+
+def digest(*parts: Json) -> str:
+    return digest_bytes(encode(parts))
+
+
+def clone(value: Json) -> Json:
+    return orjson.loads(orjson.dumps(value))
+
+
+def dig(value: Json, *path: str) -> Json:
+    """The value at `path`, or None where the way is missing or is not a map."""
+    for step in path:
+        if not isinstance(value, dict):
+            return None
+        value = value.get(step)
+    return value
+
+
+def deep_merge(base: Mapping[str, Json], over: Mapping[str, Json]) -> Object:
+    """Maps merge by key; in every other case, lists and nulls included, `over` wins."""
+    merged = dict(base)
+    for key, value in over.items():
+        below = merged.get(key)
+        both_maps = isinstance(below, dict) and isinstance(value, dict)
+        merged[key] = deep_merge(merged[key], value) if both_maps else value
+    return merged

@@ -1,0 +1,35 @@
+"""The failures a user can meet. Every message is safe to show: none may quote a secret."""
+
+from collections.abc import Sequence
+
+
+class ReconcilerError(Exception):
+    """An expected failure, shown without a traceback."""
+
+
+class InputError(ReconcilerError):
+    """A mistake in a file. Only an edit fixes it, so it is never retried."""
+
+    def __init__(self, path: str, line: int | None, problem: str, *, remedy: str) -> None:
+        super().__init__(f"{location(path, line)}: {problem}; {remedy}")
+        self.path, self.line = path, line
+
+
+class InputErrors(ReconcilerError):
+    """Several mistakes, reported together."""
+
+    def __init__(self, errors: Sequence[ReconcilerError]) -> None:
+        super().__init__("\n".join(map(str, errors)))
+        self.errors = errors
+
+
+class UsageError(ReconcilerError):
+    """Bad arguments or configuration: exit status 2."""
+
+
+class TransientError(ReconcilerError):
+    """An outage. The same call may succeed later."""
+
+
+def location(path: str, line: int | None) -> str:
+    return f"{path}:{line}" if line else path

@@ -1,0 +1,166 @@
+"""`fleet.yaml`: a bundle's options, and how they differ between clusters."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+
+from reconciler.model.data import Json, Object
+from reconciler.model.schema import NamespaceName, Spec, matching
+from reconciler.model.selectors import Criteria, LabelKey, LabelValue, Selector
+
+State = Literal["Ready", "NotReady", "Pending", "OutOfSync", "Modified", "WaitApplied", "ErrApplied"]
+Pointer = Annotated[str, matching(r"(?s)/.*", "a JSON pointer such as /spec/replicas")]
+ReleaseName = Annotated[
+    str,
+    matching(r"[a-z0-9]([-a-z0-9.]{0,51}[a-z0-9])?", "at most 53 lower-case letters, digits, '-' and '.'"),
+]
+
+
+class KeyRef(Spec):
+    name: str
+    namespace: NamespaceName = ""
+    key: str = "values.yaml"
+
+
+class ValuesFrom(Spec):
+    config_map_key_ref: KeyRef | None = None
+    secret_key_ref: KeyRef | None = None
+
+
+class Helm(Spec):
+    inert: ClassVar[Mapping[str, str]] = {"maxHistory": "there are no Helm releases, so no history is kept"}
+
+    chart: str = ""
+    repo: str = ""
+    version: str = ""
+    release_name: ReleaseName = ""
+    values: Object = Field(default={}, repr=False)
+    values_files: list[str] = []
+    template_values: dict[str, str] = {}
+    values_from: list[ValuesFrom] = []
+    timeout_seconds: int = 0
+    wait_for_jobs: bool = False
+    atomic: bool = False
+    force: bool = False
+    take_ownership: bool = False
+    disable_pre_process: bool = False
+    disable_dns: bool = Field(default=False, alias="disableDNS")
+    skip_schema_validation: bool = False
+    disable_dependency_update: bool = False
+
+
+class Kustomize(Spec):
+    dir: str = ""
+
+
+class Yaml(Spec):
+    overlays: list[str] = []
+
+
+class CorrectDrift(Spec):
+    inert: ClassVar[Mapping[str, str]] = {
+        "keepFailHistory": "there are no Helm releases, so no history is kept"
+    }
+
+    enabled: bool = True
+    force: bool = False
+
+
+class Operation(Spec):
+    op: Literal["remove", "ignore", "add", "replace", "test"]
+    path: Pointer = ""
+    value: Json = None
+
+
+class ComparePatch(Spec):
+    api_version: str = ""
+    kind: str = ""
+    namespace: str = ""
+    name: str = ""
+    json_pointers: list[Pointer] = []
+    operations: list[Operation] = []
+
+
+class Diff(Spec):
+    compare_patches: list[ComparePatch] = []
+
+
+class Ignore(Spec):
+    conditions: list[dict[str, str]] = []
+
+
+class DownstreamResource(Spec):
+    kind: Annotated[str, matching("(?i)Secret|ConfigMap", "Secret or ConfigMap")]
+    name: str
+
+
+class Options(Spec):
+    """What a customization may change."""
+
+    unsupported = frozenset({"serviceAccount"})
+
+    default_namespace: NamespaceName = ""
+    namespace: NamespaceName = ""
+    namespace_labels: dict[LabelKey, LabelValue] = {}
+    namespace_annotations: dict[LabelKey, str] = {}
+    create_namespace: bool = True
+    keep_resources: bool = False
+    delete_namespace: bool = False
+    delete_crd_resources: bool = Field(default=False, alias="deleteCRDResources")
+    correct_drift: CorrectDrift | None = None
+    diff: Diff = Diff()
+    ignore: Ignore = Ignore()
+    force_sync_generation: int = 0
+    downstream_resources: list[DownstreamResource] = []
+    propagate_deps: bool = False
+    yaml: Yaml = Yaml()
+    kustomize: Kustomize = Kustomize()
+    helm: Helm = Helm()
+
+
+class Customization(Criteria, Options):
+    do_not_deploy: bool = False
+
+
+class Dependency(Spec):
+    closed = True
+
+    name: str = ""
+    selector: Selector | None = None
+    accepted_states: list[State] = ["Ready"]
+
+    @model_validator(mode="after")
+    def _names_something(self) -> Self:
+        if not self.name and self.selector is None:
+            raise ValueError("should have a name or a selector")
+        return self
+
+
+class FleetFile(Options):
+    unsupported = Options.unsupported | {"paused", "rolloutStrategy"}
+    inert: ClassVar[Mapping[str, str]] = {
+        "annotations": "Fleet copies them to its Bundle object, and there is none here",
+        "imageScans": "reconciler never writes to Git, so update image tags with another tool",
+    }
+
+    name: Annotated[
+        str, matching(r"[A-Za-z0-9][-A-Za-z0-9_.]{0,252}", "letters, digits, '-', '_' and '.'")
+    ] = ""
+    labels: dict[str, str] = {}
+    depends_on: list[Dependency] = []
+    targets: list[Customization] = []
+    target_customizations: list[Customization] = []
+    target_customization_mode: Literal["FirstMatch", "AllMatches"] = "FirstMatch"
+    override_targets: list[Criteria] | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class Bundle:
+    """A folder of a repository, with its options. Compared by identity: a scan reuses unchanged ones."""
+
+    name: str
+    directory: str  # From the repository's root, which is "".
+    options_path: str  # Likewise; "" without an options file.
+    spec: FleetFile

@@ -1,0 +1,14 @@
+"""Bounds on what a repository may ask of the daemon, each far above real use (docs/limits.md)."""
+
+MIB = 1024 * 1024
+
+FILE_BYTES = 32 * MIB
+FILE_VALUES = 1_000_000
+NESTING = 200
+ALIAS_BYTES = 4 * MIB
+BUNDLE_FILES = 50_000
+BUNDLE_BYTES = 128 * MIB
+BUNDLE_OBJECTS = 20_000
+OBJECT_BYTES = 3 * MIB  # The API server's own limit on a request.
+RENDER_SECONDS = 60
+RENDER_MEMORY_BYTES = 1024 * MIB

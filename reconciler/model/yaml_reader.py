@@ -1,0 +1,215 @@
+"""Reads YAML and JSON as kubectl does, within the limits.
+
+Values are built straight from libyaml's events. PyYAML's own constructor types scalars differently
+(dates, `y`, `1e3`, `12:30`), shares aliased objects, and is four times as slow.
+"""
+
+import base64
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import orjson
+import yaml
+
+from reconciler.model import limits
+from reconciler.model.data import Json
+from reconciler.model.errors import InputError
+from reconciler.model.scalars import number, plain
+from reconciler.model.yaml_positions import locate
+
+Path = Sequence[str | int]
+
+_TAG = "tag:yaml.org,2002:"
+_TYPED_TAGS = {_TAG + name for name in ("int", "float", "bool", "null")}
+_JSON_START = re.compile(r"\s*\{")
+_BLANKS = re.compile(r"\s*")
+
+
+@dataclass(frozen=True, slots=True)
+class Document:
+    value: Json
+    path: str
+    line: int
+    text: str = field(default="", repr=False)  # The whole file, to find a key's line when one is wrong.
+
+    def error(self, at: Path, problem: str, *, remedy: str) -> InputError:
+        return InputError(self.path, self.locate(at)[0], problem, remedy=remedy)
+
+    def locate(self, at: Path) -> tuple[int, str | None]:
+        """The line of the deepest step of `at` that exists, and the scalar there as it was typed."""
+        return locate(self.text, self.line, at)
+
+
+def decode(data: bytes, path: str) -> str:
+    if len(data) > limits.FILE_BYTES:
+        problem = f"the file is larger than {limits.FILE_BYTES // limits.MIB} MiB"
+        raise InputError(path, None, problem, remedy="split it")
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(path, line, "this is not Unicode text", remedy="save the file as UTF-8") from None
+
+
+def read_documents(data: bytes, path: str) -> list[Document]:
+    """Every document of a file, leaving out the empty ones. `path` is only for messages."""
+    text = decode(data, path).replace("\n\ufeff", "\n")  # Joining files leaves their BOMs behind.
+    if not text.endswith("\n"):
+        text += "\n"
+    try:
+        documents = _read_json(text, path) if _JSON_START.match(text) else None
+        return documents or _Builder(text, path).read()
+    except yaml.MarkedYAMLError as error:
+        raise _syntax_error(error, text, path) from None
+    except yaml.reader.ReaderError as error:
+        line = text.encode().count(b"\n", 0, error.position) + 1
+        raise InputError(path, line, "there is a control character", remedy="remove or escape it") from None
+
+
+def read_one(data: bytes, path: str) -> Document:
+    """The only document of a file; its value is None if the file is empty."""
+    documents = read_documents(data, path)
+    if len(documents) > 1:
+        raise documents[1].error((), "the file holds more than one document", remedy="merge them into one")
+    return documents[0] if documents else Document(None, path, 1)
+
+
+def _read_json(text: str, path: str) -> list[Document] | None:
+    """A stream of JSON objects, or None for anything else: YAML then reads it, or says what is wrong."""
+    if text.count(",") + text.count("[") > limits.FILE_VALUES:
+        return None
+    decoder = json.JSONDecoder(
+        parse_float=lambda s: number(float(s)), parse_int=lambda s: number(int(s)), parse_constant=int
+    )
+    documents, line, start, end = [], 1, 0, 0
+    try:
+        while (blanks := _BLANKS.match(text, end)) and blanks.end() < len(text):
+            line += text.count("\n", start, blanks.end())
+            start = blanks.end()
+            value, end = decoder.raw_decode(text, start)
+            _check_nesting(value)
+            documents.append(Document(value, path, line, text))
+    except (ValueError, OverflowError, RecursionError, orjson.JSONEncodeError):
+        return None
+    return documents
+
+
+def _check_nesting(value: Json, depth: int = 0) -> bytes:
+    """Encodes `value`, failing if it would be too deep when placed at `depth`."""
+    for _ in range(254 - limits.NESTING + depth):  # orjson refuses 255 levels.
+        value = [value]
+    return orjson.dumps(value)
+
+
+def _syntax_error(error: yaml.MarkedYAMLError, text: str, path: str) -> InputError:
+    line = error.problem_mark.line if error.problem_mark else 0
+    lines = text.split("\n", line + 1)
+    found = lines[line] if line < len(lines) else ""
+    remedy = "check the indentation and quoting here and just above"
+    if conflict := re.search(r"^<{7} ", text, re.MULTILINE):
+        line, remedy = text.count("\n", 0, conflict.start()), "resolve the merge conflict"
+    elif "\t" in found[: len(found) - len(found.lstrip())]:
+        remedy = "indent with spaces, not tabs"
+    elif "{{" in found:
+        remedy = "quote the value, or move a Helm template into a chart's templates folder"
+    return InputError(path, line + 1, f"invalid YAML: {error.problem}", remedy=remedy)
+
+
+class _Builder:
+    def __init__(self, text: str, path: str) -> None:
+        self._text, self._path = text, path
+        self._next = yaml.CSafeLoader(text).get_event
+        self._anchors: dict[str, Json] = {}
+        self._alias_bytes = 0
+        self._values = 0
+
+    def read(self) -> list[Document]:
+        documents = []
+        while (event := self._next()) is not None:
+            if type(event) is yaml.DocumentStartEvent:
+                self._anchors.clear()
+                first = self._next()
+                if (value := self._value(first, 0)) is not None:
+                    documents.append(Document(value, self._path, first.start_mark.line + 1, self._text))
+        return documents
+
+    def _value(self, event: Any, depth: int) -> Json:
+        kind = type(event)
+        self._values += 1
+        if self._values > limits.FILE_VALUES:
+            raise self._error(event, f"the file holds more than {limits.FILE_VALUES:,} values", "split it")
+        if kind is yaml.ScalarEvent:
+            value = self._scalar(event)
+        elif kind is yaml.AliasEvent:
+            return self._alias(event, depth)
+        elif depth >= limits.NESTING:
+            raise self._too_deep(event)
+        elif kind is yaml.MappingStartEvent:
+            value = self._mapping(depth + 1)
+        else:
+            value = []
+            while type(item := self._next()) is not yaml.SequenceEndEvent:
+                value.append(self._value(item, depth + 1))
+        if event.anchor:
+            self._anchors[event.anchor] = value
+        return value
+
+    def _mapping(self, depth: int) -> Json:
+        mapping: dict[str, Json] = {}
+        while type(event := self._next()) is not yaml.MappingEndEvent:
+            key = self._value(event, depth)
+            value = self._value(self._next(), depth)
+            if type(key) is not str:
+                mapping[self._key(event, key)] = value
+            elif key == "<<" and type(event) is yaml.ScalarEvent and not event.style:
+                # As in kubectl, a merge overwrites the keys above it, and the first of a list wins.
+                for merged in reversed(value) if isinstance(value, list) else [value]:
+                    if not isinstance(merged, dict):
+                        raise self._error(event, "'<<' can only merge maps", "give it an alias of a map")
+                    mapping.update(merged)
+            else:
+                mapping[key] = value
+        return mapping
+
+    def _key(self, event: Any, key: Json) -> str:
+        if key is None or isinstance(key, dict | list):
+            remedy = "quote it; a template's {{ }} is only filled in inside a chart"
+            raise self._error(event, "a key is empty, a list or a map", remedy)
+        return json.dumps(key)
+
+    def _scalar(self, event: Any) -> Json:
+        text, tag = event.value, event.tag
+        try:
+            if tag is None:
+                return text if event.style else plain(text)
+            if tag == _TAG + "binary":
+                return base64.b64decode(text).decode(errors="replace")
+            return plain(text) if tag in _TYPED_TAGS else text
+        except ValueError:
+            raise self._error(event, "JSON cannot hold this value", "quote it if it is text") from None
+
+    def _alias(self, event: Any, depth: int) -> Json:
+        if event.anchor not in self._anchors:
+            remedy = "define the anchor earlier in this document, or quote a value that starts with '*'"
+            raise self._error(event, "an alias names no anchor", remedy)
+        value = self._anchors[event.anchor]
+        if isinstance(value, dict | list):
+            try:
+                _check_nesting(value, depth)
+            except orjson.JSONEncodeError:
+                raise self._too_deep(event) from None
+        encoded = orjson.dumps(value)
+        self._alias_bytes += len(encoded)
+        if self._alias_bytes > limits.ALIAS_BYTES:
+            problem = f"aliases expand to more than {limits.ALIAS_BYTES // limits.MIB} MiB"
+            raise self._error(event, problem, "use fewer aliases")
+        return orjson.loads(encoded)  # A copy, so that editing one use leaves the others alone.
+
+    def _too_deep(self, event: Any) -> InputError:
+        return self._error(event, f"values nest more than {limits.NESTING} deep", "flatten them")
+
+    def _error(self, event: Any, problem: str, remedy: str) -> InputError:
+        return InputError(self._path, event.start_mark.line + 1, problem, remedy=remedy)

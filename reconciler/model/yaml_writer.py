@@ -1,0 +1,30 @@
+"""Writes YAML that kubectl reads back unchanged. PyYAML alone leaves `y`, `1e3` and `08` unquoted."""
+
+from collections.abc import Iterable
+
+import yaml
+
+from reconciler.model.data import Json
+from reconciler.model.scalars import plain
+
+
+class _Dumper(yaml.CSafeDumper):
+    def ignore_aliases(self, data: Json) -> bool:
+        return True
+
+
+def _represent_text(dumper: _Dumper, text: str) -> yaml.Node:
+    try:
+        stays_text = isinstance(plain(text), str)
+    except ValueError:
+        stays_text = False
+    style = "|" if "\n" in text else None if stays_text else '"'
+    return dumper.represent_scalar("tag:yaml.org,2002:str", text, style=style)
+
+
+_Dumper.add_representer(str, _represent_text)
+
+
+def write_documents(values: Iterable[Json]) -> str:
+    """A YAML stream with sorted keys and no folded lines."""
+    return yaml.dump_all(values, Dumper=_Dumper, allow_unicode=True, width=2**30)

@@ -1,0 +1,1 @@
+"""The path from a source to a cluster, which every command shares."""

@@ -1,0 +1,1 @@
+"""A tree and options in, manifests out."""

@@ -1,0 +1,57 @@
+"""What goes into a render, and what comes out."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from reconciler.model.config import GitRepo, SecretData
+from reconciler.model.data import Object
+from reconciler.model.yaml_reader import Document
+
+
+@dataclass(frozen=True, slots=True)
+class Access:
+    """The credentials that configuration gives a repository."""
+
+    repo: GitRepo
+    secrets: Mapping[str, SecretData] = field(repr=False)  # Those of its workspace, by name.
+
+
+class Answer(NamedTuple):
+    status: int
+    content_type: str
+    body: bytes
+
+
+class ClusterView(Protocol):
+    """As much of a cluster as a repository may see: never a ledger, nor the daemon's own Secrets."""
+
+    @property
+    def version(self) -> str: ...
+
+    @property
+    def api_versions(self) -> Sequence[str]:
+        """Every served `group/version` and `group/version/Kind`."""
+
+    async def get(self, path_and_query: str, accept: str = "application/json") -> Answer: ...
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Context:
+    """What a render needs beyond files and options."""
+
+    release_name: str
+    namespace: str
+    values: Object = field(repr=False)  # Final: merged, templated, and with `valuesFrom` laid over.
+    upgrade: bool = False
+    cluster: ClusterView | None = None  # None when rendering offline.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Rendered:
+    """Each document is one object, with lists expanded. Its path and line say where it came from."""
+
+    objects: Sequence[Document]
+    chart_crds: Sequence[Document] = ()  # From `crds/`, which Helm creates but never changes or deletes.
+    warnings: Sequence[str] = ()
+    sensitive: bool = False  # Decrypted or looked-up values may stand anywhere in it.

@@ -1,0 +1,1 @@
+"""Real local control planes for the demo, tests and benchmarks."""

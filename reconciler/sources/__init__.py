@@ -1,0 +1,1 @@
+"""A Git remote, a folder or a chart repository, as an immutable tree."""

@@ -1,0 +1,1 @@
+"""Outside programs such as helm: finding, installing and running them."""

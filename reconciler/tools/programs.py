@@ -1,0 +1,113 @@
+"""Finds outside programs, and runs them with a deadline, a bare environment and bounded output."""
+
+import asyncio
+import contextlib
+import os
+import shutil
+import signal
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from reconciler.model import limits
+from reconciler.model.errors import ReconcilerError
+
+_MEMORY_CHECK_SECONDS = 0.05
+
+
+class ProgramError(ReconcilerError):
+    """A program is missing, or passed a limit."""
+
+
+@dataclass(frozen=True, slots=True)
+class Finished:
+    status: int
+    stdout: bytes
+    stderr: bytes  # May quote the input, so check for secrets before showing it.
+
+
+def cache_dir() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "reconciler"
+    return Path(os.environ.get("RECONCILER_CACHE_DIR") or default)
+
+
+def tools_prefix() -> Path:
+    """Where `reconciler tools install` puts programs, under `bin`."""
+    return cache_dir() / "tools"
+
+
+def find(name: str) -> str:
+    found = shutil.which(name) or shutil.which(name, path=tools_prefix() / "bin")
+    if found is None:
+        installable = name in ("helm", "kustomize", "sops")
+        remedy = "put it on PATH, or run `reconciler tools install`" if installable else "put it on PATH"
+        raise ProgramError(f"{name} is needed but is not installed; {remedy}")
+    return found
+
+
+async def run(
+    name: str,
+    arguments: Sequence[str],
+    *,
+    cwd: Path,
+    stdin: bytes = b"",
+    env: Mapping[str, str] | None = None,
+    seconds: float = limits.RENDER_SECONDS,
+) -> Finished:
+    """Runs a program that sees `env` and nothing of the daemon's environment but PATH."""
+    process = await asyncio.create_subprocess_exec(
+        find(name),
+        *arguments,
+        cwd=cwd,
+        env={"PATH": os.environ.get("PATH", os.defpath), "HOME": str(cwd), **(env or {})},
+        stdin=asyncio.subprocess.PIPE,
+        stdout=asyncio.subprocess.PIPE,
+        stderr=asyncio.subprocess.PIPE,
+        start_new_session=True,
+    )
+    assert process.stdin and process.stdout and process.stderr
+    try:
+        async with asyncio.timeout(seconds), asyncio.TaskGroup() as tasks:
+            guard = tasks.create_task(_guard_memory(name, process.pid))
+            tasks.create_task(_feed(process.stdin, stdin))
+            stdout = tasks.create_task(_drain(name, process.stdout))
+            stderr = tasks.create_task(_drain(name, process.stderr))
+            status = await process.wait()
+            guard.cancel()
+    except TimeoutError:
+        raise ProgramError(f"{name} was stopped after {seconds:g} seconds") from None
+    except ExceptionGroup as group:
+        raise group.exceptions[0] from None
+    finally:
+        if process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            await process.communicate()
+    return Finished(status, stdout.result(), stderr.result())
+
+
+async def _feed(stream: asyncio.StreamWriter, data: bytes) -> None:
+    with contextlib.suppress(ConnectionError):  # The program need not read it all.
+        stream.write(data)
+        await stream.drain()
+    stream.close()
+
+
+async def _drain(name: str, stream: asyncio.StreamReader) -> bytes:
+    output = bytearray()
+    while chunk := await stream.read(limits.MIB):
+        output += chunk
+        if len(output) > limits.BUNDLE_BYTES:
+            raise ProgramError(
+                f"{name} was stopped: it wrote more than {limits.BUNDLE_BYTES // limits.MIB} MiB"
+            )
+    return bytes(output)
+
+
+async def _guard_memory(name: str, pid: int) -> None:
+    """Go programs reserve far more address space than they use, so an rlimit cannot bound them."""
+    statm = Path(f"/proc/{pid}/statm")
+    with contextlib.suppress(OSError):  # The process has ended, or this is not Linux.
+        while int(statm.read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") < limits.RENDER_MEMORY_BYTES:
+            await asyncio.sleep(_MEMORY_CHECK_SECONDS)
+        raise ProgramError(f"{name} was stopped: it used over {limits.RENDER_MEMORY_BYTES // limits.MIB} MiB")

@@ -1,0 +1,126 @@
+"""CEL over one object, `self`. The engine is imported when the first expression is compiled."""
+
+import re
+from collections.abc import Callable
+from functools import cache, lru_cache
+from typing import Any
+
+from reconciler.interpret import quantities
+from reconciler.interpret.errors import InterpreterError
+from reconciler.model.data import Json, Object, clone
+
+_FIELDS = r"(?:\.\??[A-Za-z_]\w*+(?!\s*\())*"  # A name before `(` is a method.
+_USE_OF_SELF = re.compile(rf"\bself\b({_FIELDS})")
+_BARE_FIELD = re.compile(rf"[\s(]*self(?:{_FIELDS}\[[^\]]*\])*{_FIELDS}[\s)]*")
+_NO_COMPOSITION: Object = {
+    "metadata": {"name": "", "namespace": "", "labels": {}, "annotations": {}, "deletionTimestamp": None}
+}
+
+# Field -> the fields wanted below it, or None for all of it.
+_Wanted = dict[str, "_Wanted"] | None
+
+
+class Program:
+    def __init__(self, expression: str, variables: tuple[str, ...]) -> None:
+        try:
+            self._compiled = _environment(variables).compile(expression)
+        except RuntimeError as error:
+            raise ValueError(_reason(error)) from None
+        self._wanted = _fields_read(expression)
+
+    def __call__(self, obj: Object, **variables: Json) -> Json:
+        """Raises InterpreterError, whose message may quote the object."""
+        variables["self"] = _narrow(obj, self._wanted)
+        try:
+            result = self._compiled.eval(data=variables)
+            value = result.plain_value()
+        except RuntimeError as error:
+            raise InterpreterError(_reason(error)) from None
+        if result.type().name() == "ERROR":
+            raise InterpreterError(_reason(value))
+        return value
+
+
+@lru_cache(maxsize=4096)
+def program(expression: str, *variables: str) -> Program:
+    """Raises ValueError if the expression does not compile."""
+    return Program(expression, variables)
+
+
+def readiness_check(expression: str) -> Callable[[Object], bool]:
+    """Eno's rule: ready on `true`, or on a list that the expression built and that holds a true condition."""
+    evaluate = override_expression(expression)
+    builds_list = not _BARE_FIELD.fullmatch(expression)
+
+    def check(live: Object) -> bool:
+        value = evaluate(live, False)
+        if isinstance(value, list):
+            return builds_list and any(map(_is_true_condition, value))
+        return value is True
+
+    return check
+
+
+def override_expression(expression: str) -> Callable[[Object, bool], Json]:
+    """(The live object, whether we own the path) -> the value, or None if the expression fails."""
+    compiled = program(expression, "composition", "pathManagedByEno")
+
+    def evaluate(live: Object, managed: bool) -> Json:
+        try:
+            return clone(compiled(live, composition=_NO_COMPOSITION, pathManagedByEno=managed))
+        except (InterpreterError, TypeError):  # TypeError: bytes, durations and types are not JSON.
+            return None
+
+    return evaluate
+
+
+def _is_true_condition(entry: Json) -> bool:
+    return isinstance(entry, dict) and entry.get("status") == "True" and {"type", "reason"} <= entry.keys()
+
+
+@cache
+def _environment(variables: tuple[str, ...]) -> Any:
+    from cel_expr_python import cel
+    from cel_expr_python.ext import ext_bindings, ext_encoders, ext_lists, ext_math, ext_optional, ext_strings
+
+    def declare(name: str, body: Callable[..., Json], result: Any, *parameters: Any) -> Any:
+        return cel.FunctionDecl(name, [cel.Overload(name, result, parameters, impl=body)])
+
+    text, anything = cel.Type.STRING, cel.Type.DYN
+    return cel.NewEnv(
+        variables=dict.fromkeys(("self", *variables), anything),
+        extensions=[
+            ext_bindings.ExtBindings(),
+            ext_encoders.ExtEncoders(),
+            ext_lists.ExtLists(),
+            ext_math.ExtMath(),
+            ext_optional.ExtOptional(),
+            ext_strings.ExtStrings(),
+        ],
+        functions=[declare("compareResourceQuantities", quantities.compare, cel.Type.INT, text, text)],
+    )
+
+
+def _fields_read(expression: str) -> _Wanted:
+    """The engine converts all it is given on each call, so it is given only what the expression names."""
+    root: dict[str, Any] = {}
+    for fields in _USE_OF_SELF.findall(expression):
+        *parents, last = ["self", *re.findall(r"\w+", fields)]
+        node: Any = root
+        for name in parents:
+            node = None if node is None else node.setdefault(name, {})
+        if node is not None:
+            node[last] = None
+    wanted: _Wanted = root.get("self", {})
+    return wanted
+
+
+def _narrow(value: Json, wanted: _Wanted) -> Json:
+    if wanted is None or type(value) is not dict:
+        return value
+    return {name: _narrow(value[name], below) for name, below in wanted.items() if name in value}
+
+
+def _reason(error: object) -> str:
+    first_line = str(error).partition("\n")[0]
+    return re.sub(r"^([A-Z_]+: )*(<input>:[-\d]+:[-\d]+: )?| \[[A-Z_]+\]$", "", first_line)

@@ -1,0 +1,98 @@
+"""Tells manifests from other YAML. In doubt it fails: a manifest passed over is a live object deleted."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+
+from reconciler.model.data import Json, Object, dig
+from reconciler.model.errors import InputError
+from reconciler.model.yaml_reader import Document, read_documents
+
+_LFS_POINTER = "version https://git-lfs.github.com/spec/"
+_OR_IGNORE = "or list the file in .fleetignore if it is not a manifest"
+_BODY_KEYS = frozenset({"spec", "data", "stringData", "items", "rules", "subjects", "webhooks"})
+# Tools whose own settings look like manifests, though no API server serves them.
+_TOOL_GROUPS = frozenset({"backstage.io", "eksctl.io", "k3d.io", "kind.x-k8s.io", "skaffold"})
+
+
+def read_objects(data: bytes, path: str) -> list[Document]:
+    """The Kubernetes objects in a file. Each has an apiVersion, a kind and a name."""
+    return objects_in(read_documents(data, path))
+
+
+def objects_in(documents: Iterable[Document]) -> list[Document]:
+    return [found for document in documents if _is_manifest(document) for found in _expand(document)]
+
+
+def _is_manifest(document: Document) -> bool:
+    value = document.value
+    if isinstance(value, dict):
+        return _resembles_manifest(value) and not _is_for_a_tool(value)
+    if isinstance(value, list):
+        if any(isinstance(item, dict) and {"apiVersion", "kind"} <= item.keys() for item in value):
+            remedy = f"separate them with '---', {_OR_IGNORE}"
+            raise document.error((), "manifests stand in a bare list", remedy=remedy)
+        return False
+    if str(value).startswith(_LFS_POINTER):
+        raise document.error((), "this is a Git LFS pointer", remedy="commit the file itself, without LFS")
+    raise document.error((), "this is plain text, not a map of keys", remedy=f"correct it, {_OR_IGNORE}")
+
+
+def _resembles_manifest(value: Object) -> bool:
+    if isinstance(value.get("apiVersion"), str):  # Grafana's files have a number there.
+        return True
+    keys = [key.lower() for key in value]
+    signs = sum(
+        bool(difflib.get_close_matches(key, keys, cutoff=0.85)) for key in ("apiversion", "kind", "metadata")
+    )
+    has_body = not _BODY_KEYS.isdisjoint(value)
+    return signs > 1 or (has_body and ("kind" in value or dig(value, "metadata", "name") is not None))
+
+
+def _is_for_a_tool(value: Object) -> bool:
+    return (
+        str(value.get("apiVersion")).partition("/")[0] in _TOOL_GROUPS
+        or dig(value, "metadata", "annotations", "config.kubernetes.io/local-config") == "true"
+    )
+
+
+def _expand(document: Document) -> Iterator[Document]:
+    value = document.value
+    for key in ("apiVersion", "kind"):
+        _require(document, key)
+    if value["apiVersion"].startswith("kustomize.config.k8s.io/"):
+        remedy = f"name the file kustomization.yaml, {_OR_IGNORE}"
+        raise document.error((), "a kustomization cannot be applied to a cluster", remedy=remedy)
+    if "items" not in value:
+        _require(document, "metadata", "name")
+        yield document
+        return
+    if not isinstance(items := value["items"] or [], list):
+        raise document.error(("items",), "items should be a list", remedy="start each item with '- '")
+    for index, item in enumerate(items):
+        line = document.locate(("items", index))[0]
+        yield from _expand(Document(_typed(item, value), document.path, line))
+
+
+def _typed(item: Json, holder: Object) -> Object:
+    """The items of a `ConfigMapList` need not repeat their type."""
+    if not isinstance(item, dict):
+        return {}
+    if "apiVersion" in item or "kind" in item:
+        return item
+    return {"apiVersion": holder["apiVersion"], "kind": holder["kind"].removesuffix("List"), **item}
+
+
+def _require(document: Document, *at: str) -> None:
+    found = dig(document.value, *at)
+    if not (found and isinstance(found, str)):
+        raise _lacking(document, at, found)
+
+
+def _lacking(document: Document, at: tuple[str, ...], found: Json) -> InputError:
+    name = ".".join(at)
+    if found not in (None, ""):
+        return document.error(at, f"{name} should be text", remedy="quote it")
+    remedy = f"add it or correct its spelling, {_OR_IGNORE}"
+    if at[-1] == "name" and dig(document.value, "metadata", "generateName"):
+        remedy = "replace generateName with name, since an object is tracked by its name"
+    return document.error(at, f"the manifest has no {name}", remedy=remedy)

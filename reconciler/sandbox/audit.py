@@ -1,0 +1,65 @@
+"""Reads what an API server was asked, from its own audit log."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import parse_qs, urlsplit
+
+from reconciler.model.data import Object
+
+POLICY = {
+    "apiVersion": "audit.k8s.io/v1",
+    "kind": "Policy",
+    "rules": [{"level": "None", "users": ["system:apiserver"]}, {"level": "Metadata"}],
+}
+_WRITING_VERBS = {"create", "update", "patch", "delete", "deletecollection"}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Request:
+    verb: str  # As in RBAC: get, list, watch, create, patch and so on.
+    uri: str
+    resource: str | None
+    namespace: str | None
+    name: str | None
+    user: str
+    code: int | None  # None until the server has answered.
+
+    @property
+    def dry_run(self) -> bool:
+        return "dryRun" in parse_qs(urlsplit(self.uri).query)
+
+    @property
+    def is_write(self) -> bool:
+        # A review, such as SelfSubjectAccessReview, is a question sent as a POST.
+        return (
+            self.verb in _WRITING_VERBS and not self.dry_run and not (self.resource or "").endswith("reviews")
+        )
+
+
+def read_requests(log: Path, offset: int, agent: str) -> list[Request]:
+    """The requests that arrived after byte `offset`, from clients whose User-Agent starts with `agent`."""
+    latest: dict[str, Object] = {}
+    with log.open("rb") as lines:
+        lines.seek(offset)
+        for line in lines:
+            if not line.startswith(b'{"kind":"Event"') or not line.endswith(b"\n"):
+                continue  # Cut by the offset, or still being written.
+            event = json.loads(line)
+            arrived = event["stage"] == "RequestReceived" and event.get("userAgent", "").startswith(agent)
+            if arrived or event["auditID"] in latest:
+                latest[event["auditID"]] = event
+    return [_request(event) for event in latest.values()]
+
+
+def _request(event: Object) -> Request:
+    target = event.get("objectRef", {})
+    return Request(
+        verb=event["verb"],
+        uri=event["requestURI"],
+        resource=target.get("resource"),
+        namespace=target.get("namespace"),
+        name=target.get("name"),
+        user=event.get("impersonatedUser", event["user"]).get("username", ""),
+        code=event.get("responseStatus", {}).get("code"),
+    )

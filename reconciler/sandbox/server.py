@@ -1,0 +1,177 @@
+"""A real kube-apiserver on loopback, with credentials of its own in a private folder."""
+
+import base64
+import contextlib
+import json
+import secrets
+import subprocess
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from reconciler.model.data import Object
+from reconciler.sandbox.audit import POLICY, Request, read_requests
+from reconciler.sandbox.certificates import Authority
+from reconciler.sandbox.client import Client
+from reconciler.sandbox.etcd import etcd
+from reconciler.sandbox.processes import Process, SandboxError, free_port, scratch_folder
+from reconciler.tools.install import install_control_plane
+
+_FLAGS = (
+    "--bind-address=127.0.0.1",
+    "--advertise-address=127.0.0.1",
+    "--endpoint-reconciler-type=none",
+    "--tls-cert-file=server.crt",
+    "--tls-private-key-file=server.key",
+    "--client-ca-file=ca.crt",
+    "--token-auth-file=tokens.csv",
+    "--authorization-mode=RBAC",
+    "--service-account-issuer=https://kubernetes.default.svc",
+    "--service-account-key-file=server.key",
+    "--service-account-signing-key-file=server.key",
+    "--service-cluster-ip-range=10.96.0.0/16",
+    "--allow-privileged",
+    # Without a controller manager no namespace has the default ServiceAccount that this would demand.
+    "--disable-admission-plugins=ServiceAccount",
+)
+_AUDIT_FLAGS = ("--audit-policy-file=audit.json", "--audit-log-path=audit.log", "--audit-log-maxsize=1000000")
+_CONTROLLER_FLAGS = (
+    "--leader-elect=false",
+    "--secure-port=0",
+    "--root-ca-file=ca.crt",
+    "--flex-volume-plugin-dir=volume-plugins",  # The default is under /usr, and it would create it.
+)
+
+
+class Server(Client):
+    """One control plane, and an administrator's client for it. `control_plane` makes one."""
+
+    def __init__(self, name: str, folder: Path, etcd_url: str, flags: Sequence[str]) -> None:
+        self.name, self.folder, self.port = name, folder, free_port()
+        self.authority = Authority()
+        super().__init__(f"https://127.0.0.1:{self.port}", secrets.token_hex(16), self.authority.certificate)
+        self._programs = install_control_plane()
+        storage = (f"--etcd-servers={etcd_url}", f"--etcd-prefix=/{folder.name}")
+        self._flags = (*_FLAGS, *storage, f"--secure-port={self.port}", *flags)
+        self._api: Process | None = None
+        self._controllers: Process | None = None
+        self._write_credentials()
+        self.kubeconfig = self.write_kubeconfig(folder / "kubeconfig")
+
+    def start(self) -> None:
+        """Starts the API server, on the same port and data each time, and waits until it is ready."""
+        self.stop()
+        self._api = self._run("kube-apiserver", self._flags)
+        self._api.until(self._ready, f"the API server {self.name} to be ready")
+
+    def stop(self) -> None:
+        """Ends the API server as a crash would."""
+        if self._api:
+            self._api.kill()
+        self._pool.clear()
+
+    def start_controllers(self) -> None:
+        """Starts the controller manager: garbage collection, namespace deletion, Pods for workloads."""
+        flags = (*_CONTROLLER_FLAGS, f"--kubeconfig={self.kubeconfig}")
+        self._controllers = self._controllers or self._run("kube-controller-manager", flags)
+        self._controllers.until(lambda: self.get("ServiceAccount", "default"), "the controllers to start")
+
+    def close(self) -> None:
+        if self._controllers:
+            self._controllers.kill()
+        self.stop()
+
+    def kubectl(self, *arguments: str | Path, input: str | None = None, check: bool = True) -> str:
+        """The standard output of the real kubectl, run as the administrator."""
+        done = subprocess.run(
+            [self._programs / "kubectl", *arguments],
+            env={"HOME": str(self.folder), "KUBECONFIG": str(self.kubeconfig)},
+            input=input or "",
+            capture_output=True,
+            text=True,
+        )
+        if check and done.returncode:
+            raise SandboxError(f"kubectl failed: {done.stderr.strip()}")
+        return done.stdout
+
+    def write_kubeconfig(self, path: Path, *, url: str | None = None, user: Object | None = None) -> Path:
+        """A kubeconfig for this server, optionally by another address or as another user."""
+        return _write_kubeconfig(path, {self.name: self._entries(url, user)})
+
+    def certificate_user(self, name: str = "admin", group: str = "system:masters") -> Object:
+        """A `user` for `write_kubeconfig` that signs in with a client certificate."""
+        pair = self.authority.client(name, group)
+        return {"client-certificate-data": _base64(pair.certificate), "client-key-data": _base64(pair.key)}
+
+    def audit_mark(self) -> int:
+        return (self.folder / "audit.log").stat().st_size
+
+    def requests(self, since: int = 0, agent: str = "reconciler") -> list[Request]:
+        """What clients whose User-Agent starts with `agent` have asked since an `audit_mark`."""
+        return read_requests(self.folder / "audit.log", since, agent)
+
+    def writes(self, since: int = 0, agent: str = "reconciler") -> list[Request]:
+        return [request for request in self.requests(since, agent) if request.is_write]
+
+    def _entries(self, url: str | None = None, user: Object | None = None) -> Object:
+        authority = _base64(self.authority.certificate)
+        return {
+            "cluster": {"server": url or self.url, "certificate-authority-data": authority},
+            "user": {"token": self.token} if user is None else user,
+            "context": {"cluster": self.name, "user": self.name},
+        }
+
+    def _write_credentials(self) -> None:
+        serving = self.authority.server()
+        (self.folder / "ca.crt").write_bytes(self.authority.certificate)
+        (self.folder / "server.crt").write_bytes(serving.certificate)
+        (self.folder / "server.key").write_bytes(serving.key)
+        (self.folder / "tokens.csv").write_text(f"{self.token},admin,admin,system:masters\n")
+        (self.folder / "audit.json").write_text(json.dumps(POLICY))
+
+    def _run(self, program: str, flags: Sequence[str]) -> Process:
+        return Process([self._programs / program, *flags], self.folder / f"{program}.log")
+
+    def _ready(self) -> bool:
+        try:
+            return bool(self.request("GET", "/readyz") and self.request("GET", "/api/v1/namespaces/default"))
+        except SandboxError:
+            return False
+
+
+@contextlib.contextmanager
+def control_plane(
+    name: str = "sandbox",
+    *,
+    etcd_url: str | None = None,
+    audit: bool = False,
+    controllers: bool = False,
+    flags: Sequence[str] = (),
+) -> Iterator[Server]:
+    """Runs an empty cluster, on an etcd of its own unless it is given one to share."""
+    with contextlib.ExitStack() as stack:
+        etcd_url = etcd_url or stack.enter_context(etcd())
+        folder = stack.enter_context(scratch_folder())
+        server = Server(name, folder, etcd_url, (*(_AUDIT_FLAGS if audit else ()), *flags))
+        stack.callback(server.close)
+        server.start()
+        if controllers:
+            server.start_controllers()
+        yield server
+
+
+def write_kubeconfig(path: Path, servers: Sequence[Server]) -> Path:
+    """One kubeconfig with a context named after each server. The first is the current one."""
+    return _write_kubeconfig(path, {server.name: server._entries() for server in servers})
+
+
+def _write_kubeconfig(path: Path, entries: dict[str, Object]) -> Path:
+    config: Object = {"apiVersion": "v1", "kind": "Config", "current-context": next(iter(entries))}
+    for part in ("cluster", "user", "context"):
+        config[f"{part}s"] = [{"name": name, part: entry[part]} for name, entry in entries.items()]
+    path.touch(mode=0o600)
+    path.write_text(json.dumps(config, indent=2))
+    return path
+
+
+def _base64(data: bytes) -> str:
+    return base64.b64encode(data).decode()

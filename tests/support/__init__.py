@@ -1,0 +1,1 @@
+"""What tests share: repositories, processes, a faulty network and manifests."""

@@ -1,0 +1,1 @@
+"""A plain folder, as it is on disk."""

@@ -1,0 +1,94 @@
+"""Tells when a folder may have changed, also when a link on the way to it is swapped."""
+
+import asyncio
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import watchfiles
+
+from reconciler.model.errors import ReconcilerError
+from reconciler.sources.folder.survey import JUNK, survey
+
+_ANYWAY_SECONDS = 10.0  # Network file systems report nothing, and the kernel may drop events.
+_RETRY_SECONDS = 1.0
+_MOST_STEPS = 200
+
+
+async def watch_folder(path: Path, ignore: Sequence[Path], changed: Callable[[], None]) -> None:
+    loop, stop = asyncio.get_running_loop(), threading.Event()
+
+    def tell() -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            loop.call_soon_threadsafe(lambda: stop.is_set() or changed())
+
+    def run() -> None:
+        while not stop.is_set():
+            try:
+                _watch_until_rearranged(path, ignore, tell, stop)
+            except (OSError, RuntimeError, ReconcilerError):  # It is missing, or inotify has no room left.
+                stop.wait(_RETRY_SECONDS)
+                tell()
+
+    # Setting up thousands of watches would block the loop, and a pool's thread would be gone for good.
+    thread = threading.Thread(target=run, name=f"watch:{path}", daemon=True)
+    thread.start()
+    try:
+        await loop.create_future()
+    finally:
+        stop.set()
+        await asyncio.to_thread(thread.join, 5)
+
+
+def _watch_until_rearranged(
+    path: Path, ignore: Sequence[Path], tell: Callable[[], None], stop: threading.Event
+) -> None:
+    """Watches each folder by itself, because a recursive watch would cover `.git` and follow links."""
+
+    def layout() -> tuple[set[str], set[str], frozenset[str]]:
+        found = survey(path, ignore)
+        return set(found.folders), _way_to(path) | {found.root}, found.ignored
+
+    def matters(_: watchfiles.Change, location: str) -> bool:
+        parent, name = os.path.split(location)
+        return location in way or (parent in folders and name not in JUNK and location not in ignored)
+
+    folders, way, ignored = watched = layout()
+    told = None
+    for changes in watchfiles.watch(
+        *folders | {str(Path(step).parent) for step in way},
+        watch_filter=matters,
+        recursive=False,
+        debounce=200,
+        step=20,
+        rust_timeout=250,
+        yield_on_timeout=True,
+        stop_event=stop,
+        ignore_permission_denied=True,
+    ):
+        # The first turn makes up for whatever happened before the watches stood.
+        first = told is None
+        if changes or told is None or time.monotonic() - told > _ANYWAY_SECONDS:
+            told = time.monotonic()
+            tell()
+        if any(at in way or at in folders or Path(at).is_dir() for _, at in changes):
+            return
+        if first and layout() != watched:
+            return
+
+
+def _way_to(path: Path) -> set[str]:
+    """Every link that is followed to reach `path`."""
+    links: set[str] = set()
+    waiting = [path]
+    while waiting and len(links) < _MOST_STEPS:
+        way = waiting.pop()
+        for step in (way, *way.parents):
+            link = Path(os.path.realpath(step.parent), step.name)
+            if link.is_symlink() and str(link) not in links:
+                links.add(str(link))
+                waiting.append(link.parent / link.readlink())
+    return links

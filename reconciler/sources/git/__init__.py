@@ -1,0 +1,1 @@
+"""A Git remote, followed commit by commit."""

@@ -1,0 +1,69 @@
+"""What configuration lets a repository present to a server, and to which."""
+
+import codecs
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from reconciler.model.config import GitRepo, SecretData
+from reconciler.model.errors import ReconcilerError
+from reconciler.sources import urls
+
+DEFAULT_SECRET = "gitcredential"
+APP_KEYS = ("github_app_id", "github_app_installation_id", "github_app_private_key")
+_KEYS = ("username", "password", "token", "ssh-privatekey", "known_hosts", *APP_KEYS)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Credentials:
+    home: urls.Address | None  # The configured remote. None for a folder or `file://`.
+    values: Mapping[str, str] = field(repr=False)
+    ca_bundle: str = field(repr=False)
+    insecure: bool
+    proxy: str = field(repr=False)
+
+    def get(self, key: str) -> str:
+        return self.values.get(key, "")
+
+    def towards(self, address: urls.Address) -> "Credentials":
+        """What is left for an address that the repository's content or a redirect names."""
+        if self.home and self.home.shares_credentials_with(address):
+            return self
+        if self.home and address.scheme == "ssh":
+            # ssh would offer the user's own keys, and no server lets anybody in without one.
+            raise ReconcilerError("SSH keys go only to the repository's own host; use an https:// URL")
+        return replace(self, values={"known_hosts": self.get("known_hosts")}, insecure=False)
+
+
+def credentials_of(repo: GitRepo, secrets: Mapping[str, SecretData]) -> Credentials:
+    spec = repo.spec
+    home = urls.parse(spec.repo) if urls.is_url(spec.repo) else None
+    name = spec.client_secret_name
+    secret = named_secret(secrets, name, "clientSecretName") if name else secrets.get(DEFAULT_SECRET, {})
+    values = {key: text(secret[key]).strip("\n") for key in _KEYS if key in secret}
+    if name and not values:
+        raise ReconcilerError(f"Secret {name!r} holds no credentials; give it some of {', '.join(_KEYS)}")
+    if home and home.scheme in ("http", "https"):
+        in_url = {
+            key: value for key, value in (("username", home.user), ("password", home.password)) if value
+        }
+        # A password in the URL was meant for this repository, and the default Secret for any.
+        values = in_url if home.password and not name else in_url | values
+    return Credentials(
+        home=home if home and home.scheme != "file" else None,
+        values=values,
+        ca_bundle=spec.ca_bundle,
+        insecure=spec.insecure_skip_tls_verify,
+        proxy=spec.proxy,
+    )
+
+
+def named_secret(secrets: Mapping[str, SecretData], name: str, setting: str) -> SecretData:
+    if name not in secrets:
+        raise ReconcilerError(f"{setting} names Secret {name!r}, which is missing; add it to the workspace")
+    return secrets[name]
+
+
+def text(saved: bytes) -> str:
+    """A key or token as any editor saves it, with plain line ends."""
+    wide = saved.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return saved.decode("utf-16" if wide else "utf-8-sig", errors="replace").replace("\r\n", "\n")

@@ -1,0 +1,66 @@
+"""Which refs a `branch` or `revision` may mean, and which of them wins."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from reconciler.model.config import GitRepo
+from reconciler.model.errors import ReconcilerError
+from reconciler.sources import semver
+
+HEADS, TAGS = "refs/heads/", "refs/tags/"
+_NOT_A_REF = re.compile(r"[\x00-\x20\x7f~^:?*\[\\]|\.\.|//|@\{|(^|/)\.|^/|[/.]$|\.lock(/|$)")
+
+
+@dataclass(frozen=True, slots=True)
+class Wanted:
+    branch: str = ""
+    revision: str = ""
+
+    @classmethod
+    def by(cls, repo: GitRepo) -> "Wanted":
+        spec = repo.spec
+        fleet_default = repo.api_version.startswith("fleet.cattle.io/") and not spec.revision
+        return cls(spec.branch.strip() or ("master" if fleet_default else ""), spec.revision.strip())
+
+    @property
+    def commit(self) -> str | None:
+        """The id, if the revision is one. Then nothing that is pushed can change it."""
+        return self.revision.lower() if re.fullmatch("[0-9a-fA-F]{40}", self.revision) else None
+
+    @property
+    def refs(self) -> list[str]:
+        """In order of preference. A name that ends in `/` stands for all below it."""
+        name = self.branch or self.revision
+        if name in ("", "HEAD"):
+            return ["HEAD"]
+        if self.revision and semver.is_range(name):
+            return [TAGS] if _NOT_A_REF.search(name) else [TAGS + name, HEADS + name, TAGS]
+        if _NOT_A_REF.search(name):
+            return []
+        if name.startswith("refs/"):
+            return [name]
+        return [HEADS + name] if self.branch else [TAGS + name, HEADS + name]
+
+    def choose(self, refs: Mapping[str, str]) -> str:
+        found = next((refs[name] for name in self.refs if name in refs), None)
+        if found is None and TAGS in self.refs:
+            tags = (name.removeprefix(TAGS) for name in refs if name.startswith(TAGS))
+            tag = semver.newest(tags, self.revision)
+            found = refs[TAGS + tag] if tag else None
+        if found is None:
+            raise ReconcilerError(self._missing())
+        if not re.fullmatch("[0-9a-f]{40}", found):
+            raise ReconcilerError("only repositories with SHA-1 object ids are supported")
+        return found
+
+    def _missing(self) -> str:
+        if self.refs == ["HEAD"]:
+            return "the default branch has no commit; push one, or name a branch"
+        if self.branch:
+            return f"there is no branch {self.branch!r}; check its name, or give a tag as the revision"
+        if TAGS in self.refs:
+            return f"no tag is in the range {self.revision!r}; push one, or widen the range"
+        if re.fullmatch("[0-9a-fA-F]{4,39}", self.revision):
+            return f"there is no tag {self.revision!r}; for a commit, give all 40 digits of its id"
+        return f"there is no tag or branch {self.revision!r}; check its name"

@@ -1,0 +1,61 @@
+"""What every source offers, and how to open one."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Protocol
+
+from reconciler.model.config import GitRepo, SecretData
+from reconciler.model.errors import ReconcilerError, UsageError
+from reconciler.model.tree import Snapshot
+from reconciler.sources import urls
+
+Secrets = Mapping[str, SecretData]
+
+
+class Source(Protocol):
+    async def poll(self) -> Snapshot:
+        """What the source holds now: the very same object as last time if nothing changed.
+
+        A new Snapshot may have the ids of the last one, when something unreadable has become readable.
+        Raises TransientError for an outage, and another ReconcilerError for what needs an edit.
+        """
+
+    async def watch(self, changed: Callable[[], None]) -> None:
+        """Calls `changed` whenever a poll is worthwhile, until cancelled. Returns if it cannot know."""
+
+    async def close(self) -> None:
+        """Snapshots stay readable."""
+
+
+def open_source(
+    repo: GitRepo, secrets: Callable[[], Secrets], cache_dir: Path, ignore: Sequence[Path] = ()
+) -> Source:
+    """Does no I/O. `secrets` is asked on every poll. A folder leaves out the paths in `ignore`."""
+    spec = repo.spec
+    if urls.is_url(spec.repo):
+        from reconciler.sources.git.source import GitSource
+
+        return GitSource(repo, secrets, cache_dir)
+    if spec.branch or spec.revision or spec.verify:
+        raise UsageError(
+            f"{spec.repo} is read as a plain folder, which has no branch, revision or signature; "
+            f"write file://{spec.repo} to follow its commits"
+        )
+    from reconciler.sources.folder.source import FolderSource
+
+    return FolderSource(Path(spec.repo), (*ignore, cache_dir))
+
+
+async def fetch_once(
+    url: str, revision: str, *, repo: GitRepo, secrets: Secrets | Callable[[], Secrets], cache_dir: Path
+) -> Snapshot:
+    """Fetches a repository that the content of `repo` names. `revision` may be empty, or a branch."""
+    from reconciler.sources.git.source import fetch_named
+
+    try:
+        address = urls.parse(url)
+    except UsageError as invalid:  # The mistake is in a repository, not in the configuration.
+        raise ReconcilerError(str(invalid)) from None
+    if address.scheme == "file":
+        raise ReconcilerError(f"{address} is on this machine; a repository may name only network URLs")
+    return await fetch_named(address, revision, repo, secrets() if callable(secrets) else secrets, cache_dir)

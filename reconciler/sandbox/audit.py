@@ -60,6 +60,6 @@ def _request(event: Object) -> Request:
         resource=target.get("resource"),
         namespace=target.get("namespace"),
         name=target.get("name"),
-        user=event.get("impersonatedUser", event["user"]).get("username", ""),
+        user=(event.get("impersonatedUser") or event["user"]).get("username", ""),
         code=event.get("responseStatus", {}).get("code"),
     )

@@ -7,6 +7,7 @@ from datetime import UTC, datetime, timedelta
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.x509.oid import ExtendedKeyUsageOID
 
 _SIGNING = x509.KeyUsage(True, False, False, False, False, True, True, False, False)
 
@@ -33,7 +34,7 @@ class Authority:
         return self._issue("CN=localhost", x509.SubjectAlternativeName(hosts))
 
     def client(self, user: str, group: str) -> KeyPair:
-        usage = x509.ExtendedKeyUsage([x509.ExtendedKeyUsageOID.CLIENT_AUTH])
+        usage = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH])
         return self._issue(f"CN={user},O={group}", usage)
 
     def _issue(self, subject: str, extension: x509.ExtensionType) -> KeyPair:

@@ -95,10 +95,12 @@ def _read(item: Item) -> tuple[Item, bytes | None]:
     """The content, if this is still the very file that was surveyed. If not, the item says why."""
     try:
         if stat.S_ISLNK(item.mode):
-            data, after = os.readlink(os.fsencode(item.location)), os.lstat(item.location)
+            data = os.readlink(os.fsencode(item.location))  # noqa: PTH115 (a Path would tidy the target)
+            after = os.lstat(item.location)
         else:
             # Without O_NONBLOCK, a pipe put in the file's place would never open.
-            with open(os.open(item.location, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+            flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+            with os.fdopen(os.open(item.location, flags), "rb") as file:
                 data, after = file.read(item.size), os.fstat(file.fileno())
     except OSError as error:
         return _failed(item, str(error.strerror)), None

@@ -23,7 +23,7 @@ async def watch_folder(path: Path, ignore: Sequence[Path], changed: Callable[[],
 
     def tell() -> None:
         with contextlib.suppress(RuntimeError):  # The loop has closed.
-            loop.call_soon_threadsafe(lambda: stop.is_set() or changed())
+            loop.call_soon_threadsafe(lambda: None if stop.is_set() else changed())
 
     def run() -> None:
         while not stop.is_set():

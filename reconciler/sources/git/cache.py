@@ -160,7 +160,7 @@ def _intact(record: bytes) -> bool:
 def _claim(path: Path) -> tuple[int, bool]:
     """A descriptor that nobody else writes to, and whether it is that of `path`."""
     try:
-        with open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "rb") as file:
+        with os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "rb") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             return os.dup(file.fileno()), True
     except OSError:

@@ -51,9 +51,8 @@ class Web:
         if address.scheme == "https":
             tls["ssl_context"] = _trust(self._credentials.ca_bundle, insecure)
         manager = self._through(proxy, tls) if proxy else urllib3.PoolManager(**tls)
-        manager.pool_classes_by_scheme = {  # type: ignore[attr-defined]
-            scheme: self._breakable(pool)
-            for scheme, pool in manager.pool_classes_by_scheme.items()  # type: ignore[attr-defined]
+        manager.pool_classes_by_scheme = {
+            scheme: self._breakable(pool) for scheme, pool in manager.pool_classes_by_scheme.items()
         }
         return manager
 

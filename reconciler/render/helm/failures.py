@@ -1,0 +1,75 @@
+"""Rewrites helm's error text: with the repository's paths, and without any value that may be a secret."""
+
+import base64
+import contextlib
+import posixpath
+import re
+from collections.abc import Iterator, Sequence
+
+from reconciler.model.data import Json
+from reconciler.model.errors import InputError
+from reconciler.render.helm.actions import strings
+from reconciler.render.helm.sealed import Chart
+
+_HIDDEN = "***"
+_SHORTEST_SECRET = 4
+_LONGEST_MESSAGE = 1000
+_QUOTED = re.compile(r"""(?<!\w)(?:"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|`[^`]*+`)""")
+_DUMP = re.compile(
+    r"(map\[\S*?\]interface ?\{\}\{|\[\]interface ?\{\}\{|map\[(?!string\]|interface)).*", re.DOTALL
+)
+
+
+def explain(stderr: bytes, chart: Chart, private: Sequence[Json]) -> InputError:
+    text = stderr.decode(errors="replace")
+    text = text.partition("Error: ")[2] or text
+    text = text.partition("\n\nUse --debug")[0]
+    name = re.escape(min(chart.origins, key=len))
+    place = re.compile(rf"(?<![\w/.-])({name}/(?:charts/[^/\s]+/)*templates/[^\s:\"()]+)(?::(\d+)(?::\d+)?)?")
+    path, line = posixpath.join(chart.path, "Chart.yaml"), None
+    remedy = "correct the chart or the values given to it"
+    if places := list(place.finditer(text)):
+        last = next((found for found in reversed(places) if found[2]), places[-1])  # The innermost include.
+        path, line = chart.locate(last[1])[0], int(last[2]) if last[2] else None
+        if text.startswith("YAML parse error"):
+            remedy = "the line is one of the template's output, so check its indentation and quoting there"
+        text = re.sub(r'^\s*executing "[^"]*" ', "", text[last.end() :].lstrip("):\n "))
+    elif "specifications of the schema" in text:
+        path = posixpath.join(chart.path, "values.schema.json")
+    elif "cannot load values.yaml" in text:
+        path = posixpath.join(chart.path, "values.yaml")
+    problem = " ".join(_redact(text, chart, private).split())[:_LONGEST_MESSAGE]
+    return InputError(path, line, f"helm: {problem}", remedy=remedy)
+
+
+def _redact(text: str, chart: Chart, private: Sequence[Json]) -> str:
+    """Nothing says which values are secret, so all are hidden but those that the chart itself spells out."""
+    public = b"\n".join(chart.files().values()).decode(errors="replace")
+    keys = set(strings(private)) - set(_leaves(private))
+    for secret in sorted({form for leaf in _leaves(private) for form in _forms(leaf)}, key=len, reverse=True):
+        if len(secret) >= _SHORTEST_SECRET and secret in text and secret not in public:
+            text = text.replace(secret, _HIDDEN)
+
+    def hide(quoted: re.Match[str]) -> str:  # Go escapes and shortens what it quotes, so it may not match.
+        steps = quoted[0][1:-1].split("/") if quoted[0][1:2] == "/" else [quoted[0][1:-1]]
+        known = all(step in keys or step in public or (step.isdigit() and len(steps) > 1) for step in steps)
+        return quoted[0] if known else _HIDDEN
+
+    return _QUOTED.sub(hide, _DUMP.sub(_HIDDEN, text))
+
+
+def _leaves(value: Json) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _leaves(item)
+    elif value is not None and not isinstance(value, bool):
+        yield str(value)
+
+
+def _forms(secret: str) -> Iterator[str]:
+    yield from (secret, base64.b64encode(secret.encode()).decode(), *map(str.strip, secret.splitlines()))
+    with contextlib.suppress(ValueError):
+        decoded = base64.b64decode(secret, validate=True).decode()
+        yield from (decoded, *map(str.strip, decoded.splitlines()))
+    if secret.isdigit() and len(secret) < 20:  # helm holds numbers as floats.
+        yield re.sub(r"\.?0*e", "e", f"{int(secret):.{len(secret) - 1}e}")

@@ -1,0 +1,47 @@
+"""Turns what `helm template` prints into objects."""
+
+import re
+from dataclasses import replace
+
+from reconciler.model.data import dig
+from reconciler.model.errors import InputError, ReconcilerError
+from reconciler.model.yaml_reader import Document
+from reconciler.render.helm.sealed import Chart
+from reconciler.render.objects import read_objects
+
+_HEADER = re.compile(rb"^---\n# Source: (.*)\n", re.MULTILINE)
+_TESTS = {"test", "test-success"}
+
+
+def read_output(stdout: bytes, chart: Chart, output: str) -> tuple[list[Document], list[Document]]:
+    """The objects, and those from `crds/`. `output` is the name that was given to `--output-dir`."""
+    notice = re.compile(rb"^wrote %b/(.*)\n" % re.escape(output.encode()), re.MULTILINE)
+    if not {name.decode(errors="replace") for name in notice.findall(stdout)} <= chart.templates:
+        raise ReconcilerError(f"{chart.path or '.'}: helm wrote objects for a template that the chart lacks")
+    objects: list[Document] = []
+    crds: list[Document] = []
+    pieces = _HEADER.split(notice.sub(b"", stdout))
+    path, into = chart.path, objects
+    for source, text in zip(pieces[1::2], pieces[2::2], strict=True):
+        # A template may hold such a header itself, if it was made from another chart's output.
+        if (name := source.decode(errors="replace")) in chart.templates:
+            path, inner = chart.locate(name)
+            into = crds if inner.startswith("crds/") else objects
+        into += _read(text, path, keep_lines=into is crds)
+    return [document for document in objects if not _is_test(document)], crds
+
+
+def _read(text: bytes, path: str, *, keep_lines: bool) -> list[Document]:
+    """A line of a template's output is no line of the template, so none is given."""
+    try:
+        documents = read_objects(text, path)
+    except InputError as error:
+        if not keep_lines:
+            error.args, error.line = (str(error).replace(f"{path}:{error.line}:", f"{path}:", 1),), None
+        raise
+    return documents if keep_lines else [replace(document, line=0, text="") for document in documents]
+
+
+def _is_test(document: Document) -> bool:
+    events = dig(document.value, "metadata", "annotations", "helm.sh/hook")
+    return isinstance(events, str) and {event.strip().lower() for event in events.split(",")} <= _TESTS

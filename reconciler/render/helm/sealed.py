@@ -1,0 +1,142 @@
+"""A chart that is complete and ready to render, with what callers need to know to share its renders."""
+
+import marshal
+import posixpath
+import re
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from reconciler.model import limits
+from reconciler.model.data import dig, digest, digest_bytes
+from reconciler.model.errors import InputError
+from reconciler.model.yaml_reader import read_documents
+from reconciler.render.helm.actions import Uses, strings
+from reconciler.render.helm.package import SOURCE, Package
+from reconciler.render.helm.schema import reaches_outside
+
+_SCHEMA = "values.schema.json"
+_PROSE = re.compile(r"(?i)(README|LICEN[CS]E|CHANGELOG|NOTICE|OWNERS)[^/]*|([^/]*|docs/.*)\.md|[^/]*\.lock")
+
+
+class Kind(NamedTuple):
+    api_version: str
+    kind: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Chart:
+    digest: str  # Of the files that can affect the output.
+    per_cluster: bool  # Whether it looks objects up, or uses randomness or the time.
+    looks_up: bool
+    floating: bool  # Whether loading it again may give a newer chart, with no commit.
+    reads: frozenset[str]  # Folders of the repository, outside the chart, that went into it.
+    path: str
+    origins: Mapping[str, str] = field(repr=False)  # helm's name for a chart's folder -> ours.
+    templates: frozenset[str] = field(repr=False)  # By helm's names, and including `crds/`.
+    own_kinds: frozenset[Kind] = field(repr=False)  # What its `crds/` are certain to define.
+    warnings: tuple[str, ...]
+    packed: bytes = field(repr=False)  # Compressed, because thousands of charts may be held at once.
+
+    def files(self) -> dict[str, bytes]:
+        files: dict[str, bytes] = marshal.loads(zlib.decompress(self.packed))
+        return files
+
+    def locate(self, source: str) -> tuple[str, str]:
+        """For helm's name of a file: its path in the repository, and within its own chart."""
+        folder = source
+        while folder and folder not in self.origins:
+            folder = folder.rpartition("/")[0]
+        inner = source[len(folder) :].lstrip("/")
+        return posixpath.join(self.origins.get(folder, self.path), inner), inner
+
+
+def seal(root: Package, *, floating: bool, reads: Iterable[str]) -> Chart:
+    packages = list(root.walk())
+    warnings = tuple(warning for _, package in packages for warning in _drop_unsafe_schema(package))
+    uses = _scan([package for _, package in packages])
+    files = {folder + name: data for folder, package in packages for name, data in package.files.items()}
+    relevant = {
+        folder + name: digest_bytes(data)
+        for folder, package in packages
+        for name, data in package.files.items()
+        if SOURCE.fullmatch(name) or _is_readable(name, uses)
+    }
+    named = _names(root)
+    return Chart(
+        digest=digest(relevant),
+        per_cluster=bool(uses.unstable),
+        looks_up="lookup" in uses.unstable,
+        floating=floating,
+        reads=frozenset(reads),
+        path=root.path,
+        origins={name: package.path for name, package, _ in named},
+        templates=frozenset(
+            {
+                f"{name}/{file}"
+                for name, package, _ in named
+                for file in package.files
+                if file.startswith(("templates/", "crds/")) and not re.match(r"templates/(.*/)?_[^/]*$", file)
+            }
+        ),
+        own_kinds=frozenset(kind for _, package, always in named if always for kind in _kinds(package)),
+        warnings=warnings,
+        packed=zlib.compress(marshal.dumps(files), 1),
+    )
+
+
+def _names(root: Package) -> list[tuple[str, Package, bool]]:
+    named, files = [], 0
+    for use in root.uses(root.name):
+        named.append(use)
+        files += len(use[1].files)
+        if files > limits.BUNDLE_FILES:
+            problem = f"aliases expand the chart to more than {limits.BUNDLE_FILES:,} files"
+            raise InputError(posixpath.join(root.path, "Chart.yaml"), None, problem, remedy="use fewer")
+    return named
+
+
+def _drop_unsafe_schema(package: Package) -> list[str]:
+    path = posixpath.join(package.path, _SCHEMA)
+    if _SCHEMA not in package.files or not reaches_outside(package.files[_SCHEMA], path):
+        return []
+    del package.files[_SCHEMA]
+    return [f"{path}: values are not checked, because the schema refers to another file or URL"]
+
+
+def _scan(packages: list[Package]) -> Uses:
+    uses = Uses()
+    files = [(package.path, name, data) for package in packages for name, data in package.files.items()]
+    templated = [(path, name, data) for path, name, data in files if b"{{" in data]
+    for _, name, data in templated:
+        if name.startswith("templates/"):
+            uses.scan(data.decode(errors="replace"))
+    if not uses.tpl:
+        return uses
+    # Through `tpl`, values and data files are templates too. Values come first: they may name files.
+    for path, name, data in templated:
+        if name == "values.yaml":
+            for document in read_documents(data, posixpath.join(path, name)):
+                for text in strings(document.value):
+                    uses.scan(text)
+    for _, name, data in templated:
+        if not SOURCE.fullmatch(name) and _is_readable(name, uses):
+            uses.scan(data.decode(errors="replace"))
+    return uses
+
+
+def _is_readable(name: str, uses: Uses) -> bool:
+    # With `tpl`, a bundle's values could read any file, but nobody's read the README.
+    return name.startswith(tuple(uses.file_prefixes)) or (uses.tpl and not _PROSE.fullmatch(name))
+
+
+def _kinds(package: Package) -> Iterator[Kind]:
+    for name, data in package.files.items():
+        if name.startswith("crds/") and name.lower().endswith((".yaml", ".yml", ".json")):
+            for document in read_documents(data, posixpath.join(package.path, name)):
+                spec = dig(document.value, "spec")
+                group, kind, versions = dig(spec, "group"), dig(spec, "names", "kind"), dig(spec, "versions")
+                for version in versions if isinstance(versions, list) else ():
+                    if dig(version, "served"):
+                        yield Kind(f"{group}/{dig(version, 'name')}", str(kind))

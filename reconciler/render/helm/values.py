@@ -1,0 +1,153 @@
+"""A bundle's Helm values for one cluster: labels, `${ }` templates and `valuesFrom`."""
+
+import base64
+import re
+from collections.abc import Mapping
+from http import HTTPStatus
+from urllib.parse import quote
+
+import orjson
+
+from reconciler.model.config import Cluster
+from reconciler.model.data import Json, Object, deep_merge, dig
+from reconciler.model.errors import InputError, ReconcilerError, TransientError
+from reconciler.model.fleet import Helm, KeyRef
+from reconciler.model.yaml_reader import read_documents, read_one
+from reconciler.model.yaml_writer import write_documents
+from reconciler.render.helm.actions import Uses, strings
+from reconciler.render.helm.templating import TemplateFailure, fill
+from reconciler.render.job import ClusterView
+
+_LABEL_PREFIX = "global.fleet.clusterLabels."
+_KEPT_LABELS = ("fleet.cattle.io/", "management.cattle.io/")
+_PLAIN_LABEL = re.compile(r"(\w[\w ./-]*)?")
+
+
+def varies(helm: Helm) -> bool:
+    """Whether `cluster_values` can give anything but `helm.values`."""
+    if helm.template_values and not helm.disable_pre_process:
+        return True
+    text = orjson.dumps(helm.values)
+    return b'"' + _LABEL_PREFIX.encode() in text or (b"${" in text and not helm.disable_pre_process)
+
+
+def per_cluster_values(values: Object) -> bool:
+    """Whether a chart that passes these values through `tpl` would look up, or be random."""
+    uses = Uses()
+    for text in strings(values) if b"{{" in orjson.dumps(values) else ():
+        uses.scan(text)
+    return bool(uses.unstable)
+
+
+def cluster_values(helm: Helm, cluster: Cluster, *, path: str) -> Object:
+    """`path` is the options file, for messages. Blocks for under a millisecond, but 0.4 s on first use."""
+    if not varies(helm):
+        return helm.values
+    labels = _visible(cluster.metadata.labels, _KEPT_LABELS)
+    values = _substitute(helm.values, labels)
+    if helm.disable_pre_process:
+        return values
+    data = {
+        "ClusterName": cluster.name,
+        "ClusterNamespace": cluster.workspace,
+        "ClusterLabels": labels,
+        "ClusterAnnotations": _visible(cluster.metadata.annotations, ()),
+        "ClusterValues": cluster.spec.template_values,
+    }
+    if b"${" in orjson.dumps(helm.values):
+        values = _evaluate(write_documents([values]), data, "helm.values", path) or {}
+        if not isinstance(values, dict):
+            raise InputError(path, None, "helm.values is no map once filled in", remedy="check its templates")
+    return values | {
+        key: _evaluate(source, data, f"helm.templateValues.{key}", path)
+        for key, source in helm.template_values.items()
+    }
+
+
+def _visible(entries: Mapping[str, str], kept: tuple[str, ...]) -> dict[str, str]:
+    return {
+        key: value
+        for key, value in entries.items()
+        if key.startswith(kept) or not (key.startswith("kubectl.kubernetes.io/") or "cattle.io/" in key)
+    }
+
+
+def _substitute(values: Object, labels: Mapping[str, str]) -> Object:
+    def substitute(value: Json) -> Json:
+        if isinstance(value, str) and value.startswith(_LABEL_PREFIX):
+            return labels.get(value.removeprefix(_LABEL_PREFIX), "")
+        if isinstance(value, list):
+            return [_substitute(item, labels) if isinstance(item, dict) else item for item in value]
+        return _substitute(value, labels) if isinstance(value, dict) else value
+
+    return {key: substitute(value) for key, value in values.items()}
+
+
+def _evaluate(source: str, data: Object, name: str, path: str) -> Json:
+    cluster = data["ClusterName"]
+    try:
+        text = fill(source, data)
+    except TemplateFailure as failure:
+        where = ".".join([name, *_keys_above(source, failure.line)]) if name == "helm.values" else name
+        raise InputError(
+            path, None, f"{where}, for cluster {cluster}: {failure}", remedy=failure.remedy
+        ) from None
+    # Kubernetes keeps YAML's and templates' punctuation out of Fleet's labels. Nothing keeps it out of ours.
+    for key, value in data["ClusterLabels"].items():
+        if not _PLAIN_LABEL.fullmatch(value) and (value in text or value in source):
+            problem = f"{name} uses label {key} of cluster {cluster}, which is not a valid label value"
+            raise InputError(path, None, problem, remedy="move it to the cluster's spec.templateValues")
+    try:
+        return read_one(text.encode(), path).value
+    except InputError as error:
+        where = ".".join([name, *_keys_above(text, error.line or 0)])
+        problem = f"{where} is not valid YAML once filled in for cluster {cluster}"
+        raise InputError(
+            path, None, problem, remedy="pipe text through quote, and lists through toJson"
+        ) from None
+
+
+def _keys_above(text: str, line: int) -> list[str]:
+    """The way to a line of YAML that may not parse. Messages give this, since the line may hold a secret."""
+    keys: list[str] = []
+    depth = len(text)
+    for content in reversed(text.split("\n")[:line]):
+        indent = len(content) - len(content.lstrip(" -"))
+        if content.strip() and indent < depth:
+            depth = indent
+            keys[:0] = re.findall(r"^[ -]*([\w./-]+):(?: |$)", content)
+    return keys
+
+
+async def values_from(values: Object, helm: Helm, namespace: str, cluster: ClusterView) -> Object:
+    """`values` with each `valuesFrom` source laid over them. `namespace` is the release's."""
+    for entry in helm.values_from:
+        for kind, reference in (("ConfigMap", entry.config_map_key_ref), ("Secret", entry.secret_key_ref)):
+            if reference:
+                for layer in await _read_layers(kind, reference, reference.namespace or namespace, cluster):
+                    values = deep_merge(values, layer)
+    return values
+
+
+async def _read_layers(kind: str, reference: KeyRef, namespace: str, cluster: ClusterView) -> list[Object]:
+    """What a cluster holds can be put right with no commit, so these failures are retried."""
+    what, key = f"helm.valuesFrom: {kind} {namespace}/{reference.name}", reference.key or "values.yaml"
+    if reference.name in ("", ".", ".."):
+        raise ReconcilerError(f"{what} is no valid name; correct it")
+    answer = await cluster.get(
+        f"/api/v1/namespaces/{namespace}/{kind.lower()}s/{quote(reference.name, safe='')}"
+    )
+    if answer.status == HTTPStatus.NOT_FOUND:
+        raise TransientError(f"{what} does not exist; create it")
+    if answer.status != HTTPStatus.OK:
+        raise TransientError(f"{what} cannot be read: the cluster answered {answer.status}")
+    content = dig(orjson.loads(answer.body), "data", key)
+    if content is None:
+        raise TransientError(f"{what} has no key {key}; add it")
+    try:
+        documents = read_documents(base64.b64decode(content) if kind == "Secret" else content.encode(), key)
+    except InputError as error:
+        raise TransientError(f"{what}, key {key}, line {error.line}: invalid YAML; correct it") from None
+    if not all(isinstance(document.value, dict) for document in documents):
+        raise TransientError(f"{what}, key {key}, is not a map of values; correct it")
+    return [document.value for document in documents]

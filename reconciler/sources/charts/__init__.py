@@ -1,0 +1,1 @@
+"""Fetches Helm charts from repositories, registries, archives and Git."""

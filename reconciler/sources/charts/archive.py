@@ -1,0 +1,87 @@
+"""Unpacks chart archives into memory, within the limits. Nothing in one is ever created on disk."""
+
+import gzip
+import io
+import posixpath
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Iterator
+
+from reconciler.model import limits
+from reconciler.model.errors import InputError
+
+
+class _Refused(Exception):
+    pass
+
+
+def unpack_chart(data: bytes, path: str, subdir: str = "") -> dict[str, bytes]:
+    """The files of the chart in `subdir`, or else at the archive's top or in its only folder."""
+    files = unpack(data, path)
+    prefix = _find_chart(files, path, subdir)
+    return {name.removeprefix(prefix): content for name, content in files.items() if name.startswith(prefix)}
+
+
+def unpack(data: bytes, path: str) -> dict[str, bytes]:
+    files: dict[str, bytes] = {}
+    try:
+        for count, (name, content) in enumerate(_from_zip(data) if data[:2] == b"PK" else _from_tar(data)):
+            clean = posixpath.normpath(name.replace("\\", "/"))
+            if clean.split("/")[0] in ("", ".."):
+                raise _Refused("holds a path that leads outside it")
+            if count >= limits.BUNDLE_FILES:
+                raise _Refused(f"holds more than {limits.BUNDLE_FILES:,} files")
+            if not posixpath.basename(clean).startswith("._"):  # macOS's tar adds these.
+                files[clean] = content
+    except _Refused as refusal:
+        raise InputError(path, None, f"the archive {refusal}", remedy="package the chart again") from None
+    except (tarfile.TarError, zipfile.BadZipFile, zlib.error, OSError, EOFError, RuntimeError, ValueError):
+        problem = "the chart is not a readable tar, tar.gz or zip archive"
+        raise InputError(path, None, problem, remedy="make one with `helm package`") from None
+    return files
+
+
+def _find_chart(files: dict[str, bytes], path: str, subdir: str) -> str:
+    folders = [name.removesuffix("Chart.yaml") for name in files if posixpath.basename(name) == "Chart.yaml"]
+    if subdir:  # As in go-getter, `*` stands for a folder whose name holds the version.
+        wanted = subdir.split("/")
+        found = [
+            folder
+            for folder in folders
+            if folder.count("/") == len(wanted)
+            and all(want in ("*", step) for want, step in zip(wanted, folder.split("/"), strict=False))
+        ]
+    else:
+        found = [""] if "" in folders else [folder for folder in folders if folder.count("/") == 1]
+    if len(found) != 1:
+        problem = f"the archive holds {len(found) or 'no'} Chart.yaml in {subdir or 'its top folder'}"
+        raise InputError(path, None, problem, remedy="name the chart's folder after // in the URL")
+    return found[0]
+
+
+def _from_tar(data: bytes) -> Iterator[tuple[str, bytes]]:
+    if data[:2] == b"\x1f\x8b":
+        data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(limits.BUNDLE_BYTES + 1)
+    _check_size(len(data))
+    with tarfile.open(fileobj=io.BytesIO(data), mode="r:") as archive:
+        for member in archive:
+            # Links are passed over: helm never packs one, and a source archive may hold them elsewhere.
+            if member.isreg() and not member.issparse():
+                yield member.name, data[member.offset_data : member.offset_data + member.size]
+
+
+def _from_zip(data: bytes) -> Iterator[tuple[str, bytes]]:
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        members = [member for member in archive.infolist() if not member.is_dir()]
+        _check_size(sum(member.file_size for member in members))
+        for member in members:
+            if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                raise _Refused("uses a compression other than deflate")  # Python cannot bound the others.
+            with archive.open(member) as stream:
+                yield member.filename, stream.read(member.file_size)
+
+
+def _check_size(size: int) -> None:
+    if size > limits.BUNDLE_BYTES:
+        raise _Refused(f"unpacks to more than {limits.BUNDLE_BYTES // limits.MIB} MiB")

@@ -1,0 +1,175 @@
+"""Which credentials go to which chart server.
+
+A repository chooses its charts' URLs, so only `helmRepoURLRegex`, from the configuration, says who gets them.
+"""
+
+import base64
+import fnmatch
+import posixpath
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from yarl import URL
+
+from reconciler.model.config import GitRepo, SecretData
+from reconciler.model.data import Object
+from reconciler.model.errors import InputError, ReconcilerError
+from reconciler.model.yaml_reader import read_one
+from reconciler.sources.charts.reference import shown
+
+_PATHS_KEY = "secrets-path.yaml"
+_TRUE = {"1", "t", "true"}
+# In `charts.example.org` nobody means the dots to match any character.
+_BARE_DOT = re.compile(r"(?<=[A-Za-z0-9)])\.(?=[A-Za-z0-9(])")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Login:
+    owner: str = ""  # Which Secret the credentials come from.
+    username: str = field(default="", repr=False)
+    password: str = field(default="", repr=False)
+    ssh_key: bytes = field(default=b"", repr=False)
+    known_hosts: bytes = b""
+    ca: bytes = b""
+    insecure: bool = False
+    plain_http: bool = False
+    withheld: str = ""  # The URL that was refused the configured credentials.
+
+    @property
+    def basic(self) -> str:
+        """The Authorization header, or "" without credentials."""
+        pair = f"{self.username}:{self.password}"
+        return "" if pair == ":" else f"Basic {base64.b64encode(pair.encode()).decode()}"
+
+
+class Keyring:
+    def __init__(self, repo: GitRepo, secrets: Mapping[str, SecretData], directory: str) -> None:
+        self.repo, self._secrets, self._directory = repo, secrets, directory
+
+    @property
+    def identity(self) -> tuple[str, ...]:
+        """Equal for keyrings that may fetch the same charts. It holds no secret, so it can name a file."""
+        login = self._configured()
+        return (login.owner, self.repo.spec.helm_repo_url_regex) if login.basic or login.ssh_key else ()
+
+    def login(self, url: URL) -> Login:
+        login = self._configured()
+        pattern = self.repo.spec.helm_repo_url_regex
+        if not self.trusts(url):
+            login = Login(
+                ca=login.ca,
+                known_hosts=login.known_hosts,
+                insecure=login.insecure and not pattern,
+                plain_http=login.plain_http and not pattern,
+                withheld=shown(url) if login.basic or login.ssh_key else "",
+            )
+        if url.scheme != "ssh" and (url.user or url.password) and not login.basic:
+            return replace(login, username=url.user or "", password=url.password or "")
+        return login
+
+    def trusts(self, url: URL) -> bool:
+        try:
+            return matches(self.repo.spec.helm_repo_url_regex, url)
+        except re.error as error:
+            raise ReconcilerError(
+                f"GitRepo {self.repo.name}: helmRepoURLRegex: {error.msg}; correct it"
+            ) from None
+
+    def _configured(self) -> Login:
+        spec = self.repo.spec
+        if name := spec.helm_secret_name_for_paths:
+            entries = self._entries(name)
+            if (key := _entry_for(entries, self._directory)) is not None:
+                return self._login(f"{name}/{key}", _as_secret(entries[key], name))
+        name = spec.helm_secret_name
+        return self._login(name, self._secret(name)) if name else Login()
+
+    def _secret(self, name: str) -> SecretData:
+        if name not in self._secrets:
+            raise ReconcilerError(
+                f"GitRepo {self.repo.name}: there is no Secret {name}; add it to the configuration"
+            )
+        return self._secrets[name]
+
+    def _entries(self, name: str) -> Object:
+        try:
+            entries = read_one(self._secret(name).get(_PATHS_KEY, b""), _PATHS_KEY).value
+        except InputError:
+            entries = None
+        if not isinstance(entries, dict) or not all(isinstance(entry, dict) for entry in entries.values()):
+            raise ReconcilerError(
+                f"Secret {name}: {_PATHS_KEY} should map bundle paths to credentials; correct it"
+            )
+        return entries
+
+    def _login(self, owner: str, secret: SecretData) -> Login:
+        def text(key: str) -> str:
+            return secret.get(key, b"").decode(errors="replace").rstrip("\r\n")
+
+        return Login(
+            owner=f"{self.repo.workspace}/{owner}",
+            username=text("username"),
+            password=text("password"),
+            ssh_key=secret.get("ssh-privatekey", b""),
+            known_hosts=secret.get("known_hosts", b""),
+            ca=secret.get("cacerts", b""),
+            insecure=text("insecureSkipVerify").lower() in _TRUE,
+            plain_http=text("basicHTTP").lower() in _TRUE,
+        )
+
+
+def matches(pattern: str, url: URL) -> bool:
+    """Fleet's test, which is anchored at the start only, and besides that the pattern pins the host's end."""
+    if not pattern:
+        return False
+    expression = re.compile(_BARE_DOT.sub(r"\\.", pattern))
+    host, port = url.host_subcomponent or "", f":{url.explicit_port}" if url.explicit_port else ""
+
+    def accepts(host: str) -> bool:
+        forms = [f"{url.scheme}://{host}{port}{url.raw_path}"]
+        if url.scheme == "ssh":
+            forms += [
+                f"ssh://{url.raw_user}@{host}{port}{url.raw_path}",
+                f"{url.raw_user}@{host}:{url.raw_path[1:]}",
+            ]
+        if url.scheme == "oci":
+            forms.append(forms[0] + "/")
+        return any(expression.match(prefix + form) for form in forms for prefix in ("", "git::"))
+
+    # If the host still matches when cut short, its end is the repository's to choose: example.org.evil.test.
+    climbs = ".." in re.split(r"[/\\;]", url.path)
+    return not climbs and accepts(host) and not any(accepts(host[:length]) for length in range(len(host)))
+
+
+def _entry_for(entries: Object, directory: str) -> str | None:
+    """A local chart may lie below its bundle, so the folders above it are tried in turn."""
+    clean = {key: posixpath.normpath(key.strip("/")) for key in sorted(entries)}
+    steps = directory.split("/") if directory else []
+    for length in range(len(steps), -1, -1):
+        folder = "/".join(steps[:length]) or "."
+        exact = [key for key, path in clean.items() if path == folder]
+        globs = [
+            key
+            for key, path in clean.items()
+            if path.count("/") == folder.count("/") and fnmatch.fnmatchcase(folder, path)
+        ]
+        if exact or globs:
+            return (exact or globs)[0]
+    return None
+
+
+def _as_secret(entry: Object, name: str) -> SecretData:
+    """An entry of `secrets-path.yaml`, under the keys that a Secret of its own would have."""
+    given = {key.lower(): str(value).encode() for key, value in entry.items() if value is not None}
+    plain = {
+        key: given.get(key.lower(), b"")
+        for key in ("username", "password", "insecureSkipVerify", "basicHTTP")
+    }
+    encoded = {"cacerts": "cabundle", "ssh-privatekey": "sshprivatekey", "known_hosts": "sshknownhosts"}
+    try:
+        return plain | {key: base64.b64decode(given.get(theirs, b"")) for key, theirs in encoded.items()}
+    except ValueError:
+        raise ReconcilerError(
+            f"Secret {name}: a key or certificate in {_PATHS_KEY} is not base64; encode it"
+        ) from None

@@ -1,0 +1,138 @@
+"""HTTP for charts: bounded in size and time, and credentials never follow a redirect to another server."""
+
+import asyncio
+import ssl
+import urllib.request
+from collections.abc import Mapping
+from functools import lru_cache
+from http import HTTPStatus
+from typing import NamedTuple
+
+import aiohttp
+from yarl import URL
+
+from reconciler.model import limits
+from reconciler.model.errors import ReconcilerError, TransientError
+from reconciler.sources.charts.logins import Login
+from reconciler.sources.charts.reference import shown
+
+_TIMEOUT = aiohttp.ClientTimeout(total=300, sock_connect=10, sock_read=30)
+_REDIRECTS = {301, 302, 303, 307, 308}
+_MOST_REDIRECTS = 5
+
+
+class NotTls(TransientError):
+    """The server answered a TLS handshake with something else."""
+
+
+class Reply(NamedTuple):
+    url: URL  # After redirects.
+    status: int
+    headers: Mapping[str, str]
+    body: bytes
+
+    def content(self, login: Login) -> bytes:
+        """The body of a success. Any failure may pass: a chart can be published after its commit."""
+        if self.status == HTTPStatus.OK:
+            return self.body
+        hint = ""
+        if self.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+            hint = "; check the credentials in the GitRepo's helmSecretName"
+            if login.withheld:
+                hint = f"; helmRepoURLRegex does not pin the host of {login.withheld}, so it got no login"
+        raise TransientError(f"{shown(self.url)} answered {self.status}{hint}")
+
+
+class Web:
+    def __init__(self) -> None:
+        # `trust_env` stays off, since it would also send the daemon's ~/.netrc wherever a repository asks.
+        self._session = aiohttp.ClientSession(timeout=_TIMEOUT, cookie_jar=aiohttp.DummyCookieJar())
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    async def get(
+        self, url: URL, login: Login, authorization: str, *, accept: str = "", archive: bool = False
+    ) -> Reply:
+        here = url = url.with_user(None)
+        for _ in range(_MOST_REDIRECTS + 1):
+            authorization = authorization if same_server(here, url) else ""
+            headers = {
+                "Authorization": authorization,
+                "Accept": accept,
+                "Accept-Encoding": "identity" if archive else "gzip",
+            }
+            reply = await self._request(here, login, {k: v for k, v in headers.items() if v}, archive)
+            if reply.status not in _REDIRECTS or "Location" not in reply.headers:
+                return reply
+            here = follow(here, reply.headers["Location"])
+        raise TransientError(f"{shown(url)} redirects more than {_MOST_REDIRECTS} times")
+
+    async def _request(self, url: URL, login: Login, headers: dict[str, str], archive: bool) -> Reply:
+        tls = False if login.insecure else await asyncio.to_thread(_tls, login.ca)
+        try:
+            async with self._session.get(
+                url,
+                headers=headers,
+                ssl=tls,
+                proxy=_proxy(url),
+                allow_redirects=False,
+                auto_decompress=not archive,  # Some servers call a .tgz's own compression an encoding.
+            ) as response:
+                body = bytearray()
+                async for chunk in response.content.iter_any():
+                    body += chunk
+                    if len(body) > limits.BUNDLE_BYTES:
+                        raise ReconcilerError(f"{shown(url)} is over {limits.BUNDLE_BYTES // limits.MIB} MiB")
+                return Reply(url, response.status, response.headers, bytes(body))
+        except aiohttp.ClientConnectorCertificateError:
+            raise TransientError(
+                f"{shown(url)} has an untrusted certificate; put its CA in the Helm Secret's cacerts"
+            ) from None
+        except aiohttp.ClientSSLError:
+            raise NotTls(f"{shown(url)} does not speak TLS") from None
+        except TimeoutError:
+            raise TransientError(f"{shown(url)} did not answer in time") from None
+        except (
+            aiohttp.ClientError,
+            ValueError,
+        ) as error:  # Their text may hold the URL's or proxy's secrets.
+            reason = getattr(error, "strerror", None) or type(error).__name__
+            raise TransientError(f"cannot fetch {shown(url)}: {reason}") from None
+
+
+def same_server(one: URL, other: URL) -> bool:
+    return (one.scheme, one.raw_host, one.port) == (other.scheme, other.raw_host, other.port)
+
+
+def follow(base: URL, link: str, *, downgrade: bool = False) -> URL:
+    """Where a server's link leads. It is taken as written, since signed URLs do not survive requoting."""
+    try:
+        url = base.join(URL(link, encoded=link.isascii() and " " not in link))
+        if url.host and url.scheme in ("https", "http" if downgrade else base.scheme):
+            return url.with_user(None)
+    except ValueError:
+        pass
+    raise TransientError(f"{shown(base)} points to an address that is invalid or less secure")
+
+
+@lru_cache(maxsize=16)
+def _tls(ca: bytes) -> ssl.SSLContext:
+    context = ssl.create_default_context()
+    try:
+        if ca:
+            context.load_verify_locations(cadata=ca.decode("ascii", errors="ignore"))
+    except (ssl.SSLError, ValueError):
+        raise ReconcilerError("the Helm Secret's cacerts holds no certificate; give it PEM text") from None
+    return context
+
+
+def is_loopback(url: URL) -> bool:
+    return url.host in ("localhost", "127.0.0.1", "::1")
+
+
+def _proxy(url: URL) -> str | None:
+    proxy = urllib.request.getproxies_environment().get(url.scheme)
+    if not proxy or is_loopback(url) or urllib.request.proxy_bypass(url.host_port_subcomponent or ""):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"

@@ -64,7 +64,8 @@ def parse(model: type[S], document: Document, warnings: list[str]) -> S:
 
 
 def _explain(document: Document, at: Path, kind: str, message: str) -> InputError:
-    name = ".".join(map(str, at)) or "the document"
+    # With its space forgotten, `password:hunter2` is read as one key.
+    name = re.sub(r"(?s)([:=]).+", r"\1...", ".".join(map(str, at))) or "the document"
     if kind == "missing":
         return document.error(at, f"{name} is missing", remedy="add it")
     if kind in ("model_type", "dict_type"):

@@ -4,7 +4,6 @@ Values are built straight from libyaml's events. PyYAML's own constructor types 
 (dates, `y`, `1e3`, `12:30`), shares aliased objects, and is four times as slow.
 """
 
-import base64
 import json
 import re
 from collections.abc import Sequence
@@ -17,20 +16,21 @@ import yaml
 from reconciler.model import limits
 from reconciler.model.data import Json
 from reconciler.model.errors import InputError
-from reconciler.model.scalars import number, plain
+from reconciler.model.scalars import key_text, number, plain, resolve, tagged
 from reconciler.model.yaml_positions import locate
 
 Path = Sequence[str | int]
 
-_TAG = "tag:yaml.org,2002:"
-_TYPED_TAGS = {_TAG + name for name in ("int", "float", "bool", "null")}
+_MERGE_TAG = "tag:yaml.org,2002:merge"
+_GUARD, _GUARD_AS_READ = r"\uFDD0", "\ufdd0"
+_UNFINISHED = object()
 _JSON_START = re.compile(r"\s*\{")
 _BLANKS = re.compile(r"\s*")
 
 
 @dataclass(frozen=True, slots=True)
 class Document:
-    value: Json
+    value: Json = field(repr=False)
     path: str
     line: int
     text: str = field(default="", repr=False)  # The whole file, to find a key's line when one is wrong.
@@ -57,16 +57,17 @@ def decode(data: bytes, path: str) -> str:
 def read_documents(data: bytes, path: str) -> list[Document]:
     """Every document of a file, leaving out the empty ones. `path` is only for messages."""
     text = decode(data, path).replace("\n\ufeff", "\n")  # Joining files leaves their BOMs behind.
-    if not text.endswith("\n"):
-        text += "\n"
+    text = text.replace("\n---#", "\n--- #") + ("" if text.endswith("\n") else "\n")
     try:
         documents = _read_json(text, path) if _JSON_START.match(text) else None
-        return documents or _Builder(text, path).read()
+        return documents or _read_yaml(text, path)
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(error, text, path) from None
     except yaml.reader.ReaderError as error:
         line = text.encode().count(b"\n", 0, error.position) + 1
         raise InputError(path, line, "there is a control character", remedy="remove or escape it") from None
+    except UnicodeDecodeError:
+        raise InputError(path, None, "a tag has an invalid % escape", remedy="remove the tag") from None
 
 
 def read_one(data: bytes, path: str) -> Document:
@@ -77,9 +78,20 @@ def read_one(data: bytes, path: str) -> Document:
     return documents[0] if documents else Document(None, path, 1)
 
 
+def _read_yaml(text: str, path: str) -> list[Document]:
+    try:
+        return _Builder(text, path).read()
+    except yaml.scanner.ScannerError as error:
+        if "unknown escape" not in str(error.problem) or "fdd0" in text.lower() or _GUARD_AS_READ in text:
+            raise
+    # kubectl knows the escape \' and libyaml does not. Only the parser can tell where that pair is an escape,
+    # so the backslash becomes an escaped noncharacter, which is undone whichever way it was read.
+    return _Builder(text.replace("\\'", _GUARD + "'"), path, guarded=True).read()
+
+
 def _read_json(text: str, path: str) -> list[Document] | None:
     """A stream of JSON objects, or None for anything else: YAML then reads it, or says what is wrong."""
-    if text.count(",") + text.count("[") > limits.FILE_VALUES:
+    if sum(map(text.count, ",[{")) > limits.FILE_VALUES:
         return None
     decoder = json.JSONDecoder(
         parse_float=lambda s: number(float(s)), parse_int=lambda s: number(int(s)), parse_constant=int
@@ -91,7 +103,8 @@ def _read_json(text: str, path: str) -> list[Document] | None:
             start = blanks.end()
             value, end = decoder.raw_decode(text, start)
             _check_nesting(value)
-            documents.append(Document(value, path, line, text))
+            if value is not None:
+                documents.append(Document(value, path, line, text))
     except (ValueError, OverflowError, RecursionError, orjson.JSONEncodeError):
         return None
     return documents
@@ -118,9 +131,13 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, path: str) -> InputErr
     return InputError(path, line + 1, f"invalid YAML: {error.problem}", remedy=remedy)
 
 
+def _is_plain(event: Any) -> bool:
+    return type(event) is yaml.ScalarEvent and not event.style and event.tag is None
+
+
 class _Builder:
-    def __init__(self, text: str, path: str) -> None:
-        self._text, self._path = text, path
+    def __init__(self, text: str, path: str, *, guarded: bool = False) -> None:
+        self._text, self._path, self._guarded = text, path, guarded
         self._next = yaml.CSafeLoader(text).get_event
         self._anchors: dict[str, Json] = {}
         self._alias_bytes = 0
@@ -131,7 +148,7 @@ class _Builder:
         while (event := self._next()) is not None:
             if type(event) is yaml.DocumentStartEvent:
                 self._anchors.clear()
-                first = self._next()
+                first: Any = self._next()
                 if (value := self._value(first, 0)) is not None:
                     documents.append(Document(value, self._path, first.start_mark.line + 1, self._text))
         return documents
@@ -141,10 +158,12 @@ class _Builder:
         self._values += 1
         if self._values > limits.FILE_VALUES:
             raise self._error(event, f"the file holds more than {limits.FILE_VALUES:,} values", "split it")
+        if kind is yaml.AliasEvent:
+            return self._alias(event, depth)
+        if anchor := event.anchor:
+            self._anchors[anchor] = _UNFINISHED
         if kind is yaml.ScalarEvent:
             value = self._scalar(event)
-        elif kind is yaml.AliasEvent:
-            return self._alias(event, depth)
         elif depth >= limits.NESTING:
             raise self._too_deep(event)
         elif kind is yaml.MappingStartEvent:
@@ -153,8 +172,8 @@ class _Builder:
             value = []
             while type(item := self._next()) is not yaml.SequenceEndEvent:
                 value.append(self._value(item, depth + 1))
-        if event.anchor:
-            self._anchors[event.anchor] = value
+        if anchor and self._anchors[anchor] is _UNFINISHED:  # Or one inside it has taken the name.
+            self._anchors[anchor] = value
         return value
 
     def _mapping(self, depth: int) -> Json:
@@ -164,7 +183,7 @@ class _Builder:
             value = self._value(self._next(), depth)
             if type(key) is not str:
                 mapping[self._key(event, key)] = value
-            elif key == "<<" and type(event) is yaml.ScalarEvent and not event.style:
+            elif key == "<<" and (_is_plain(event) or getattr(event, "tag", None) == _MERGE_TAG):
                 # As in kubectl, a merge overwrites the keys above it, and the first of a list wins.
                 for merged in reversed(value) if isinstance(value, list) else [value]:
                     if not isinstance(merged, dict):
@@ -178,24 +197,28 @@ class _Builder:
         if key is None or isinstance(key, dict | list):
             remedy = "quote it; a template's {{ }} is only filled in inside a chart"
             raise self._error(event, "a key is empty, a list or a map", remedy)
-        return json.dumps(key)
+        as_typed: Json = resolve(event.value) if _is_plain(event) else key  # 1e7 is not 10000000 here.
+        return key_text(as_typed)
 
     def _scalar(self, event: Any) -> Json:
-        text, tag = event.value, event.tag
+        text = event.value
+        if self._guarded:
+            text = text.replace(_GUARD, "\\").replace(_GUARD_AS_READ, "")
         try:
-            if tag is None:
+            if event.tag is None:
                 return text if event.style else plain(text)
-            if tag == _TAG + "binary":
-                return base64.b64decode(text).decode(errors="replace")
-            return plain(text) if tag in _TYPED_TAGS else text
+            return tagged(text, event.tag)
         except ValueError:
+            if event.tag:
+                raise self._error(event, "a value does not suit its tag", "correct one of them") from None
             raise self._error(event, "JSON cannot hold this value", "quote it if it is text") from None
 
     def _alias(self, event: Any, depth: int) -> Json:
         if event.anchor not in self._anchors:
             remedy = "define the anchor earlier in this document, or quote a value that starts with '*'"
             raise self._error(event, "an alias names no anchor", remedy)
-        value = self._anchors[event.anchor]
+        if (value := self._anchors[event.anchor]) is _UNFINISHED:
+            raise self._error(event, "an alias stands inside its own anchor", "remove it")
         if isinstance(value, dict | list):
             try:
                 _check_nesting(value, depth)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import yaml
 
 from reconciler.model.data import Json
-from reconciler.model.scalars import plain
+from reconciler.model.scalars import resolve
 
 
 class _Dumper(yaml.CSafeDumper):
@@ -14,10 +14,7 @@ class _Dumper(yaml.CSafeDumper):
 
 
 def _represent_text(dumper: _Dumper, text: str) -> yaml.Node:
-    try:
-        stays_text = isinstance(plain(text), str)
-    except ValueError:
-        stays_text = False
+    stays_text = isinstance(resolve(text), str)
     style = "|" if "\n" in text else None if stays_text else '"'
     return dumper.represent_scalar("tag:yaml.org,2002:str", text, style=style)
 

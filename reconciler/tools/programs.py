@@ -79,7 +79,8 @@ async def run(
     except ExceptionGroup as group:
         raise group.exceptions[0] from None
     finally:
-        if process.returncode is None:
+        # A child that outlives the program keeps its output open.
+        if process.returncode is None or not (process.stdout.at_eof() and process.stderr.at_eof()):
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             await process.communicate()

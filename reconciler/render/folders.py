@@ -1,0 +1,148 @@
+"""A bundle's files by Fleet's rules: nothing hidden, nothing in `.fleetignore`, and links followed."""
+
+import posixpath
+import re
+from collections.abc import Callable, Container, Iterator, Mapping
+from dataclasses import dataclass
+
+from reconciler.model import limits
+from reconciler.model.errors import InputError
+from reconciler.model.tree import Entry
+from reconciler.model.yaml_reader import decode
+from reconciler.render import globs
+from reconciler.render.reads import Reads, join, within
+
+FLEET_FILES = ("fleet.yaml", "fleet.yml")
+KUSTOMIZATION_FILES = ("kustomization.yaml", "kustomization.yml", "Kustomization")
+CHART_FILE = "Chart.yaml"
+
+_Rule = Callable[[str, Entry], object]
+
+
+@dataclass(frozen=True, slots=True)
+class Folder:
+    path: str  # As it was reached, which may be through links.
+    real: str
+    entries: Mapping[str, Entry]  # Without those left out.
+    rules: tuple[_Rule, ...]
+    parent: "Folder | None"
+    depth: int
+
+    def holds(self, *names: str) -> bool:
+        return any(name in self.entries for name in names)
+
+
+class Walker:
+    def __init__(self, reads: Reads) -> None:
+        self.reads = reads
+        self.warnings: list[str] = []
+        self._visited = 0
+
+    def open(self, path: str) -> Folder | None:
+        """A folder inside the bundle inherits the ignore rules of those above it."""
+        found = self.reads.resolve(path)
+        if found is None or found[1].kind != "dir":
+            return None
+        inside = path != self.reads.directory and within(self.reads.directory, path)
+        above = self.open(posixpath.dirname(path)) if inside else None
+        return self._folder(path, *found, above.rules if above else (), None)
+
+    def files(
+        self,
+        folder: Folder,
+        *,
+        wanted: Callable[[str], bool] = lambda name: True,
+        enter: Callable[[Folder], bool] = lambda folder: True,
+        skip: Container[str] = (),
+    ) -> Iterator[tuple[str, str]]:
+        """The path and id of each file below `folder`. Paths in `skip` are not even listed."""
+        prefix = folder.path and folder.path + "/"
+        for name in sorted(name for name in folder.entries if prefix + name not in skip):
+            path, found = prefix + name, self._child(folder, name, wanted)
+            if found is None:
+                continue
+            if found[1].kind == "file":
+                if wanted(name):
+                    yield path, found[1].id
+            elif enter(child := self._folder(path, *found, folder.rules, folder)):
+                self._count(path, child.depth)
+                yield from self.files(child, wanted=wanted, enter=enter, skip=skip)
+
+    def follow_links(self, path: str) -> None:
+        """Records a folder that someone else has read, with all that its links lead to."""
+        if folder := self.open(path):
+            list(self.files(folder, wanted=lambda name: False))
+
+    def _child(self, folder: Folder, name: str, wanted: Callable[[str], bool]) -> tuple[str, Entry] | None:
+        entry, path = folder.entries[name], posixpath.join(folder.path, name)
+        if entry.kind == "file" and wanted(name):
+            self._count(path, 0)
+        if entry.kind != "link":
+            return posixpath.join(folder.real, name), entry
+        try:
+            found = self.reads.resolve(path)
+            if found is None:
+                remedy = "correct it, or list it in .fleetignore"
+                raise InputError(path, None, "this symbolic link leads nowhere", remedy=remedy)
+        except InputError as error:
+            # Without an extension it may have led to a folder of manifests, until something moved.
+            relative = not self.reads.tree.objects.blob(entry.id).startswith(b"/")
+            if wanted(name) or ("." not in name and relative):
+                raise
+            if "." not in name:
+                self.warnings.append(str(error))
+            return None
+        return None if found[1].kind == "dir" and _leads_back(folder, found[0]) else found
+
+    def _folder(
+        self, path: str, real: str, entry: Entry, rules: tuple[_Rule, ...], parent: Folder | None
+    ) -> Folder:
+        listing = self.reads.tree.objects.listing(entry.id)
+        if ".fleetignore" in listing:
+            rules = (*rules, *self._rules(join(path, ".fleetignore")))
+        entries = {name: child for name, child in listing.items() if name[0] != "."}
+        for rule in rules:
+            entries = {name: child for name, child in entries.items() if not rule(name, child)}
+        return Folder(path, real, entries, rules, parent, parent.depth + 1 if parent else 0)
+
+    def _rules(self, path: str) -> Iterator[_Rule]:
+        for number, line in enumerate(decode(self.reads.read(path) or b"", path).splitlines(), 1):
+            pattern = line.rstrip()
+            if pattern.endswith("\\"):
+                pattern = line[: len(pattern) + 1]
+            if not pattern or pattern.startswith("#"):
+                continue
+            if re.search("^!|/", pattern.removesuffix("/*")):
+                remedy = "use a file's or folder's own name, without '/' or '!'"
+                self.warnings.append(str(InputError(path, number, "this has no effect", remedy=remedy)))
+            else:
+                yield _rule(pattern)
+
+    def _count(self, path: str, depth: int) -> None:
+        self._visited += 1
+        if self._visited > limits.BUNDLE_FILES or depth > limits.NESTING:
+            problem = f"the bundle has over {limits.BUNDLE_FILES:,} files or {limits.NESTING} levels"
+            raise InputError(path, None, problem, remedy="split it, or use .fleetignore")
+
+
+class Budget:
+    """Bounds the bytes that one bundle reads."""
+
+    def __init__(self) -> None:
+        self._left = limits.BUNDLE_BYTES
+
+    def spend(self, path: str, data: bytes) -> bytes:
+        self._left -= len(data)
+        if self._left < 0:
+            problem = f"the bundle's files exceed {limits.BUNDLE_BYTES // limits.MIB} MiB"
+            raise InputError(path, None, problem, remedy="split it, or use .fleetignore")
+        return data
+
+
+def _rule(pattern: str) -> _Rule:
+    matches, folders_only = globs.matcher(pattern.removesuffix("/*")), pattern.endswith("/*")
+    return lambda name, entry: matches(name) and not (folders_only and entry.kind == "file")
+
+
+def _leads_back(folder: Folder | None, real: str) -> bool:
+    return folder is not None and (within(real, folder.real) or _leads_back(folder.parent, real))

@@ -1,0 +1,1 @@
+"""Runs the real kustomize on a copy of exactly the files that a kustomization names."""

@@ -1,0 +1,84 @@
+"""Remote bases and files. We fetch them, so that kustomize needs neither network nor credentials."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import parse_qs
+
+from reconciler.model.tree import Tree
+from reconciler.render.job import Access
+from reconciler.sources.charts.shared import Shared
+from reconciler.sources.source import fetch_once
+
+_REMOTE = re.compile(r"(?i)git::|[a-z][a-z+]*://|[\w.-]+@[\w.-]+[:/]|github\.com[:/]")
+_PARTS = re.compile(r"(?is)(?:git::)?((?:[a-z+]+://[^/]*/)|(?:[^/:]*[:/]))([^?]*)(?:\?(.*))?")
+_MARKED_ROOT = re.compile(r"(.*?_git/[^/]+)/*(.*)|(.*?)//(.*)|(.*?\.git)(?:/|$)(.*)", re.DOTALL)
+_FILE = re.compile(r"(?i)\.(ya?ml|json)$|/releases/(latest/)?download/|/raw/")
+_VERSION = re.compile(r"[0-9a-f]{40}|v?\d+\.\d+\.\d+(-[0-9A-Za-z.-]+)?")
+
+
+@dataclass(frozen=True, slots=True)
+class Remote:
+    url: str = field(repr=False)  # May hold a password.
+    revision: str | None  # None for a single file.
+
+    @property
+    def pinned(self) -> bool:
+        steps = self.url.split("/") if self.revision is None else [self.revision]
+        return any(_VERSION.fullmatch(step) for step in steps)
+
+
+Fetched = Tree | bytes
+
+
+def is_remote(reference: str) -> bool:
+    return bool(_REMOTE.match(reference))
+
+
+def shown(reference: str) -> str:
+    return re.sub(r"(?<=://)[^/]*@|\?.*", "", reference)
+
+
+def parse(reference: str) -> tuple[Remote, str]:
+    """By kustomize's grammar: what to fetch, and the path within it if it is a repository."""
+    parts = _PARTS.fullmatch(reference)
+    assert parts, "every remote reference has a host"
+    host, path, query = parts[1], parts[2], parse_qs(parts[3] or "")
+    marked = _MARKED_ROOT.fullmatch(path)
+    web = reference.lower().startswith(("https://", "http://"))
+    # kustomize tries a download first. Without a sign of Git, only a forge's `owner/repo/path` is Git.
+    forge = re.search(r"(?i)[/@](github\.com|gitlab\.com|bitbucket\.org)/$", host)
+    if web and not marked and (_FILE.search(path) or not (forge or {"ref", "version"} & query.keys())):
+        return Remote(reference, None), ""
+    if marked:
+        root, inside = (group for group in marked.groups() if group is not None)
+    else:
+        steps = path.split("/")
+        root, inside = "/".join(steps[:2]), "/".join(steps[2:])
+    if "://" not in host:
+        host = host[:-1] + ":" if "@" in host else "https://github.com/"
+    return Remote(host + root, (query.get("ref") or query.get("version") or [""])[0]), inside
+
+
+class Remotes:
+    def __init__(self, cache_dir: Path) -> None:
+        self._cache_dir = cache_dir
+        self._shared: Shared[Fetched] = Shared()
+
+    async def close(self) -> None:
+        await self._shared.close()
+
+    async def fetch(self, remote: Remote, access: Access, tree: Tree) -> Fetched:
+        """The bundles of one commit share one fetch."""
+        key = (remote, access.repo.ref, access.repo.spec.repo, tree.id)
+        return await self._shared.get(key, lambda: self._fetch(remote, access))
+
+    async def _fetch(self, remote: Remote, access: Access) -> Fetched:
+        if remote.revision is None:
+            from reconciler.render.kustomize.download import download
+
+            return await download(remote.url, access.repo)
+        snapshot = await fetch_once(
+            remote.url, remote.revision, repo=access.repo, secrets=access.secrets, cache_dir=self._cache_dir
+        )
+        return snapshot.tree

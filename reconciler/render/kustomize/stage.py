@@ -1,0 +1,238 @@
+"""Lays out the files for one run of kustomize.
+
+kustomize never sees a path that a user wrote. Each is resolved in the tree, the file is copied below the
+kustomization that names it, and the kustomization is written anew. So any file of the repository can be
+reached while kustomize's own load restriction stays on.
+"""
+
+import posixpath
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from reconciler.model import limits
+from reconciler.model.data import Json, dig, digest, digest_bytes, encode
+from reconciler.model.errors import InputError
+from reconciler.model.tree import Tree
+from reconciler.model.yaml_reader import Document, Path, read_documents, read_one
+from reconciler.render import sops_files
+from reconciler.render.folders import KUSTOMIZATION_FILES, Budget
+from reconciler.render.kustomize import fields, remote
+from reconciler.render.kustomize.fields import Role
+from reconciler.render.kustomize.remote import Fetched, Remote
+from reconciler.render.reads import Reads, join, within
+
+HELM_OUTPUT = "fleet-manifests.yaml"
+_OURS = ".staged"
+_DEEPEST = 40
+
+
+class Unfetched(Exception):
+    """Staging does no I/O of this kind. Fetch it, and stage again."""
+
+    def __init__(self, wanted: Remote) -> None:
+        self.wanted = wanted
+
+
+class Place(NamedTuple):
+    """A path in the repository or in a remote base."""
+
+    reads: Reads
+    path: str
+    root: str = "repository"  # That tree's folder in the layout.
+    label: str = ""
+
+    @property
+    def staged(self) -> str:
+        return join(self.root, self.path)
+
+    def __str__(self) -> str:
+        return self.label + self.path
+
+
+@dataclass(frozen=True, slots=True)
+class Input:
+    origin: str  # Its name for users.
+    data: bytes
+    role: Role
+    encrypted: bool = False
+
+
+class _Reference(NamedTuple):
+    text: str
+    home: Place  # The folder it is relative to.
+    document: Document
+    at: Path
+
+    def error(self, problem: str, *, remedy: str) -> InputError:
+        return self.document.error(self.at, f"{remote.shown(self.text)} {problem}", remedy=remedy)
+
+
+class Stage:
+    def __init__(
+        self, reads: Reads, directory: str, fetched: Mapping[Remote, Fetched], *, helm: bool
+    ) -> None:
+        self.inputs: dict[str, Input] = {}
+        self.folders: dict[str, str] = {}  # Staged -> its name for users.
+        self._fetched, self._budget = fetched, Budget()
+        self._depth = self._references = 0
+        found = reads.resolve(directory)
+        top = Place(reads, found[0] if found else directory)
+        self.top = top.staged
+        self.helm_output = join(self.top, f"{_OURS}/{HELM_OUTPUT}") if helm else ""
+        self.origin = self._add_kustomization(top)
+
+    @property
+    def digest(self) -> str:
+        return digest({_relative(name, self.top): digest_bytes(i.data) for name, i in self.inputs.items()})
+
+    def _add_kustomization(self, place: Place) -> str:
+        self.folders[place.staged] = str(place) or "."
+        document = self._read_kustomization(place)
+        value = self._rewrite(document, fields.KUSTOMIZATION, place)
+        resources = next((key for key in value if key.casefold() == "resources"), "resources")
+        listed = value[resources] = value.get(resources) or []  # With no field at all, kustomize fails.
+        if self.helm_output and place.staged == self.top and isinstance(listed, list):
+            output = _relative(self.helm_output, self.top)
+            value[resources] = listed if output in listed else [output, *listed]
+        self.inputs[join(place.staged, KUSTOMIZATION_FILES[0])] = Input(document.path, encode(value), "yaml")
+        return document.path
+
+    def _read_kustomization(self, place: Place) -> Document:
+        files = [place._replace(path=join(place.path, name)) for name in KUSTOMIZATION_FILES]
+        found = {str(file): data for file in files if (data := place.reads.read(file.path)) is not None}
+        if len(found) != 1:
+            problem = f"the folder has {'more than one' if found else 'no'} kustomization.yaml"
+            remedy = "keep one" if found else "add one, or name the folder's files one by one"
+            raise InputError(str(place) or ".", None, problem, remedy=remedy)
+        [(path, data)] = found.items()
+        document = read_one(_plain(self._budget.spend(path, data), path), path)
+        if not isinstance(document.value, dict | None):
+            raise document.error((), "a kustomization should be a map of keys", remedy="correct it")
+        return document
+
+    def _rewrite(self, document: Document, shape: fields.Fields, home: Place) -> Json:
+        def change(role: Role, text: str, at: Path) -> str:
+            return self._stage(role, _Reference(text, home, document, at))
+
+        return fields.rewrite(document, shape, change) or {}
+
+    def _stage(self, role: Role, reference: _Reference) -> str:
+        """Stages what a reference names, and returns the reference that kustomize gets."""
+        home, text = reference.home, reference.text
+        if role == "patch" and fields.is_inline(text):
+            return text
+        if role == "plugin":
+            settings = [self._rewrite(d, fields.PLUGIN, home) for d in self._plugins(reference)]
+            data = b"\n---\n".join(map(encode, settings))
+            return self._put(home, None, Input(reference.document.path, data, "yaml"))
+        if self.helm_output and home.staged == self.top and join("", text) == HELM_OUTPUT:
+            return _relative(self.helm_output, self.top)
+        key = ""
+        if role == "data":
+            key, text = text.split("=", 1) if "=" in text else (posixpath.basename(text), text)
+        place, content = self._find(reference._replace(text=text))
+        if content is not None:
+            return (key and key + "=") + self._put(home, place, _input(str(place), content, role))
+        if role != "resource":
+            raise reference.error("is a folder", remedy="name a file")
+        if place.staged not in self.folders:
+            self._descend(reference)
+            self._add_kustomization(place)
+            self._depth -= 1
+        return _relative(place.staged, home.staged)
+
+    def _find(self, reference: _Reference) -> tuple[Place, bytes | None]:
+        """Where a reference leads, and the content there unless it is a folder."""
+        self._references += 1
+        if self._references > limits.BUNDLE_FILES:
+            raise reference.error(f"is past the limit of {limits.BUNDLE_FILES:,} files", remedy="use fewer")
+        home, path = reference.home, reference.text
+        if remote.is_remote(path):
+            wanted, path = remote.parse(path)
+            if wanted not in self._fetched:
+                raise Unfetched(wanted)
+            fetched, label = self._fetched[wanted], remote.shown(wanted.url)
+            if not isinstance(fetched, Tree):
+                return Place(home.reads, "", "download", label), self._budget.spend(label, fetched)
+            home = Place(
+                Reads(fetched, ""), "", f"remote-{digest(label, wanted.revision)[:12]}", label + "//"
+            )
+        elif path.startswith("/"):
+            raise reference.error("is an absolute path", remedy="give it from the kustomization's folder")
+        try:
+            found = home.reads.resolve(join(home.path, path))
+        except InputError as error:
+            raise reference.error("cannot be followed", remedy=str(error)) from None
+        if found is None:
+            raise reference.error("does not exist", remedy="add it, or correct the path")
+        place = home._replace(path=found[0])
+        if found[1].kind == "dir":
+            return place, None
+        return place, self._budget.spend(str(place), home.reads.tree.objects.blob(found[1].id))
+
+    def _plugins(self, reference: _Reference) -> Iterator[Document]:
+        """A folder of settings is flattened here: built by kustomize, its paths would go unchecked."""
+        if fields.is_inline(reference.text):
+            path, line = reference.document.path, reference.document.locate(reference.at)[0]
+            inline = read_documents(reference.text.encode(), path)
+            yield from (_built_in(Document(document.value, path, line)) for document in inline)
+            return
+        place, data = self._find(reference)
+        if data is not None:
+            yield from map(_built_in, read_documents(_plain(data, str(place)), str(place)))
+            return
+        document = self._read_kustomization(place)
+        self._descend(reference)
+        for key, listed in (document.value or {}).items():
+            if key in ("resources", "bases") and isinstance(listed, list):
+                for index, text in enumerate(listed):
+                    yield from self._plugins(_Reference(str(text), place, document, (key, index)))
+            elif listed and key not in ("apiVersion", "kind", "metadata"):
+                problem = f"{key} is not supported in a folder of generators or transformers"
+                raise document.error((key,), problem, remedy="list only resources")
+        self._depth -= 1
+
+    def _descend(self, reference: _Reference) -> None:
+        self._depth += 1
+        if self._depth > _DEEPEST:
+            raise reference.error(f"is nested more than {_DEEPEST} deep", remedy="look for a cycle")
+
+    def _put(self, home: Place, place: Place | None, file: Input) -> str:
+        """A file keeps its path where it can, because origin annotations show it."""
+        name = place.staged if place else ""
+        keeps_path = (
+            within(home.staged, name)
+            and not (file.encrypted or _OURS in name or "=" in name)
+            and posixpath.basename(name).lower() not in map(str.lower, KUSTOMIZATION_FILES)
+            and self.inputs.get(name, file) == file
+        )
+        if not keeps_path:
+            name = join(home.staged, f"{_OURS}/{len(self.inputs)}.file")
+        self.inputs[name] = file
+        return _relative(name, home.staged)
+
+
+def _input(origin: str, data: bytes, role: Role) -> Input:
+    if sops_files.format_of(data, origin):
+        return Input(origin, data, role, encrypted=True)
+    return Input(origin, data if role == "data" else sops_files.clean(data, origin).encode(), role)
+
+
+def _plain(data: bytes, path: str) -> bytes:
+    if sops_files.format_of(data, path):
+        remedy = "move the secret values to an encrypted manifest, patch or generator file"
+        raise InputError(path, None, "kustomize's own settings cannot be encrypted", remedy=remedy)
+    return data
+
+
+def _built_in(document: Document) -> Document:
+    if dig(document.value, "apiVersion") != "builtin" or "Helm" in str(dig(document.value, "kind")):
+        remedy = "use kustomize's built-in ones, list SOPS files under resources, and charts in fleet.yaml"
+        raise document.error((), "kustomize plugins are not run", remedy=remedy)
+    return document
+
+
+def _relative(path: str, start: str) -> str:
+    """With a leading `./`, no name can pass for a URL."""
+    return "./" + posixpath.relpath(f"/{path}", f"/{start}")

@@ -1,0 +1,187 @@
+"""`reconciler demo`: the real daemon deploys the samples from Git to three real control planes."""
+
+import contextlib
+import os
+import shlex
+import shutil
+import subprocess
+import textwrap
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from reconciler.model.data import Object
+from reconciler.sandbox.daemon import COMMAND, Daemon, isolated_environment
+from reconciler.sandbox.etcd import etcd
+from reconciler.sandbox.pods import ready_pods
+from reconciler.sandbox.processes import SandboxError, scratch_folder
+from reconciler.sandbox.repository import Repository
+from reconciler.sandbox.server import Server, control_plane, write_kubeconfig
+from reconciler.tools.install import install_control_plane, install_renderers
+from reconciler.tools.programs import cache_dir, tools_prefix
+
+_CLUSTERS = ("dev", "test", "prod")
+_NAMESPACE = "samples"
+_SAMPLE_URL = "https://git.example.org/samples.git"
+_SETTINGS = "apps/settings/configmap.yaml"
+_ROW = "{:<9}{:<15}{:<11}{:<12}{}"
+_BY_HAND = """\
+export KUBECONFIG={kubeconfig} PATH={programs}:"$PATH"
+cd {repository}
+
+# A commit reaches every cluster.
+sed -i.old 's/greeting: .*/greeting: ahoy/' {settings}
+git -c user.name=me -c user.email=me@example.com commit -am 'Change the greeting'
+sleep 2; kubectl --context prod -n {namespace} get configmap settings -o yaml
+
+# A manual edit is undone.
+kubectl --context prod -n {namespace} delete service web
+sleep 1; kubectl --context prod -n {namespace} get service web
+
+{status}"""
+
+
+def run_demo(*, stay: bool) -> int:
+    _heading(f"Getting Kubernetes, helm and kustomize (downloaded once, into {cache_dir()})")
+    install_renderers()
+    install_control_plane()
+    with contextlib.ExitStack() as stack:
+        _heading(f"Starting three clusters: {', '.join(_CLUSTERS)}")
+        _say("Each has a real API server and controller manager, but no nodes.")
+        _say("No containers run: a stand-in marks each Pod ready.")
+        tour = _Tour(stack, _start_clusters(stack))
+        tour.deploy()
+        tour.commit()
+        tour.drift()
+        tour.explain(stay)
+        if stay:
+            with contextlib.suppress(KeyboardInterrupt):
+                tour.stay()
+    _heading("Everything is stopped and removed")
+    return 0
+
+
+def samples_folder() -> Path:
+    """In a wheel the samples are beside this file, and in a checkout at its top."""
+    here = Path(__file__).parent
+    return here / "samples" if (here / "samples").is_dir() else here.parent.parent / "samples"
+
+
+def _start_clusters(stack: contextlib.ExitStack) -> list[Server]:
+    url = stack.enter_context(etcd())
+    planes = [control_plane(name, etcd_url=url, controllers=True) for name in _CLUSTERS]
+    with ThreadPoolExecutor() as pool:
+        clusters = list(pool.map(stack.enter_context, planes))
+    stack.enter_context(ready_pods(clusters))
+    return clusters
+
+
+class _Tour:
+    def __init__(self, stack: contextlib.ExitStack, clusters: list[Server]) -> None:
+        self._clusters = clusters
+        folder = stack.enter_context(scratch_folder())
+        self._repository = Repository(shutil.copytree(samples_folder(), folder / "samples"))
+        self._kubeconfig = write_kubeconfig(folder / "kubeconfig", clusters)
+        config = folder / "config.yaml"
+        config.write_text(
+            (samples_folder() / config.name).read_text().replace(_SAMPLE_URL, self._repository.url)
+        )
+        self._env = isolated_environment(os.environ, folder, self._kubeconfig, cache_dir())
+        self._env["PATH"] = os.pathsep.join([str(tools_prefix() / "bin"), *os.get_exec_path()])
+        self._daemon = Daemon(["--config", config, "--interval", "1s"], self._env, folder / "daemon.log")
+        stack.callback(self._daemon.kill)
+        self._status = [*COMMAND, "status", "--state-dir", str(self._daemon.state_dir)]
+
+    def deploy(self) -> None:
+        _heading(f"Deploying {self._repository.url}")
+        self._until(self._all_ready, "every bundle to be ready")
+        status = subprocess.run(self._status, env=self._env, capture_output=True, text=True)
+        if status.returncode:
+            raise SandboxError(f"`reconciler status` failed: {status.stderr}")
+        _say(f"$ reconciler status\n{status.stdout}")
+        _say("One repository, and different values in each cluster:")
+        self._show_values()
+
+    def commit(self) -> None:
+        _heading("Committing a change")
+        commit = self._repository.edit(_SETTINGS, "greeting: hello", "greeting: good morning")
+        _say(f"{commit[:7]} changes the greeting in {_SETTINGS}.")
+        seconds = self._until(self._all_ready, "the commit to land")
+        _say(f"It was on every cluster after {seconds:.1f} s, with Git polled once a second:")
+        self._show_values()
+
+    def drift(self) -> None:
+        _heading("Editing a cluster by hand")
+        prod = self._clusters[-1]
+        wanted = _replicas(prod)
+        arguments = ["--context", prod.name, "-n", _NAMESPACE, "scale", "deployment", "web", "--replicas=0"]
+        _say(f"$ kubectl {shlex.join(arguments)}\n{prod.kubectl(*arguments)}")
+        seconds = self._until(lambda: _replicas(prod) == wanted, "the edit to be repaired")
+        _say(
+            f"It was repaired within {seconds:.2f} s: web has {_replicas(prod)} replicas again, as Git says."
+        )
+
+    def explain(self, stay: bool) -> None:
+        where = (
+            "in another terminal"
+            if stay
+            else "after starting `reconciler demo --stay`, which prints fresh paths"
+        )
+        _heading(f"Try both yourself, {where}")
+        paths = {
+            "kubeconfig": self._kubeconfig,
+            "programs": tools_prefix() / "bin",
+            "repository": self._repository.folder,
+        }
+        quoted = {name: shlex.quote(str(path)) for name, path in paths.items()}
+        _say(
+            _BY_HAND.format(
+                **quoted, settings=_SETTINGS, namespace=_NAMESPACE, status=shlex.join(self._status)
+            )
+        )
+
+    def stay(self) -> None:
+        """Shows the daemon's log as it grows."""
+        shown = len(self._daemon.log)
+        _heading("The daemon is running. Press Ctrl-C to stop and remove everything")
+        while self._daemon.process.running:
+            time.sleep(0.5)
+            if news := self._daemon.log[shown:]:
+                _say(news)
+                shown += len(news)
+        raise SandboxError("the daemon has ended")
+
+    def _until(self, condition: Callable[[], bool], what: str) -> float:
+        started = time.monotonic()
+        self._daemon.process.until(condition, what)
+        return time.monotonic() - started
+
+    def _all_ready(self) -> bool:
+        bundles = len(list(self._repository.folder.rglob("fleet.yaml")))
+        states = [(target["state"], target["commit"]) for target in self._daemon.status()["targets"]]
+        return states == [("Ready", self._repository.head)] * bundles * len(self._clusters)
+
+    def _show_values(self) -> None:
+        _say(_ROW.format("CLUSTER", "GREETING", "LOG LEVEL", "SHOP TITLE", "WEB REPLICAS"))
+        for cluster in self._clusters:
+            settings = _live(cluster, "ConfigMap", "settings")["data"]
+            (shop,) = _live(cluster, "Deployment", "shop")["spec"]["template"]["spec"]["containers"]
+            values = (settings["greeting"], settings["logLevel"], shop["env"][0]["value"], _replicas(cluster))
+            _say(_ROW.format(cluster.name, *values))
+
+
+def _live(cluster: Server, kind: str, name: str) -> Object:
+    return dict(cluster.request("GET", cluster.path(kind, name, _NAMESPACE)))
+
+
+def _replicas(cluster: Server) -> int:
+    return int(_live(cluster, "Deployment", "web")["spec"]["replicas"])
+
+
+def _heading(text: str) -> None:
+    print(f"\n==> {text}", flush=True)
+
+
+def _say(text: str) -> None:
+    print(textwrap.indent(text.rstrip(), "    "), flush=True)

@@ -1,0 +1,43 @@
+"""Stands in for nodes by marking every Pod as running and ready. No container runs."""
+
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+
+from reconciler.sandbox.client import Client
+from reconciler.sandbox.processes import SandboxError
+
+_POLL_SECONDS = 0.5
+
+
+@contextlib.contextmanager
+def ready_pods(clusters: Sequence[Client]) -> Iterator[None]:
+    finished = threading.Event()
+
+    def run() -> None:
+        while not finished.wait(_POLL_SECONDS):
+            for cluster in clusters:
+                with contextlib.suppress(SandboxError):  # A Pod has just gone, or the server is stopped.
+                    _mark_ready(cluster)
+
+    thread = threading.Thread(target=run, name="ready-pods")
+    thread.start()
+    try:
+        yield
+    finally:
+        finished.set()
+        thread.join()
+
+
+def _mark_ready(cluster: Client) -> None:
+    now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    conditions = [
+        {"type": name, "status": "True", "lastTransitionTime": now}
+        for name in ("Initialized", "ContainersReady", "Ready")
+    ]
+    patch = {"status": {"phase": "Running", "conditions": conditions}}
+    for pod in cluster.list("Pod"):
+        if pod["status"]["phase"] == "Pending":
+            name, namespace = pod["metadata"]["name"], pod["metadata"]["namespace"]
+            cluster.patch("Pod", name, namespace, patch, subresource="status")

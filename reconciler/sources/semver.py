@@ -14,7 +14,7 @@ _BOUND_WITH_WILDCARD = re.compile(r"((?:[<>^~]|[<>]=)\s*v?\d+(?:\.\d+)?)(?:\.[xX
 
 def is_range(text: str) -> bool:
     """Whether `text` has an operator or a wildcard, and so is more than the name of one version."""
-    return bool(re.search(r"[\s<>=^~*|,]|^v?(\d+\.)*[xX](\.[xX])*(-|$)", text.strip()))
+    return bool(re.search(r"[\s<>=^~*|,]|^v?(\d+\.)*[xX](\.[xX])*$", text.strip()))
 
 
 def newest(versions: Iterable[str], constraint: str) -> str | None:

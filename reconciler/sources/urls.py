@@ -93,8 +93,7 @@ def normalise(url_or_path: str) -> str:
     address = parse(url_or_path)
     if address.scheme == "file":
         return _bare(address.path)
-    path = unquote(address.path) if address.scheme in ("http", "https") else address.path
-    identity = address.authority + _bare("/" + path.removeprefix("/").removeprefix("~/"))
+    identity = address.authority + _bare("/" + unquote(address.path).removeprefix("/").removeprefix("~/"))
     for pattern, replacement in _ALIASES:
         if match := re.fullmatch(pattern, identity):
             identity = match.expand(replacement)
@@ -128,7 +127,7 @@ def _parse_standard(url: str) -> Address:
     if scheme == "file":
         return Address(scheme, "", None, unquote(re.sub("^localhost/", "/", rest)))
     parts = urlsplit(url.rstrip())
-    if parts.query or parts.fragment or (parts.port is not None and "@" in parts.path):
+    if parts.query or parts.fragment or (":" in parts.netloc and "@" in parts.path):
         raise ValueError  # Most likely a password with a bare `?`, `#` or `/`.
     path = parts.path if scheme in ("http", "https") else unquote(parts.path)
     user, password = unquote(parts.username or ""), unquote(parts.password or "")

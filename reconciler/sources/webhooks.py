@@ -58,12 +58,13 @@ _MOST_URLS = 20
 
 @dataclass(frozen=True, slots=True)
 class Push:
-    repositories: frozenset[str]
+    repositories: frozenset[str]  # One that starts with `/` is a path on any host.
     refs: frozenset[str]  # Empty if the sender did not say.
 
     def concerns(self, repo: GitRepo) -> bool:
-        wanted = Wanted.by(repo)
-        if wanted.commit or _loose_identity(repo.spec.repo) not in self.repositories:
+        wanted, identity = Wanted.by(repo), _loose_identity(repo.spec.repo)
+        paths = tuple(name for name in self.repositories if name.startswith("/"))
+        if wanted.commit or not (identity in self.repositories or identity.endswith(paths)):
             return False
         # Only the remote knows which branch is its default.
         names = [HEADS if name == "HEAD" else name for name in wanted.refs]
@@ -94,6 +95,8 @@ def pushed(headers: Mapping[str, str], body: bytes) -> Push | None:
     if sent.get("x-gitlab-event") == "System Hook" and dig(payload, "event_name") not in _SYSTEM_PUSHES:
         return None
     repositories = frozenset(filter(None, map(_loose_identity, _texts(payload, _URL_PLACES)[:_MOST_URLS])))
+    if not repositories and len(place := _texts(payload, ("repository.project.key", "repository.slug"))) == 2:
+        repositories = frozenset({"/" + "/".join(place).lower()})  # An older Bitbucket Server sends no URL.
     refs = frozenset((*_texts(payload, _REF_PLACES), *_bitbucket_refs(payload)))
     return Push(repositories, refs) if repositories else None
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import os
 import threading
 import time
@@ -16,6 +17,8 @@ from reconciler.sources.folder.survey import JUNK, survey
 _ANYWAY_SECONDS = 10.0  # Network file systems report nothing, and the kernel may drop events.
 _RETRY_SECONDS = 1.0
 _MOST_STEPS = 200
+
+logging.getLogger("watchfiles").setLevel(logging.WARNING)  # It announces every event.
 
 
 async def watch_folder(path: Path, ignore: Sequence[Path], changed: Callable[[], None]) -> None:
@@ -52,15 +55,15 @@ def _watch_until_rearranged(
         found = survey(path, ignore)
         return set(found.folders), _way_to(path) | {found.root}, found.ignored
 
-    def matters(_: watchfiles.Change, location: str) -> bool:
+    def matters(location: str) -> bool:
         parent, name = os.path.split(location)
         return location in way or (parent in folders and name not in JUNK and location not in ignored)
 
     folders, way, ignored = watched = layout()
-    told = None
-    for changes in watchfiles.watch(
+    due = 0.0  # The first turn makes up for whatever happened before the watches stood.
+    for events in watchfiles.watch(
         *folders | {str(Path(step).parent) for step in way},
-        watch_filter=matters,
+        watch_filter=None,
         recursive=False,
         debounce=200,
         step=20,
@@ -69,14 +72,14 @@ def _watch_until_rearranged(
         stop_event=stop,
         ignore_permission_denied=True,
     ):
-        # The first turn makes up for whatever happened before the watches stood.
-        first = told is None
-        if changes or told is None or time.monotonic() - told > _ANYWAY_SECONDS:
-            told = time.monotonic()
+        changes = [location for _, location in events if matters(location)]
+        overdue = time.monotonic() >= due
+        if changes or overdue:
+            due = time.monotonic() + _ANYWAY_SECONDS
             tell()
-        if any(at in way or at in folders or Path(at).is_dir() for _, at in changes):
+        if any(at in way or at in folders or Path(at).is_dir() for at in changes):
             return
-        if first and layout() != watched:
+        if overdue and layout() != watched:
             return
 
 

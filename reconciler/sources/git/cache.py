@@ -15,6 +15,7 @@ import time
 import weakref
 import zlib
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 
 from reconciler.model import limits
@@ -23,7 +24,8 @@ from reconciler.sources.entries import object_id
 
 KINDS = ("tip", "commit", "tree", "blob", "tag")  # As numbered in a pack. A tip ends a complete fetch.
 SLACK_BYTES = 2 * limits.MIB
-_UNUSED_SECONDS = 30 * 24 * 3600
+_DAY_SECONDS = 24 * 3600
+_UNUSED_DAYS = 30
 _CHECKSUM = struct.Struct(">I")  # Of the rest of the record: its header, and its compressed content.
 _HEADER = struct.Struct(">B20sI")  # Kind, id, length.
 _PREFIX = _CHECKSUM.size + _HEADER.size
@@ -36,12 +38,12 @@ class Cache:
         folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         folder.mkdir(mode=0o700, exist_ok=True)
         os.utime(folder)
-        _remove_unused(folder.parent)
+        _remove_unused(folder.parent, int(time.time() // _DAY_SECONDS))
         self._path = folder / "objects-1"
         self._fd, self._named = _claim(self._path)
         weakref.finalize(self, os.close, self._fd)
         self._places: dict[str, tuple[int, int]] = {}
-        self._size = self._first_size = 0
+        self._size = self._first_size = self._settled_size = 0
         self._pending: list[str] = []
         self.tips: list[str] = []  # Commits and tags that are here with their whole tree, newest last.
         self.damaged = False
@@ -50,10 +52,14 @@ class Cache:
     def __contains__(self, id: str) -> bool:
         return id in self._places
 
+    def is_new(self, id: str) -> bool:
+        """Whether the fetch in progress added it. Raises KeyError if it is not here at all."""
+        return self._places[id][0] >= self._settled_size
+
     @property
     def worn(self) -> bool:
         """Whether the file has been deleted, or is mostly history."""
-        return self._deleted() or self._size > 2 * self._first_size + SLACK_BYTES > SLACK_BYTES
+        return self._deleted() or self._size > 2 * self._first_size + SLACK_BYTES
 
     def read(self, id: str) -> tuple[str, bytes]:
         """An object's kind and content. Raises KeyError if it was never stored."""
@@ -72,12 +78,11 @@ class Cache:
     @contextlib.contextmanager
     def fetching(self, tip: str) -> Iterator[None]:
         """Keeps all that is added within, or nothing."""
-        start = self._size
         try:
             yield
             self._write(_pack("tip", tip, b""))
         except BaseException:
-            self._cut(start)
+            self._cut()
             raise
         self._finish(tip)
 
@@ -118,17 +123,18 @@ class Cache:
     def _finish(self, tip: str) -> None:
         self._pending.clear()
         self.tips.append(tip)
+        self._settled_size = self._size
         self._first_size = self._first_size or self._size
 
-    def _cut(self, size: int) -> None:
+    def _cut(self) -> None:
         while self._pending:
             self._places.pop(self._pending.pop(), None)
-        self._size = size
-        os.ftruncate(self._fd, size)
+        self._size = self._settled_size
+        os.ftruncate(self._fd, self._size)
 
     def _load(self) -> None:
         """Keeps every complete fetch up to the first damaged or unfinished one."""
-        complete, end = 0, os.fstat(self._fd).st_size
+        end = os.fstat(self._fd).st_size
         with open(self._fd, "rb", closefd=False) as file:
             while len(prefix := file.read(_PREFIX)) == _PREFIX:
                 kind, id, length = _header(prefix)
@@ -137,10 +143,9 @@ class Cache:
                 self._size += _PREFIX + length
                 if KINDS[kind] == "tip":
                     self._finish(id)
-                    complete = self._size
                 else:
                     self._note(id, _PREFIX + length)
-        self._cut(complete)
+        self._cut()
 
 
 def _pack(kind: str, id: str, compressed: bytes) -> bytes:
@@ -168,9 +173,10 @@ def _claim(path: Path) -> tuple[int, bool]:
             return os.dup(nameless.fileno()), False
 
 
-def _remove_unused(cache_dir: Path) -> None:
+@lru_cache(maxsize=64)  # Once a day.
+def _remove_unused(cache_dir: Path, today: int) -> None:
     """Repositories leave the configuration. Removing a cache that is in use only costs a fetch."""
     for file in cache_dir.glob("*/objects-1"):
         with contextlib.suppress(OSError):
-            if max(file.stat().st_mtime, file.parent.stat().st_mtime) < time.time() - _UNUSED_SECONDS:
+            if max(file.stat().st_mtime, file.parent.stat().st_mtime) < (today - _UNUSED_DAYS) * _DAY_SECONDS:
                 shutil.rmtree(file.parent)

@@ -40,7 +40,7 @@ def credentials_of(repo: GitRepo, secrets: Mapping[str, SecretData]) -> Credenti
     name = spec.client_secret_name
     secret = named_secret(secrets, name, "clientSecretName") if name else secrets.get(DEFAULT_SECRET, {})
     values = {key: text(secret[key]).strip("\n") for key in _KEYS if key in secret}
-    if name and not values:
+    if name and secret and not values:
         raise ReconcilerError(f"Secret {name!r} holds no credentials; give it some of {', '.join(_KEYS)}")
     if home and home.scheme in ("http", "https"):
         in_url = {

@@ -81,8 +81,8 @@ class HttpClient(AbstractHttpGitClient):
             del self._logins[0]
 
     def _possible_logins(self) -> list[str]:
-        get = self._credentials.get
-        if self._address.password and self._address != self._credentials.home:
+        get, home = self._credentials.get, self._credentials.home
+        if self._address.password not in ("", home and home.password):  # The repository's content gave it.
             return [basic(self._address.user, self._address.password)]
         if any(map(get, APP_KEYS)):
             return [basic("x-access-token", github_app.token(self._address, self._credentials, self._web))]

@@ -56,10 +56,7 @@ class Mirror:
                 return read_commit(cache, tip)
             with cache.fetching(tip):
                 connect(self._address, credentials, call, self._folder).download(tip, cache)
-                try:
-                    return read_commit(cache, tip)
-                except KeyError:
-                    raise ValueError(f"the server did not send {tip}") from None
+                return read_commit(cache, tip)
 
     def _usable_cache(self, call: Call) -> Cache:
         if self._cache is None:

@@ -20,18 +20,21 @@ class Header(NamedTuple):
     base: int | str | None  # For a delta: the offset or the id of what it changes.
 
 
-def unpack(pack: IO[bytes], cache: Cache, call: Call) -> None:
-    """Adds every object within the size limit."""
+def unpack(pack: IO[bytes], cache: Cache, call: Call) -> bool:
+    """Adds every object within the size limit, and says whether there was one past it."""
     pack.seek(8)
     count = int.from_bytes(pack.read(4))
     deltas: defaultdict[int | str, list[int]] = defaultdict(list)  # Base -> offsets.
     ready: list[tuple[int | None, str]] = []  # Offset and id of objects whose deltas can be applied.
+    oversized = False
     for _ in range(count):
         offset, header = pack.tell(), read_header(pack)
         data = _inflate(pack, header.size, call)
-        if data is not None and header.base is not None:
+        if data is None or (header.base is not None and result_size(data) > limits.BUNDLE_BYTES):
+            oversized = True
+        elif header.base is not None:
             deltas[header.base].append(offset)
-        elif data is not None:
+        else:
             ready.append((offset, cache.add(KINDS[header.kind], data)))
     ready += [(None, base) for base in deltas if isinstance(base, str) and base in cache]
     while ready:
@@ -41,8 +44,9 @@ def unpack(pack: IO[bytes], cache: Cache, call: Call) -> None:
             for offset in offsets:
                 pack.seek(offset)
                 delta = _inflate(pack, read_header(pack).size, call)
-                if delta is not None and result_size(delta) <= limits.BUNDLE_BYTES:
-                    ready.append((offset, cache.add(kind, b"".join(apply_delta(base, delta)))))
+                assert delta is not None
+                ready.append((offset, cache.add(kind, b"".join(apply_delta(base, delta)))))
+    return oversized
 
 
 def read_header(pack: IO[bytes]) -> Header:

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -19,9 +18,10 @@ from reconciler.sources.git.cache import Cache
 from reconciler.sources.git.call import Call
 from reconciler.sources.git.credentials import Credentials
 from reconciler.sources.git.local import LocalRemote
-from reconciler.sources.git.objects import read_commit
+from reconciler.sources.git.objects import children, read_commit, walk
 
 _REMEDIES = {
+    "not our ref": "check the revision; an old server gives only the tips of branches and tags",
     "Host key verification failed": "put the server's key in known_hosts",
     "Permission denied (": "check ssh-privatekey, which can have no passphrase",
     "CERTIFICATE_VERIFY_FAILED": "check the host's name, or give its authority's certificate as caBundle",
@@ -56,19 +56,40 @@ class _NetworkRemote:
         return {name.decode(errors="replace"): id.decode() for name, id in refs.items() if id}
 
     def download(self, tip: str, cache: Cache) -> None:
-        have = [ObjectID(read_commit(cache, last).id.encode()) for last in cache.tips[-1:]]
+        last = [ObjectID(read_commit(cache, known).id.encode()) for known in cache.tips[-1:]]
+        # A server may wrongly count on our having more than one commit. Then ask for the whole tree.
+        for have in (last, []) if last else ([],):
+            oversized = self._receive(ObjectID(tip.encode()), have, cache)
+            if oversized or _is_complete(tip, cache):
+                return
+        raise TransientError(f"the server sent only a part of {tip}")
+
+    def _receive(self, tip: ObjectID, have: list[ObjectID], cache: Cache) -> bool:
         self._scratch.mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=self._scratch) as pack:
-            with contextlib.closing(self._client):
+            walker = ObjectStoreGraphWalker(have, lambda _: [], shallow=set(have))
+            try:
                 self._client.fetch_pack(
-                    b"",
-                    lambda refs, depth=None: [ObjectID(tip.encode())],
-                    ObjectStoreGraphWalker(have, lambda _: [], shallow=set(have)),
-                    pack.write,
-                    depth=1,
-                    ref_prefix=[b"HEAD"],
+                    b"", lambda refs, depth=None: [tip], walker, pack.write, depth=1, ref_prefix=[b"HEAD"]
                 )
-            packs.unpack(pack, cache, self._call)
+            except HangupException as error:
+                if pack.tell() or error.stderr_lines:
+                    raise
+                raise TransientError(f"the server did not send {tip.decode()}; check the revision") from None
+            finally:
+                self._client.close()
+            return packs.unpack(pack, cache, self._call)
+
+
+def _is_complete(tip: str, cache: Cache) -> bool:
+    def visit(id: str) -> Iterator[str]:
+        return children(*cache.read(id)) if cache.is_new(id) else iter(())
+
+    try:
+        walk(tip, visit)
+    except KeyError:
+        return False
+    return True
 
 
 @contextlib.contextmanager
@@ -81,8 +102,6 @@ def explained(address: urls.Address, credentials: Credentials) -> Iterator[None]
         raise kind(f"{address}: {error}") from None
     except Exception as error:
         words = _printable(_describe(error), credentials)
-        if re.search("not our ref|unadvertised object", words):
-            raise ReconcilerError(f"{address}: the server does not offer that commit ({words})") from None
         remedy = next((f"; {remedy}" for sign, remedy in _REMEDIES.items() if sign in words), "")
         raise TransientError(f"{address}: {words}{remedy}") from None
 

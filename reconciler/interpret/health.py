@@ -40,6 +40,8 @@ def explain(status: Status, condition: Object) -> Health:
 def trails(obj: Object, report: Json) -> bool:
     """Whether a status or a condition says that it describes an earlier generation."""
     seen, generation = dig(report, "observedGeneration"), dig(obj, "metadata", "generation")
+    if isinstance(seen, str) and seen.isdecimal():  # Argo Rollouts.
+        seen = int(seen)
     return isinstance(seen, int) and isinstance(generation, int) and seen < generation
 
 

@@ -1,50 +1,146 @@
-"""The interface: for each kind and operation the user's rule wins, then the shipped one."""
+"""The interface. For each kind and operation the user's rule answers alone, or else the shipped one."""
 
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
-from reconciler.interpret.builtin_health import BUILTIN_HEALTH
+from reconciler.interpret import results
 from reconciler.interpret.errors import InterpreterError
 from reconciler.interpret.health import Health, standard_health
-from reconciler.model.data import Object
+from reconciler.interpret.lua.pool import Pool
+from reconciler.interpret.rules import OPERATIONS, Rule
+from reconciler.interpret.shipped import shipped_rule
+from reconciler.interpret.statuses import as_on_a_hub, summary
+from reconciler.interpret.users import UserRules
+from reconciler.model.data import Json, Object
 from reconciler.model.yaml_reader import Document
 
-__all__ = ["Health", "InterpreterError", "Interpreters"]
+__all__ = ["OPERATIONS", "Health", "InterpreterError", "Interpreters", "Replicas"]
+
+T = TypeVar("T")
+
+_LOADING = threading.Lock()  # Models are built on first use, which is not safe from two threads.
+_MESSAGE_CHARACTERS = 4096
+_WITHHELD = "the details are withheld, because they may quote the Secret"
+
+
+class Replicas(NamedTuple):
+    replicas: int
+    requirements: Object | None
 
 
 class Interpreters:
-    """So far only built-in health: every other operation gives its answer for a kind with no rule."""
+    """Immutable and safe to share among threads.
+
+    No method changes its arguments, though a result may share parts with them. All but `health` and
+    `summarise` raise InterpreterError when a rule fails, and a failure never falls to the next layer.
+    """
 
     def __init__(self, documents: Sequence[Document] = (), argo_scripts: Mapping[str, bytes] = {}) -> None:
-        if documents or argo_scripts:
-            raise InterpreterError("this version does not run users' interpreters")
+        """Raises InputError or InputErrors."""
+        self._pool = Pool()
+        self._users = UserRules(documents, argo_scripts, self._pool)
+        self._rules: dict[tuple[str, str, str], list[Rule]] = {}
+        self._blocks: dict[tuple[str, str], bool] = {}
 
     def has(self, api_version: str, kind: str, operation: str) -> bool:
-        return operation == "health" and (api_version.rpartition("/")[0], kind) in BUILTIN_HEALTH
+        return bool(self._find(api_version, kind, operation))
 
     def blocks(self, api_version: str, kind: str) -> bool:
-        return False
+        """Whether some operation on this kind waits for a script, and so must be called from a thread."""
+        if (key := (api_version, kind)) not in self._blocks:
+            rules = (rule for operation in OPERATIONS for rule in self._users.find(*key, operation))
+            self._blocks[key] = any(rule.blocks for rule in rules)
+        return self._blocks[key]
 
     def health(self, obj: Object) -> Health:
-        rule = BUILTIN_HEALTH.get((obj["apiVersion"].rpartition("/")[0], obj["kind"]), standard_health)
-        return rule(obj)
+        try:
+            status, message = self._ask("health", obj, otherwise=standard_health)
+        except InterpreterError as error:
+            return Health("Unknown", str(error))
+        return Health(status, _WITHHELD if message and _is_secret(obj) else message[:_MESSAGE_CHARACTERS])
+
+    def replicas(self, obj: Object) -> Replicas:
+        def check(answer: tuple[int, Json]) -> Replicas:
+            return Replicas(answer[0], results.requirements(answer[1], namespace=str))
+
+        return self._ask("replicas", obj, check=check, otherwise=lambda _: Replicas(0, None))
+
+    def components(self, obj: Object) -> list[Object]:
+        return self._ask("components", obj, check=results.components, otherwise=lambda _: [])
+
+    def revise(self, obj: Object, replicas: int) -> Object:
+        return self._ask("revise", obj, replicas, check=results.whole_object, otherwise=dict)
 
     def retains(self, obj: Object) -> bool:
-        return False
+        """Whether this manifest needs `retain` under server-side apply, and so a read before each update."""
+        return any(rule.matters(obj) for rule in self._for(obj, "retain"))
 
     def retain(self, desired: Object, observed: Object) -> Object:
-        return desired
+        return self._ask("retain", desired, observed, check=results.whole_object, otherwise=dict)
 
     def dependencies(self, obj: Object) -> list[Object]:
-        return []
+        rules = self._for(obj, "dependencies")
+        return _guarded("dependencies", obj, lambda: results.references(rule.run(obj) for rule in rules))
 
     def status(self, obj: Object) -> Object | None:
-        return obj.get("status")
+        def check(answer: Json) -> Object | None:
+            return dict(results.expect(answer, dict, "the status"))
+
+        return self._ask("status", obj, check=check, otherwise=lambda _: obj.get("status"))
 
     def aggregate(self, obj: Object, items: Sequence[Object] | None) -> Object:
-        return obj
+        return self._ask("aggregate", obj, items, check=results.whole_object, otherwise=dict)
 
     def summarise(self, obj: Object, items: Sequence[Object]) -> str:
-        return ""
+        """A few words on one manifest across clusters. Empty with nothing to count, or if its rule fails."""
+        try:
+            return _guarded(
+                "aggregate", obj, lambda: summary(self.aggregate(*as_on_a_hub(obj, items)).get("status"))
+            )
+        except InterpreterError:
+            return ""
 
     def close(self) -> None:
-        pass
+        """Ends the script workers. Calls that are under way, or that come later, still work."""
+        self._pool.close()
+
+    def _ask(
+        self,
+        operation: str,
+        obj: Object,
+        *arguments: Json,
+        check: Callable[[Json], T] = lambda answer: answer,
+        otherwise: Callable[[Object], T],
+    ) -> T:
+        rules = self._for(obj, operation)
+        return _guarded(
+            operation, obj, lambda: check(rules[0].run(obj, *arguments)) if rules else otherwise(obj)
+        )
+
+    def _for(self, obj: Object, operation: str) -> list[Rule]:
+        return self._find(str(obj.get("apiVersion")), str(obj.get("kind")), operation)
+
+    def _find(self, api_version: str, kind: str, operation: str) -> list[Rule]:
+        if (rules := self._rules.get(key := (api_version, kind, operation))) is None:
+            with _LOADING:
+                rules = self._users.find(*key) or ([rule] if (rule := shipped_rule(*key)) else [])
+            self._rules[key] = rules
+        return rules
+
+
+def _guarded(operation: str, obj: Object, work: Callable[[], T]) -> T:
+    try:
+        return work()
+    except InterpreterError as error:
+        reason = str(error)
+    except (TypeError, ValueError, AttributeError, LookupError, ArithmeticError):
+        # Objects come unchecked from Git and from clusters, and Python's own message could quote them.
+        reason = "a field has a value of the wrong type or form"
+    raise InterpreterError(
+        f"the {operation} rule for {obj.get('kind')} failed: {_WITHHELD if _is_secret(obj) else reason}"
+    )
+
+
+def _is_secret(obj: Object) -> bool:
+    return obj.get("kind") == "Secret"

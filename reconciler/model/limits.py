@@ -12,3 +12,5 @@ BUNDLE_OBJECTS = 20_000
 OBJECT_BYTES = 3 * MIB  # The API server's own limit on a request.
 RENDER_SECONDS = 60
 RENDER_MEMORY_BYTES = 1024 * MIB
+SCRIPT_SECONDS = 0.5  # Of processor time, for one call of an interpreter's script.
+SCRIPT_MEMORY_BYTES = 128 * MIB

@@ -1,0 +1,1 @@
+"""Runs Karmada's and Argo CD's scripts, in worker processes."""

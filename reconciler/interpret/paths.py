@@ -1,0 +1,110 @@
+"""Field paths, such as `spec.tls[*].secretName`."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+
+from reconciler.model.data import Json, Object, clone
+
+_STEP = re.compile(
+    r"""\.(?P<name>[A-Za-z_]\w*) | \[(?P<quote>['"])(?P<key>[^'"]+)(?P=quote)\] | \[(?P<index>\d{1,9})\]
+    | \[\*\] | \[(?P<field>\w+)=['"]?(?P<value>[^\]'"=]*)['"]?\]""",
+    re.VERBOSE,
+)
+
+
+@dataclass(frozen=True, slots=True)
+class _Items:
+    """The items of a list or the values of a map: all, one by position, or those with a field's value."""
+
+    index: int | None = None
+    field: str | None = None
+    value: str | None = None
+
+    def of(self, parent: Json) -> list[Json]:
+        items = list(parent.values()) if isinstance(parent, dict) else parent
+        if not isinstance(items, list):
+            return []
+        if self.index is not None:
+            return items[self.index : self.index + 1]
+        if self.field is None:
+            return items
+        return [item for item in items if isinstance(item, dict) and item.get(self.field) == self.value]
+
+
+_Steps = tuple[str | _Items, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class FieldPath:
+    steps: _Steps
+
+    def find(self, root: Json) -> list[Json]:
+        """Every value that it reaches. Null counts as absent."""
+        found = [root]
+        for step in self.steps:
+            if isinstance(step, str):
+                found = [each[step] for each in found if isinstance(each, dict) and step in each]
+            else:
+                found = [item for each in found for item in step.of(each)]
+        return [each for each in found if each is not None]
+
+    def first(self, root: Json) -> Json:
+        return next(iter(self.find(root)), None)
+
+    def put(self, root: Object, value: Json) -> None:
+        for parent, name, _ in _slots(self.steps, root, None):
+            parent[name] = clone(value)
+
+    def pair(self, desired: Object, observed: Object) -> Iterator[tuple[Object, str, Json]]:
+        """For each value in `observed`: the map of `desired` that would hold it, its key, and the value."""
+        return _slots(self.steps, desired, observed)
+
+
+def _slots(steps: _Steps, target: Json, source: Json) -> Iterator[tuple[Object, str, Json]]:
+    """Makes the missing maps on the way. With a source, goes only where that has a value."""
+    step, rest = steps[0], steps[1:]
+    if source is not None and not FieldPath(steps).find(source):
+        return
+    if isinstance(step, _Items):
+        for item, twin in _twins(step, target, source):
+            yield from _slots(rest, item, twin)
+    elif isinstance(target, dict):
+        below = None if source is None else source[step]
+        if not rest:
+            yield target, step, below
+            return
+        if target.get(step) is None and all(isinstance(later, str) for later in rest):
+            target[step] = {}
+        yield from _slots(rest, target.get(step), below)
+
+
+def _twins(step: _Items, target: Json, source: Json) -> list[tuple[Json, Json]]:
+    """Values of maps correspond by key, and items of lists by `name`, or by position if they have none."""
+    if source is None:
+        return [(item, None) for item in step.of(target)]
+
+    def by_identity(parent: Json) -> dict[Json, Json]:
+        items = [item for item in step.of(parent) if isinstance(item, dict)]
+        if isinstance(parent, dict):
+            return {key: item for key, item in parent.items() if item in items}
+        return {str(item.get("name", position)): item for position, item in enumerate(items)}
+
+    twins = by_identity(source)
+    return [(item, twins[key]) for key, item in by_identity(target).items() if key in twins]
+
+
+@lru_cache(maxsize=4096)
+def field_path(text: str) -> FieldPath | None:
+    """None if the text is not a path. As in CEL, it may start with `self`."""
+    text = text.strip()
+    text = text.removeprefix("self") if re.match(r"self[.\[]", text) else f".{text}"
+    matches = list(_STEP.finditer(text))
+    if "".join(match[0] for match in matches) != text:
+        return None
+    return FieldPath(tuple(m["name"] or m["key"] or _items(m) for m in matches))
+
+
+def _items(match: re.Match[str]) -> _Items:
+    return _Items(int(match["index"]) if match["index"] else None, match["field"], match["value"])

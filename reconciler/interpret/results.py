@@ -1,0 +1,93 @@
+"""Checks what a rule returned, and gives it Karmada's shape. Fields that Karmada lacks are dropped."""
+
+from collections.abc import Iterable
+
+from reconciler.interpret import quantities
+from reconciler.interpret.errors import InterpreterError
+from reconciler.model.data import Json, Object, encode
+from reconciler.model.selectors import Selector
+
+_TYPE_NAMES = {dict: "a map", list: "a list", str: "text", int: "a whole number"}
+
+
+def expect(value: Json, kind: type, what: str) -> Json:
+    if type(value) is not kind:
+        raise InterpreterError(f"{what} should be {_TYPE_NAMES[kind]}")
+    return value
+
+
+def _fields(value: Json, what: str, **kinds: type) -> Object:
+    """Empty fields are left out. Like Go, it reads a name in any case."""
+    given = {name.lower(): field for name, field in expect(value, dict, what).items()}
+    return {
+        name: expect(field, kind, f"{name} of {what}")
+        for name, kind in kinds.items()
+        if (field := given.get(name.lower())) not in (None, "", {}, [])
+    }
+
+
+def whole_object(value: Json) -> Object:
+    if not expect(value, dict, "the result").get("kind"):
+        raise InterpreterError("the result should be the whole object, but it has no kind")
+    return dict(value)
+
+
+def requirements(value: Json, **extra: type) -> Object | None:
+    if value is None:
+        return None
+    found = _fields(
+        value, "the requirements", resourceRequest=dict, nodeClaim=dict, priorityClassName=str, **extra
+    )
+    if requests := found.get("resourceRequest"):
+        found["resourceRequest"] = {name: _quantity(amount) for name, amount in requests.items()}
+    if claim := found.get("nodeClaim"):
+        found["nodeClaim"] = _fields(
+            claim, "nodeClaim", nodeSelector=dict, tolerations=list, hardNodeAffinity=dict
+        )
+    return found
+
+
+def _quantity(amount: Json) -> str:
+    parsed = quantities.parse(amount)
+    return amount if isinstance(amount, str) else str(parsed)
+
+
+def components(value: Json) -> list[Object]:
+    checked = []
+    for each in expect(value, list, "the components"):
+        component = _fields(each, "a component", name=str, replicas=int, replicaRequirements=dict)
+        if needs := component.get("replicaRequirements"):
+            component["replicaRequirements"] = requirements(needs)
+        checked.append({"name": "", "replicas": 0} | component)
+    return checked
+
+
+def references(lists: Iterable[Json]) -> list[Object]:
+    """The union, sorted."""
+    found = [_reference(each) for value in lists for each in expect(value, list, "the dependencies")]
+    distinct = {_order(reference): reference for reference in found}
+    return [distinct[key] for key in sorted(distinct)]
+
+
+def _reference(value: Json) -> Object:
+    found = _fields(
+        value, "a reference", apiVersion=str, kind=str, namespace=str, name=str, labelSelector=dict
+    )
+    if not ("apiVersion" in found and "kind" in found and ("name" in found or "labelSelector" in found)):
+        raise InterpreterError("a reference should have apiVersion, kind, and name or labelSelector")
+    if "name" in found:
+        found.pop("labelSelector", None)
+        return found
+    found["labelSelector"] = _fields(
+        found["labelSelector"], "a selector", matchLabels=dict, matchExpressions=list
+    )
+    try:
+        Selector.model_validate(found["labelSelector"])
+    except ValueError:
+        raise InterpreterError("a reference has an invalid labelSelector") from None
+    return found
+
+
+def _order(reference: Object) -> tuple[Json, ...]:
+    names = (reference.get(field, "") for field in ("apiVersion", "kind", "namespace", "name"))
+    return (*names, encode(reference.get("labelSelector")))

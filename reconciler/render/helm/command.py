@@ -1,6 +1,7 @@
 """One run of `helm template`."""
 
 import asyncio
+import os
 import re
 import secrets
 from collections.abc import Sequence
@@ -41,7 +42,8 @@ async def run_helm(chart: Chart, helm: Helm, context: Context, folder: Path) -> 
         relay = Relay(context.cluster, chart, lookups=per_cluster)
         async with relay.serving() as url:
             flags = ["--dry-run=server", "--take-ownership", f"--output-dir={output}"]
-            finished = await run(flags, {"HELM_KUBEAPISERVER": url, "HELM_BURST_LIMIT": "-1"})
+            # helm would sync a cache file to disk for every API group, and passes over a failure to.
+            finished = await run(flags, {"HELM_KUBEAPISERVER": url, "KUBECACHEDIR": os.devnull})
         looked_up = relay.secrets
     if finished.status != 0:
         raise await asyncio.to_thread(explain, finished.stderr, chart, [context.values, *looked_up])

@@ -4,7 +4,7 @@ import asyncio
 import posixpath
 from collections.abc import Mapping
 
-from reconciler.model.errors import InputError
+from reconciler.model.errors import InputError, ReconcilerError
 from reconciler.model.tree import Tree
 from reconciler.render.helm.package import Allowance, Dependency, Package, read_package
 from reconciler.sources.charts.fetcher import ChartFetcher
@@ -49,7 +49,7 @@ class Assembler:
     async def _obtain(self, parent: Package, dependency: Dependency, depth: int) -> Package:
         path = posixpath.join(parent.path, "Chart.yaml")
         if not dependency.repository.startswith("file://"):
-            version = _locked_version(parent, dependency)
+            version = await asyncio.to_thread(_locked_version, parent, dependency)
             reference = parse_dependency(dependency.name, dependency.repository, version, path)
             return await self.fetch(reference, posixpath.join(parent.path, "charts"), depth)
         relative = dependency.repository.removeprefix("file://")
@@ -76,6 +76,6 @@ def _locked_version(parent: Package, dependency: Dependency) -> str:
         if (entry.name, entry.repository.rstrip("/")) == (dependency.name, dependency.repository.rstrip("/"))
     ]
     try:
-        return newest(locked, dependency.version or "*") or dependency.version
-    except ValueError:
+        return (newest(locked, dependency.version) if locked else None) or dependency.version
+    except ReconcilerError:
         return dependency.version  # Fetching explains what is wrong with it.

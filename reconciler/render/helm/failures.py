@@ -14,7 +14,7 @@ from reconciler.render.helm.sealed import Chart
 _HIDDEN = "***"
 _SHORTEST_SECRET = 4
 _LONGEST_MESSAGE = 1000
-_QUOTED = re.compile(r"""(?<!\w)(?:"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|`[^`]*+`)""")
+_QUOTED = re.compile(r"""(?<!\w)(?:"(?:[^"\\]|\\.?)*+"?|'(?:[^'\\]|\\.?)*+'?|`[^`]*+`?)""")
 _DUMP = re.compile(
     r"(map\[\S*?\]interface ?\{\}\{|\[\]interface ?\{\}\{|map\[(?!string\]|interface)).*", re.DOTALL
 )
@@ -38,7 +38,7 @@ def explain(stderr: bytes, chart: Chart, private: Sequence[Json]) -> InputError:
         path = posixpath.join(chart.path, "values.schema.json")
     elif "cannot load values.yaml" in text:
         path = posixpath.join(chart.path, "values.yaml")
-    problem = " ".join(_redact(text, chart, private).split())[:_LONGEST_MESSAGE]
+    problem = " ".join(_redact(text, chart, private).split())
     return InputError(path, line, f"helm: {problem}", remedy=remedy)
 
 
@@ -55,7 +55,7 @@ def _redact(text: str, chart: Chart, private: Sequence[Json]) -> str:
         known = all(step in keys or step in public or (step.isdigit() and len(steps) > 1) for step in steps)
         return quoted[0] if known else _HIDDEN
 
-    return _QUOTED.sub(hide, _DUMP.sub(_HIDDEN, text))
+    return _QUOTED.sub(hide, _DUMP.sub(_HIDDEN, text[:_LONGEST_MESSAGE]))
 
 
 def _leaves(value: Json) -> Iterator[str]:

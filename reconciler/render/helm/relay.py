@@ -10,6 +10,7 @@ import re
 import secrets
 from collections.abc import AsyncIterator
 from http import HTTPStatus
+from urllib.parse import quote
 
 import orjson
 from aiohttp import web
@@ -20,9 +21,12 @@ from reconciler.render.helm.sealed import Chart
 from reconciler.render.job import Answer, ClusterView
 
 _DISCOVERY = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList"
+_NOT_FOUND = Answer(HTTPStatus.NOT_FOUND, "text/plain", b"")
 _GROUP_VERSION = re.compile(r"/api/(v1)|/apis/([^/]+/[^/]+)")
-# A group version, then perhaps a namespace, a resource and perhaps a name. No subresource fits.
-_OBJECTS = re.compile(rf"(?:{_GROUP_VERSION.pattern})(/namespaces/[^/]+)?/(?P<resource>[^/]+)(/[^/]+)?")
+# A group version, then perhaps a namespace, a resource and perhaps a name. No subresource or watch fits.
+_OBJECTS = re.compile(
+    rf"(?:{_GROUP_VERSION.pattern})(?!/watch/)(/namespaces/[^/]+)?/(?P<resource>[^/]+)(/[^/]+)?"
+)
 
 
 class Relay:
@@ -48,7 +52,7 @@ class Relay:
             raise self._failure
 
     async def _handle(self, request: web.BaseRequest) -> web.Response:
-        token, _, path = request.rel_url.raw_path[1:].partition("/")
+        token, _, path = request.path[1:].partition("/")
         if request.method != "GET" or not hmac.compare_digest(token.encode(), self._token.encode()):
             return web.Response(status=HTTPStatus.FORBIDDEN)
         try:  # The query is dropped, and with it any watch.
@@ -66,10 +70,12 @@ class Relay:
             return _json({"major": major, "minor": minor, "gitVersion": self._cluster.version})
         if path in ("/api", "/apis") and "apidiscovery" in accept:
             return _json(self._discovery(core=path == "/api"), _DISCOVERY)
+        if {".", ".."} & set(path.split("/")):
+            return _NOT_FOUND
         if found := _GROUP_VERSION.fullmatch(path):
             return await self._resources_of(path, found[1] or found[2])
         if not (found := _OBJECTS.fullmatch(path)):
-            return Answer(HTTPStatus.NOT_FOUND, "text/plain", b"")
+            return _NOT_FOUND
         answer = await self._ask(path)
         if found[1] and found["resource"] == "secrets" and answer.status == HTTPStatus.OK:
             body = orjson.loads(answer.body)
@@ -90,7 +96,7 @@ class Relay:
         if not self._lookups:  # This render is shared with other clusters.
             problem = "`lookup` is called by a template that is put together while rendering"
             raise InputError(where, None, problem, remedy="write the call out in a template or a value")
-        answer = await self._cluster.get(path)
+        answer = await self._cluster.get(quote(path, safe="/:@"))
         if answer.status == HTTPStatus.FORBIDDEN:
             raise ReconcilerError(f"{where}: `lookup` is not allowed to read {path}")
         if answer.status not in (HTTPStatus.OK, HTTPStatus.NOT_FOUND):

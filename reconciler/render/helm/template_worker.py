@@ -4,24 +4,64 @@ import re
 import resource
 import signal
 import sys
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, wraps
 
 import gotpl
 import orjson
 from gotpl.funcs import sprig
+from gotpl.runtime.values import INVALID, UNTYPED_NIL
 
 from reconciler.model import limits
-from reconciler.model.data import Object
+from reconciler.model.data import Json, Object
 from reconciler.render.helm.actions import UNSTABLE
 
 _CPU_SECONDS = 2
 _MEMORY_BYTES = 512 * limits.MIB
+_KNOWN = {*sprig.text_func_map(), "index", "eq", "ne", "include", "tpl", "toYaml", "required", "lookup"}
+_VERSION_PARTS = ("Major", "Minor", "Patch", "Prerelease", "Metadata", "Original", "Compare")
+
+
+def _plain_nil(call: Callable[..., object]) -> Callable[..., object]:
+    """gotpl passes `nil` as a marker of its own, for which `toJson` silently gives nothing."""
+
+    @wraps(call)
+    def wrapper(*arguments: object) -> object:
+        return call(*(None if each is UNTYPED_NIL or each is INVALID else each for each in arguments))
+
+    return wrapper
+
+
+def _index(value: Json, *keys: Json) -> Json:
+    """gotpl's own gives a marker for a missing key, which a pipe then drops from the next call."""
+    for key in keys:
+        if not isinstance(value, dict) and key < 0:
+            raise IndexError(key)
+        value = value.get(key) if isinstance(value, dict) else value[key]
+    return value
+
+
+def _equal(first: Json, *others: Json) -> bool:
+    """In Go nil differs from everything else, where gotpl refuses to compare it."""
+    for other in others:
+        if first is not None and other is not None and type(first) is not type(other):
+            raise TypeError("incompatible types for comparison")
+        if first == other:
+            return True
+    return False
+
+
+_CORRECTED: dict[str, Callable[..., object]] = {
+    "index": _index,
+    "eq": _equal,
+    "ne": lambda one, other: not _equal(one, other),
+}
 # A value that changed on every pass would redeploy for ever.
 _FUNCTIONS = {
-    name: call for name, call in sprig.hermetic_text_func_map().items() if not UNSTABLE.fullmatch(name)
+    name: _plain_nil(call)
+    for name, call in {**sprig.hermetic_text_func_map(), **_CORRECTED}.items()
+    if not UNSTABLE.fullmatch(name)
 }
-_KNOWN = {*sprig.text_func_map(), "include", "tpl", "toYaml", "required", "lookup"}
-_VERSION_PARTS = ("Major", "Minor", "Patch", "Prerelease", "Metadata", "Original", "Compare")
 
 
 @lru_cache(maxsize=256)
@@ -41,6 +81,8 @@ def _answer(source: str, data: Object) -> Object:
     try:
         return {"text": _compile(source).render(data)}
     except gotpl.TemplateError as error:
+        if isinstance(error.__cause__, MemoryError):
+            raise  # Ending the process is how every limit is reported.
         function = next((name for name in re.findall(r"function '(\w+)'", str(error)) if name in _KNOWN), "")
         return {"error": str(error), "line": getattr(error, "line", None) or 0, "function": function}
 

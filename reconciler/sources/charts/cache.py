@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import shutil
 import tempfile
 import time
 from pathlib import Path
@@ -32,6 +33,15 @@ class ArchiveCache:
                 self._write(f"{sha256}.archive", data)
             self._write(f"{key}.name", sha256.encode())
 
+    def folder(self, key: str) -> Path:
+        """A place for a clone, which is collected like an archive."""
+        folder = self._root / f"{key}.git"
+        with contextlib.suppress(OSError):
+            self._create()
+            folder.mkdir(mode=0o700, exist_ok=True)
+            os.utime(folder)
+        return folder
+
     def collect(self) -> None:
         now = time.time()
         if now - self._collected > _COLLECT_SECONDS:
@@ -39,7 +49,7 @@ class ArchiveCache:
             for path in self._root.glob("*"):
                 with contextlib.suppress(OSError):
                     if now - path.stat().st_mtime > _KEEP_SECONDS:
-                        path.unlink()
+                        shutil.rmtree(path) if path.is_dir() else path.unlink()
 
     def _read(self, name: str) -> bytes | None:
         with contextlib.suppress(OSError):
@@ -47,9 +57,12 @@ class ArchiveCache:
             return (self._root / name).read_bytes()
         return None
 
-    def _write(self, name: str, data: bytes) -> None:
+    def _create(self) -> None:
         self._root.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._root.mkdir(mode=0o700, exist_ok=True)
+
+    def _write(self, name: str, data: bytes) -> None:
+        self._create()
         with tempfile.NamedTemporaryFile(dir=self._root, delete=False) as draft:
             draft.write(data)
         Path(draft.name).replace(self._root / name)

@@ -54,7 +54,7 @@ class Downloader:
         remembered = self._indexes.remembers(key)
         index = await self._indexes.get(key, lambda: self._index(reference.url, login))
         versions = index.get(reference.name, {})
-        if (version := choose(versions, reference) if versions else None) is not None:
+        if (version := await choose(versions, reference) if versions else None) is not None:
             return versions[version]
         if remembered:  # It may have been published a moment ago.
             self._indexes.forget(key)

@@ -16,6 +16,8 @@ from reconciler.sources.charts.folder import Folder, files_in
 from reconciler.sources.charts.logins import Keyring, Login
 from reconciler.sources.charts.reference import Reference
 from reconciler.sources.charts.shared import Shared
+from reconciler.sources.git.credentials import DEFAULT_SECRET
+from reconciler.sources.source import Secrets, fetch_once
 
 if TYPE_CHECKING:
     from reconciler.sources.charts.download import Downloader
@@ -28,7 +30,6 @@ class Fetched(NamedTuple):
 
 class ChartFetcher:
     def __init__(self, root: Path) -> None:
-        self._root = root
         self._cache = ArchiveCache(root)
         self._archives: Shared[bytes] = Shared()
         self._snapshots: Shared[Snapshot] = Shared()
@@ -45,7 +46,9 @@ class ChartFetcher:
         key = (replace(reference, subdir=""), login, keyring.identity)
         try:
             if reference.kind == "git":
-                snapshot = await self._snapshots.get(key, lambda: self._clone(reference, login, keyring))
+                snapshot = await self._snapshots.get(
+                    (key, keyring.repo.ref), lambda: self._clone(reference, login, keyring)
+                )
                 folder = Folder(snapshot.tree, reference.subdir)
                 return Fetched(await asyncio.to_thread(files_in, folder), folder)
             data = await self._archives.get(key, lambda: self._archive(reference, login, keyring))
@@ -76,27 +79,28 @@ class ChartFetcher:
         return known
 
     async def _clone(self, reference: Reference, login: Login, keyring: Keyring) -> Snapshot:
-        from reconciler.sources.source import fetch_once
+        url, repo, secrets = str(reference.url), keyring.repo, keyring.secrets
+        # Failing a Helm Secret, the bundle's own Git credentials apply, and those keep to their own host.
+        if login.ssh_key if reference.url.scheme == "ssh" else login.basic or login.ca or login.insecure:
+            repo, secrets = _as_git_repo(url, login, repo)
+        key = digest(url, reference.version, keyring.repo.ref, keyring.identity)
+        folder = await asyncio.to_thread(self._cache.folder, key)
+        await asyncio.to_thread(self._cache.collect)
+        return await fetch_once(url, reference.version, repo=repo, secrets=secrets, cache_dir=folder)
 
-        # A GitRepo of its own, so that the bundle's Git credentials cannot reach the chart's host.
-        url = str(reference.url)
-        secret = {
-            "username": login.username.encode(),
-            "password": login.password.encode(),
-            "ssh-privatekey": login.ssh_key,
-            "known_hosts": login.known_hosts,
-        }
-        spec = GitRepoSpec(
-            repo=url,
-            client_secret_name="chart",
-            ca_bundle=base64.b64encode(login.ca).decode(),
-            insecureSkipTLSVerify=login.insecure,
-            proxy=keyring.repo.spec.proxy,
-        )
-        return await fetch_once(
-            url,
-            reference.version,
-            repo=GitRepo(metadata=keyring.repo.metadata, spec=spec),
-            secrets={"chart": {key: value for key, value in secret.items() if value}},
-            cache_dir=self._root / "git" / digest(keyring.identity),
-        )
+
+def _as_git_repo(url: str, login: Login, parent: GitRepo) -> tuple[GitRepo, Secrets]:
+    secret = {
+        "username": login.username.encode(),
+        "password": login.password.encode(),
+        "ssh-privatekey": login.ssh_key,
+        "known_hosts": login.known_hosts,
+    }
+    spec = GitRepoSpec(
+        repo=url,
+        ca_bundle=base64.b64encode(login.ca).decode(),
+        insecureSkipTLSVerify=login.insecure,
+        proxy=parent.spec.proxy,
+    )
+    secrets = {DEFAULT_SECRET: {key: value for key, value in secret.items() if value}}
+    return GitRepo(metadata=parent.metadata, spec=spec), secrets

@@ -17,6 +17,7 @@ from reconciler.model.data import Object
 from reconciler.model.errors import InputError, ReconcilerError
 from reconciler.model.yaml_reader import read_one
 from reconciler.sources.charts.reference import shown
+from reconciler.sources.git.credentials import text
 
 _PATHS_KEY = "secrets-path.yaml"
 _TRUE = {"1", "t", "true"}
@@ -45,7 +46,7 @@ class Login:
 
 class Keyring:
     def __init__(self, repo: GitRepo, secrets: Mapping[str, SecretData], directory: str) -> None:
-        self.repo, self._secrets, self._directory = repo, secrets, directory
+        self.repo, self.secrets, self._directory = repo, secrets, directory
 
     @property
     def identity(self) -> tuple[str, ...]:
@@ -86,11 +87,11 @@ class Keyring:
         return self._login(name, self._secret(name)) if name else Login()
 
     def _secret(self, name: str) -> SecretData:
-        if name not in self._secrets:
+        if name not in self.secrets:
             raise ReconcilerError(
                 f"GitRepo {self.repo.name}: there is no Secret {name}; add it to the configuration"
             )
-        return self._secrets[name]
+        return self.secrets[name]
 
     def _entries(self, name: str) -> Object:
         try:
@@ -104,18 +105,18 @@ class Keyring:
         return entries
 
     def _login(self, owner: str, secret: SecretData) -> Login:
-        def text(key: str) -> str:
-            return secret.get(key, b"").decode(errors="replace").rstrip("\r\n")
+        def line(key: str) -> str:
+            return text(secret.get(key, b"")).strip("\n")
 
         return Login(
             owner=f"{self.repo.workspace}/{owner}",
-            username=text("username"),
-            password=text("password"),
+            username=line("username"),
+            password=line("password"),
             ssh_key=secret.get("ssh-privatekey", b""),
             known_hosts=secret.get("known_hosts", b""),
-            ca=secret.get("cacerts", b""),
-            insecure=text("insecureSkipVerify").lower() in _TRUE,
-            plain_http=text("basicHTTP").lower() in _TRUE,
+            ca=line("cacerts").encode(),
+            insecure=line("insecureSkipVerify").lower() in _TRUE,
+            plain_http=line("basicHTTP").lower() in _TRUE,
         )
 
 

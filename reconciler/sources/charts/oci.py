@@ -54,7 +54,7 @@ class Registry:
         """A tag cannot hold `+`, so helm writes `_`."""
         version: str | None = self._reference.version
         if not self._reference.pinned:
-            version = choose({tag.replace("_", "+") for tag in await self._tags()}, self._reference)
+            version = await choose({tag.replace("_", "+") for tag in await self._tags()}, self._reference)
         if version is None or not re.fullmatch(r"\w[\w.+-]*", version):
             raise TransientError(f"no tag matches version {self._reference.version or '*'}")
         return version.replace("+", "_")

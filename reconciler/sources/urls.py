@@ -53,7 +53,8 @@ class Address:
 
     def join(self, relative: str) -> "Address":
         """Where a submodule's `../other.git` leads: always to the same host."""
-        return replace(self, path=posixpath.normpath(posixpath.join(self.path, relative)))
+        path = posixpath.normpath(posixpath.join(self.path, relative))
+        return replace(self, path=f"./{path}" if path.startswith("-") else path)  # Never an option.
 
     def shares_credentials_with(self, other: "Address") -> bool:
         """The same service, or the same host's standard HTTPS or SSH."""

@@ -60,6 +60,11 @@ def test_nothing_can_pass_for_an_option(url):
         parse(url)
 
 
+def test_a_relative_url_stays_a_path_on_the_same_host():
+    assert str(parse("https://host/org/app").join("../../../other/x")) == "https://host/other/x"
+    assert parse("git@host:org/app").join("../../--help").path == "./--help"
+
+
 def test_names_and_redaction():
     assert default_name("git@host:org/app.git") == default_name("/srv/app/") == "app"
     assert redact("https://token@host/app.git?private_token=x") == "https://host/app.git"

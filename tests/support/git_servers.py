@@ -175,8 +175,8 @@ class SshServer(Listener):
     def __init__(self, folder, *, protocol_2=True):
         super().__init__()
         self._sshd = program("sshd", "openssh")
-        if os.geteuid() == 0:
-            Path("/run/sshd").mkdir(exist_ok=True)  # As root, sshd wants this empty folder.
+        if os.geteuid() == 0:  # Then sshd wants an empty folder, and each build has its own place for it.
+            Path("/run/sshd" if self._sshd.startswith("/usr/") else "/var/empty").mkdir(exist_ok=True)
         folder.mkdir(parents=True, exist_ok=True)
         known_hosts = f"[127.0.0.1]:{self.port} {ssh_key(folder / 'host')}\n"
         ssh_key(folder / "client")

@@ -51,11 +51,11 @@ def _equal(first: Json, *others: Json) -> bool:
     return False
 
 
-_CORRECTED: dict[str, Callable[..., object]] = {
-    "index": _index,
-    "eq": _equal,
-    "ne": lambda one, other: not _equal(one, other),
-}
+def _unequal(one: Json, other: Json) -> bool:
+    return not _equal(one, other)
+
+
+_CORRECTED: dict[str, Callable[..., object]] = {"index": _index, "eq": _equal, "ne": _unequal}
 # A value that changed on every pass would redeploy for ever.
 _FUNCTIONS = {
     name: _plain_nil(call)

@@ -8,6 +8,7 @@ from reconciler.model.errors import InputError
 from reconciler.model.yaml_reader import Document, read_documents
 
 _LFS_POINTER = "version https://git-lfs.github.com/spec/"
+_DOWNLOAD_ERRORS = ({"404": "Not Found"}, {"429": "Too Many Requests"})
 _OR_IGNORE = "or list the file in .fleetignore if it is not a manifest"
 _BODY_KEYS = frozenset({"spec", "data", "stringData", "items", "rules", "subjects", "webhooks"})
 # Tools whose own settings look like manifests, though no API server serves them.
@@ -26,6 +27,8 @@ def objects_in(documents: Iterable[Document]) -> list[Document]:
 def _is_manifest(document: Document) -> bool:
     value = document.value
     if isinstance(value, dict):
+        if value in _DOWNLOAD_ERRORS:
+            raise document.error((), "this is what a failed download leaves", remedy="download it again")
         return _resembles_manifest(value) and not _is_for_a_tool(value)
     if isinstance(value, list):
         if any(isinstance(item, dict) and {"apiVersion", "kind"} <= item.keys() for item in value):
@@ -62,11 +65,11 @@ def _expand(document: Document) -> Iterator[Document]:
     if value["apiVersion"].startswith("kustomize.config.k8s.io/"):
         remedy = f"name the file kustomization.yaml, {_OR_IGNORE}"
         raise document.error((), "a kustomization cannot be applied to a cluster", remedy=remedy)
-    if "items" not in value:
+    if "items" not in value and value["kind"] != "List":
         _require(document, "metadata", "name")
         yield document
         return
-    if not isinstance(items := value["items"] or [], list):
+    if not isinstance(items := value.get("items") or [], list):
         raise document.error(("items",), "items should be a list", remedy="start each item with '- '")
     for index, item in enumerate(items):
         line = document.locate(("items", index))[0]

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from reconciler.model.data import deep_merge
 from reconciler.model.errors import InputError
-from reconciler.model.fleet import Bundle, FleetFile, Options
+from reconciler.model.fleet import Bundle, Customization, FleetFile, Options
 from reconciler.model.schema import parse
 from reconciler.model.yaml_reader import Document, Path, read_one
 from reconciler.render import sops_files
@@ -71,6 +71,9 @@ def draft(reads: Reads, document: Document | None, name: str, warnings: list[str
         return Draft(Bundle(name=name, directory=reads.directory, options_path="", spec=_NO_OPTIONS), {})
     spec, files = parse(FleetFile, document, warnings), {}
     for at, block in blocks_of(spec):
+        if isinstance(block, Customization) and block.blank:
+            remedy = "give it a criterion; `clusterSelector: {}` matches all"
+            warnings.append(str(document.error(at, "this entry matches no cluster", remedy=remedy)))
         for index, listed in enumerate(block.helm.values_files):
             path = join(reads.directory, listed)
             if (data := reads.read(path)) is None:

@@ -15,13 +15,13 @@ from reconciler.render.folders import Budget, Folder, Walker
 from reconciler.render.objects import objects_in
 from reconciler.render.options_file import blocks_of, options_error, values_paths
 from reconciler.render.overlays import File, Stacks
-from reconciler.render.reads import join
+from reconciler.render.reads import join, within
 from reconciler.render.search import may_be_manifest
 from reconciler.render.sops import Keys
 from reconciler.render.survey import Survey, survey, undeployed
 
 # SOPS leaves keys readable, so a file with none of these is no manifest and needs no key.
-_MANIFEST_KEY = re.compile(r"""(?im)(^|[{,])\s*["']?(apiVersion|kind|metadata|data)["']?\s*:""")
+_MANIFEST_KEY = re.compile(r'(?im)(^ *|")(apiVersion|kind|metadata|data)"? *:')
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,13 +93,19 @@ def _report_undeployed(walker: Walker, found: Survey, bundle: Bundle) -> None:
     """An error, unless they may well be there for other bundles or other clusters."""
     objects = walker.reads.tree.objects
     own = any(may_be_manifest(objects.blob(id), path, lenient=True) for path, id in found.files.items())
-    for_others = {join(bundle.directory, b.helm.chart) for _, b in blocks_of(bundle.spec) if b.helm.chart}
+    named = [path for _, block in blocks_of(bundle.spec) for path in (block.helm.chart, block.kustomize.dir)]
+    for_others = {join(bundle.directory, path) for path in named}
+    if own:  # Then overlays/ is Fleet's, and none of it was ever raw.
+        for_others |= {
+            path for path in found.kustomizations if within(join(bundle.directory, "overlays"), path)
+        }
     problems: list[tuple[InputError, bool]] = []
-    if found.kustomizations:
-        error = undeployed(found.kustomizations, "kustomization", "kustomize.dir")
-        problems.append((error, found.has_bundles and not own))
-    if charts := [chart for chart in found.charts if chart not in for_others]:
-        problems.append((undeployed(charts, "chart", "helm.chart"), found.has_bundles or own))
+    if folders := [path for path in found.kustomizations if path not in for_others]:
+        problems.append(
+            (undeployed(folders, "kustomization", "kustomize.dir"), found.has_bundles and not own)
+        )
+    if folders := [path for path in found.charts if path not in for_others]:
+        problems.append((undeployed(folders, "chart", "helm.chart"), found.has_bundles or own))
     for error, harmless in problems:
         if not harmless:
             raise error

@@ -11,7 +11,7 @@ from reconciler.sources.charts.shared import Shared
 from reconciler.sources.source import fetch_once
 
 _REMOTE = re.compile(r"(?i)git::|[a-z][a-z+]*://|[\w.-]+@[\w.-]+[:/]|github\.com[:/]")
-_PARTS = re.compile(r"(?is)(?:git::)?((?:[a-z+]+://[^/]*/)|(?:[^/:]*[:/]))([^?]*)(?:\?(.*))?")
+_PARTS = re.compile(r"(?is)(?:git::)?((?:[a-z+]+://[^/?]*/?)|(?:[^/:]*[:/]))([^?]*)(?:\?(.*))?")
 _MARKED_ROOT = re.compile(r"(.*?_git/[^/]+)/*(.*)|(.*?)//(.*)|(.*?\.git)(?:/|$)(.*)", re.DOTALL)
 _FILE = re.compile(r"(?i)\.(ya?ml|json)$|/releases/(latest/)?download/|/raw/")
 _VERSION = re.compile(r"[0-9a-f]{40}|v?\d+\.\d+\.\d+(-[0-9A-Za-z.-]+)?")
@@ -55,8 +55,10 @@ def parse(reference: str) -> tuple[Remote, str]:
     else:
         steps = path.split("/")
         root, inside = "/".join(steps[:2]), "/".join(steps[2:])
-    if "://" not in host:
-        host = host[:-1] + ":" if "@" in host else "https://github.com/"
+    if host.lower().startswith("github.com"):
+        host = "https://github.com/"
+    elif "://" not in host:
+        host = host[:-1] + ":"
     return Remote(host + root, (query.get("ref") or query.get("version") or [""])[0]), inside
 
 

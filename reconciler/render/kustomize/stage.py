@@ -11,10 +11,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from reconciler.model import limits
-from reconciler.model.data import Json, dig, digest, digest_bytes, encode
+from reconciler.model.data import Json, dig, digest, digest_bytes
 from reconciler.model.errors import InputError
 from reconciler.model.tree import Tree
 from reconciler.model.yaml_reader import Document, Path, read_documents, read_one
+from reconciler.model.yaml_writer import write_documents
 from reconciler.render import sops_files
 from reconciler.render.folders import KUSTOMIZATION_FILES, Budget
 from reconciler.render.kustomize import fields, remote
@@ -95,7 +96,8 @@ class Stage:
         if self.helm_output and place.staged == self.top and isinstance(listed, list):
             output = _relative(self.helm_output, self.top)
             value[resources] = listed if output in listed else [output, *listed]
-        self.inputs[join(place.staged, KUSTOMIZATION_FILES[0])] = Input(document.path, encode(value), "yaml")
+        data = write_documents([value]).encode()
+        self.inputs[join(place.staged, KUSTOMIZATION_FILES[0])] = Input(document.path, data, "yaml")
         return document.path
 
     def _read_kustomization(self, place: Place) -> Document:
@@ -124,7 +126,7 @@ class Stage:
             return text
         if role == "plugin":
             settings = [self._rewrite(d, fields.PLUGIN, home) for d in self._plugins(reference)]
-            data = b"\n---\n".join(map(encode, settings))
+            data = write_documents(settings).encode()
             return self._put(home, None, Input(reference.document.path, data, "yaml"))
         if self.helm_output and home.staged == self.top and join("", text) == HELM_OUTPUT:
             return _relative(self.helm_output, self.top)
@@ -148,7 +150,8 @@ class Stage:
         if self._references > limits.BUNDLE_FILES:
             raise reference.error(f"is past the limit of {limits.BUNDLE_FILES:,} files", remedy="use fewer")
         home, path = reference.home, reference.text
-        if remote.is_remote(path):
+        # A vendored folder may be called github.com.
+        if remote.is_remote(path) and (":" in path or not home.reads.resolve(join(home.path, path))):
             wanted, path = remote.parse(path)
             if wanted not in self._fetched:
                 raise Unfetched(wanted)

@@ -1,12 +1,14 @@
 """CEL over one object, `self`. The engine is imported when the first expression is compiled."""
 
 import re
+import time
 from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 from reconciler.interpret import quantities
-from reconciler.interpret.errors import InterpreterError
+from reconciler.interpret.errors import InterpreterError, OverrunError
+from reconciler.interpret.pool import Pool, Script
 from reconciler.model.data import Json, Object, clone
 
 _FIELDS = r"(?:\.\??[A-Za-z_]\w*+(?!\s*\())*"  # A name before `(` is a method.
@@ -15,6 +17,14 @@ _BARE_FIELD = re.compile(rf"[\s(]*self(?:{_FIELDS}\[[^\]]*\])*{_FIELDS}[\s)]*")
 _NO_COMPOSITION: Object = {
     "metadata": {"name": "", "namespace": "", "labels": {}, "annotations": {}, "deletionTimestamp": None}
 }
+_ENO_VARIABLES = ("composition", "pathManagedByEno")
+_MODEST_LENGTH = 1000
+_MODEST_FUNCTIONS = frozenset(
+    ("has", "size", "filter", "exists", "exists_one", "all", "in", "or", "orValue", "hasValue", "int",
+     "double", "string", "dyn", "startsWith", "endsWith", "compareResourceQuantities")
+)  # fmt: skip
+_REST_SECONDS = 60  # After an overrun, so that it does not hold up its caller on every event.
+_WORKERS = Pool()
 
 # Field -> the fields wanted below it, or None for all of it.
 _Wanted = dict[str, "_Wanted"] | None
@@ -26,11 +36,11 @@ class Program:
             self._compiled = _environment(variables).compile(expression)
         except RuntimeError as error:
             raise ValueError(_reason(error)) from None
-        self._wanted = _fields_read(expression)
+        self.wanted = _fields_read(expression)
 
     def __call__(self, obj: Object, **variables: Json) -> Json:
         """Raises InterpreterError, whose message may quote the object."""
-        variables["self"] = _narrow(obj, self._wanted)
+        variables["self"] = _narrow(obj, self.wanted)
         try:
             result = self._compiled.eval(data=variables)
             value = result.plain_value()
@@ -61,17 +71,39 @@ def readiness_check(expression: str) -> Callable[[Object], bool]:
     return check
 
 
+@lru_cache(maxsize=4096)
 def override_expression(expression: str) -> Callable[[Object, bool], Json]:
-    """(The live object, whether we own the path) -> the value, or None if the expression fails."""
-    compiled = program(expression, "composition", "pathManagedByEno")
+    """(The live object, whether we own the path) -> the value, or None if the expression fails.
+
+    It comes from a repository, and the engine bounds neither memory nor time. So one that can build
+    large values runs in a worker process, for which the caller waits.
+    """
+    wanted = program(expression, *_ENO_VARIABLES).wanted
+    modest = len(expression) <= _MODEST_LENGTH and "+" not in expression and "//" not in expression
+    if modest and _MODEST_FUNCTIONS.issuperset(re.findall(r"(\w+)\s*\(", expression)):
+        return partial(evaluate_here, expression)
+    script, rests_until = Script(expression, _WORKERS, "cel"), 0.0
 
     def evaluate(live: Object, managed: bool) -> Json:
+        nonlocal rests_until
         try:
-            return clone(compiled(live, composition=_NO_COMPOSITION, pathManagedByEno=managed))
-        except (InterpreterError, TypeError):  # TypeError: bytes, durations and types are not JSON.
-            return None
+            if time.monotonic() >= rests_until:
+                return script.call(None, _narrow(live, wanted), managed)[0]
+        except OverrunError:
+            rests_until = time.monotonic() + _REST_SECONDS
+        except InterpreterError:
+            pass
+        return None
 
     return evaluate
+
+
+def evaluate_here(expression: str, live: Object, managed: bool) -> Json:
+    try:
+        compiled = program(expression, *_ENO_VARIABLES)
+        return clone(compiled(live, composition=_NO_COMPOSITION, pathManagedByEno=managed))
+    except (InterpreterError, TypeError):  # TypeError: bytes, durations and types are not JSON.
+        return None
 
 
 def _is_true_condition(entry: Json) -> bool:

@@ -1,7 +1,11 @@
-"""The one failure that interpreting an object can give."""
+"""How interpreting an object can fail."""
 
 from reconciler.model.errors import ReconcilerError
 
 
 class InterpreterError(ReconcilerError):
     """A rule failed on one object."""
+
+
+class OverrunError(InterpreterError):
+    """A script or an expression was stopped at its limit of time or memory."""

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 from reconciler.interpret import results
 from reconciler.interpret.errors import InterpreterError
 from reconciler.interpret.health import Health, standard_health
-from reconciler.interpret.lua.pool import Pool
+from reconciler.interpret.pool import Pool
 from reconciler.interpret.rules import OPERATIONS, Rule
 from reconciler.interpret.shipped import shipped_rule
 from reconciler.interpret.statuses import as_on_a_hub, summary

@@ -6,7 +6,7 @@ from dataclasses import replace
 from reconciler.interpret import declarative
 from reconciler.interpret.lua import karmada
 from reconciler.interpret.lua.argo import ArgoScripts
-from reconciler.interpret.lua.pool import Pool
+from reconciler.interpret.pool import Pool
 from reconciler.interpret.rules import Entry, Rule
 from reconciler.model.data import dig
 from reconciler.model.errors import InputError, InputErrors, ReconcilerError, location

@@ -1,3 +1,6 @@
+import os
+import resource
+
 import pytest
 
 from reconciler.interpret.cel import override_expression, readiness_check
@@ -43,3 +46,20 @@ def test_an_override_gives_json_or_nothing():
     assert expression(LIVE, False) == [4]
     assert expression({}, False) is None
     assert override_expression("b'bytes'")(LIVE, False) is None
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "['xx']" + ".map(a, a + a)" * 15 + ".map(a, a.replace('x', a))" * 2 + "[0].size() > 0",
+        "lists.range(9000).map(a, lists.range(900000)).size() > 0",
+    ],
+)
+def test_a_repository_cannot_exhaust_our_memory(expression):
+    check, peak = readiness_check(expression), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    assert not check(LIVE)
+    assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < 2 * peak
+    spent = os.times().children_user + os.times().children_system
+    assert not any(check(LIVE) for _ in range(20))
+    assert os.times().children_user + os.times().children_system == spent  # It is not tried again at once.
+    assert readiness_check("self.spec.memory + 'é' == '1Gié'")(LIVE)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from reconciler.interpret.interpreters import InterpreterError
 from reconciler.interpret.lua.dialect import translate
-from reconciler.interpret.lua.pool import Pool, Script
+from reconciler.interpret.pool import Pool, Script
 from reconciler.model.errors import InputErrors
 from tests.interpret.documents import API, customization, kiln, thing
 
@@ -29,6 +29,7 @@ def evaluate():
             [3, 0.5, 2**50, str(2**50), str(0.1 + 0.2)],
         ),
         ("return ('%v %s %s %d%% %5s'):format(1, true, nil, 7, 'a')", "1 true nil 7%     a"),
+        ("return {tonumber('75e4') == nil, tonumber('1.5e1'), tonumber('ff', 16)}", [True, 15, 255]),
         ("return {('né'):sub(1, 2), #'né', 'né'}", ["n\ufffd", 3, "né"]),
         ("return os.date('!%Y-%m-%d', os.time{year = 2024, month = 2, day = 3})", "2024-02-03"),
         ("return {require('os').time() > 0, table.getn({1}), (('a-b'):gsub('-', '+'))}", [True, 1, "a+b"]),
@@ -44,7 +45,8 @@ def evaluate():
             "bdac",
         ),
         (
-            "local s = '' for i = 1, 9 do if i % 2 == 0 then goto continue elseif i > 5 then break end\n"
+            "local s = '' for i = 1, 9 do if i % 2 == 0 then goto continue "
+            "elseif i > 5 then break end\n"
             "local shown = i s = s .. shown ::continue:: end return s",
             "135",
         ),
@@ -55,7 +57,8 @@ def evaluate():
             "112122",
         ),
         (
-            "local s = '' while #s < 4 do s = s .. 'a' if #s == 1 then goto b end if #s == 3 then goto c end\n"
+            "local s = '' while #s < 4 do s = s .. 'a' if #s == 1 then goto b end "
+            "if #s == 3 then goto c end\n"
             "::b:: s = s .. 'b' ::c:: end return s",
             "abaab",
         ),
@@ -64,8 +67,8 @@ def evaluate():
             ["1280Mi", 0.25],
         ),
         (
-            KUBE
-            + "return {kube.accuratePodRequirements({spec = {}}) == nil, kube.getPodDependencies({}, nil) == nil}",
+            KUBE + "return {kube.accuratePodRequirements({spec = {}}) == nil, "
+            "kube.getPodDependencies({}, nil) == nil}",
             [True, True],
         ),
         (

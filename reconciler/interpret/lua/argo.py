@@ -8,7 +8,7 @@ from typing import get_args
 
 from reconciler.interpret.errors import InterpreterError
 from reconciler.interpret.health import Health, Status
-from reconciler.interpret.lua.pool import Pool, Script
+from reconciler.interpret.pool import Pool, Script
 from reconciler.interpret.rules import Rule
 from reconciler.model.data import Object
 from reconciler.model.errors import InputError

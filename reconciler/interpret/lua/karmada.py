@@ -6,7 +6,7 @@ from functools import partial
 from reconciler.interpret.empties import restore_empties
 from reconciler.interpret.errors import InterpreterError
 from reconciler.interpret.health import HEALTHY, Health
-from reconciler.interpret.lua.pool import Pool, Script
+from reconciler.interpret.pool import Pool, Script
 from reconciler.interpret.rules import Entry, Rule, Target
 from reconciler.model.config import Resource
 from reconciler.model.data import Json, Object

@@ -64,6 +64,12 @@ local function text(value)
   return format("%.17g", value)
 end
 
+-- Without a point, text must be an integer, so a hash such as "75e4" is not a number.
+local function number(value, radix)
+  if type(value) == "string" and not radix and not value:find("[.xX]") and value:find("%a") then return nil end
+  return tonumber(value, radix)
+end
+
 -- Go's verbs: `%v` exists, and it and `%s` take any value.
 function string.format(pattern, ...)
   local values, count, at = { ... }, select("#", ...), 0
@@ -107,7 +113,7 @@ local libraries = { kube = kube, math = math, os = { date = os.date, time = os.t
 local base = {
   _VERSION = _VERSION, assert = assert, error = error, ipairs = ipairs, next = next, pairs = ordered_pairs,
   pcall = pcall, print = function() end, rawequal = rawequal, rawget = rawget, rawset = rawset,
-  select = select, setmetatable = setmetatable, tonumber = tonumber, tostring = text, type = type,
+  select = select, setmetatable = setmetatable, tonumber = number, tostring = text, type = type,
   unpack = unpack, xpcall = xpcall,
   getmetatable = function(value)
     local found = type(value) == "table" and getmetatable(value)

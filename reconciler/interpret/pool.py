@@ -1,15 +1,17 @@
 """Shares a few worker processes among threads, so that a script that hangs delays only itself."""
 
 import contextlib
+import errno
 import os
 import signal
 import subprocess
 import sys
 import threading
+from typing import Literal
 
 import orjson
 
-from reconciler.interpret.errors import InterpreterError
+from reconciler.interpret.errors import InterpreterError, OverrunError
 from reconciler.model import limits
 from reconciler.model.data import Json
 
@@ -19,10 +21,6 @@ _QUEUE_CHECK_SECONDS = 0.05
 _TOO_SLOW = f"the script was stopped after {limits.SCRIPT_SECONDS:g} s"
 
 _Worker = subprocess.Popen[bytes]
-
-
-class _OverrunError(InterpreterError):
-    """The script reached its deadline."""
 
 
 class Pool:
@@ -50,7 +48,9 @@ class Pool:
         if answered:
             return orjson.loads(reply.decode(errors="replace"))
         if worker.returncode == -signal.SIGPROF:
-            raise _OverrunError(_TOO_SLOW)
+            raise OverrunError(_TOO_SLOW)
+        if worker.returncode == errno.ENOMEM:
+            raise OverrunError("not enough memory")
         raise InterpreterError(f"the script's process ended with status {worker.returncode}")
 
     def close(self) -> None:
@@ -68,7 +68,7 @@ class Pool:
                 _end(worker)
         try:
             return subprocess.Popen(
-                [sys.executable, "-P", "-m", "reconciler.interpret.lua.worker"],
+                [sys.executable, "-P", "-m", "reconciler.interpret.worker"],
                 env={"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "TZ": "UTC"},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
@@ -89,14 +89,14 @@ class Pool:
 class Script:
     """Runs one call at a time, so it never holds more than one worker."""
 
-    def __init__(self, source: str, pool: Pool) -> None:
-        self._source, self._pool = source, pool
+    def __init__(self, source: str, pool: Pool, language: Literal["lua", "cel"] = "lua") -> None:
+        self._source, self._pool, self._language = source, pool, language
         self._turn = threading.Lock()
         self._overruns = 0
 
     def call(self, function: str | None, *arguments: Json) -> list[Json]:
         """The first two results."""
-        request = orjson.dumps([self._source, function, arguments])
+        request = self._language.encode() + b" " + orjson.dumps([self._source, function, arguments])
         # Once it keeps hanging, callers that would have to queue give up, so that they free their threads.
         while not self._turn.acquire(timeout=_QUEUE_CHECK_SECONDS):
             if self._overruns >= _OVERRUNS_TO_STOP_QUEUEING:
@@ -104,7 +104,7 @@ class Script:
         try:
             reply = self._pool.ask(request)
             self._overruns = 0
-        except _OverrunError:
+        except OverrunError:
             self._overruns += 1
             raise
         finally:

@@ -2,10 +2,10 @@ import argparse
 import os
 import platform
 
-from benchmarks import first_sync, steady
+from benchmarks import first_sync, interpret, steady
 from benchmarks.table import HEADER
 
-BENCHMARKS = {"first-sync": first_sync.run, "steady": steady.run}
+BENCHMARKS = {"first-sync": first_sync.run, "steady": steady.run, "interpret": interpret.run}
 
 
 def main() -> None:

@@ -10,6 +10,7 @@ from statistics import median
 
 from benchmarks.table import Row
 from benchmarks.workload import IMAGE, NAMESPACE, Workload, app, empty_cluster, workload
+from reconciler.model.durations import parse_duration
 from reconciler.sandbox.daemon import Daemon
 from reconciler.sandbox.server import Server
 from tests.support import objects
@@ -76,7 +77,9 @@ class _Scene:
 
     def commits(self, bare: float) -> Iterator[Row]:
         timings, requests = [], []
-        for name in self._load.names[-_TRIALS:]:
+        for trial, name in enumerate(self._load.names[-_TRIALS:]):
+            # Spread the commits over the polling period, or each would fall at the same point in it.
+            time.sleep(parse_duration(_POLL) * trial / _TRIALS)
             mark = self._server.audit_mark()
             with self._watch(name) as until_image:
                 self._load.repository.edit(self._load.path(app(name)[0]), IMAGE, "nginx:next")

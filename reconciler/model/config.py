@@ -15,6 +15,7 @@ from reconciler.model.selectors import Criteria, Selector
 from reconciler.model.yaml_reader import Document
 
 DEFAULT_WORKSPACE = "default"
+Ref = tuple[str, str]  # Workspace and name.
 SecretData = Mapping[str, bytes]
 
 
@@ -59,7 +60,7 @@ class Resource(Spec):
         return self.metadata.namespace or DEFAULT_WORKSPACE
 
     @property
-    def ref(self) -> tuple[str, str]:
+    def ref(self) -> Ref:
         return self.workspace, self.name
 
 
@@ -161,6 +162,10 @@ class Secret(Resource):
         decoded = {key: base64.b64decode(value) for key, value in self.data.items()}
         return decoded | {key: value.encode() for key, value in self.string_data.items()}
 
+    @property
+    def encoded(self) -> dict[str, str]:
+        return {key: base64.b64encode(value).decode() for key, value in self.values.items()}
+
 
 class ConfigMap(Resource):
     inert: ClassVar[Mapping[str, str]] = {"immutable": ""}
@@ -173,12 +178,16 @@ class ConfigMap(Resource):
 class Configuration:
     """Every document, keyed by (workspace, name)."""
 
-    repos: Mapping[tuple[str, str], GitRepo] = field(default_factory=dict)
-    clusters: Mapping[tuple[str, str], Cluster] = field(default_factory=dict)
-    groups: Mapping[tuple[str, str], ClusterGroup] = field(default_factory=dict)
-    secrets: Mapping[tuple[str, str], Secret] = field(default_factory=dict)
-    config_maps: Mapping[tuple[str, str], ConfigMap] = field(default_factory=dict)
+    repos: Mapping[Ref, GitRepo] = field(default_factory=dict)
+    clusters: Mapping[Ref, Cluster] = field(default_factory=dict)
+    groups: Mapping[Ref, ClusterGroup] = field(default_factory=dict)
+    secrets: Mapping[Ref, Secret] = field(default_factory=dict)
+    config_maps: Mapping[Ref, ConfigMap] = field(default_factory=dict)
     interpreters: tuple[Document, ...] = ()
+    health_scripts: Mapping[str, bytes] = field(default_factory=dict)
+    implied_cluster: bool = False  # No Cluster is declared, so the one named `local` is in every workspace.
+    paths_identify: bool = False  # A SOURCE without a name: other paths make it another repository.
+    warnings: tuple[str, ...] = ()
 
     def secrets_of(self, workspace: str) -> Mapping[str, SecretData]:
         return {name: secret.values for (space, name), secret in self.secrets.items() if space == workspace}

@@ -44,3 +44,9 @@ def deep_merge(base: Mapping[str, Json], over: Mapping[str, Json]) -> Object:
         both_maps = isinstance(below, dict) and isinstance(value, dict)
         merged[key] = deep_merge(merged[key], value) if both_maps else value
     return merged
+
+
+def without_nulls(value: Json) -> Json:
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, list) else value

@@ -1,5 +1,6 @@
 """`fleet.yaml`: a bundle's options, and how they differ between clusters."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, ClassVar, Literal, Self
@@ -82,6 +83,14 @@ class ComparePatch(Spec):
     json_pointers: list[Pointer] = []
     operations: list[Operation] = []
 
+    @model_validator(mode="after")
+    def _name_is_a_pattern(self) -> Self:
+        try:
+            re.compile(self.name)
+        except re.error:
+            raise ValueError("should have a name or a regular expression as its name") from None
+        return self
+
 
 class Diff(Spec):
     compare_patches: list[ComparePatch] = []
@@ -114,6 +123,7 @@ class Options(Spec):
     ignore: Ignore = Ignore()
     force_sync_generation: int = 0
     downstream_resources: list[DownstreamResource] = []
+    allow_empty: bool = False
     propagate_deps: bool = False
     yaml: Yaml = Yaml()
     kustomize: Kustomize = Kustomize()
@@ -164,3 +174,4 @@ class Bundle:
     directory: str  # From the repository's root, which is "".
     options_path: str  # Likewise; "" without an options file.
     spec: FleetFile
+    sensitive: bool = False  # Its values hold decrypted text.

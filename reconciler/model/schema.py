@@ -137,7 +137,7 @@ class _Tidier:
         if name in model.unsupported:
             if value:
                 self.errors.append(error(f"{name} is not supported by this version", "remove it"))
-        elif name in model.inert:
+        elif name and name in model.inert:
             if value and (reason := model.inert[name]):
                 self._warnings.append(str(error(f"{name} has no effect", reason)))
         elif close := difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.8):

@@ -1,0 +1,159 @@
+"""Options that several commands share. Each can also be set by a RECONCILER_* variable."""
+
+import argparse
+import os
+from pathlib import Path
+from typing import Any
+
+from reconciler.model.durations import parse_duration
+from reconciler.model.errors import UsageError
+
+Parser = argparse.ArgumentParser
+Group = argparse._ActionsContainer
+
+
+def variable(flag: str) -> str:
+    return "RECONCILER_" + flag.lstrip("-").replace("-", "_").upper()
+
+
+def option(group: Group, *flags: str, help: str, default: str | None = None, **details: Any) -> None:
+    shown = f"{help} (default: {default})" if default else help
+    group.add_argument(*flags, help=shown, default=os.environ.get(variable(flags[-1])) or default, **details)
+
+
+def switch(group: Group, flag: str, *, help: str) -> None:
+    on = os.environ.get(variable(flag), "").lower() in ("1", "true", "yes")
+    group.add_argument(flag, action="store_true", default=on, help=help)
+
+
+class _Repeated(argparse.Action):
+    """Values on the command line replace those of the variable, rather than adding to them."""
+
+    def __call__(
+        self, parser: Parser, namespace: argparse.Namespace, value: Any, flag: str | None = None
+    ) -> None:
+        earlier = getattr(namespace, self.dest)
+        setattr(namespace, self.dest, (value,) if earlier is self.default else (*earlier, value))
+
+
+def repeated(group: Group, flag: str, *, metavar: str, help: str) -> None:
+    default = tuple(filter(None, os.environ.get(variable(flag), "").split(",")))
+    group.add_argument(flag, action=_Repeated, default=default, metavar=metavar, help=f"{help} (repeatable)")
+
+
+def duration(text: str) -> float:
+    try:
+        if seconds := parse_duration(text):
+            return seconds
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    raise argparse.ArgumentTypeError("should be longer than zero")
+
+
+def timed(group: Group, flag: str, *, default: str, help: str) -> None:
+    option(group, flag, type=duration, metavar="TIME", default=default, help=help)
+
+
+def host_and_port(text: str) -> tuple[str, int]:
+    host, colon, port = text.rpartition(":")
+    if not (colon and port.isdecimal() and int(port) < 65536):
+        raise argparse.ArgumentTypeError("should be HOST:PORT, such as 127.0.0.1:8080")
+    return host.strip("[]") or "0.0.0.0", int(port)
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser().absolute()
+
+
+def add_common(parser: Parser) -> None:
+    group = parser.add_argument_group("general")
+    default = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state") / "reconciler"
+    option(
+        group,
+        "--state-dir",
+        type=_path,
+        default=str(default),
+        metavar="DIR",
+        help="caches and the daemon's token",
+    )
+    option(group, "--log-format", choices=("text", "json"), default="text", help="of logs on standard error")
+    option(
+        group,
+        "--log-level",
+        choices=("debug", "info", "warning", "error"),
+        default="info",
+        help="least to log",
+    )
+
+
+def add_output(parser: Parser, *formats: str) -> None:
+    option(
+        parser,
+        "-o",
+        "--output",
+        choices=("text", "json", *formats),
+        default="text",
+        help="format of the result",
+    )
+
+
+def add_clusters(parser: Parser) -> None:
+    option(parser, "--config", metavar="PATH_OR_URL", help="configuration for many repositories and clusters")
+    group = parser.add_argument_group("clusters")
+    option(group, "--kubeconfig", metavar="FILE", help="instead of KUBECONFIG or ~/.kube/config")
+    option(group, "--context", metavar="NAME", help="instead of the current context")
+    option(group, "--namespace", metavar="NAME", help="keep objects, watches and ledger in this namespace")
+    repeated(group, "--label", metavar="KEY=VALUE", help="a label of the cluster, for targetCustomizations")
+    repeated(group, "--cluster", metavar="NAME", help="only this cluster of the configuration")
+    git = parser.add_argument_group("Git, for SOURCE or a --config URL")
+    option(git, "--branch", metavar="NAME", help="instead of the remote's default branch")
+    option(git, "--revision", metavar="REV", help="a commit, a tag, or a range of versions such as ^1.2")
+    repeated(git, "--path", metavar="DIR", help="only this folder or glob")
+    option(git, "--git-username", metavar="NAME", help="the user that goes with --git-token-file")
+    for flag, text in (
+        ("--git-token-file", "a token or password for HTTPS"),
+        ("--ssh-key-file", "a private key for SSH"),
+        ("--known-hosts", "the SSH host keys to trust"),
+        ("--ca-file", "certificates to trust for HTTPS"),
+        ("--age-key-file", "age keys for files encrypted with SOPS"),
+    ):
+        option(git, flag, type=_path, metavar="FILE", help=text)
+
+
+def add_source(parser: Parser) -> None:
+    help = "a Git URL, which is followed commit by commit, or a folder as it is on disk"
+    parser.add_argument(
+        "source", nargs="?", metavar="SOURCE", default=os.environ.get(variable("source")), help=help
+    )
+    option(
+        parser, "--name", help="the repository's name, which starts its bundles' (default: the end of SOURCE)"
+    )
+    add_clusters(parser)
+
+
+def add_server(parser: Parser) -> None:
+    option(
+        parser, "--server", metavar="URL", help="the daemon's address, if it is not found through --state-dir"
+    )
+    option(
+        parser, "--token-file", type=_path, metavar="FILE", help="its token, if that is not in --state-dir"
+    )
+
+
+def add_daemon(parser: Parser) -> None:
+    option(
+        parser, "--listen", type=host_and_port, default="127.0.0.1:8080", metavar="HOST:PORT", help="for HTTP"
+    )
+    timed(parser, "--interval", default="15s", help="between polls of Git")
+    timed(parser, "--resync", default="10m", help="between full checks of each cluster")
+    timed(parser, "--watch-timeout", default="70s", help="of silence, after which a watch is renewed")
+    option(
+        parser, "--token-file", type=_path, metavar="FILE", help="the API token, instead of a generated one"
+    )
+    option(parser, "--webhook-secret-file", type=_path, metavar="FILE", help="turns on /webhook")
+
+
+def labels(pairs: tuple[str, ...]) -> dict[str, str]:
+    if bad := [pair for pair in pairs if "=" not in pair]:
+        raise UsageError(f"--label {bad[0]} has no value; write KEY=VALUE")
+    return dict(pair.split("=", 1) for pair in pairs)

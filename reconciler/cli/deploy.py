@@ -1,0 +1,107 @@
+"""The commands that write to clusters: `run`, `sync` and `uninstall`."""
+
+import asyncio
+import contextlib
+import sys
+from argparse import Namespace
+
+from reconciler.cli import output
+from reconciler.cli.inputs import execute, inputs_from
+from reconciler.cli.remote import ask
+from reconciler.converge.report import is_applied, listing
+from reconciler.model.errors import ReconcilerError
+from reconciler.pipeline import passes, status
+from reconciler.pipeline import uninstall as uninstalling
+from reconciler.pipeline.engine import Engine, started
+from reconciler.telemetry.logs import printable
+
+_PROGRESS_SECONDS = 0.2
+
+
+def run(args: Namespace) -> int:
+    from reconciler.daemon import run as daemon
+
+    options = daemon.DaemonOptions(
+        listen=args.listen,
+        interval=args.interval,
+        resync=args.resync,
+        watch_timeout=args.watch_timeout,
+        token_file=args.token_file,
+    )
+    execute(daemon.run(inputs_from(args), options))
+    return 0
+
+
+def sync(args: Namespace) -> int:
+    return execute(_sync(args))
+
+
+async def _sync(args: Namespace) -> int:
+    async with started(inputs_from(args), "sync") as engine:
+        progress = engine.tasks.start(_show_progress(engine), "progress") if sys.stderr.isatty() else None
+        in_time = await passes.sync(engine, wait=args.wait, approve=args.approve, seconds=args.timeout)
+        if progress:
+            progress.cancel()
+            await asyncio.wait([progress])
+        described = status.describe(engine)
+        if args.output == "json":
+            output.print_json(described)
+        elif described["targets"]:
+            output.print_targets(described["targets"], everything=False)
+            if output.print_held(described["targets"]):
+                print("Release them with `reconciler sync --approve`, or put them back in Git.")
+        return int(output.complain(passes.failures(engine, wait=args.wait, in_time=in_time)))
+
+
+async def _show_progress(engine: Engine) -> None:
+    from tqdm import tqdm
+
+    with tqdm(total=0, unit=" objects", desc="applying", leave=False) as bar:
+        while True:
+            items = [
+                item for delivery in engine.deliveries() for item in delivery.tenant.index.items.values()
+            ]
+            bar.total, bar.n = len(items), sum(map(is_applied, items))
+            bar.refresh()
+            await asyncio.sleep(_PROGRESS_SECONDS + len(items) / 100_000)
+
+
+def uninstall(args: Namespace) -> int:
+    return execute(_uninstall(args))
+
+
+async def _uninstall(args: Namespace) -> int:
+    async with started(inputs_from(args), "sync", Engine.without_repositories) as engine:
+        installation = await uninstalling.find(engine, args.repo)
+        for tenant in installation.tenants:
+            _refuse_while_followed(args, tenant.identity.label)
+            print(
+                printable(
+                    f"{tenant.cluster.name}: {len(tenant.index.items)} objects of {tenant.identity.label}"
+                )
+            )
+        if installation.tenants:
+            output.confirm("Delete them?", assumed=args.yes)
+        await uninstalling.remove(engine, installation, approve=args.approve, seconds=args.timeout)
+        for tenant in installation.tenants:
+            for report in (run.report for run in tenant.runs.values()):
+                held = {
+                    request.key: f"held, because {request.reason}; pass --approve" for request in report.held
+                }
+                for key, reason in (held | dict(report.removing)).items():
+                    print(printable(f"{tenant.cluster.name}: {key}: {reason}"))
+                if report.state == "ErrApplied" or report.hopeful:
+                    installation.errors.append(
+                        f"{tenant.cluster.name}: {report.message or listing(report.removing)}"
+                    )
+        return int(output.complain(installation.errors))
+
+
+def _refuse_while_followed(args: Namespace, label: str) -> None:
+    repos = []
+    with contextlib.suppress(ReconcilerError):
+        repos = ask(Namespace(server=None, token_file=None, state_dir=args.state_dir), "/api/status")["repos"]
+    if any(repo["id"] == label for repo in repos):
+        raise ReconcilerError(
+            "a running daemon would deploy it again; remove its GitRepo, or stop the daemon, first"
+        )

@@ -1,0 +1,57 @@
+"""From parsed arguments to the pipeline's inputs, and the event loop that runs it."""
+
+import asyncio
+import contextlib
+import gc
+import resource
+from argparse import Namespace
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+from reconciler.cli.arguments import labels
+from reconciler.model.errors import UsageError
+from reconciler.pipeline.inputs import Inputs
+
+T = TypeVar("T")
+
+
+def inputs_from(args: Namespace) -> Inputs:
+    source = getattr(args, "source", None)
+    if hasattr(args, "source") and bool(source) == bool(args.config):
+        raise UsageError("give either SOURCE (a Git URL or a folder) or --config")
+    if args.config and getattr(args, "name", None):
+        raise UsageError("--name goes with a SOURCE; with --config, each GitRepo has its own")
+    return Inputs(
+        state_dir=args.state_dir,
+        source=source or "",
+        config=args.config or "",
+        branch=args.branch or "",
+        revision=args.revision or "",
+        paths=args.path,
+        name=getattr(args, "name", None) or "",
+        namespace=args.namespace or "",
+        labels=labels(args.label),
+        git_username=args.git_username or "",
+        git_token_file=args.git_token_file,
+        ssh_key_file=args.ssh_key_file,
+        known_hosts=args.known_hosts,
+        ca_file=args.ca_file,
+        age_key_file=args.age_key_file,
+        webhook_secret_file=getattr(args, "webhook_secret_file", None),
+        kubeconfig=args.kubeconfig or "",
+        context=args.context or "",
+        clusters=args.cluster,
+    )
+
+
+def execute(work: Coroutine[Any, Any, T]) -> T:
+    with contextlib.suppress(
+        ValueError, OSError
+    ):  # Each watch is a connection, and 1,024 files is a common limit.
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (hard := resource.getrlimit(resource.RLIMIT_NOFILE)[1], hard)
+        )
+    # Parsed JSON has no cycles, so the collector's frequent passes over it find nothing.
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 20)
+    return asyncio.run(work)

@@ -1,0 +1,24 @@
+"""The commands that need neither a repository nor a cluster of the user's."""
+
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+
+def interpret(args: Namespace) -> int:
+    from reconciler.cli.interpret import run
+
+    return run(args.operation, args.file, [Path(path) for path in args.interpreters])
+
+
+def demo(args: Namespace) -> int:
+    from reconciler.sandbox.demo import run_demo
+
+    return run_demo(stay=args.stay or (sys.stdin.isatty() and not args.exit))
+
+
+def tools(args: Namespace) -> int:
+    from reconciler.tools.install import install_renderers
+
+    print(f"helm, kustomize and sops are in {install_renderers()}, where reconciler finds them.")
+    return 0

@@ -1,0 +1,129 @@
+"""The command line. Each command's code is imported only when it runs, so that help starts quickly."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Never
+
+from reconciler.cli import arguments
+from reconciler.cli.arguments import Parser, repeated, switch, timed
+from reconciler.model.errors import ReconcilerError, UsageError
+from reconciler.telemetry import logs
+
+_OPERATIONS = ("health", "replicas", "components", "revise", "retain", "dependencies", "status", "aggregate")
+_EXAMPLE = "https://git.example.org/platform.git"
+
+
+def build_parser() -> Parser:
+    parser = Parser(
+        prog="reconciler",
+        description="Keeps Kubernetes clusters equal to a Git repository.",
+        epilog="Every option can also be set by a variable: --state-dir is RECONCILER_STATE_DIR.",
+    )
+    parser.add_argument("--version", action=_Version, nargs=0, help="print the version")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+
+    def command(name: str, function: str, summary: str, *examples: str, failure: int = 1) -> Parser:
+        sub = commands.add_parser(
+            name,
+            help=summary,
+            description=f"{summary[0].upper()}{summary[1:]}.",
+            epilog="examples:\n"
+            + "\n".join(f"  reconciler {name} {example}".rstrip() for example in examples),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        sub.set_defaults(function=function, failure=failure)
+        return sub
+
+    run = command(
+        "run", "deploy:run", "follow Git, and repair drift, until stopped", _EXAMPLE, "--config fleet/"
+    )
+    arguments.add_daemon(run)
+
+    sync = command("sync", "deploy:sync", "apply once", _EXAMPLE, ". --namespace shop --wait")
+    switch(sync, "--wait", help="return only once everything is ready")
+    switch(sync, "--approve", help="also carry out held removals and takeovers")
+
+    render = command(
+        "render", "preview:render", "print one cluster's manifests, offline", ". --label env=prod"
+    )
+    diff = command("diff", "preview:diff", "compare clusters with Git, writing nothing", ".", failure=2)
+    for sub in (run, sync, render, diff):
+        arguments.add_source(sub)
+
+    status = command(
+        "status", "status:status", "show what the running daemon sees", "", "--state ErrApplied -o json"
+    )
+    approve = command(
+        "approve", "decide:approve", "release held removals and takeovers", "", "shop-db --cluster ams-1"
+    )
+    repeated(approve, "--id", metavar="ID", help="only the held object that status shows with this id")
+    for sub in (status, approve):
+        sub.add_argument(
+            "bundle", nargs="?", metavar="BUNDLE", help="only this bundle; * and ? are wildcards"
+        )
+        repeated(sub, "--cluster", metavar="NAME", help="only this cluster")
+        repeated(sub, "--repo", metavar="NAME", help="only this repository")
+        arguments.add_server(sub)
+    repeated(status, "--state", metavar="STATE", help="only targets in this state")
+
+    uninstall = command(
+        "uninstall", "deploy:uninstall", "delete what a repository deployed", "platform", _EXAMPLE
+    )
+    uninstall.add_argument("repo", metavar="REPO", help="its name, URL or folder")
+    switch(uninstall, "--approve", help="also delete what holds data, such as volume claims")
+    arguments.add_clusters(uninstall)
+    for sub in (sync, uninstall):
+        timed(sub, "--timeout", default="10m", help="after which to give up")
+    for sub in (approve, uninstall):
+        switch(sub, "--yes", help="do not ask on a terminal")
+    for sub in (sync, diff, status, approve):
+        arguments.add_output(sub)
+
+    interpret = command(
+        "interpret", "local:interpret", "try interpreters on objects in a file", "health web.yaml"
+    )
+    interpret.add_argument("operation", choices=_OPERATIONS, metavar="OPERATION", help=", ".join(_OPERATIONS))
+    interpret.add_argument("file", type=Path, metavar="FILE", help="objects, or - for standard input")
+    repeated(interpret, "--interpreters", metavar="PATH", help="a file or folder of your own")
+
+    demo = command("demo", "local:demo", "watch it work on three local control planes", "")
+    switch(demo, "--stay", help="keep running afterwards, even without a terminal")
+    switch(demo, "--exit", help="stop afterwards, even on a terminal")
+    tools = command("tools", "local:tools", "fetch helm, kustomize and sops", "install")
+    tools.add_argument("action", choices=("install",))
+    for sub in commands.choices.values():
+        arguments.add_common(sub)
+    return parser
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: Parser, *_: object, **__: object) -> None:
+        from importlib.metadata import version
+
+        print(f"reconciler {version('reconciler')}")
+        parser.exit()
+
+
+def main(argv: Sequence[str] | None = None) -> Never:
+    args = build_parser().parse_args(argv)
+    if args.log_level not in ("debug", "info", "warning", "error"):  # argparse does not check defaults.
+        args.log_level = "info"
+    logs.configure(args.log_format, args.log_level)
+    module, _, name = args.function.partition(":")
+    try:
+        status = getattr(importlib.import_module(f"reconciler.cli.{module}"), name)(args)
+        sys.stdout.flush()
+    except ReconcilerError as error:
+        print(f"error: {logs.printable(str(error), '       ')}", file=sys.stderr)
+        status = 2 if isinstance(error, UsageError) else args.failure
+    except KeyboardInterrupt:
+        status = 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 141
+    sys.exit(status)

@@ -1,0 +1,88 @@
+"""Text for people: tables, colour and questions."""
+
+import json
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from reconciler.model.errors import ReconcilerError
+from reconciler.telemetry.logs import printable
+
+RED, GREEN, YELLOW, BOLD = "31", "32", "33", "1"
+_STATE_COLOURS = {"Ready": GREEN, "ErrApplied": RED}
+_MOST_ROWS = 40
+
+
+def paint(text: str, colour: str) -> str:
+    return f"\x1b[{colour}m{text}\x1b[0m" if sys.stdout.isatty() and not os.environ.get("NO_COLOR") else text
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2 if sys.stdout.isatty() else None))
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """The last column may be long, or have several lines."""
+    lines = [list(header), *([printable(cell, "") for cell in row] for row in rows)]
+    widths = [max(len(line[column]) for line in lines) for column in range(len(header) - 1)]
+    indent = " " * (sum(widths) + 2 * len(widths))
+    for line in lines:
+        cells = [cell.ljust(width) for cell, width in zip(line, widths, strict=False)]
+        if "STATE" in header and line is not lines[0]:
+            column = header.index("STATE")
+            cells[column] = paint(cells[column], _STATE_COLOURS.get(line[column], YELLOW))
+        print("  ".join([*cells, line[-1].replace("\n", "\n" + indent)]).rstrip())
+
+
+def name_of(obj: dict[str, Any]) -> str:
+    return (
+        f"{obj['kind']} {obj['namespace']}/{obj['name']}"
+        if obj["namespace"]
+        else f"{obj['kind']} {obj['name']}"
+    )
+
+
+def print_targets(targets: Sequence[dict[str, Any]], *, everything: bool) -> None:
+    """Unless `everything` is asked for, a long list shows only what needs attention."""
+    quiet = ("Ready",) if everything else ("Ready", "NotReady")
+    shown = (
+        targets
+        if everything or len(targets) <= _MOST_ROWS
+        else [t for t in targets if t["state"] not in quiet or t["held"]]
+    )
+    if shown:
+        rows = ((t["bundle"], t["cluster"], t["state"], t["commit"][:8], t["message"]) for t in shown)
+        print_table(("BUNDLE", "CLUSTER", "STATE", "COMMIT", "MESSAGE"), rows)
+    counts: dict[str, int] = {}
+    for target in targets:
+        counts[target["state"]] = counts.get(target["state"], 0) + 1
+    if len(targets) != 1:
+        print(
+            f"{len(targets)} targets"
+            + "".join(f", {count} {state}" for state, count in sorted(counts.items()))
+        )
+
+
+def print_held(targets: Sequence[dict[str, Any]]) -> list[str]:
+    """Returns the ids shown."""
+    rows = [
+        (h["id"], t["cluster"], h["action"], name_of(h), h["message"]) for t in targets for h in t["held"]
+    ]
+    if rows:
+        print("\nHeld until approved:")
+        print_table(("ID", "CLUSTER", "ACTION", "OBJECT", "REASON"), rows)
+    return [row[0] for row in rows]
+
+
+def complain(problems: Iterable[str]) -> bool:
+    """Whether there were any."""
+    found = list(problems)
+    for problem in found:
+        print(f"error: {printable(problem, '       ')}", file=sys.stderr)
+    return bool(found)
+
+
+def confirm(question: str, *, assumed: bool) -> None:
+    if not assumed and sys.stdin.isatty() and input(f"{question} [y/N] ").strip().lower() not in ("y", "yes"):
+        raise ReconcilerError("nothing was changed")

@@ -1,0 +1,53 @@
+"""Asks the running daemon. Only the standard library, so that these commands start quickly."""
+
+import http.client
+import json
+from argparse import Namespace
+from typing import Any
+from urllib.parse import urlsplit
+
+from reconciler.model.errors import ReconcilerError, UsageError
+
+_SECONDS = 60
+
+
+def ask(args: Namespace, path: str, body: Any = None) -> Any:
+    url = urlsplit(_address(args))
+    token_file = args.token_file or args.state_dir / "token"
+    try:
+        token = token_file.read_text().strip()
+    except OSError as error:
+        raise UsageError(
+            f"cannot read the daemon's token from {token_file}: {error.strerror}; pass --token-file"
+        ) from None
+    connect = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
+    try:
+        connection = connect(url.netloc, timeout=_SECONDS)
+        data = None if body is None else json.dumps(body)
+        connection.request(
+            "POST" if data else "GET", url.path.rstrip("/") + path, data, {"Authorization": f"Bearer {token}"}
+        )
+        response = connection.getresponse()
+        content = response.read()
+        if response.status == 200:
+            return json.loads(content)
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        cause = getattr(error, "strerror", None) or type(error).__name__
+        raise ReconcilerError(
+            f"no daemon answers at {url.netloc} ({cause}); start one with `reconciler run`"
+        ) from None
+    if response.status == 401:
+        raise UsageError(f"the daemon refused the token in {token_file}; pass its own with --token-file")
+    raise ReconcilerError(content.decode(errors="replace").strip()[:1000])
+
+
+def _address(args: Namespace) -> str:
+    if args.server:
+        return str(args.server) if "://" in args.server else f"http://{args.server}"
+    try:
+        return str(json.loads((args.state_dir / "server.json").read_text())["url"])
+    except (OSError, ValueError, KeyError):
+        problem = f"no daemon has run with the state directory {args.state_dir}"
+        raise ReconcilerError(
+            f"{problem}; start one with `reconciler run`, or pass --state-dir or --server"
+        ) from None

@@ -1,0 +1,315 @@
+"""Brings one object to what the ledger says, asking the server as little as it can."""
+
+import asyncio
+import logging
+import math
+import time
+
+from reconciler.converge import adoption, patches, writer
+from reconciler.converge.health import HEALTHY
+from reconciler.converge.item import Failure, Item, Request
+from reconciler.converge.ledger_store import Superseded
+from reconciler.converge.link import KindUnavailable, OutOfBounds
+from reconciler.converge.observer import Feed
+from reconciler.converge.scope import Blocked, Refused, RepoScope
+from reconciler.kube.errors import ApiError, describe, is_outage
+from reconciler.model.annotations import INTENT_MARK, REPO_LABEL
+from reconciler.model.data import Object, dig
+from reconciler.model.errors import ReconcilerError
+from reconciler.model.kinds import NAMESPACE, Key
+from reconciler.plan.succession import ONCE
+from reconciler.telemetry import metrics
+
+log = logging.getLogger(__name__)
+
+APPLIED = "applied"  # A note, kept only for bundles whose drift is not repaired.
+_RACES = 4
+_PATIENCE = 4  # Failures in a row that `sync` still takes for an outage.
+
+
+def needs_work(item: Item) -> bool:
+    if item.in_sync or (item.checked_at is not None and (item.view is None or item.manifest.is_patch)):
+        item.failure = None
+        return False
+    return item.failure is None or item.failure.retry_at <= time.monotonic()
+
+
+async def converge(repo: RepoScope, item: Item, *, gated: bool = False) -> None:
+    """Leaves the outcome in the item. While `gated`, only what has already landed is repaired."""
+    async with repo.cluster.link.locks.hold(item.key):
+        current = item.manifest.is_patch or repo.index.items.get(item.key) is item
+        if not current or not needs_work(item):
+            return
+        lens, attempt = item.lens, _Attempt(repo, item, gated)
+        try:
+            await attempt.run()
+            failure = None
+        except Superseded:
+            raise
+        except ReconcilerError as error:
+            failure = _failure(repo, item, error, wrote=attempt.wrote)
+        if item.lens == lens:
+            item.failure = failure
+
+
+def _failure(repo: RepoScope, item: Item, error: ReconcilerError, *, wrote: bool) -> Failure:
+    attempts = item.failure.attempts + 1 if item.failure else 1
+    message = describe(error, secret=item.manifest.secret)
+    permanent = isinstance(error, OutOfBounds | Refused) or (isinstance(error, ApiError) and error.permanent)
+    hopeful = is_outage(error) and attempts < _PATIENCE
+    if crd := repo.cluster.crd_for(item.key):
+        # The server takes a moment to serve a new CRD, or its new schema.
+        repo.cluster.on_change(crd.key, lambda _: _retry(repo, item), slot=item)
+        coming = (
+            isinstance(error, KindUnavailable) and crd.failure is None and crd.health.status != "Degraded"
+        )
+        schema = isinstance(error, ApiError) and error.status in (404, 422, 500) and attempts < _PATIENCE
+        permanent, hopeful = permanent and not schema, hopeful or coming or schema
+    longest = 15 if is_outage(error) or isinstance(error, KindUnavailable) else 120
+    retry_at = math.inf if permanent else time.monotonic() + min(longest, 0.1 * 3 ** min(attempts - 1, 8))
+    request = None
+    if isinstance(error, Blocked):
+        hopeful, request, retry_at = error.hopeful, error.request, error.until or retry_at
+        if request:
+            retry_at = math.inf
+    if wrote and not hopeful:
+        metrics.APPLIES.labels("failed").inc()
+    return Failure(
+        message=message, retry_at=retry_at, attempts=attempts, hopeful=hopeful, refused=wrote, request=request
+    )
+
+
+def _retry(repo: RepoScope, item: Item) -> None:
+    if item.failure:
+        item.failure = None
+        repo.wake(item.bundle)
+
+
+class _Attempt:
+    """Works on the manifest as it was at the start. If a commit changes it meanwhile, another attempt follows."""
+
+    def __init__(self, repo: RepoScope, item: Item, gated: bool) -> None:
+        self._repo, self._item, self._gated = repo, item, gated
+        self._cluster, self._link = repo.cluster, repo.cluster.link
+        self._lens, self._manifest = item.lens, item.manifest
+        self._drifted = item.confirmed is not None
+        self.wrote = False
+
+    async def run(self) -> None:
+        item = self._item
+        resource = await self._link.resource(self._manifest.api_version, item.key.kind)
+        if self._link.catalog.identify(item.key) != item.key:
+            raise Blocked("its kind has only just appeared", hopeful=True, until=time.monotonic())
+        self._link.check_bounds(item.key, item.settings)
+        self._path = resource.path_of(item.key)
+        if self._manifest.is_patch:
+            if not self._gated:
+                await patches.converge(self._repo, item, self._path)
+            return None
+        self._feed: Feed = await self._cluster.observer.feed(resource)
+        seen = self._feed.objects.get(item.key)
+        if item.in_sync or (self._gated and not self._drifted and not (seen and seen.intent == item.intent)):
+            return None
+        if self._drifted:
+            self._yield_to_a_fight()
+            if seen is None or seen.intent != item.intent:
+                await self._repo.check_ledger()  # Another process may have moved on to a newer commit.
+        for races in range(_RACES):
+            try:
+                return await self._bring(read=races > 0)
+            except ApiError as error:
+                if not writer.is_race(error) or races == _RACES - 1:
+                    raise
+
+    def _yield_to_a_fight(self) -> None:
+        item = self._item
+        if (until := item.next_repair_at()) > time.monotonic():
+            item.drift = f"{item.rival} keeps changing it, so repairs have slowed down"
+            remedy = "remove the field from Git, or list it in diff.comparePatches"
+            raise Blocked(f"{item.drift}; {remedy}", until=until)
+
+    async def _bring(self, *, read: bool) -> None:
+        item, seen = self._item, self._feed.objects.get(self._item.key)
+        if seen is None:
+            read = read or not item.fresh or self._manifest.policy.disable_updates
+        else:
+            unseen = seen.intent == item.intent and (item.view is None or item.view.lens != item.lens)
+            strange = seen.repo != item.identity.label or seen.terminating
+            read = read or strange or unseen or writer.must_read_first(item)
+        live = None
+        if read:
+            live = await self._link.client.get(self._path)
+            self._feed.answered(item.key, live)
+        if item.lens != self._lens or item.in_sync:
+            return None
+        if live is None and (read or seen is None):
+            return await self._create()
+        if live and self._manifest.policy.disable_updates:
+            return self._confirm(live)
+        if live:
+            await self._check_claims(live)
+        uid, intent = (seen.uid, seen.intent) if seen and not live else _uid_and_intent(live)
+        await self._update(uid, live, applied_before=intent == item.intent or self._shared(live))
+
+    async def _create(self) -> None:
+        item, entry = self._item, self._repo.ledger.entries.get(self._item.bundle)
+        if (
+            entry
+            and self._manifest.may_vanish
+            and entry.notes.get(ONCE + item.key.id) == self._manifest.digest
+        ):
+            item.checked_at = time.monotonic()
+            item.health = item.health if item.health.status == "Degraded" else HEALTHY
+            return
+        if self._only_reports():
+            item.checked_at, item.drift = time.monotonic(), "it is missing"
+            return
+        body = await self._body(None)
+        await self._make_namespace()
+        self.wrote = True
+        with metrics.APPLY_SECONDS.time():
+            try:
+                created = await writer.create(self._link, self._path, item, body)
+            except ApiError as error:
+                if error.status == 404 and error.missing_kind == "namespaces":
+                    self._link.forget_namespaces()
+                    self._cluster.on_change(
+                        _namespace(item.key), lambda _: _retry(self._repo, item), slot=item
+                    )
+                    if self._drifted or self._cluster.wanted(_namespace(item.key)):
+                        raise Blocked(error.message, hopeful=item.failure is None) from None
+                elif error.status == 404:
+                    await self._link.discovery.refresh()
+                raise
+        item.created = True
+        self._written(created, "created", repaired=self._drifted)
+
+    async def _make_namespace(self) -> None:
+        item = self._item
+        if not item.key.namespace:
+            return
+        for repo, declared in self._cluster.wanted(_namespace(item.key)):
+            if needs_work(declared):
+                await converge(repo, declared)
+            if declared.view:
+                return
+        if item.settings.create_namespace and item.key.namespace == item.settings.namespace:
+            await self._link.ensure_namespace(item.key.namespace)
+
+    async def _check_claims(self, live: Object) -> None:
+        item, uid = self._item, live["metadata"]["uid"]
+        if "deletionTimestamp" in live["metadata"]:
+            message = "it is being deleted, and will be created again once it has gone"
+            raise Blocked(message, hopeful=self._manifest.policy.recreate)
+        if item.key.type == NAMESPACE or (item.key, uid) in self._repo.approved:
+            return
+        claim = await adoption.claimant(live, self._link, item.identity.label)
+        by_repository = dig(live, "metadata", "labels", REPO_LABEL) is not None
+        if claim and (by_repository or not (self._manifest.policy.adopt or item.settings.take_ownership)):
+            request = Request(action="take over", key=item.key, reason=claim, uid=uid)
+            raise Blocked(
+                f"{claim}. To hand it over, run `reconciler approve` or `sync --approve`", request=request
+            )
+
+    def _shared(self, live: Object | None) -> bool:
+        """Many may declare a Namespace. The first keeps the marks, and each applies its own fields."""
+        owner = dig(live, "metadata", "labels", REPO_LABEL)
+        return self._item.key.type == NAMESPACE and owner not in (None, self._item.identity.label)
+
+    async def _update(self, uid: str, live: Object | None, *, applied_before: bool) -> None:
+        item = self._item
+        body = await self._body(live)
+        view, rival, before = item.view, item.rival, self._feed.objects.get(item.key)
+        if applied_before and (item.whole or not self._drifted) and await self._already_right(body, live):
+            return None
+        if self._only_reports():
+            item.confirmed = view.fingerprint if view else None
+            item.drift = f"it was changed by {rival}"
+            return None
+        self.wrote = True
+        with metrics.APPLY_SECONDS.time():
+            written = await writer.update(self._link, self._path, item, body, uid, live)
+        if written is None:
+            self._feed.answered(item.key, None)
+            self._drifted = False
+            return await self._create()
+        changed = before is None or written["metadata"]["resourceVersion"] != str(before.version)
+        repaired = changed and (self._drifted or (applied_before and not self._shared(live)))
+        self._written(written, "updated" if changed else "unchanged", repaired=repaired, rival=rival)
+
+    async def _already_right(self, body: Object, live: Object | None) -> bool:
+        """Lets the server say whether an apply would change anything. A dry run is not a write."""
+        item, view = self._item, self._item.view
+        if view is None or (view.extended and self._manifest.policy.replace):
+            return False
+        try:
+            trial = await self._link.apply(self._path, body, item.identity.manager, dry_run=True)
+        except ApiError as error:
+            if error.status != 422:
+                raise
+            return False
+        if live and item.whole:
+            right = item.fingerprint(trial) == item.fingerprint(live) or not writer.differs(live, trial)
+        else:
+            right = item.fingerprint(trial) == view.fingerprint
+        if right and item.lens == self._lens:
+            item.confirmed, item.checked_at, item.drift = view.fingerprint, time.monotonic(), ""
+        return right
+
+    def _only_reports(self) -> bool:
+        entry = self._repo.ledger.entries.get(self._item.bundle)
+        return not self._item.settings.correct_drift and entry is not None and entry.noted(APPLIED)
+
+    async def _body(self, live: Object | None) -> Object:
+        body = await desired_body(self._repo, self._item, live)
+        if self._item.lens != self._lens:
+            raise Blocked("its manifest has just changed", hopeful=True)
+        if not self._shared(live):
+            self._item.mark(body)
+        return body
+
+    def _written(self, live: Object, result: str, *, repaired: bool, rival: str = "") -> None:
+        item = self._item
+        metrics.APPLIES.labels(result).inc()
+        self._repo.approved.discard((item.key, live["metadata"]["uid"]))
+        self._confirm(live)
+        if repaired:
+            item.count_repair()
+            metrics.DRIFT_REPAIRS.inc()
+            cause = f"changed by {rival}" if result == "updated" else "deleted"
+            self._cluster.record_drift(item, cause)
+        else:
+            log.debug("%s: %s %s", self._cluster.name, item.key, result)
+
+    def _confirm(self, live: Object) -> None:
+        item = self._item
+        is_latest = self._feed.answered(item.key, live)
+        if item.lens == self._lens:
+            item.confirmed = item.view.fingerprint if is_latest and item.view else item.fingerprint(live)
+            item.fresh, item.checked_at, item.drift = False, time.monotonic(), ""
+
+
+async def desired_body(repo: RepoScope, item: Item, live: Object | None) -> Object:
+    """The manifest as it is to be sent, without our marks."""
+    body, interpreters = item.body(live), repo.cluster.interpreters
+    if live is None or not item.retains:
+        return body
+    if interpreters.blocks(body["apiVersion"], body["kind"]):
+        retained = await asyncio.to_thread(interpreters.retain, body, live)
+    else:
+        retained = interpreters.retain(body, live)
+    # A rule may copy from the live object what an apply must not hold, but may not change which object it is.
+    labels = {key: dig(retained, "metadata", key) for key in ("labels", "annotations")}
+    identity = {"apiVersion": body["apiVersion"], "kind": body["kind"]}
+    metadata = body["metadata"] | {key: value for key, value in labels.items() if value}
+    return (
+        {key: value for key, value in retained.items() if key != "status"} | identity | {"metadata": metadata}
+    )
+
+
+def _namespace(key: Key) -> Key:
+    return Key(*NAMESPACE, "", key.namespace)
+
+
+def _uid_and_intent(live: Object | None) -> tuple[str, str]:
+    return dig(live, "metadata", "uid"), dig(live, "metadata", "annotations", INTENT_MARK) or ""

@@ -1,0 +1,140 @@
+"""Live against desired, as the server sees it. Only reads and dry runs."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from reconciler.converge import adoption, patches, removal
+from reconciler.converge.applier import desired_body
+from reconciler.converge.item import Item, content
+from reconciler.converge.link import KindUnavailable
+from reconciler.converge.tasks import together
+from reconciler.converge.tenant import Tenant
+from reconciler.kube.errors import ApiError, describe
+from reconciler.model.annotations import MARKS, REPO_LABEL, asks_to_be_kept
+from reconciler.model.data import Object, dig
+from reconciler.model.errors import ReconcilerError
+from reconciler.model.kinds import NAMESPACE, Key
+from reconciler.model.ledger import HOLD_REASONS, Tombstone
+from reconciler.plan.succession import ONCE
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Difference:
+    bundle: str
+    key: Key
+    action: Literal["create", "update", "delete", "hold", "keep", "error"]
+    before: Object | None = field(default=None, repr=False)
+    after: Object | None = field(default=None, repr=False)
+    note: str = ""
+    secret: bool = False
+
+
+async def differences(tenant: Tenant) -> list[Difference]:
+    """For a tenant that has previewed an offer."""
+    index, entries = tenant.index, tenant.ledger.entries
+    items = [
+        i
+        for i in (*index.items.values(), *index.patches.values())
+        if not i.manifest.policy.disable_reconciliation
+    ]
+    found = await together(_compare(tenant, item) for item in items)
+    found += await together(
+        _leaving(tenant, n, s) for n, entry in entries.items() for s in entry.tombstones.values()
+    )
+    found += [
+        Difference(
+            bundle=other,
+            key=key,
+            action="error",
+            note=f"it is also declared by bundle {index.items[key].bundle}",
+        )
+        for key, claims in index.claims.items()
+        for other, manifest in claims.items()
+        if not index.items[key].admits(other, manifest)
+    ]
+    return sorted(filter(None, found), key=lambda difference: (difference.bundle, difference.key))
+
+
+async def _compare(tenant: Tenant, item: Item) -> Difference | None:
+    secret = item.manifest.secret
+    try:
+        before, after, note = await _states(tenant, item)
+    except ReconcilerError as error:
+        return Difference(
+            bundle=item.bundle, key=item.key, action="error", note=describe(error, secret=secret)
+        )
+    before, after = before and _shown(before), after and _shown(after)
+    if before == after and not note:
+        return None
+    action: Literal["create", "update", "hold"] = (
+        "create" if before is None else "update" if after else "hold"
+    )
+    return Difference(
+        bundle=item.bundle, key=item.key, action=action, before=before, after=after, note=note, secret=secret
+    )
+
+
+async def _states(tenant: Tenant, item: Item) -> tuple[Object | None, Object | None, str]:
+    link, manifest = tenant.cluster.link, item.manifest
+    try:
+        resource = await link.resource(manifest.api_version, item.key.kind)
+    except KindUnavailable:
+        if tenant.cluster.crd_for(item.key) is None:
+            raise
+        return None, None if manifest.is_patch else item.body(None), ""
+    link.check_bounds(item.key, item.settings)
+    path = resource.path_of(item.key)
+    if not manifest.is_patch:
+        await tenant.cluster.observer.feed(resource)
+        if item.in_sync:
+            return None, None, ""
+    live = await link.client.get(path)
+    if manifest.is_patch:
+        ops = patches.operations(item, live)
+        if live and patches.deletes(ops):
+            return live, None, "a Patch asks to delete it"
+        return live, live and patches.patched(live, ops), ""
+    if live is None:
+        done = tenant.ledger.entries[item.bundle].notes.get(ONCE + item.key.id) == manifest.digest
+        return None, None if done else item.body(None), ""
+    if manifest.policy.disable_updates:
+        return None, None, ""
+    claim = None if item.key.type == NAMESPACE else await adoption.claimant(live, link, item.identity.label)
+    body = await desired_body(tenant, item, live)
+    item.mark(body)
+    if dig(body, "spec", "replicas") is None and item.view and item.view.owns_replicas:
+        body["spec"]["replicas"] = dig(live, "spec", "replicas")
+    try:
+        return live, await link.apply(path, body, item.identity.manager, dry_run=True), claim or ""
+    except ApiError as error:
+        if error.status != 422 and not (error.permanent and tenant.cluster.crd_for(item.key)):
+            raise
+        return live, body, f"a plain apply would be refused: {describe(error, secret=manifest.secret)}"
+
+
+async def _leaving(tenant: Tenant, bundle: str, stone: Tombstone) -> Difference | None:
+    try:
+        feed = await removal.feed_for(tenant, stone)
+        live = feed and await tenant.cluster.link.client.get(feed.resource.path_of(stone.key))
+    except ReconcilerError as error:
+        return Difference(bundle=bundle, key=stone.key, action="error", note=str(error))
+    if not live or not removal.is_ours(tenant, live):
+        return None
+    if stone.keep or asks_to_be_kept(live["metadata"]):
+        return Difference(
+            bundle=bundle, key=stone.key, action="keep", note="it stays, and is no longer tracked"
+        )
+    # No body: nothing records whether the release that made it put secrets in it.
+    note = HOLD_REASONS[stone.hold] if stone.hold else ""
+    return Difference(bundle=bundle, key=stone.key, action="hold" if note else "delete", note=note)
+
+
+def _shown(obj: Object) -> Object:
+    """Without our marks, or kubectl's copy of an old manifest, which repeats a Secret's data."""
+    shown = content(obj)
+    for section, hidden in (("labels", (REPO_LABEL,)), ("annotations", (*MARKS, adoption.LAST_APPLIED))):
+        if values := {
+            k: v for k, v in (shown["metadata"].pop(section, None) or {}).items() if k not in hidden
+        }:
+            shown["metadata"][section] = values
+    return shown

@@ -1,0 +1,169 @@
+"""One object that a repository wants on a cluster, and the little that is remembered about it."""
+
+import hashlib
+import time
+from dataclasses import dataclass
+
+import orjson
+
+from reconciler.converge import fields, pointers
+from reconciler.converge.overriding import apply_overrides
+from reconciler.interpret.interpreters import Health
+from reconciler.model.annotations import BUNDLE_MARK, INTENT_MARK, REPO_LABEL
+from reconciler.model.data import Json, Object, dig, digest, encode
+from reconciler.model.kinds import NAMESPACE, Key
+from reconciler.model.ledger import Identity
+from reconciler.model.release import Manifest, Settings
+
+_VOLATILE = ("managedFields", "resourceVersion", "generation", "creationTimestamp", "uid")
+_FREE_REPAIRS = 20
+
+
+@dataclass(slots=True, kw_only=True)
+class View:
+    """What is kept of a live object in place of its body."""
+
+    fingerprint: str
+    lens: str  # The `Item.lens` it was seen through.
+    rival: str
+    owns_replicas: bool
+    inherits: bool  # A tool that we took over from still holds fields.
+    extended: bool  # Others own fields outside metadata and status.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Request:
+    """Something that waits for an operator's approval."""
+
+    action: str
+    key: Key
+    reason: str
+    uid: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Failure:
+    message: str
+    retry_at: float
+    attempts: int
+    hopeful: bool = False  # Worth waiting for in `sync`.
+    refused: bool = False  # A write failed, so what it replaces must not be pruned yet.
+    request: Request | None = None
+
+
+class Item:
+    __slots__ = (
+        "assessed", "bundle", "checked_at", "confirmed", "created", "drift", "failure", "fresh", "health",
+        "identity", "intent", "key",
+        "lens", "manifest", "reads_live", "repaired_at", "repairs", "retains", "settings", "status", "view",
+    )  # fmt: skip
+
+    def __init__(self, key: Key, identity: Identity) -> None:
+        self.key, self.identity = key, identity
+        self.lens = ""
+        self.view: View | None = None
+        self.health = Health("Missing", "not applied yet")
+        self.assessed: object = None  # The UID and generation that a script was last asked about.
+        self.status: Json = None  # As reflected by its interpreter.
+        self.repairs, self.repaired_at = 0, 0.0
+        self.created = False  # By this process, as opposed to found.
+
+    def assign(
+        self, bundle: str, manifest: Manifest, settings: Settings, *, retains: bool, fresh: bool
+    ) -> None:
+        self.bundle, self.manifest, self.settings, self.retains = bundle, manifest, settings, retains
+        self.reads_live = bool(retains or manifest.ignored or manifest.policy.overrides)
+        self.intent = digest(self.identity.label, bundle, manifest.digest)[:20]
+        if manifest.ignored:
+            obj = manifest.parse()
+            values = [pointers.value_at(obj, pointer) for pointer in manifest.ignored]
+            self.intent += "." + digest(self.identity.label, values)[:8]
+        lens = self.intent
+        if self.whole or manifest.ignored or settings.ignored_conditions:
+            lens = digest(lens, self.whole, manifest.ignored, settings.ignored_conditions)
+        if lens != self.lens:
+            self.lens = lens
+            self.fresh = fresh  # New from Git, so a write is known to be needed.
+            self.confirmed: str | None = None  # The fingerprint that the server gave for this manifest.
+            self.checked_at: float | None = None  # When it was last found right.
+            self.failure: Failure | None = None
+            self.drift = ""  # A difference that is reported rather than repaired.
+
+    def admits(self, bundle: str, manifest: Manifest) -> bool:
+        """Whether a bundle's claim agrees with the one that holds the object."""
+        alike = manifest.policy.shared and manifest.digest == self.manifest.digest
+        return bundle == self.bundle or self.key.type == NAMESPACE or alike
+
+    @property
+    def rival(self) -> str:
+        return self.view.rival if self.view and self.view.rival else "someone"
+
+    def forget(self) -> None:
+        """Makes the next step read the object."""
+        self.view = self.checked_at = None
+
+    @property
+    def whole(self) -> bool:
+        """Whether we may settle for fields that others own, and so must notice any change."""
+        return self.reads_live or not self.settings.correct_drift
+
+    @property
+    def in_sync(self) -> bool:
+        view = self.view
+        return (
+            view is not None
+            and view.fingerprint == self.confirmed
+            and not (view.extended and self.manifest.policy.replace)
+        )
+
+    def fingerprint(self, live: Object) -> str:
+        """Equal for two states of one object that need the same treatment."""
+        manager, overrides = self.identity.manager, self.manifest.policy.overrides
+        uid, terminating = live["metadata"].get("uid"), "deletionTimestamp" in live["metadata"]
+        overridden = self.manifest.parse() if overrides else {}
+        apply_overrides(overridden, overrides, live, manager)
+        if self.manifest.ignored:
+            live = pointers.without(live, self.manifest.ignored)
+        values = content(live) if self.whole else fields.owned_values(live, manager)
+        data = encode([self.lens, uid, terminating, values, overridden])
+        return hashlib.blake2b(data, digest_size=10).hexdigest()
+
+    def mark(self, obj: Object, intent: str | None = None) -> None:
+        metadata = obj["metadata"]
+        metadata["labels"] = {**(metadata.get("labels") or {}), REPO_LABEL: self.identity.label}
+        marks = {BUNDLE_MARK: self.bundle, INTENT_MARK: intent or self.intent}
+        metadata["annotations"] = {**(metadata.get("annotations") or {}), **marks}
+
+    def body(self, live: Object | None) -> Object:
+        """The manifest with its overrides, and the cluster's values for ignored fields that Git left as they were."""
+        obj: Object = orjson.loads(self.manifest.body)
+        apply_overrides(obj, self.manifest.policy.overrides, live, self.identity.manager)
+        applied = dig(live, "metadata", "annotations", INTENT_MARK) or ""
+        if (
+            live
+            and self.manifest.ignored
+            and applied.partition(".")[2] in ("", self.intent.partition(".")[2])
+        ):
+            pointers.carry_over(obj, live, self.manifest.ignored)
+        if not self.key.namespace:
+            obj["metadata"].pop("namespace", None)
+        return obj
+
+    def count_repair(self) -> None:
+        now = time.monotonic()
+        calm = now - self.repaired_at > 5 + 2 * self._pause()
+        self.repairs, self.repaired_at = 1 if calm else self.repairs + 1, now
+
+    def next_repair_at(self) -> float:
+        """Repairs that are undone at once, again and again, are a fight that speed cannot win."""
+        return self.repaired_at + self._pause()
+
+    def _pause(self) -> float:
+        excess = self.repairs - _FREE_REPAIRS
+        return 0.0 if excess < 0 else min(300.0, 0.1 * 1.5 ** min(excess, 32))
+
+
+def content(obj: Object) -> Object:
+    """Without the status and the server's bookkeeping."""
+    metadata = {key: value for key, value in obj["metadata"].items() if key not in _VOLATILE}
+    return {key: value for key, value in obj.items() if key != "status"} | {"metadata": metadata}

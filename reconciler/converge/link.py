@@ -1,0 +1,134 @@
+"""The connection to one cluster, and the requests that every part of converging shares."""
+
+import asyncio
+import time
+
+from reconciler.converge.ledger_store import HOME_NAMESPACE, NAME_PREFIX
+from reconciler.converge.tasks import KeyLocks
+from reconciler.kube.client import APPLY, METADATA_LIST, Client
+from reconciler.kube.discovery import NAMESPACES, SECRETS, Catalog, Discovery, Resource
+from reconciler.kube.errors import ApiError
+from reconciler.model.data import Object
+from reconciler.model.errors import ReconcilerError
+from reconciler.model.kinds import SECRET, Key, group_of
+from reconciler.model.release import Settings
+
+_HELM_CACHE_SECONDS = 2
+
+
+class KindUnavailable(ReconcilerError):
+    pass
+
+
+class OutOfBounds(ReconcilerError):
+    pass
+
+
+class Link:
+    def __init__(self, client: Client, confined_to: str) -> None:
+        self.client, self.confined_to = client, confined_to
+        self.ledger_namespace = confined_to or HOME_NAMESPACE
+        self.discovery = Discovery(client)
+        self.locks = KeyLocks()  # At most one request at a time writes any object.
+        self._namespaces: set[str] | None = None
+        self._helm_releases: dict[str, tuple[float, set[str] | None]] = {}
+        self._version = ""
+
+    @property
+    def catalog(self) -> Catalog:
+        return self.discovery.catalog
+
+    async def resource(self, api_version: str, kind: str) -> Resource:
+        if (api_version, kind) not in self.catalog.served:
+            await self.discovery.refresh()
+        if resource := self.catalog.served.get((api_version, kind)):
+            return resource
+        if group_of(api_version) in self.catalog.failing_groups:
+            raise KindUnavailable(f"the API {api_version} is failing; see `kubectl get apiservices`")
+        if other := self.catalog.preferred.get((group_of(api_version), kind)):
+            raise KindUnavailable(
+                f"the cluster does not serve {kind} as {api_version}; use {other.api_version}"
+            )
+        raise KindUnavailable(
+            f"the cluster has no kind {kind} in {api_version}; install its CRD, or correct the name"
+        )
+
+    def check_bounds(self, key: Key, settings: Settings) -> None:
+        """Checked here, beside the write, because only the cluster knows which kinds have a namespace."""
+        for bound in (self.confined_to, settings.namespace if settings.namespace_forced else ""):
+            if bound and key.namespace != bound:
+                raise OutOfBounds(f"it is outside namespace {bound}, to which the bundle is confined")
+        if key.type == SECRET and key.name.startswith(NAME_PREFIX):
+            raise OutOfBounds(f"names that start with {NAME_PREFIX} are kept for ledgers; rename it")
+
+    async def apply(self, path: str, body: Object, manager: str, *, dry_run: bool = False) -> Object:
+        query = {"fieldManager": manager, "force": "true", **({"dryRun": "All"} if dry_run else {})}
+        return await self.client.send("PATCH", path, body, query=query, content_type=APPLY)
+
+    async def create(self, path: str, body: Object, manager: str) -> Object:
+        """An apply that gives 409 if the object exists, where a plain one would silently take it."""
+        return await self.apply(
+            path, body | {"metadata": body["metadata"] | {"resourceVersion": "1"}}, manager
+        )
+
+    async def delete(self, path: str, live: Object) -> Object | None:
+        """Deletes exactly the object that was read. Returns it if finalizers are holding it."""
+        preconditions = {key: live["metadata"][key] for key in ("uid", "resourceVersion")}
+        try:
+            answer = await self.client.send(
+                "DELETE", path, {"preconditions": preconditions, "propagationPolicy": "Background"}
+            )
+        except ApiError as error:
+            if error.status == 404:
+                return None
+            raise
+        return answer if "deletionTimestamp" in (answer.get("metadata") or {}) else None
+
+    async def ensure_namespace(self, name: str) -> None:
+        """Without the right to see or create namespaces, the write that needs this one says what is wrong."""
+        if self.confined_to or (self._namespaces is not None and name in self._namespaces):
+            return
+        async with self.locks.hold("namespaces"):
+            if self._namespaces is None:
+                found = await self._list_if_allowed(NAMESPACES.path(), {})
+                self._namespaces = {namespace["metadata"]["name"] for namespace in found or ()}
+            known = self._namespaces
+        async with self.locks.hold(("namespace", name)):
+            if name not in known:
+                reply = await self.client.exchange("POST", NAMESPACES.path(), {"metadata": {"name": name}})
+                if reply.status not in (201, 403, 409):
+                    raise ApiError(reply.status, reply.body)
+                known.add(name)
+
+    def forget_namespaces(self) -> None:
+        self._namespaces = None
+
+    async def has_helm_release(self, namespace: str, name: str) -> bool | None:
+        """None if we may not look."""
+        async with self.locks.hold(("helm", namespace)):
+            read_at, names = self._helm_releases.get(namespace, (float("-inf"), None))
+            if time.monotonic() - read_at > _HELM_CACHE_SECONDS:
+                query = {"labelSelector": "owner=helm,status!=uninstalled,status!=superseded"}
+                found = await self._list_if_allowed(SECRETS.path(namespace), query)
+                names = None if found is None else {s["metadata"]["labels"].get("name") for s in found}
+                self._helm_releases[namespace] = time.monotonic(), names
+        return None if names is None else name in names
+
+    async def version(self) -> str:
+        async with self.locks.hold("version"):
+            self._version = self._version or (await self.client.send("GET", "/version"))["gitVersion"]
+        return self._version
+
+    async def refresh_capabilities(self) -> None:
+        """Only a cluster that runs a chart needs them fresh."""
+        if self._version:
+            self._version = ""
+            await asyncio.gather(self.discovery.refresh(), self.version())
+
+    async def _list_if_allowed(self, path: str, query: dict[str, str]) -> list[Object] | None:
+        try:
+            return await self.client.list(path, query, accept=METADATA_LIST)
+        except ApiError as error:
+            if error.status != 403:
+                raise
+        return None

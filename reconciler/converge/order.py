@@ -1,0 +1,65 @@
+"""The order of a release: readiness groups, and within each the waves that are sent together."""
+
+import asyncio
+import contextlib
+from itertools import groupby
+from weakref import WeakKeyDictionary
+
+from reconciler.interpret.interpreters import Interpreters
+from reconciler.model.errors import ReconcilerError
+from reconciler.model.kinds import Key, group_of, wave
+from reconciler.model.release import Manifest, Release
+
+Groups = list[list[list[Manifest]]]
+
+_LONGEST_CHAIN = 16
+_ORDERS: WeakKeyDictionary[Release, tuple[Interpreters, Groups]] = WeakKeyDictionary()
+
+
+async def order_of(release: Release, interpreters: Interpreters) -> Groups:
+    if release not in _ORDERS or _ORDERS[release][0] is not interpreters:
+        if any(interpreters.blocks(m.api_version, m.key.kind) for m in release.manifests):
+            _ORDERS[release] = interpreters, await asyncio.to_thread(_order, release, interpreters)
+        else:
+            _ORDERS[release] = interpreters, _order(release, interpreters)
+    return _ORDERS[release][1]
+
+
+def _order(release: Release, interpreters: Interpreters) -> Groups:
+    waves = {manifest.key: wave(manifest.key) for manifest in release.manifests if not manifest.is_patch}
+    needs = [(m.key, key) for m in release.manifests for key in needed_by(m, interpreters) if key in waves]
+    for _ in range(_LONGEST_CHAIN):  # Bounded, because rules may name each other.
+        late = [(key, needed) for key, needed in needs if key != needed and waves[key] <= waves[needed]]
+        if not late:
+            break
+        waves.update({key: waves[needed] + 1 for key, needed in late})
+
+    first = min((manifest.policy.readiness_group for manifest in release.manifests), default=0)
+    last_wave = max(waves.values(), default=0) + 1
+
+    def rank(manifest: Manifest) -> tuple[int, int]:
+        if manifest.is_patch:
+            return manifest.policy.readiness_group, last_wave
+        # A Namespace or CRD with no group of its own must not wait behind the objects that need it.
+        foundation = wave(manifest.key) == 0 and manifest.policy.readiness_group == 0
+        return first if foundation and first < 0 else manifest.policy.readiness_group, waves[manifest.key]
+
+    groups = groupby(sorted(release.manifests, key=rank), lambda manifest: rank(manifest)[0])
+    return [[list(members) for _, members in groupby(group, rank)] for _, group in groups]
+
+
+def needed_by(manifest: Manifest, interpreters: Interpreters) -> list[Key]:
+    """The objects that an interpreter names as a manifest's dependencies. A failing rule names none."""
+    if not manifest.is_patch and interpreters.has(manifest.api_version, manifest.key.kind, "dependencies"):
+        with contextlib.suppress(ReconcilerError):
+            return [
+                Key(
+                    group_of(ref["apiVersion"]),
+                    ref["kind"],
+                    ref.get("namespace") or manifest.key.namespace,
+                    ref["name"],
+                )
+                for ref in interpreters.dependencies(manifest.parse())
+                if ref.get("name")
+            ]
+    return []

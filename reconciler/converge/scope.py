@@ -1,0 +1,91 @@
+"""What the steps of converging need to know of the repository and cluster they work for."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Protocol
+
+from reconciler.converge.confirmations import Confirmations
+from reconciler.converge.index import Index
+from reconciler.converge.item import Item, Request
+from reconciler.converge.link import Link
+from reconciler.converge.observer import Observer
+from reconciler.converge.tasks import Tasks
+from reconciler.interpret.interpreters import Interpreters
+from reconciler.model.data import Object
+from reconciler.model.errors import ReconcilerError
+from reconciler.model.kinds import Key
+from reconciler.model.ledger import Desired, Entry, Identity, Ledger
+
+
+class Blocked(ReconcilerError):
+    """Something cannot be done yet."""
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        hopeful: bool = False,
+        until: float | None = None,
+        request: Request | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.hopeful, self.until, self.request = hopeful, until, request
+
+
+class Refused(Blocked):
+    """Only a change in Git can help."""
+
+
+class ClusterScope(Protocol):
+    name: str
+    link: Link
+    observer: Observer
+    interpreters: Interpreters
+    confirmations: Confirmations
+    tasks: Tasks
+
+    def wanted(self, key: Key) -> "list[tuple[RepoScope, Item]]":
+        """Every repository of this process that declares the object."""
+
+    def wanted_keys(self) -> Iterable[Key]: ...
+
+    def crd_for(self, key: Key) -> Item | None:
+        """The declared CRD of an object's kind."""
+
+    def on_change(self, key: Key, callback: Callable[[Object | None], None], *, slot: object) -> None:
+        """Calls back once, when a watch or an answer next shows the object. A slot holds one callback."""
+
+    def observe(self, item: Item, live: Object | None) -> bool:
+        """Updates the item's view and health, and says whether either changed."""
+
+    def activity(self, change: int) -> None:
+        """Counts work under way."""
+
+    def record_drift(self, item: Item, cause: str) -> None: ...
+
+
+class RepoScope(Protocol):
+    identity: Identity
+    index: Index
+    ledger: Ledger
+    desired: Desired | None
+    approved: set[tuple[Key, str]]  # Takeovers and deleting Patches, each for one UID.
+
+    @property
+    def cluster(self) -> ClusterScope: ...
+
+    @property
+    def changing(self) -> bool:
+        """Whether a newer commit is on its way into the ledger."""
+
+    async def amend(self, bundle: str, change: Callable[[Entry], Entry]) -> None: ...
+
+    async def note(self, bundle: str, entry: Entry, notes: Mapping[str, str]) -> None:
+        """Records what has been done for `entry`."""
+
+    async def reconsider(self) -> None:
+        """Advances the ledger to the last offer again."""
+
+    async def check_ledger(self) -> None:
+        """Raises Superseded, having reloaded, if another process has written it."""
+
+    def wake(self, bundle: str) -> None: ...

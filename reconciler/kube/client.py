@@ -1,0 +1,210 @@
+"""Plain JSON requests to one API server, bounded in number and time."""
+
+import asyncio
+import contextlib
+import random
+from collections.abc import AsyncIterator, Mapping
+from typing import NamedTuple
+from urllib.parse import urlencode
+
+import aiohttp
+import orjson
+from yarl import URL
+
+from reconciler.kube.credentials import Credentials, Login
+from reconciler.kube.errors import ApiError
+from reconciler.model.data import Json, Object
+from reconciler.model.errors import TransientError
+from reconciler.telemetry.metrics import API_REQUESTS
+
+JSON = "application/json"
+APPLY = "application/apply-patch+yaml"
+JSON_PATCH = "application/json-patch+json"
+METADATA_LIST = f"{JSON};as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,{JSON}"
+METADATA = f"{JSON};as=PartialObjectMetadata;g=meta.k8s.io;v=v1,{JSON}"
+
+Query = Mapping[str, str]
+
+_CONNECT_SECONDS = 10
+_ANSWER_SECONDS = 65  # The server itself gives up after 60.
+_MOST_THROTTLES = 10
+_PAGE = "500"
+
+
+class Reply(NamedTuple):
+    status: int
+    content_type: str
+    body: bytes
+
+
+class Client:
+    def __init__(self, credentials: Credentials, *, concurrency: int) -> None:
+        self._credentials = credentials
+        self._slots = asyncio.Semaphore(
+            concurrency
+        )  # Watches take none: each holds its connection for minutes.
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            headers={"User-Agent": "reconciler"},
+        )
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    async def server(self) -> str:
+        return (await self._credentials.login()).server
+
+    async def send(
+        self,
+        method: str,
+        path: str,
+        body: Json = None,
+        *,
+        query: Query | None = None,
+        content_type: str = JSON,
+        accept: str = JSON,
+    ) -> Object:
+        """Raises ApiError, or TransientError if there is no answer."""
+        reply = await self.exchange(method, path, body, query=query, content_type=content_type, accept=accept)
+        if reply.status >= 300:
+            raise ApiError(reply.status, reply.body)
+        return _parse(reply.body)
+
+    async def get(self, path: str, *, accept: str = JSON) -> Object | None:
+        try:
+            return await self.send("GET", path, accept=accept)
+        except ApiError as error:
+            if error.status == 404:
+                return None
+            raise
+
+    async def pages(self, path: str, query: Query, *, accept: str = JSON) -> AsyncIterator[Object]:
+        query = {**query, "limit": _PAGE}
+        while True:
+            page = await self.send("GET", path, query=query, accept=accept)
+            page["items"] = page.get("items") or []
+            yield page
+            if not (token := page["metadata"].get("continue")):
+                return
+            query = {**query, "continue": token}
+
+    async def list(self, path: str, query: Query, *, accept: str = JSON) -> list[Object]:
+        return [item async for page in self.pages(path, query, accept=accept) for item in page["items"]]
+
+    async def exchange(
+        self,
+        method: str,
+        path: str,
+        body: Json = None,
+        *,
+        query: Query | None = None,
+        content_type: str = JSON,
+        accept: str = JSON,
+        seconds: float = _ANSWER_SECONDS,
+    ) -> Reply:
+        """Waits out throttling. Every write of ours is idempotent or has a precondition, so may be repeated."""
+        timeout = aiohttp.ClientTimeout(total=seconds, connect=_CONNECT_SECONDS)
+        headers = [("Accept", accept), ("Content-Type", content_type)]
+        throttles, redialled = 0, False
+        async with self._slots:
+            data = None if body is None else orjson.dumps(body)
+            while True:
+                try:
+                    async with self._open(method, path, query, headers, data, timeout) as response:
+                        reply = Reply(response.status, response.content_type, await response.read())
+                        wait = response.headers.get("Retry-After", "1" if reply.status == 429 else "")
+                except _Dropped:
+                    if redialled:
+                        raise
+                    redialled = True  # A pooled connection may have died while idle.
+                    continue
+                throttles += 1
+                if reply.status < 429 or not wait.isdigit() or throttles > _MOST_THROTTLES:
+                    return reply
+                await asyncio.sleep(min(int(wait), 10) * random.uniform(1, 1.2))
+
+    async def events(
+        self, path: str, query: Query, *, accept: str, idle_seconds: float
+    ) -> AsyncIterator[Object]:
+        """One watch request. A half-open connection is silent, hence the deadline."""
+        timeout = aiohttp.ClientTimeout(connect=_CONNECT_SECONDS, sock_read=idle_seconds)
+        async with self._open("GET", path, query, [("Accept", accept)], None, timeout) as response:
+            if response.status != 200:
+                raise ApiError(response.status, await response.read())
+            yield {"type": "OPENED"}
+            pending = bytearray()  # One event can be megabytes, more than aiohttp's line reader takes.
+            with contextlib.suppress(TimeoutError):
+                async for chunk in response.content.iter_any():
+                    pending += chunk
+                    if b"\n" in chunk:
+                        *lines, pending = pending.split(b"\n")
+                        for line in lines:
+                            yield _parse(line)
+
+    @contextlib.asynccontextmanager
+    async def _open(
+        self,
+        method: str,
+        path: str,
+        query: Query | None,
+        headers: "_Headers",
+        data: bytes | None,
+        timeout: aiohttp.ClientTimeout,
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        target = f"{path}?{urlencode(query)}" if query else path
+
+        async def request(login: Login) -> aiohttp.ClientResponse:
+            response = await self._session.request(
+                method,
+                URL(login.server + target, encoded=True),
+                headers=[*headers, *login.headers],
+                data=data,
+                ssl=login.tls,
+                server_hostname=login.server_name,
+                proxy=login.proxy,
+                timeout=timeout,
+                allow_redirects=False,
+            )
+            API_REQUESTS.labels(method, response.status).inc()
+            return response
+
+        login = await self._credentials.login()
+        try:
+            response = await request(login)
+            if response.status == 401:
+                response.release()
+                response = await request(await self._credentials.login(rejected=login))
+            async with response:
+                yield response
+        except (aiohttp.ClientError, TimeoutError) as error:
+            API_REQUESTS.labels(method, "none").inc()
+            raise _outage(login.server, error) from None
+
+
+_Headers = list[tuple[str, str]]
+
+
+class _Dropped(TransientError):
+    """A connection that had been made ended early."""
+
+
+def _outage(server: str, error: Exception) -> TransientError:
+    """Worded here, because aiohttp's own messages can include the request's headers."""
+    host = URL(server).with_user(None).origin()
+    if isinstance(error, TimeoutError):
+        return TransientError(f"the API server at {host} did not answer in time")
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        return TransientError(f"the API server at {host} is not trusted: {error.certificate_error}")
+    if isinstance(error, aiohttp.ClientConnectorError):
+        return TransientError(
+            f"cannot reach the API server at {host}: {error.os_error.strerror or 'no connection'}"
+        )
+    return _Dropped(f"the connection to the API server at {host} broke ({type(error).__name__})")
+
+
+def _parse(body: bytes | bytearray) -> Object:
+    with contextlib.suppress(orjson.JSONDecodeError):
+        if isinstance(parsed := orjson.loads(body), dict):
+            return parsed
+    raise TransientError("the answer is not JSON; check that the kubeconfig's server is an API server")

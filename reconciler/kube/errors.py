@@ -1,0 +1,75 @@
+"""What an API server refuses, and how to say so without quoting a secret."""
+
+import re
+from typing import NamedTuple
+
+import orjson
+
+from reconciler.model.data import dig
+from reconciler.model.errors import ReconcilerError, TransientError
+
+_LONGEST_MESSAGE = 1000
+# Parts of a refusal that the server words itself, from names alone.
+_SAFE_PARTS = re.compile(
+    r'admission webhook "[-\w.]+" denied the request'
+    r'|failed calling webhook "[-\w.]+"'
+    r"|ValidatingAdmissionPolicy '[-\w.]+'"
+    r'|User "[^"]+" cannot \w+ resource "[-\w./]+" in API group "[-\w.]*"(?: in the namespace "[-\w]+")?'
+    r'|namespaces "[-\w]+" not found'
+    r"|exceeded quota: [-\w.]+"
+    r"|because it is being terminated"
+    r"|field is immutable"
+    r"|(?<=: )\.[-\w.]+: (?:field not declared in schema|expected \w+|duplicate entries)"
+)
+
+
+class Cause(NamedTuple):
+    field: str
+    reason: str
+    message: str
+
+
+class ApiError(ReconcilerError):
+    def __init__(self, status: int, body: bytes) -> None:
+        try:
+            answer = orjson.loads(body)
+        except orjson.JSONDecodeError:
+            answer = None  # A proxy's page, which may echo the request.
+        self.status = status
+        self.reason = str(dig(answer, "reason") or f"HTTP {status}")
+        self.message = str(dig(answer, "message") or self.reason)
+        self.missing_kind = dig(answer, "details", "kind")
+        self.causes = [
+            Cause(cause.get("field", ""), cause.get("reason", ""), cause.get("message", ""))
+            for cause in dig(answer, "details", "causes") or []
+        ]
+        super().__init__(self.message)
+
+    def __str__(self) -> str:
+        if len(self.message) <= _LONGEST_MESSAGE:
+            return self.message
+        # A refusal that quotes a whole pod template gives its reason at the end.
+        return f"{self.message[: _LONGEST_MESSAGE // 2]} ... {self.message[-_LONGEST_MESSAGE // 2 :]}"
+
+    def discreet(self) -> str:
+        """For requests that held secrets, which the server or a webhook may quote in any encoding."""
+        fields = [f"{cause.field}: {cause.reason}" for cause in self.causes if cause.field]
+        parts = "; ".join([self.reason, *fields, *_SAFE_PARTS.findall(self.message)])
+        return f"{parts[:_LONGEST_MESSAGE]} (the server's own words are withheld, as they may quote a secret)"
+
+    @property
+    def permanent(self) -> bool:
+        """Whether the request itself is wrong. An unknown field or a repeated list key gives 500."""
+        if self.status == 500:
+            return self.message.startswith(("failed to create typed", "failed to convert"))
+        return self.status in (400, 405, 413, 415, 422) and "denied" not in self.message
+
+
+def is_outage(error: ReconcilerError) -> bool:
+    if isinstance(error, ApiError):
+        return not error.permanent and (error.status in (409, 429) or error.status >= 500)
+    return isinstance(error, TransientError)
+
+
+def describe(error: ReconcilerError, *, secret: bool) -> str:
+    return error.discreet() if secret and isinstance(error, ApiError) else str(error)

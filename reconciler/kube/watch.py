@@ -1,0 +1,88 @@
+"""Follows a collection: list, then watch from the list's version, for as long as it takes."""
+
+import asyncio
+import contextlib
+import random
+import time
+from collections.abc import AsyncIterator
+from typing import Never, Protocol
+
+import orjson
+
+from reconciler.kube.backoff import Backoff
+from reconciler.kube.client import JSON, METADATA, METADATA_LIST, Client, Query
+from reconciler.kube.errors import ApiError
+from reconciler.model.data import Object
+from reconciler.model.errors import ReconcilerError
+
+IDLE_SECONDS = 70.0  # Servers send a bookmark about once a minute.
+
+
+class Follower(Protocol):
+    async def listed(self, pages: AsyncIterator[Object]) -> None:
+        """Everything there is. What is not in it was deleted during a gap."""
+
+    def changed(self, obj: Object, *, gone: bool) -> None: ...
+
+
+class Watch:
+    def __init__(
+        self, client: Client, path: str, query: Query, follower: Follower, *, metadata_only: bool = False
+    ) -> None:
+        self._client, self._path, self._query, self._follower = client, path, query, follower
+        self._metadata_only = metadata_only
+        self._version: str | None = None
+        self.error: ReconcilerError | None = None  # Why the watch is down.
+
+    async def list(self) -> None:
+        version = None
+
+        async def pages() -> AsyncIterator[Object]:
+            nonlocal version
+            accept = METADATA_LIST if self._metadata_only else JSON
+            async for page in self._client.pages(self._path, self._query, accept=accept):
+                version = page["metadata"].get("resourceVersion")
+                yield page
+
+        await self._follower.listed(pages())
+        self._version, self.error = version, None
+
+    async def run(self, idle_seconds: float = IDLE_SECONDS) -> Never:
+        backoff = Backoff()
+        while True:
+            started = time.monotonic()
+            try:
+                if self._version is None:
+                    await self.list()
+                await self._stream(idle_seconds)
+            except ReconcilerError as error:
+                if isinstance(error, ApiError) and error.status != 429:
+                    self._version = None  # Too old, or too new after a restore: either way, list again.
+                expired = isinstance(error, ApiError) and error.status == 410
+                self.error = None if expired else error
+            if self.error is None and time.monotonic() - started > 1:
+                backoff.reset()
+            else:
+                await asyncio.sleep(backoff.next_delay())
+
+    async def _stream(self, idle_seconds: float) -> None:
+        query = {
+            **self._query,
+            "watch": "true",
+            "allowWatchBookmarks": "true",
+            "resourceVersion": self._version or "",
+            "timeoutSeconds": str(random.randint(300, 600)),
+        }
+        accept = METADATA if self._metadata_only else JSON
+        events = self._client.events(self._path, query, accept=accept, idle_seconds=idle_seconds)
+        async with contextlib.aclosing(events):  # type: ignore[type-var]
+            async for event in events:
+                if event["type"] == "OPENED":
+                    self.error = None
+                    continue
+                obj = event["object"]
+                if event["type"] == "ERROR":
+                    raise ApiError(obj.get("code", 500), orjson.dumps(obj))
+                self._version = obj["metadata"]["resourceVersion"]
+                if event["type"] != "BOOKMARK":
+                    self._follower.changed(obj, gone=event["type"] == "DELETED")

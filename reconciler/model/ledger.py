@@ -1,0 +1,153 @@
+"""What one repository has released to one cluster, and what it wants there now."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal, Self
+
+from reconciler.model.fleet import Dependency
+from reconciler.model.kinds import Key
+from reconciler.model.release import Release
+
+Hold = Literal["data", "asked", "empty", "no-bundles", "clusters", "many", "scope", "scan", "move", "stray"]
+
+FAREWELL = "farewell"  # A note: the bundle has left, and its delete hooks have yet to finish.
+
+HOLD_REASONS: Mapping[Hold, str] = {
+    "data": "deleting this kind destroys data",
+    "asked": "its annotation asks for approval",
+    "empty": "its bundle is still in Git but renders nothing",
+    "no-bundles": "the repository yields no bundle",
+    "clusters": "its bundle lost more than half of its clusters",
+    "many": "the change removes more than half of the repository's objects",
+    "scope": "the repository's branch or paths, or the cluster's name, changed",
+    "scan": "part of the repository could not be found or read",
+    "move": "its bundle may have been moved; if so, set helm.releaseName to the old name",
+    "stray": "it carries this repository's mark, but the ledger has no record of it",
+}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Identity:
+    """A repository, as clusters know it."""
+
+    label: str  # Unique, and fit for a label value.
+    workspace: str
+    name: str
+    url: str  # Normalised, without credentials.
+
+    @property
+    def manager(self) -> str:
+        return f"reconciler/{self.label}"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Tombstone:
+    """An object that has left Git, and may still be on the cluster."""
+
+    key: Key
+    api_version: str
+    commit: str  # The one that removed it.
+    keep: bool = False  # Take our marks off it and leave it.
+    hold: Hold | None = None
+    approved_uid: str | None = None  # The one object that an operator agreed to lose.
+    group: int | None = None
+
+    @property
+    def unopposed(self) -> bool:
+        return not (self.keep or self.hold) and self.approved_uid is None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Origin:
+    """Where a release came from. It lets an unchanged input skip its render, and a move be recognised."""
+
+    directory: str = ""
+    chart: str = ""
+    release_name: str = ""
+    recipe: str = ""
+    input: str = ""
+    capabilities: str = ""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Entry:
+    """One bundle."""
+
+    release: Release | None  # None once the bundle has left the cluster.
+    origin: Origin = Origin()
+    commit: str = ""  # The one that brought this release.
+    labels: Mapping[str, str] = field(default_factory=dict)
+    depends_on: tuple[Dependency, ...] = ()
+    clusters: int = 1  # About how many clusters had the bundle; never too few.
+    serial: int = 0  # Counts releases, so that going back to an old one runs its hooks again.
+    event: Literal["install", "upgrade", "rollback"] = "install"
+    previous: Release | None = None  # The last healthy release if atomic; after removal, the last one.
+    notes: Mapping[str, str] = field(default_factory=dict)  # What has been done once and must not repeat.
+    tombstones: Mapping[Key, Tombstone] = field(default_factory=dict)
+
+    @property
+    def run(self) -> str:
+        return f"{self.serial}-{self.release.id[:12] if self.release else 'removed'}"
+
+    @property
+    def finished(self) -> bool:
+        return not (self.release or self.tombstones or FAREWELL in self.notes)
+
+    def without_note(self, what: str) -> Self:
+        return replace(self, notes={key: value for key, value in self.notes.items() if key != what})
+
+    def noted(self, what: str) -> bool:
+        """Whether `what` has been done for this release."""
+        return self.notes.get(what) == self.run
+
+    @property
+    def installed(self) -> bool:
+        """Whether the next release is an upgrade."""
+        if self.release is None or (self.event == "rollback" and not self.release.manifests):
+            return False
+        return self.event != "install" or not self.release.hooks or self.noted("pre-install")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Ledger:
+    entries: Mapping[str, Entry] = field(default_factory=dict)
+    commit: str = ""
+    scope: str = ""  # A digest of branch, paths and cluster name.
+    size: int = 0  # Objects after the last change that was known in full: the base for "more than half".
+
+    def with_entry(self, name: str, change: Callable[[Entry], Entry]) -> Self:
+        """Changes an entry if it is still there, and drops it once nothing is left to do for it."""
+        if name not in self.entries:
+            return self
+        entries = {**self.entries, name: (entry := change(self.entries[name]))}
+        if entry.finished:
+            del entries[name]
+        return replace(self, entries=entries)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Unknown:
+    """A bundle whose objects are not known, because it failed or is still being rendered."""
+
+    error: str | None = None
+    may_contain: Callable[[str], bool] = lambda name: True
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Desired:
+    """A commit, as it concerns one cluster."""
+
+    commit: str
+    scope: str
+    wanted: Mapping[str, Entry]
+    unknown: Mapping[str, Unknown] = field(default_factory=dict)
+    cluster_counts: Mapping[str, int] = field(default_factory=dict)  # For every bundle in Git.
+    moves: Mapping[str, str] = field(default_factory=dict)  # New name -> old name.
+    doubtful_moves: frozenset[str] = frozenset()  # Old names.
+    scan_failed: bool = False
+    uninstall: bool = False
+    committed_at: float | None = None
+
+    @property
+    def complete(self) -> bool:
+        return all(unknown.error for unknown in self.unknown.values())

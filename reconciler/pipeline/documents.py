@@ -1,0 +1,148 @@
+"""Reads the configuration's documents out of a tree."""
+
+import difflib
+import posixpath
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from reconciler.model.config import Cluster, ClusterGroup, ConfigMap, Configuration, GitRepo, Resource, Secret
+from reconciler.model.data import dig
+from reconciler.model.errors import InputError, InputErrors, ReconcilerError, location
+from reconciler.model.kinds import group_of
+from reconciler.model.schema import parse
+from reconciler.model.tree import Tree
+from reconciler.model.yaml_reader import Document, read_documents
+from reconciler.sources import urls
+
+GROUP = "reconciler.gitops"
+_FLEET = "fleet.cattle.io"
+
+# Kind -> the field of Configuration that holds it, its model, and its upstream API group.
+KINDS: dict[str, tuple[str, type[Resource], str]] = {
+    "GitRepo": ("repos", GitRepo, _FLEET),
+    "Cluster": ("clusters", Cluster, _FLEET),
+    "ClusterGroup": ("groups", ClusterGroup, _FLEET),
+    "Secret": ("secrets", Secret, ""),
+    "ConfigMap": ("config_maps", ConfigMap, ""),
+}
+_INTERPRETERS = ("Interpreter", "ResourceInterpreterCustomization")
+
+
+def read_configuration(tree: Tree, paths: Sequence[str], folder: Path | None) -> Configuration:
+    """`folder` is where the tree is on this machine, if it is: relative paths start there. Raises InputErrors."""
+    reader = _Reader(folder)
+    for path in (path for start in paths or [""] for path in _files(tree, start.strip("/"))):
+        try:
+            reader.read(path, tree.read(path) or b"")
+        except ReconcilerError as error:
+            reader.errors.append(error)
+    if reader.errors:
+        raise InputErrors(reader.errors)
+    return Configuration(
+        **reader.found,
+        interpreters=tuple(reader.interpreters),
+        health_scripts=reader.scripts,
+        warnings=tuple(reader.warnings),
+    )
+
+
+def _files(tree: Tree, path: str, depth: int = 0) -> Iterator[str]:
+    found = tree.resolve(path)
+    if found is None and depth == 0:
+        raise InputError(path, None, "the configuration has no such path", remedy="correct --path")
+    if found and found[1].kind == "dir" and depth < 32:
+        for name in sorted(name for name in tree.listing(path) if not name.startswith(".")):
+            yield from _files(tree, posixpath.join(path, name), depth + 1)
+    elif found and path.lower().endswith((".yaml", ".yml", ".json", "/health.lua")):
+        yield path
+
+
+class _Reader:
+    def __init__(self, folder: Path | None) -> None:
+        self._folder = folder
+        self._places: dict[object, Document] = {}
+        self.found: dict[str, Any] = {field: {} for field, _, _ in KINDS.values()}
+        self.interpreters: list[Document] = []
+        self.scripts: dict[str, bytes] = {}
+        self.errors: list[ReconcilerError] = []
+        self.warnings: list[str] = []
+
+    def read(self, path: str, data: bytes) -> None:
+        if path.endswith(".lua"):
+            self.scripts[path] = data
+            return
+        for document in read_documents(data, path):
+            items = dig(document.value, "items") if dig(document.value, "kind") == "List" else None
+            listed = [Document(v, path, document.locate(("items", i))[0]) for i, v in enumerate(items or ())]
+            for each in listed or [document]:
+                try:
+                    self._document(each)
+                except ReconcilerError as error:
+                    self.errors.append(error)
+
+    def _document(self, document: Document) -> None:
+        kind, version = dig(document.value, "kind"), str(dig(document.value, "apiVersion") or "")
+        if kind in _INTERPRETERS:
+            return self.interpreters.append(document)
+        if kind == "Config" and dig(document.value, "contexts") is not None:
+            return None  # A kubeconfig beside the Cluster that names it.
+        if not isinstance(kind, str) or kind not in KINDS:
+            return self._stranger(document, kind, version)
+        field, model, upstream = KINDS[kind]
+        if not version or group_of(version) not in (GROUP, upstream):
+            raise document.error(
+                ("apiVersion",), f"this is not a known apiVersion for {kind}", remedy=f"use {GROUP}/v1"
+            )
+        resource = self._placed(parse(model, document, self.warnings), document)
+        if first := self._places.get((kind, resource.ref)):
+            problem = f"{kind} {resource.name} is already declared at {location(first.path, first.line)}"
+            raise document.error(("metadata", "name"), problem, remedy="rename one of the two")
+        self._places[kind, resource.ref] = document
+        self.found[field][resource.ref] = resource
+        return None
+
+    def _stranger(self, document: Document, kind: object, version: str) -> None:
+        known = [*KINDS, *_INTERPRETERS]
+        if kind is None and not version and dig(document.value, "metadata") is None:
+            return self.warnings.append(
+                str(document.error((), "this is no configuration", remedy="it is passed over"))
+            )
+        close = difflib.get_close_matches(str(kind), known, n=1)
+        remedy = (
+            f"did you mean {close[0]}?"
+            if close
+            else f"use one of {', '.join(known)}; manifests belong in a GitRepo"
+        )
+        raise document.error(("kind",), f"{kind or 'no kind'} is not a kind of configuration", remedy=remedy)
+
+    def _placed(self, resource: Resource, document: Document) -> Resource:
+        """With paths made absolute, and the default branch of a Fleet GitRepo."""
+        update = {}
+        if isinstance(resource, Cluster) and resource.spec.kubeconfig:
+            update["kubeconfig"] = self._absolute(resource.spec.kubeconfig, document, "kubeconfig")
+        elif isinstance(resource, GitRepo):
+            try:
+                remote = urls.is_url(resource.spec.repo) and urls.parse(resource.spec.repo)
+            except ReconcilerError as error:
+                problem, _, remedy = str(error).partition("; ")
+                raise document.error(("spec", "repo"), problem, remedy=remedy) from None
+            if not remote:
+                update["repo"] = self._absolute(resource.spec.repo, document, "repo")
+            elif group_of(resource.api_version) == _FLEET and not (
+                resource.spec.branch or resource.spec.revision
+            ):
+                update["branch"] = "master"
+        spec = getattr(resource, "spec", None)
+        return (
+            resource.model_copy(update={"spec": spec.model_copy(update=update)})
+            if spec and update
+            else resource
+        )
+
+    def _absolute(self, path: str, document: Document, key: str) -> str:
+        given = Path(path).expanduser()
+        if self._folder is None and not given.is_absolute():
+            problem = f"{key} is a relative path, but the configuration is in Git"
+            raise document.error(("spec", key), problem, remedy="give a full path or URL")
+        return posixpath.normpath((self._folder or Path()) / posixpath.dirname(document.path) / given)

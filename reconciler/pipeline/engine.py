@@ -1,0 +1,237 @@
+"""Keeps repositories and clusters as the configuration says, and connects the two."""
+
+import asyncio
+import contextlib
+import logging
+import math
+from collections.abc import AsyncIterator, Callable, Iterator
+from functools import partial
+
+from reconciler.converge.site import Site, SiteOptions
+from reconciler.converge.tasks import Tasks
+from reconciler.converge.worker import Worker
+from reconciler.interpret.interpreters import Interpreters
+from reconciler.kube.watch import IDLE_SECONDS
+from reconciler.model.config import Cluster, ClusterGroup, Configuration, Ref
+from reconciler.model.errors import InputError, InputErrors, UsageError
+from reconciler.pipeline.activity import Activity
+from reconciler.pipeline.addresses import address_of, twins
+from reconciler.pipeline.credentials import credential_values, own_secrets
+from reconciler.pipeline.delivery import Delivery
+from reconciler.pipeline.inputs import Configurer, Inputs
+from reconciler.pipeline.member import Member
+from reconciler.pipeline.modes import Mode
+from reconciler.pipeline.releases import Releases
+from reconciler.pipeline.repository import Repository, identify
+from reconciler.pipeline.resolver import Resolver
+from reconciler.plan.targets import Workspace, repo_targets
+from reconciler.render.job import Access
+from reconciler.store.files import private_folder
+
+log = logging.getLogger(__name__)
+
+_REQUESTS_PER_CLUSTER = 32
+_REQUESTS_IN_ALL = 256  # Shared out in advance, so that a hanging cluster can hold only its own.
+_EVERYTHING = ClusterGroup.model_validate({"metadata": {"name": "default"}, "spec": {"selector": {}}})
+
+
+class Engine:
+    def __init__(self, inputs: Inputs, mode: Mode, watch_idle_seconds: float = IDLE_SECONDS) -> None:
+        self.inputs, self.mode, self._watch_idle_seconds = inputs, mode, watch_idle_seconds
+        self.configurer = Configurer(inputs)
+        self.config = Configuration()
+        self.activity, self.tasks = Activity(), Tasks()
+        self.releases = Releases(inputs.state_dir)
+        self.interpreters = Interpreters()
+        self.repositories: dict[str, Repository] = {}  # By their identity's label.
+        self.members: dict[Ref, Member] = {}
+        self.extra_credentials: set[bytes] = set()
+        self._follows = True
+        self._workspaces: dict[str, Workspace] = {}
+        self._pollers: dict[Repository, tuple[Worker, Tasks]] = {}
+        self._secrets: tuple[frozenset[Ref], frozenset[bytes]] = frozenset(), frozenset()
+
+    async def reload(self) -> bool:
+        """Whether anything changed. On an error, everything stays as it was."""
+        config = await self.configurer.load()
+        if config == self.config:
+            return False
+        chosen = self._chosen(config)
+        addresses = (
+            {}
+            if self.mode == "offline"
+            else {c.ref: address_of(c, config, self.inputs) for c in config.clusters.values()}
+        )
+        refusals = await asyncio.to_thread(twins, addresses, config)
+        await self._load_interpreters(config)
+        before, self.config = self.config, config
+        self._secrets = (
+            frozenset(own_secrets(config)),
+            frozenset(credential_values(config) | self.extra_credentials),
+        )
+        for warning in (warning for warning in config.warnings if warning not in before.warnings):
+            log.warning("%s", warning)
+        if (config.clusters, config.groups) != (before.clusters, before.groups):
+            self._workspaces.clear()
+        await self._configure_repositories()
+        for ref, member in list(self.members.items()):
+            cluster = chosen.get(ref)
+            if not cluster or (addresses[ref], cluster.spec.namespace) != (
+                member.address,
+                member.cluster.spec.namespace,
+            ):
+                await self.members.pop(ref).site.close()
+        concurrency = max(2, min(_REQUESTS_PER_CLUSTER, _REQUESTS_IN_ALL // len(chosen)))
+        options = SiteOptions(
+            state_dir=self.inputs.state_dir,
+            concurrency=concurrency,
+            activity=self.activity,
+            watch_idle_seconds=self._watch_idle_seconds,
+        )
+        for ref, cluster in chosen.items() if addresses else ():
+            resolver = self.resolver(cluster)
+            if ref not in self.members:
+                site = Site(cluster.name, addresses[ref], cluster.spec.namespace, self.interpreters, options)
+                self.members[ref] = Member(site, addresses[ref], resolver, self.mode, self.poll)
+            member = self.members[ref]
+            member.refusal = None if member.deliveries else refusals.get(ref)
+            member.configure(resolver, self.repositories_for(cluster))
+        return True
+
+    def without_repositories(self) -> None:
+        """Reaches the clusters, and deploys nothing."""
+        self._follows = False
+
+    def chosen_clusters(self) -> list[Cluster]:
+        return list(self._chosen(self.config).values())
+
+    def repositories_for(self, cluster: Cluster) -> dict[str, Repository]:
+        return {
+            label: repo for label, repo in self.repositories.items() if cluster.ref in repo.workspace.clusters
+        }
+
+    def resolver(self, cluster: Cluster) -> Resolver:
+        own, values = self._secrets
+        return Resolver(
+            releases=self.releases, config=self.config, own_secrets=own, credentials=values, cluster=cluster
+        )
+
+    def deliveries(self) -> Iterator[Delivery]:
+        return (delivery for member in self.members.values() for delivery in member.deliveries.values())
+
+    def poll(self, repository: Repository) -> None:
+        if repository in self._pollers:
+            self._pollers[repository][0].wake()
+
+    async def aclose(self) -> None:
+        await self.tasks.close()
+        await asyncio.gather(*(self._retire(repository) for repository in list(self._pollers)))
+        await asyncio.gather(*(member.site.close() for member in self.members.values()))
+        await asyncio.gather(self.configurer.close(), self.releases.close())
+        self.interpreters.close()
+
+    def _chosen(self, config: Configuration) -> dict[Ref, Cluster]:
+        names = self.inputs.clusters
+        chosen = {
+            ref: c
+            for ref, c in config.clusters.items()
+            if not names or c.name in names or "/".join(ref) in names
+        }
+        if missing := set(names) - {spelling for ref in chosen for spelling in (ref[1], "/".join(ref))}:
+            known = ", ".join(sorted(cluster.name for cluster in config.clusters.values())[:10])
+            raise UsageError(f"there is no cluster named {min(missing)}; the clusters include {known}")
+        return chosen
+
+    async def _load_interpreters(self, config: Configuration) -> None:
+        def content(of: Configuration) -> object:
+            return [document.value for document in of.interpreters], of.health_scripts
+
+        if content(config) == content(self.config):
+            return
+        try:
+            fresh = await asyncio.to_thread(Interpreters, config.interpreters, config.health_scripts)
+        except (InputError, InputErrors) as error:
+            raise UsageError(str(error)) from None
+        self.interpreters.close()
+        self.interpreters = fresh
+        for member in self.members.values():
+            member.site.use_interpreters(fresh)
+            member.check()
+
+    def _workspace(self, name: str) -> Workspace:
+        if name not in self._workspaces:
+            config = self.config
+            clusters = [c for c in config.clusters.values() if config.implied_cluster or c.workspace == name]
+            groups = {group.name: group for group in config.groups.values() if group.workspace == name}
+            if config.implied_cluster:
+                groups["default"] = _EVERYTHING
+            self._workspaces[name] = Workspace(clusters, groups.values())
+        return self._workspaces[name]
+
+    async def _configure_repositories(self) -> None:
+        config, kept = self.config, {}
+        for repo in config.repos.values() if self._follows else ():
+            identity = identify(repo, with_paths=config.paths_identify)
+            access, workspace = (
+                Access(repo, config.secrets_of(repo.workspace)),
+                self._workspace(repo.workspace),
+            )
+            repository = self.repositories.get(identity.label)
+            if repository and repository.serves(repo):
+                repository.configure(access, workspace)
+            else:
+                repository = self._follow(Repository(identity, access, workspace, self.inputs.state_dir))
+            kept[identity.label] = repository
+            if not repo_targets(repo.spec, workspace):
+                remedy = (
+                    "check its targets"
+                    if repo.spec.targets
+                    else "give it targets, or declare a ClusterGroup named default"
+                )
+                log.warning(
+                    "GitRepo %s selects no cluster of workspace %s; %s", repo.name, repo.workspace, remedy
+                )
+        self.repositories = kept
+        for repository in self._pollers.keys() - kept.values():
+            await self._retire(repository)
+        for repository in kept.values():
+            self.poll(repository)
+
+    def _follow(self, repository: Repository) -> Repository:
+        tasks, name = Tasks(), repository.identity.name
+        self._pollers[repository] = (
+            Worker(f"poll {name}", partial(self._refresh, repository), tasks, self.activity),
+            tasks,
+        )
+        if self.mode == "run":
+            tasks.start(repository.source.watch(partial(self.poll, repository)), f"watch {name}")
+        return repository
+
+    async def _retire(self, repository: Repository) -> None:
+        await self._pollers.pop(repository)[1].close()
+        await repository.source.close()
+
+    async def _refresh(self, repository: Repository) -> float:
+        before, label = repository.revision, repository.identity.label
+        await repository.refresh()
+        for member in self.members.values():
+            delivery = member.deliveries.get(label)
+            if delivery and (repository.revision is not before or delivery.awaits_poll):
+                delivery.wake()
+        return math.inf
+
+
+@contextlib.asynccontextmanager
+async def started(
+    inputs: Inputs, mode: Mode, prepare: Callable[[Engine], None] = lambda _: None, **options: float
+) -> AsyncIterator[Engine]:
+    try:
+        private_folder(inputs.state_dir)
+    except OSError as error:
+        raise UsageError(
+            f"cannot create the state directory {inputs.state_dir}: {error.strerror}; pass --state-dir"
+        ) from None
+    async with contextlib.aclosing(Engine(inputs, mode, **options)) as engine:
+        prepare(engine)
+        await engine.reload()
+        yield engine

@@ -1,0 +1,132 @@
+"""Follows one GitRepo: polls its source, and turns each new snapshot into a revision."""
+
+import asyncio
+import logging
+import re
+from pathlib import Path
+
+from reconciler.model.config import GitRepo
+from reconciler.model.data import digest
+from reconciler.model.errors import InputError, InputErrors, ReconcilerError
+from reconciler.model.ledger import Identity
+from reconciler.model.tree import Snapshot
+from reconciler.pipeline.revision import Revision, revise
+from reconciler.plan.targets import Workspace
+from reconciler.render.job import Access
+from reconciler.render.scan import Scan, Scanner
+from reconciler.sources import urls
+from reconciler.sources.source import open_source
+from reconciler.telemetry import metrics
+
+log = logging.getLogger(__name__)
+
+_SOURCE_FIELDS = {
+    "repo",
+    "branch",
+    "revision",
+    "client_secret_name",
+    "ca_bundle",
+    "insecure_skip_tls_verify",
+    "proxy",
+    "verify",
+}
+
+
+def identify(repo: GitRepo, *, with_paths: bool) -> Identity:
+    """Stored on clusters, so this must never change."""
+    url = urls.normalise(repo.spec.repo)
+    unique = digest(repo.workspace, repo.name, url, _paths(repo) if with_paths else [])[:10]
+    readable = re.sub("[^a-z0-9]+", "-", repo.name.lower())[:40].strip("-")
+    return Identity(label=f"{readable or 'repo'}-{unique}", workspace=repo.workspace, name=repo.name, url=url)
+
+
+def _paths(repo: GitRepo) -> list[str]:
+    return sorted({str(Path(path.strip("/") or ".")) for path in repo.spec.paths} - {"."})
+
+
+class Repository:
+    def __init__(self, identity: Identity, access: Access, workspace: Workspace, state_dir: Path) -> None:
+        self.identity, self.access, self.workspace = identity, access, workspace
+        self.source = open_source(access.repo, lambda: self.access.secrets, state_dir / "git", [state_dir])
+        self.revision: Revision | None = None
+        self.error: ReconcilerError | None = None
+        self.polls = 0  # Successful ones, counted as they begin.
+        self._scanner = Scanner(access)
+        self._begun = 0
+
+    @property
+    def scope(self) -> list[object]:
+        """What selects bundles other than commits do. A pinned revision moves on as commits do."""
+        spec = self.access.repo.spec
+        return [spec.branch, _paths(self.access.repo), sorted((b.base, b.options) for b in spec.bundles)]
+
+    def serves(self, repo: GitRepo) -> bool:
+        """Whether an edited GitRepo can keep this source."""
+        return repo.spec.model_dump(include=_SOURCE_FIELDS) == self.access.repo.spec.model_dump(
+            include=_SOURCE_FIELDS
+        )
+
+    def configure(self, access: Access, workspace: Workspace) -> None:
+        if access != self.access:
+            self.access, self._scanner = access, Scanner(access)
+        self.workspace = workspace
+
+    def next_poll(self) -> int:
+        """The number of a poll that has not begun yet."""
+        return self._begun + 1
+
+    async def refresh(self) -> None:
+        """On failure the last good revision stays, and `error` says why."""
+        self._begun = number = self._begun + 1
+        try:
+            with metrics.FETCH_SECONDS.time():
+                snapshot = await self.source.poll()
+            await self._read(snapshot)
+        except ReconcilerError as error:
+            metrics.FETCHES.labels(self.identity.name, "failed").inc()
+            if str(error) != str(self.error):
+                log.error("repository %s: %s", self.identity.name, error)
+            self.error = error
+        else:
+            metrics.FETCHES.labels(self.identity.name, "ok").inc()
+            self.error, self.polls = None, number
+
+    async def _read(self, snapshot: Snapshot) -> None:
+        last, access, workspace = self.revision, self.access, self.workspace
+        if last and last.snapshot is snapshot and last.access is access and not _worth_another_try(last.scan):
+            if last.workspace is workspace:
+                return
+            scan = last.scan
+        else:
+            scan = await self._scanner.scan(snapshot.tree)
+            self._tell(scan, last, snapshot)
+        self.revision = await asyncio.to_thread(revise, last, snapshot, scan, access, workspace)
+
+    def _tell(self, scan: Scan, last: Revision | None, snapshot: Snapshot) -> None:
+        name = self.identity.name
+        if last is None or last.snapshot.commit != snapshot.commit:
+            log.info(
+                "repository %s is at %s, with %d bundles",
+                name,
+                snapshot.commit[:10],
+                len(scan.bundles) + len(scan.failures),
+            )
+        told = {*last.scan.warnings, *map(str, last.scan.errors)} if last else set()
+        for warning in (warning for warning in scan.warnings if warning not in told):
+            log.warning("repository %s: %s", name, warning)
+        for error in (error for error in scan.errors if str(error) not in told):
+            log.error("repository %s: %s", name, error)
+
+    def problems(self) -> list[str]:
+        """What is wrong with the repository as a whole."""
+        found = [str(self.error)] if self.error else []
+        if scan := self.revision and self.revision.scan:
+            found += map(str, scan.errors)
+            if not (scan.bundles or scan.failures or scan.errors):
+                found.append("it holds no manifests, kustomization or chart; check the branch and paths")
+        return found
+
+
+def _worth_another_try(scan: Scan) -> bool:
+    errors = (*scan.errors, *(failure.error for failure in scan.failures.values()))
+    return not all(isinstance(error, InputError | InputErrors) for error in errors)

@@ -1,0 +1,210 @@
+"""A variant on one cluster, as a ledger entry. Renders only if the ledger and the caches cannot answer."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+
+from reconciler.converge.link import Link
+from reconciler.model.annotations import PREFIX
+from reconciler.model.config import Cluster, Configuration, Ref
+from reconciler.model.data import Object, dig, digest
+from reconciler.model.errors import InputError, ReconcilerError
+from reconciler.model.ledger import Entry, Origin
+from reconciler.model.names import release_name
+from reconciler.model.release import Release, Settings
+from reconciler.model.tree import Tree
+from reconciler.model.yaml_reader import read_one
+from reconciler.pipeline.cluster_view import GuardedView
+from reconciler.pipeline.releases import Releases
+from reconciler.pipeline.revision import Variant
+from reconciler.plan.succession import FAILED
+from reconciler.render.job import Context
+from reconciler.render.release import declared_namespace, finish, settings_for
+from reconciler.render.renderer import Recipe
+from reconciler.telemetry import metrics
+
+REPO_NAME_LABEL, BUNDLE_NAME_LABEL = "fleet.cattle.io/repo-name", "fleet.cattle.io/bundle-name"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Resolver:
+    """With no link it works offline, and says what that leaves unknown."""
+
+    releases: Releases
+    config: Configuration
+    own_secrets: frozenset[Ref]
+    credentials: frozenset[bytes] = field(repr=False)
+    cluster: Cluster
+    link: Link | None = None
+    follow: Callable[[str], None] = lambda path: None  # Told each object that `valuesFrom` reads.
+
+    def gives_the_same_as(self, other: "Resolver") -> bool:
+        def inputs(of: Resolver) -> object:
+            return of.cluster, of.credentials, of.own_secrets, of.config.secrets, of.config.config_maps
+
+        return inputs(self) == inputs(other)
+
+    async def origin(self, tree: Tree, variant: Variant) -> Origin:
+        recipe = await variant.prepare(tree, self.releases.renderer)
+        chart = _chart_name(tree, variant) if recipe.uses_helm else ""
+        return Origin(directory=variant.bundle.directory, chart=chart, recipe=recipe.digest)
+
+    async def entry(self, tree: Tree, variant: Variant, old: Entry | None) -> Entry:
+        """`old` is the bundle's entry on the cluster, under its former name if it has moved."""
+        bundle, options = variant.bundle, variant.options
+        origin, recipe = await self.origin(tree, variant), await variant.prepare(tree, self.releases.renderer)
+        settings = settings_for(options, self.cluster.spec.namespace)
+        added = [] if self.cluster.spec.namespace else declared_namespace(options, settings)
+        added += self._copies(variant, settings)
+        name = options.helm.release_name or (old and old.origin.release_name) or release_name(bundle.name)
+        values: Object = {}
+        view, per_cluster, capabilities = None, False, ""
+        if recipe.uses_helm:
+            values, view, per_cluster = await self._chart_inputs(variant, recipe, settings)
+            if any(source.secret_key_ref for source in options.helm.values_from):
+                settings = settings.model_copy(update={"sensitive": True})
+            # A new CRD on the cluster must not give a chart new random values.
+            capabilities = (
+                digest(view.version, self.link.catalog.digest)
+                if view and self.link and not per_cluster
+                else ""
+            )
+        named = name if recipe.uses_helm else ""
+        input = digest(recipe.digest, settings.model_dump(exclude_defaults=True), added, named, values)
+
+        last = old and (old.release or old.previous)
+        unchanged = old is not None and old.origin.input == input
+        upgrade = (
+            old.event != "install"
+            if old and unchanged
+            else await self._is_upgrade(old, name, settings, recipe)
+        )
+        shared_as = (input, capabilities, upgrade and recipe.uses_helm)
+        if old and last and unchanged and (old.origin.capabilities == capabilities or FAILED in old.notes):
+            release = last
+            if not per_cluster and FAILED not in old.notes:
+                self.releases.note_use(shared_as, release)
+        else:
+            context = Context(
+                release_name=name, namespace=settings.namespace, values=values, upgrade=upgrade, cluster=view
+            )
+            make = partial(self._render, tree, variant, recipe, context, settings, added)
+            release = await (make() if per_cluster else self.releases.get(shared_as, make))
+        if old is None and release.hooks and not upgrade and self.link:
+            upgrade = bool(await self.link.has_helm_release(settings.namespace, name))
+        repo = variant.access.repo
+        return Entry(
+            release=release,
+            origin=Origin(
+                directory=origin.directory,
+                chart=origin.chart,
+                release_name=named,
+                recipe=origin.recipe,
+                input=input,
+                capabilities=capabilities,
+            ),
+            labels={
+                **repo.metadata.labels,
+                REPO_NAME_LABEL: repo.name,
+                BUNDLE_NAME_LABEL: bundle.name,
+                **bundle.spec.labels,
+            },
+            depends_on=tuple(bundle.spec.depends_on),
+            event="upgrade" if upgrade else "install",
+        )
+
+    async def _is_upgrade(self, old: Entry | None, name: str, settings: Settings, recipe: Recipe) -> bool:
+        if old:
+            return old.installed or (
+                old.release is None and old.previous is not None and not old.noted("pre-delete")
+            )
+        # What Helm or Fleet installed is upgraded, so its install hooks do not run a second time.
+        return bool(
+            recipe.uses_helm and self.link and await self.link.has_helm_release(settings.namespace, name)
+        )
+
+    async def _chart_inputs(
+        self, variant: Variant, recipe: Recipe, settings: Settings
+    ) -> tuple[Object, GuardedView | None, bool]:
+        from reconciler.render.helm import values as helm_values
+
+        helm, view = variant.options.helm, None
+        values, path = helm.values, variant.bundle.options_path
+        if helm_values.varies(helm):
+            values = await asyncio.to_thread(helm_values.cluster_values, helm, self.cluster, path=path)
+        if self.link:
+            bound = self.link.confined_to or variant.access.repo.spec.target_namespace
+            view = GuardedView(self.link, await self.link.version(), bound, self.credentials)
+            try:
+                values = await helm_values.values_from(values, helm, settings.namespace, view)
+            finally:
+                for read in view.paths:
+                    self.follow(read)
+        elif helm.values_from:
+            self.releases.warn(f"{path}: helm.valuesFrom is left out, because no cluster is contacted")
+        return values, view, recipe.per_cluster or helm_values.per_cluster_values(values)
+
+    async def _render(
+        self,
+        tree: Tree,
+        variant: Variant,
+        recipe: Recipe,
+        context: Context,
+        settings: Settings,
+        added: list[Object],
+    ) -> Release:
+        renderer = "helm" if recipe.uses_helm else "kustomize" if recipe.kustomization else "raw"
+        try:
+            with metrics.RENDER_SECONDS.time():
+                rendered = await self.releases.renderer.render(tree, recipe, context)
+                release, warnings = await asyncio.to_thread(
+                    finish, rendered, added, settings, variant.bundle.options_path
+                )
+        except ReconcilerError:
+            metrics.RENDERS.labels(renderer, "failed").inc()
+            raise
+        metrics.RENDERS.labels(renderer, "ok").inc()
+        for warning in warnings:
+            self.releases.warn(warning)
+        return release
+
+    def _copies(self, variant: Variant, settings: Settings) -> Iterator[Object]:
+        """`downstreamResources`, from the configuration."""
+        for wanted in variant.options.downstream_resources:
+            ref, path = (variant.access.repo.workspace, wanted.name), variant.bundle.options_path
+            metadata = {
+                "name": wanted.name,
+                "namespace": settings.namespace,
+                "annotations": {PREFIX + "shared": "true"},
+            }
+            copy = {"apiVersion": "v1", "metadata": metadata}
+            if wanted.kind.lower() == "configmap" and (config_map := self.config.config_maps.get(ref)):
+                yield (
+                    copy
+                    | {"kind": "ConfigMap"}
+                    | config_map.model_dump(
+                        include={"data", "binary_data"}, by_alias=True, exclude_defaults=True
+                    )
+                )
+            elif wanted.kind.lower() == "secret" and ref in self.own_secrets:
+                problem = (
+                    f"downstreamResources names Secret {wanted.name}, one of the daemon's own credentials"
+                )
+                raise InputError(path, None, problem, remedy="declare a separate Secret for the cluster")
+            elif wanted.kind.lower() == "secret" and (secret := self.config.secrets.get(ref)):
+                yield copy | {"kind": "Secret", "type": secret.type, "data": secret.encoded}
+            else:
+                problem = f"downstreamResources names {wanted.kind} {wanted.name}, which is not in the configuration"
+                raise InputError(path, None, problem, remedy=f"declare it in workspace {ref[0]}")
+
+
+def _chart_name(tree: Tree, variant: Variant) -> str:
+    """What stays the same when a chart is moved and edited at once."""
+    helm = variant.options.helm
+    with contextlib.suppress(ReconcilerError):
+        data = None if helm.repo else tree.read(f"{variant.bundle.directory}/{helm.chart}/Chart.yaml")
+        if data and (name := dig(read_one(data, "").value, "name")):
+            return str(name)
+    return digest(helm.repo, helm.chart.partition("?")[0])[:12]  # A URL may hold a password.

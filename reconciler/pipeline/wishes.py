@@ -1,0 +1,169 @@
+"""What one repository wants on one cluster: every variant resolved, each at its own pace."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+
+from reconciler.converge.tasks import Tasks
+from reconciler.model.errors import InputError, InputErrors, ReconcilerError
+from reconciler.model.ledger import Desired, Entry, Ledger, Unknown
+from reconciler.pipeline.resolver import Resolver
+from reconciler.pipeline.revision import Revision, Variant
+from reconciler.plan.succession import approximate, find_moves
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True, eq=False)
+class _Wish:
+    variant: Variant
+    outcome: Entry | ReconcilerError | None = None
+    task: asyncio.Task[None] | None = None
+
+
+class Wishes:
+    def __init__(self, tasks: Tasks, resolved: Callable[[], None], activity: Callable[[int], None]) -> None:
+        """`resolved` is called when a bundle that outlasted the patience has finished."""
+        self._tasks, self._resolved, self._activity = tasks, resolved, activity
+        self._wishes: dict[str, _Wish] = {}
+        self._waiting = False
+
+    def variant(self, name: str) -> Variant | None:
+        return self._wishes[name].variant if name in self._wishes else None
+
+    def forget(
+        self, which: Callable[[Variant, Entry | ReconcilerError | None], object] = lambda *_: True
+    ) -> None:
+        for name in [name for name, wish in self._wishes.items() if which(wish.variant, wish.outcome)]:
+            if task := self._wishes.pop(name).task:
+                task.cancel()
+
+    def forget_outages(self) -> None:
+        self.forget(lambda _, outcome: _is_outage(outcome))
+
+    @property
+    def troubled(self) -> bool:
+        return any(_is_outage(wish.outcome) for wish in self._wishes.values())
+
+    @property
+    def awaits_cluster(self) -> int:
+        """How many bundles lack values that another bundle may yet put on the cluster."""
+        return sum(
+            _is_outage(w.outcome) and bool(w.variant.options.helm.values_from) for w in self._wishes.values()
+        )
+
+    async def desired(
+        self,
+        revision: Revision,
+        ledger: Ledger,
+        resolver: Resolver,
+        scope: str,
+        patience: float | None = None,
+    ) -> Desired:
+        """Bundles that take longer than `patience` are unknown for now, so that they delay no other."""
+        variants = dict(revision.variants_on(resolver.cluster.ref))
+        self.forget(lambda variant, _: variants.get(variant.bundle.name) is not variant)
+        unknown = _scan_failures(revision, ledger)
+        moves, doubtful = await _moves(revision, variants, ledger, resolver, unknown)
+        started = []
+        for name in variants.keys() - self._wishes.keys():
+            wish = self._wishes[name] = _Wish(variants[name])
+            old = ledger.entries.get(moves.get(name, name))
+            wish.task = self._tasks.start(self._resolve(wish, revision, resolver, old), f"render {name}")
+            self._activity(1)
+            wish.task.add_done_callback(lambda _: self._activity(-1))
+            started.append(wish.task)
+        await self._wait(started, patience)
+
+        wanted = {}
+        for name, variant in variants.items():
+            wish = self._wishes.get(name) or _Wish(variant)
+            if isinstance(wish.outcome, Entry):
+                if wish.outcome.clusters != (count := approximate(revision.cluster_counts[name])):
+                    wish.outcome = replace(wish.outcome, clusters=count)
+                wanted[name] = wish.outcome
+            else:
+                unknown[name] = _unknown(revision, variant, wish.outcome)
+        return Desired(
+            commit=revision.snapshot.commit,
+            committed_at=revision.snapshot.committed_at,
+            scope=scope,
+            wanted=wanted,
+            unknown=unknown,
+            cluster_counts=revision.cluster_counts,
+            moves=moves,
+            doubtful_moves=doubtful,
+            scan_failed=bool(revision.scan.errors),
+        )
+
+    async def _wait(self, tasks: list[asyncio.Task[None]], patience: float | None) -> None:
+        self._waiting = True
+        try:
+            if tasks:
+                await asyncio.wait(tasks, timeout=patience)
+        finally:
+            self._waiting = False
+
+    async def _resolve(self, wish: _Wish, revision: Revision, resolver: Resolver, old: Entry | None) -> None:
+        try:
+            wish.outcome = await resolver.entry(revision.snapshot.tree, wish.variant, old)
+        except ReconcilerError as error:
+            wish.outcome = error
+        except Exception:
+            log.exception("internal error while rendering bundle %s", wish.variant.bundle.name)
+            wish.outcome = ReconcilerError("internal error while rendering; see the log")
+        wish.task = None
+        if not self._waiting:
+            self._resolved()
+
+
+def _is_outage(outcome: object) -> bool:
+    return isinstance(outcome, ReconcilerError) and not isinstance(outcome, InputError | InputErrors)
+
+
+def _unknown(revision: Revision, variant: Variant, error: object) -> Unknown:
+    message = str(error) if error else None
+    if variant.recipe is None:
+        return Unknown(error=message)
+    return Unknown(error=message, may_contain=partial(variant.recipe.may_contain, revision.snapshot.tree))
+
+
+def _scan_failures(revision: Revision, ledger: Ledger) -> dict[str, Unknown]:
+    """A bundle whose options cannot be read may have had another name than its path gives."""
+    failures = revision.scan.failures
+    if not failures:
+        return {}
+    gone = {
+        e.origin.directory: name
+        for name, e in ledger.entries.items()
+        if e.release and name not in revision.placed
+    }
+    return {
+        name if name in ledger.entries else gone.get(failure.directory, name): Unknown(
+            error=str(failure.error)
+        )
+        for name, failure in failures.items()
+    }
+
+
+async def _moves(
+    revision: Revision,
+    variants: Mapping[str, Variant],
+    ledger: Ledger,
+    resolver: Resolver,
+    unknown: Mapping[str, Unknown],
+) -> tuple[dict[str, str], frozenset[str]]:
+    entries = ledger.entries
+    vanished = {
+        n: entries[n].origin
+        for n in entries.keys() - revision.placed.keys() - unknown.keys()
+        if entries[n].origin.recipe
+    }
+    appeared = {}
+    for name in variants.keys() - entries.keys() if vanished else ():
+        with contextlib.suppress(ReconcilerError):
+            appeared[name] = await resolver.origin(revision.snapshot.tree, variants[name])
+    return find_moves(vanished, appeared)

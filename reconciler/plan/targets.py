@@ -1,0 +1,83 @@
+"""Which clusters get a bundle, and with which customizations."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from reconciler.model.config import Cluster, ClusterGroup, GitRepoSpec, Ref
+from reconciler.model.fleet import Customization, FleetFile
+from reconciler.model.selectors import Criteria
+
+_DISPLAY_NAME = "management.cattle.io/cluster-display-name"
+_DEFAULT_TARGETS = [Criteria(cluster_group="default")]
+_CRITERIA = {"cluster_name", "cluster_selector", "cluster_group", "cluster_group_selector"}
+
+
+class Workspace:
+    """Clusters and their groups. Equal criteria are evaluated once, however many bundles repeat them."""
+
+    def __init__(self, clusters: Iterable[Cluster], groups: Iterable[ClusterGroup]) -> None:
+        self.clusters = {cluster.ref: cluster for cluster in clusters}
+        self._groups: list[tuple[str, Mapping[str, str], set[Ref]]] = []
+        for group in groups:
+            selector = group.spec.selector
+            members = {
+                r for r, c in self.clusters.items() if selector and selector.matches(c.metadata.labels)
+            }
+            self._groups.append((group.name, group.metadata.labels, members))
+        # As in Fleet, clusters in no group are tried as members of a nameless one.
+        self._groups.append(("", {}, set(self.clusters).difference(*(group[2] for group in self._groups))))
+        self._matches: dict[str, frozenset[Ref]] = {}
+
+    def matching(self, criteria: Criteria) -> frozenset[Ref]:
+        key = criteria.model_dump_json(include=_CRITERIA)
+        if key not in self._matches:
+            self._matches[key] = frozenset(() if criteria.blank else self._search(criteria))
+        return self._matches[key]
+
+    def matching_any(self, entries: Sequence[Criteria]) -> frozenset[Ref]:
+        matches = [self.matching(criteria) for criteria in entries]
+        return matches[0] if len(matches) == 1 else frozenset[Ref]().union(*matches)
+
+    def _search(self, criteria: Criteria) -> Iterator[Ref]:
+        for group, group_labels, members in self._groups:
+            if criteria.cluster_group not in ("", group):
+                continue
+            if criteria.cluster_group_selector and not criteria.cluster_group_selector.matches(group_labels):
+                continue
+            for ref in members:
+                labels = self.clusters[ref].metadata.labels
+                named = criteria.cluster_name in ("", ref[1], labels.get(_DISPLAY_NAME))
+                if named and (criteria.cluster_selector is None or criteria.cluster_selector.matches(labels)):
+                    yield ref
+
+
+def repo_targets(repo: GitRepoSpec, workspace: Workspace) -> frozenset[Ref]:
+    return workspace.matching_any(repo.targets or _DEFAULT_TARGETS)
+
+
+def place(
+    bundle: FleetFile, repo: GitRepoSpec, workspace: Workspace
+) -> list[tuple[tuple[Customization, ...], frozenset[Ref]]]:
+    """The selected clusters, split by the customizations that apply to them."""
+    customizations = [*bundle.targets, *bundle.target_customizations]
+    if bundle.override_targets is None:
+        selected = repo_targets(repo, workspace)
+    else:
+        selected = workspace.matching_any(bundle.override_targets or customizations or _DEFAULT_TARGETS)
+        if not repo.allow_override_targets:
+            selected &= repo_targets(repo, workspace)
+
+    stack = bundle.target_customization_mode == "AllMatches"
+    classes: list[tuple[tuple[Customization, ...], frozenset[Ref]]] = [((), selected)]
+    for customization in customizations:
+        matched = workspace.matching(customization)
+        split = []
+        for applied, clusters in classes:
+            inside = clusters & matched if stack or not applied else frozenset()
+            split += [
+                ((*applied, customization), inside),
+                (applied, clusters - inside if inside else clusters),
+            ]
+        classes = [(applied, clusters) for applied, clusters in split if clusters]
+    return [
+        (applied, names) for applied, names in classes if names and not any(c.do_not_deploy for c in applied)
+    ]

@@ -1,0 +1,258 @@
+"""Turns rendered objects into a release: checks them, fills in namespaces, and removes what cannot be applied."""
+
+import base64
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from reconciler.interpret.cel import override_expression, readiness_check
+from reconciler.model import limits
+from reconciler.model.annotations import MARKS, PREFIX, REPO_LABEL, AnnotationError, read_policy
+from reconciler.model.data import Json, Object, dig, without_nulls
+from reconciler.model.errors import InputError, InputErrors, location
+from reconciler.model.fleet import Options
+from reconciler.model.hooks import read_hook
+from reconciler.model.kinds import BUILT_IN_GROUPS, CLUSTER_SCOPED, CRD, NAMESPACE, SECRET, Key, group_of
+from reconciler.model.release import PATCH_TYPES, Release, Settings, make_release
+from reconciler.model.yaml_reader import Document
+from reconciler.render.job import Rendered
+
+_SERVER_FIELDS = (
+    "creationTimestamp", "deletionGracePeriodSeconds", "deletionTimestamp", "generation", "managedFields",
+    "resourceVersion", "selfLink", "uid",
+)  # fmt: skip
+_COPIED_FROM_A_CLUSTER = {*MARKS, REPO_LABEL, "kubectl.kubernetes.io/last-applied-configuration"}
+_OPERATIONS = ("add", "remove", "replace", "move", "copy", "test")
+_MOST_ERRORS = 20
+
+
+def settings_for(options: Options, confined_to: str) -> Settings:
+    drift, helm = options.correct_drift, options.helm
+    return Settings(
+        namespace=options.namespace or options.default_namespace or confined_to or "default",
+        namespace_forced=bool(options.namespace),
+        create_namespace=options.create_namespace,
+        keep_resources=options.keep_resources,
+        delete_namespace=options.delete_namespace,
+        delete_crds=options.delete_crd_resources,
+        allow_empty=options.allow_empty,
+        correct_drift=drift is None or drift.enabled,
+        force=helm.force or (drift is not None and drift.force),
+        take_ownership=helm.take_ownership,
+        atomic=helm.atomic,
+        timeout_seconds=max(0, helm.timeout_seconds),
+        wait_for_jobs=helm.wait_for_jobs,
+        generation=options.force_sync_generation,
+        compare_patches=options.diff.compare_patches,
+        ignored_conditions=options.ignore.conditions,
+    )
+
+
+def declared_namespace(options: Options, settings: Settings) -> list[Object]:
+    """The release's Namespace, if the options label it or ask for its deletion."""
+    deletes = options.delete_namespace and not options.keep_resources
+    if not (options.namespace_labels or options.namespace_annotations or deletes):
+        return []
+    keep = {} if deletes else {PREFIX + "deletion-strategy": "orphan"}
+    annotations = options.namespace_annotations | keep
+    metadata = {"name": settings.namespace, "labels": options.namespace_labels, "annotations": annotations}
+    return [{"apiVersion": "v1", "kind": "Namespace", "metadata": {k: v for k, v in metadata.items() if v}}]
+
+
+def finish(
+    rendered: Rendered, added: Sequence[Object], settings: Settings, source: str
+) -> tuple[Release, list[str]]:
+    """The release and its warnings. `added` objects come from the options in the file `source`."""
+    documents = [*map(_installed_once, rendered.chart_crds), *rendered.objects]
+    cluster_scoped = CLUSTER_SCOPED | {
+        (dig(d.value, "spec", "group"), dig(d.value, "spec", "names", "kind"))
+        for d in documents
+        if d.value["kind"] == CRD[1] and dig(d.value, "spec", "scope") == "Cluster"
+    }
+    objects: dict[object, tuple[Object, Document]] = {}
+    errors: list[InputError] = []
+    warnings = list(rendered.warnings)
+    for document in documents:
+        try:
+            obj = _clean(document, settings, cluster_scoped)
+            if obj is not None:
+                _add(objects, obj, document, warnings)
+        except InputError as error:
+            errors.append(error)
+    if errors:
+        raise InputErrors(errors[:_MOST_ERRORS])
+    from_files = len(objects)
+    for obj in added:
+        _add(objects, obj, Document(obj, source, 0), warnings)
+    update = {
+        "sensitive": settings.sensitive or rendered.sensitive,
+        "added_objects": len(objects) - from_files,
+    }
+    release = make_release([obj for obj, _ in objects.values()], settings.model_copy(update=update))
+    for manifest in (m for m in (*release.manifests, *release.hooks) if len(m.body) > limits.OBJECT_BYTES):
+        problem = f"{manifest.key} is larger than the {limits.OBJECT_BYTES // limits.MIB} MiB that Kubernetes accepts"
+        raise next(d for obj, d in objects.values() if Key.of(obj)[2:] == manifest.key[2:]).error(
+            (), problem, remedy="split it"
+        )
+    return release, warnings
+
+
+def _installed_once(document: Document) -> Document:
+    metadata = document.value["metadata"]
+    rules = {PREFIX + "disable-updates": "true", PREFIX + "deletion-strategy": "orphan"}
+    annotations = rules | (metadata.get("annotations") or {})
+    return replace(document, value=document.value | {"metadata": metadata | {"annotations": annotations}})
+
+
+def _add(
+    objects: dict[object, tuple[Object, Document]], obj: Object, document: Document, warnings: list[str]
+) -> None:
+    key, hook = Key.of(obj), read_hook(obj["metadata"])
+    slot = (key, len(objects)) if key.type in PATCH_TYPES else (key, hook and hook.events)
+    if slot not in objects:
+        objects[slot] = obj, document
+        return
+    earlier, first = objects[slot]
+    if key.type == NAMESPACE:
+        for section in ("labels", "annotations"):
+            if merged := obj["metadata"].get(section, {}) | earlier["metadata"].get(section, {}):
+                earlier["metadata"][section] = merged
+    elif earlier != obj:
+        problem = f"{key} is declared differently at {location(first.path, first.line)}"
+        raise document.error((), problem, remedy="remove or rename one of the two")
+    elif key.type != CRD:  # Subcharts often ship the same CRD.
+        warnings.append(str(document.error((), f"{key} is declared twice", remedy="remove one")))
+
+
+def _clean(
+    document: Document, settings: Settings, cluster_scoped: Iterable[tuple[str, str]]
+) -> Object | None:
+    """None for a hook that never runs."""
+    obj = {key: value for key, value in document.value.items() if key != "status"}
+    obj["metadata"] = metadata = _metadata(document)
+    kind = (group_of(obj["apiVersion"]), obj["kind"])
+    if is_patch := kind in PATCH_TYPES:
+        kind = _check_patch(document)
+    if kind not in cluster_scoped:
+        own = "" if settings.namespace_forced else metadata.get("namespace")
+        metadata["namespace"] = own or settings.namespace
+    elif settings.namespace_forced:
+        problem = f"a {kind[1]} has no namespace, but the bundle is forced into {settings.namespace}"
+        raise document.error(
+            ("kind",), problem, remedy="use defaultNamespace instead of namespace or targetNamespace"
+        )
+    else:
+        metadata.pop("namespace", None)
+    if not _runs(document, metadata):
+        return None
+    if is_patch or kind[0] not in BUILT_IN_GROUPS:
+        return obj
+    if kind in (SECRET, ("", "ConfigMap")):
+        _settle_data(document, obj)
+    _drop_placeholders(obj)
+    return obj if kind == CRD else without_nulls(obj)
+
+
+def _metadata(document: Document) -> Object:
+    metadata = {
+        k: v for k, v in document.value["metadata"].items() if v is not None and k not in _SERVER_FIELDS
+    }
+    for section in ("labels", "annotations"):
+        texts = _texts(document, ("metadata", section), metadata.pop(section, {}))
+        if kept := {key: text for key, text in texts.items() if key not in _COPIED_FROM_A_CLUSTER}:
+            metadata[section] = kept
+    for field in ("name", "namespace"):
+        text = metadata.get(field, "")
+        if not isinstance(text, str):
+            raise document.error(("metadata", field), f"metadata.{field} should be text", remedy="quote it")
+        if text in (".", "..") or re.search(r"[/%\x00-\x1f]", text):
+            raise document.error(
+                ("metadata", field), f"metadata.{field} is not a valid name", remedy="correct it"
+            )
+    return metadata
+
+
+def _texts(document: Document, at: tuple[str, ...], values: Json) -> dict[str, str]:
+    name = f"{'.'.join(at)} of {document.value['kind']} {document.value['metadata']['name']}"
+    if not isinstance(values, dict):
+        raise document.error(at, f"{name} should be a map of keys", remedy="check its indentation")
+    for key, value in values.items():
+        if value is not None and not isinstance(value, str):
+            raise document.error((*at, key), f"{key} in {name} should be text", remedy="quote it")
+    return {key: value or "" for key, value in values.items()}
+
+
+def _settle_data(document: Document, obj: Object) -> None:
+    """`stringData` is write-only: a key removed from it would stay on the cluster."""
+    data = _texts(document, ("data",), obj.pop("data", None) or {})
+    if obj["kind"] == "Secret":
+        data = {key: "".join(text.split()) for key, text in data.items()}
+        for key in (
+            key
+            for key, text in data.items()
+            if len(text) % 4 or not re.fullmatch(r"[A-Za-z0-9+/]*={0,2}", text)
+        ):
+            problem = f"{key} in data of Secret {obj['metadata']['name']} is not base64"
+            raise document.error(("data", key), problem, remedy="encode it, or move it to stringData")
+        plain = _texts(document, ("stringData",), obj.pop("stringData", None) or {})
+        data |= {key: base64.b64encode(text.encode()).decode() for key, text in plain.items()}
+    if data:
+        obj["data"] = data
+
+
+def _drop_placeholders(obj: Object) -> None:
+    """Empty fields that a controller fills in. Owning one would start a fight with it."""
+    if obj["kind"] == "ClusterRole" and obj.get("aggregationRule"):
+        obj.pop("rules", None)
+    webhooks = obj["webhooks"] if isinstance(obj.get("webhooks"), list) else []
+    holders = [obj.get("spec"), dig(obj, "spec", "conversion", "webhook", "clientConfig")]
+    holder: Json
+    for holder in (*holders, *(dig(webhook, "clientConfig") for webhook in webhooks)):
+        if dig(holder, "caBundle") in ("", "Cg=="):
+            del holder["caBundle"]
+
+
+def _runs(document: Document, metadata: Object) -> bool:
+    try:
+        policy, hook = read_policy(metadata), read_hook(metadata)
+        for key, expression in policy.readiness:
+            _compile(readiness_check, key, expression)
+        for override in policy.overrides:
+            for expression in filter(None, (override.condition, override.value_expression)):
+                _compile(override_expression, "overrides", expression)
+    except AnnotationError as error:
+        problem = f"{document.value['kind']} {metadata['name']}: {error}"
+        raise document.error(("metadata", "annotations", error.key), problem, remedy=error.remedy) from None
+    return hook is None or bool(hook.events)
+
+
+def _compile(compiler: Json, key: str, expression: str) -> None:
+    try:
+        compiler(expression)
+    except ValueError as error:
+        raise AnnotationError(key, f"is not valid CEL: {error}") from None
+
+
+def _check_patch(document: Document) -> tuple[str, str]:
+    """The type of the Patch's target."""
+    patch = document.value.get("patch")
+    if not all(isinstance(dig(patch, key), str) and patch[key] for key in ("apiVersion", "kind")):
+        raise document.error(("patch",), "a Patch needs patch.apiVersion and patch.kind", remedy="add them")
+    if unknown := patch.keys() - {"apiVersion", "kind", "ops"}:
+        raise document.error(
+            ("patch", min(unknown)), f"unknown key {min(unknown)!r}", remedy="list operations under ops"
+        )
+    ops = patch.get("ops") or []
+    op: Json
+    for index, op in enumerate(ops if isinstance(ops, list) else [None]):
+        name, path = dig(op, "op"), dig(op, "path")
+        argument = "from" if name in ("move", "copy") else "op" if name == "remove" else "value"
+        if (
+            name not in _OPERATIONS
+            or not isinstance(path, str)
+            or not path.startswith("/")
+            or argument not in op
+        ):
+            remedy = "write it like {op: add, path: /data/key, value: text}"
+            raise document.error(("patch", "ops", index), "this is not a JSON Patch operation", remedy=remedy)
+    return group_of(patch["apiVersion"]), patch["kind"]

@@ -1,0 +1,1 @@
+"""Metrics and logs, which every layer may report to."""

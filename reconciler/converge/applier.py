@@ -90,7 +90,7 @@ class _Attempt:
 
     def __init__(self, repo: RepoScope, item: Item, gated: bool) -> None:
         self._repo, self._item, self._gated = repo, item, gated
-        self._cluster, self._link = repo.cluster, repo.cluster.link
+        self._cluster, self._link = repo.cluster, repo.cluster.link.acting_as(item.settings.service_account)
         self._lens, self._manifest = item.lens, item.manifest
         self._drifted = item.confirmed is not None
         self.wrote = False
@@ -203,7 +203,7 @@ class _Attempt:
             raise Blocked(message, hopeful=self._manifest.policy.recreate)
         if item.key.type == NAMESPACE or (item.key, uid) in self._repo.approved:
             return
-        claim = await adoption.claimant(live, self._link, item.identity.label)
+        claim = await adoption.claimant(live, self._cluster.link, item.identity.label)
         by_repository = dig(live, "metadata", "labels", REPO_LABEL) is not None
         if claim and (by_repository or not (self._manifest.policy.adopt or item.settings.take_ownership)):
             request = Request(action="take over", key=item.key, reason=claim, uid=uid)

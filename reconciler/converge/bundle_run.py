@@ -32,6 +32,7 @@ class BundleRun:
         self._backoff = Backoff()
         self._run, self._began, self._was_ready = "", 0.0, False
         self.report = Report()
+        self.was_healthy: bool | None = None  # At any time on this release; None before its first step.
         self.items: list[Item] = []
         self.next_step_at = math.inf
 

@@ -75,7 +75,7 @@ async def _compare(tenant: Tenant, item: Item) -> Difference | None:
 
 
 async def _states(tenant: Tenant, item: Item) -> tuple[Object | None, Object | None, str]:
-    link, manifest = tenant.cluster.link, item.manifest
+    link, manifest = tenant.cluster.link.acting_as(item.settings.service_account), item.manifest
     try:
         resource = await link.resource(manifest.api_version, item.key.kind)
     except KindUnavailable:

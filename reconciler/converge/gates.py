@@ -69,6 +69,8 @@ class Gates:
 def _standing(tenant: Tenant, name: str) -> tuple[State, bool]:
     """A bundle's state, and whether waiting for it can help."""
     if tenant.desired and (unknown := tenant.desired.unknown.get(name)):
+        if unknown.withheld:
+            return "OutOfSync", False
         return ("ErrApplied", False) if unknown.error else ("Pending", True)
     report = tenant.runs[name].report
     return report.state, report.hopeful or (report.state == "NotReady" and not report.degraded)

@@ -42,6 +42,7 @@ class Hooks:
             return
         if failure := entry.notes.get(f"{event}:failed"):
             raise HookFailed(failure)
+        self._link = self._repo.cluster.link.acting_as(release.settings.service_account)
         items = [self._item(manifest, release) for manifest, _ in hooks]
         for index, (item, (_, hook)) in enumerate(zip(items, hooks, strict=True)):
             try:

@@ -12,6 +12,7 @@ from reconciler.model.fleet import Dependency
 from reconciler.model.kinds import Key
 from reconciler.model.ledger import Entry, Origin, Tombstone
 from reconciler.model.release import restore_release
+from reconciler.model.rollout import Strategy
 
 FORMAT = 1
 PAGE_BYTES = 128 * 1024  # Before compression. A change rewrites one page, so they are kept small.
@@ -27,6 +28,10 @@ def encode_entry(entry: Entry) -> bytes:
         "previous": entry.previous and entry.previous.stored(),
         "origin": entry.origin,
         "commit": entry.commit,
+        "previous_commit": entry.previous_commit,
+        "released_at": entry.released_at,
+        "strategy": entry.strategy and entry.strategy.model_dump(exclude_unset=True),
+        "paused": entry.paused,
         "labels": entry.labels,
         "depends_on": [dependency.model_dump(exclude_defaults=True) for dependency in entry.depends_on],
         "clusters": entry.clusters,
@@ -49,6 +54,10 @@ def _decode_entry(stored: Object) -> Entry:
         previous=stored["previous"] and restore_release(stored["previous"]),
         origin=Origin(**stored["origin"]),
         commit=stored["commit"],
+        previous_commit=stored["previous_commit"],
+        released_at=stored["released_at"],
+        strategy=None if stored["strategy"] is None else Strategy.model_validate(stored["strategy"]),
+        paused=stored["paused"],
         labels=stored["labels"],
         depends_on=tuple(map(Dependency.model_validate, stored["depends_on"])),
         clusters=stored["clusters"],

@@ -13,6 +13,7 @@ from reconciler.converge.tasks import together
 from reconciler.kube.client import METADATA, METADATA_LIST, Client
 from reconciler.kube.discovery import SECRETS
 from reconciler.kube.errors import ApiError
+from reconciler.model import decisions
 from reconciler.model.annotations import PREFIX
 from reconciler.model.data import Object, digest_bytes
 from reconciler.model.errors import ReconcilerError, TransientError
@@ -101,7 +102,7 @@ class LedgerStore:
         try:
             if not ledger.entries:
                 await self._erase()
-            elif changed or (ledger.scope, ledger.size) != (self._saved.scope, self._saved.size):
+            elif changed or _summary(ledger) != _summary(self._saved):
                 await self._write(ledger, changed)
         except ApiError as error:
             if error.status == 409:
@@ -128,7 +129,13 @@ class LedgerStore:
         try:
             head = read_head(head_secret)
             entries, stored_pages = form.decode_entries(head["entries"]), head["pages"]
-            ledger = Ledger(entries=entries, commit=head["commit"], scope=head["scope"], size=head["size"])
+            ledger = Ledger(
+                entries=entries,
+                commit=head["commit"],
+                scope=head["scope"],
+                size=head["size"],
+                decisions=decisions.restored(head["decisions"]),
+            )
         except form.UNREADABLE:
             log.warning("the ledger %s is damaged, and will be rebuilt from Git", self.head_name)
             return Ledger(), []
@@ -155,6 +162,7 @@ class LedgerStore:
             "commit": ledger.commit,
             "scope": ledger.scope,
             "size": ledger.size,
+            "decisions": decisions.stored(ledger.decisions),
             "pages": [{"slices": page.slices, "digest": page.digest} for page in (*kept, *pages)],
             "entries": form.embed(inline),
         }
@@ -243,6 +251,10 @@ def read_head(secret: Object) -> Object:
 
 def _content(secret: Object) -> bytes:
     return base64.b64decode(secret["data"]["ledger"])
+
+
+def _summary(ledger: Ledger) -> object:
+    return ledger.scope, ledger.size, ledger.decisions
 
 
 def _matters(old: Entry | None, new: Entry) -> bool:

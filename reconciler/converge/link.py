@@ -1,6 +1,7 @@
 """The connection to one cluster, and the requests that every part of converging shares."""
 
 import asyncio
+import copy
 import time
 
 from reconciler.converge.ledger_store import HOME_NAMESPACE, NAME_PREFIX
@@ -33,10 +34,23 @@ class Link:
         self._namespaces: set[str] | None = None
         self._helm_releases: dict[str, tuple[float, set[str] | None]] = {}
         self._version = ""
+        self._accounts: dict[str, Link] = {}
 
     @property
     def catalog(self) -> Catalog:
         return self.discovery.catalog
+
+    def acting_as(self, service_account: str) -> "Link":
+        """For requests made on a bundle's behalf. Lists, watches and the ledger keep the daemon's own rights."""
+        if not service_account:
+            return self
+        if service_account not in self._accounts:
+            other = self._accounts[service_account] = copy.copy(self)
+            other.client = self.client.impersonating(
+                f"system:serviceaccount:{service_account.replace('/', ':')}"
+            )
+            other._namespaces, other._helm_releases = None, {}
+        return self._accounts[service_account]
 
     async def resource(self, api_version: str, kind: str) -> Resource:
         if (api_version, kind) not in self.catalog.served:

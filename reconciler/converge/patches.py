@@ -7,6 +7,7 @@ import jsonpointer
 
 from reconciler.converge.health import HEALTHY
 from reconciler.converge.item import Item, Request, content
+from reconciler.converge.link import Link
 from reconciler.converge.scope import Blocked, RepoScope
 from reconciler.kube.client import JSON_PATCH
 from reconciler.model.annotations import asks_to_be_kept
@@ -36,7 +37,7 @@ def patched(live: Object, ops: list[Object]) -> Object:
 
 
 async def converge(repo: RepoScope, item: Item, path: str) -> None:
-    live = await repo.cluster.link.client.get(path)
+    live = await _link(repo, item).client.get(path)
     ops = operations(item, live)
     if live and deletes(ops):
         guards = [op for op in ops if op["op"] == "test"]
@@ -64,7 +65,7 @@ async def _edit(repo: RepoScope, item: Item, path: str, live: Object, ops: list[
         "path": "/metadata/resourceVersion",
         "value": live["metadata"]["resourceVersion"],
     }
-    send = repo.cluster.link.client.send
+    send = _link(repo, item).client.send
     query = {"fieldManager": _MANAGER}
     # The server may store a value in another spelling, such as 500m for 0.5.
     trial = await send("PATCH", path, [*ops, guard], query=query | {"dryRun": "All"}, content_type=JSON_PATCH)
@@ -88,6 +89,10 @@ async def _delete(repo: RepoScope, item: Item, path: str, live: Object) -> None:
     if (item.key, uid) not in repo.approved:
         request = Request(action="delete", key=item.key, reason="a Patch asks to delete it", uid=uid)
         raise Blocked(request.reason, request=request)
-    await repo.cluster.link.delete(path, live)
+    await _link(repo, item).delete(path, live)
     repo.approved.discard((item.key, uid))
     metrics.PRUNES.labels("deleted").inc()
+
+
+def _link(repo: RepoScope, item: Item) -> Link:
+    return repo.cluster.link.acting_as(item.settings.service_account)

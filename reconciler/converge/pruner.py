@@ -89,6 +89,8 @@ class Pruner:
             return "the repository has not been read yet"
         for name, unknown in desired.unknown.items():
             if unknown.may_contain(key.name):
+                if unknown.withheld:
+                    return f"it moves to bundle {name}, whose rollout has not reached this cluster"
                 trouble = "fails to render" if unknown.error else "is still being rendered"
                 return f"it may have moved to bundle {name}, which {trouble}"
         return None

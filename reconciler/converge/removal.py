@@ -4,6 +4,7 @@ import logging
 from typing import Literal
 
 from reconciler.converge import fields
+from reconciler.converge.link import Link
 from reconciler.converge.observer import Feed
 from reconciler.converge.scope import Blocked, RepoScope
 from reconciler.converge.tasks import together
@@ -57,10 +58,12 @@ async def remove(repo: RepoScope, stone: Tombstone, feed: Feed, *, may_delete: b
 
 
 async def _remove(repo: RepoScope, stone: Tombstone, key: Key, feed: Feed, may_delete: bool) -> Result:
-    link, path = repo.cluster.link, feed.resource.path_of(key)
+    link, path = repo.cluster.link.acting_as(stone.service_account), feed.resource.path_of(key)
     if link.confined_to and key.namespace != link.confined_to:
         return "done"  # It was never ours to write.
-    live = await link.client.get(path)
+    live = await repo.cluster.link.client.get(
+        path
+    )  # What the account could never write needs no right to forget.
     feed.answered(key, live)
     if live is None or key in repo.index.items or _is_alias(repo, key, live):
         return "done"
@@ -76,7 +79,7 @@ async def _remove(repo: RepoScope, stone: Tombstone, key: Key, feed: Feed, may_d
     )
     kept = stone.keep or permanent or asks_to_be_kept(live["metadata"])
     if kept or not is_ours(repo, live) or _wanted_by_others(repo, key, live):
-        feed.answered(key, await _let_go(repo, path, live))
+        feed.answered(key, await _let_go(repo, link, path, live))
         metrics.PRUNES.labels("kept").inc()
         log.info("%s: %s is kept, and no longer tracked", repo.cluster.name, key)
         return "done"
@@ -109,7 +112,7 @@ def _wanted_by_others(repo: RepoScope, key: Key, live: Object) -> bool:
     return shared or bool(repo.cluster.wanted(key))
 
 
-async def _let_go(repo: RepoScope, path: str, live: Object) -> Object:
+async def _let_go(repo: RepoScope, link: Link, path: str, live: Object) -> Object:
     """Takes off our marks and gives up our fields, whose values stay."""
     remaining = [entry for entry in fields.entries(live) if entry.get("manager") != repo.identity.manager]
     patch = [
@@ -128,7 +131,7 @@ async def _let_go(repo: RepoScope, path: str, live: Object) -> Object:
         patch += [
             {"op": "remove", "path": f"/metadata/{where}/{key.replace('/', '~1')}"} for where, key in marks
         ]
-    return await repo.cluster.link.client.send("PATCH", path, patch, content_type=JSON_PATCH)
+    return await link.client.send("PATCH", path, patch, content_type=JSON_PATCH)
 
 
 async def _check_contents(repo: RepoScope, stone: Tombstone, key: Key, live: Object) -> None:

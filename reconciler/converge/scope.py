@@ -88,4 +88,7 @@ class RepoScope(Protocol):
     async def check_ledger(self) -> None:
         """Raises Superseded, having reloaded, if another process has written it."""
 
+    def yields(self, bundle: str, key: Key) -> bool:
+        """Whether the bundle only still declares the object because its rollout is held back."""
+
     def wake(self, bundle: str) -> None: ...

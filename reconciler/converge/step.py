@@ -63,7 +63,7 @@ class Step:
             item = self._repo.index.item(self._name, manifest)
             if item.admits(self._name, manifest):
                 items.append(item)
-            else:
+            elif not self._repo.yields(self._name, manifest.key):
                 reason = f"it is also declared by bundle {item.bundle}, which came first; remove it from one of the two"
                 self.contested.append(Request(action="take over", key=item.key, reason=reason, uid=""))
         return items

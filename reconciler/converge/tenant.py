@@ -72,7 +72,7 @@ class Tenant:
 
         def change(ledger: Ledger) -> Ledger:
             self._next_desired = desired
-            return advance(ledger, desired, self.cluster.link.catalog.identify)
+            return self._advance(ledger, desired)
 
         self._offers += 1
         try:
@@ -84,7 +84,14 @@ class Tenant:
     def preview(self, desired: Desired) -> None:
         """Like `offer`, but only in memory and with no worker."""
         self._next_desired = desired
-        self._follow(advance(self.ledger, desired, self.cluster.link.catalog.identify), False)
+        self._follow(self._advance(self.ledger, desired), False)
+
+    def _advance(self, ledger: Ledger, desired: Desired) -> Ledger:
+        def was_healthy(name: str) -> bool | None:
+            return self.runs[name].was_healthy if name in self.runs else None
+
+        identify = self.cluster.link.catalog.identify
+        return advance(ledger, desired, identify=identify, was_healthy=was_healthy, now=time.time())
 
     async def reconsider(self) -> None:
         if self.desired:
@@ -178,6 +185,7 @@ class Tenant:
             and holder in claims
             and key.type != NAMESPACE
             and (key, "") not in self.approved
+            and not self.yields(holder, key)
         ):
             self.index.award(key, holder, fresh=False)
             self.wake_claimants(key)
@@ -199,6 +207,8 @@ class Tenant:
         offered = not loaded and self._next_desired is not None
         self.desired = None if loaded else self._next_desired or self.desired
         affected = self.reindex(fresh=not loaded)
+        if offered:
+            affected |= self._hand_over_early()
         for name in before.keys() - ledger.entries.keys():
             del self._workers[name]
             self.landing.discard(name)
@@ -221,8 +231,30 @@ class Tenant:
         if loaded and self.running:
             self.on_superseded()
 
+    def _hand_over_early(self) -> set[str]:
+        """An object that leaves a held-back bundle goes to its new one without waiting."""
+        affected: set[str] = set()
+        for name, unknown in self.desired.unknown.items() if self.desired else ():
+            release = (
+                self.ledger.entries[name].release
+                if unknown.withheld and name in self.ledger.entries
+                else None
+            )
+            for manifest in release.manifests if release else ():
+                key = self.cluster.link.catalog.identify(manifest.key)
+                heirs = self.index.claims.get(key, {}).keys() - {name}
+                if heirs and not manifest.is_patch and self.yields(name, manifest.key):
+                    self.index.award(key, min(heirs))
+                    affected |= {name, *heirs}
+        return affected
+
+    def yields(self, bundle: str, key: Key) -> bool:
+        unknown = self.desired.unknown.get(bundle) if self.desired else None
+        return unknown is not None and bool(unknown.withheld) and key not in unknown.staged
+
     def _publish(self, run: BundleRun, report: Report) -> None:
         before, run.report = run.report, report
+        run.was_healthy = (run.was_healthy or report.ready) if report.release else None
         self.cluster.reported(self, run.name, before, report)
 
     async def _step(self, name: str) -> float:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import random
 from collections.abc import AsyncIterator, Mapping
 from typing import NamedTuple
@@ -39,7 +40,7 @@ class Reply(NamedTuple):
 
 class Client:
     def __init__(self, credentials: Credentials, *, concurrency: int) -> None:
-        self._credentials = credentials
+        self._credentials, self._user = credentials, ""
         self._slots = asyncio.Semaphore(
             concurrency
         )  # Watches take none: each holds its connection for minutes.
@@ -48,6 +49,12 @@ class Client:
             cookie_jar=aiohttp.DummyCookieJar(),
             headers={"User-Agent": "reconciler"},
         )
+
+    def impersonating(self, user: str) -> "Client":
+        """The same connections, with another user's rights."""
+        other = copy.copy(self)
+        other._user = user
+        return other
 
     async def close(self) -> None:
         await self._session.close()
@@ -155,10 +162,14 @@ class Client:
         target = f"{path}?{urlencode(query)}" if query else path
 
         async def request(login: Login) -> aiohttp.ClientResponse:
+            identity = login.headers
+            if self._user:
+                own = (header for header in identity if not header[0].startswith("Impersonate-"))
+                identity = (*own, ("Impersonate-User", self._user))
             response = await self._session.request(
                 method,
                 URL(login.server + target, encoded=True),
-                headers=[*headers, *login.headers],
+                headers=[*headers, *identity],
                 data=data,
                 ssl=login.tls,
                 server_hostname=login.server_name,

@@ -10,7 +10,8 @@ from pydantic import AfterValidator, Field, model_validator
 
 from reconciler.model.data import Object
 from reconciler.model.fleet import CorrectDrift
-from reconciler.model.schema import NamespaceName, Seconds, Spec
+from reconciler.model.rollout import ScheduleSpec
+from reconciler.model.schema import NamespaceName, Seconds, Spec, matching
 from reconciler.model.selectors import Criteria, Selector
 from reconciler.model.yaml_reader import Document
 
@@ -75,8 +76,17 @@ class SecretRef(Spec):
     secret_name: str = Field(min_length=1)
 
 
+class Prometheus(Spec):
+    """Where the queries of a rollout's partitions are sent. A repository cannot choose that."""
+
+    closed = True
+
+    url: Annotated[str, matching(r"https?://\S+", "an http or https URL")] = Field(min_length=1, repr=False)
+    secret_name: str = ""
+
+
 class GitRepoSpec(Spec):
-    unsupported = frozenset({"paused", "serviceAccount"})
+    unsupported = frozenset({"serviceAccount"})
     inert: ClassVar[Mapping[str, str]] = {
         "imageScanInterval": "reconciler never writes to Git",
         "imageScanCommit": "reconciler never writes to Git",
@@ -101,6 +111,8 @@ class GitRepoSpec(Spec):
     helm_secret_name_for_paths: str = ""
     helm_repo_url_regex: str = Field(default="", alias="helmRepoURLRegex")
     targets: list[Criteria] = []
+    paused: bool = False
+    prometheus: Prometheus | None = None
     allow_override_targets: bool = True
     target_namespace: NamespaceName = ""
     keep_resources: bool = False
@@ -121,13 +133,13 @@ class GitRepo(Resource):
 
 class ClusterSpec(Spec):
     closed = True  # A misspelt `context` would send a cluster's objects to another.
-    unsupported = frozenset({"paused"})
     inert: ClassVar[Mapping[str, str]] = dict.fromkeys(
         ("agentAffinity", "agentEnvVars", "agentNamespace", "agentResources", "agentSchedulingCustomization",
          "agentTolerations", "clientID", "hostNetwork", "privateRepoURL", "redeployAgentGeneration"),
         "no agent runs on the cluster",
     )  # fmt: skip
 
+    paused: bool = False
     context: str = ""
     kubeconfig: str = ""
     kube_config_secret: str = ""
@@ -148,6 +160,10 @@ class ClusterGroupSpec(Spec):
 
 class ClusterGroup(Resource):
     spec: ClusterGroupSpec = ClusterGroupSpec()
+
+
+class Schedule(Resource):
+    spec: ScheduleSpec
 
 
 class Secret(Resource):
@@ -181,6 +197,7 @@ class Configuration:
     repos: Mapping[Ref, GitRepo] = field(default_factory=dict)
     clusters: Mapping[Ref, Cluster] = field(default_factory=dict)
     groups: Mapping[Ref, ClusterGroup] = field(default_factory=dict)
+    schedules: Mapping[Ref, Schedule] = field(default_factory=dict)
     secrets: Mapping[Ref, Secret] = field(default_factory=dict)
     config_maps: Mapping[Ref, ConfigMap] = field(default_factory=dict)
     interpreters: tuple[Document, ...] = ()

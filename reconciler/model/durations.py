@@ -8,7 +8,7 @@ _TERM = re.compile(r"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(ns|us|µs|ms|s|m|h)")
 
 def parse_duration(text: object) -> float:
     """Seconds. Raises ValueError."""
-    if text == "0":
+    if text in ("0", 0):
         return 0.0
     if not isinstance(text, str) or not 0 < len(text) < 64 or _TERM.sub("", text):
         raise ValueError("should be a duration with a unit, such as 45s or 1h30m")

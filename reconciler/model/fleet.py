@@ -8,6 +8,7 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from reconciler.model.data import Json, Object
+from reconciler.model.rollout import Strategy
 from reconciler.model.schema import NamespaceName, Spec, matching
 from reconciler.model.selectors import Criteria, LabelKey, LabelValue, Selector
 
@@ -149,7 +150,6 @@ class Dependency(Spec):
 
 
 class FleetFile(Options):
-    unsupported = Options.unsupported | {"paused", "rolloutStrategy"}
     inert: ClassVar[Mapping[str, str]] = {
         "annotations": "Fleet copies them to its Bundle object, and there is none here",
         "imageScans": "reconciler never writes to Git, so update image tags with another tool",
@@ -159,6 +159,8 @@ class FleetFile(Options):
         str, matching(r"[A-Za-z0-9][-A-Za-z0-9_.]{0,252}", "letters, digits, '-', '_' and '.'")
     ] = ""
     labels: dict[str, str] = {}
+    paused: bool = False
+    rollout_strategy: Strategy | None = None
     depends_on: list[Dependency] = []
     targets: list[Customization] = []
     target_customizations: list[Customization] = []

@@ -4,9 +4,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
+from reconciler.model.decisions import Facts
 from reconciler.model.fleet import Dependency
 from reconciler.model.kinds import Key
 from reconciler.model.release import Release
+from reconciler.model.rollout import Strategy
 
 Hold = Literal["data", "asked", "empty", "no-bundles", "clusters", "many", "scope", "scan", "move", "stray"]
 
@@ -51,6 +53,7 @@ class Tombstone:
     hold: Hold | None = None
     approved_uid: str | None = None  # The one object that an operator agreed to lose.
     group: int | None = None
+    service_account: str = ""
 
     @property
     def unopposed(self) -> bool:
@@ -76,12 +79,16 @@ class Entry:
     release: Release | None  # None once the bundle has left the cluster.
     origin: Origin = Origin()
     commit: str = ""  # The one that brought this release.
+    released_at: float = 0
     labels: Mapping[str, str] = field(default_factory=dict)
     depends_on: tuple[Dependency, ...] = ()
+    strategy: Strategy | None = None  # With `paused`, how the bundle leaves if it is deleted from Git.
+    paused: bool = False
     clusters: int = 1  # About how many clusters had the bundle; never too few.
     serial: int = 0  # Counts releases, so that going back to an old one runs its hooks again.
     event: Literal["install", "upgrade", "rollback"] = "install"
-    previous: Release | None = None  # The last healthy release if atomic; after removal, the last one.
+    previous: Release | None = None  # The last healthy release; after removal, the last one.
+    previous_commit: str = ""
     notes: Mapping[str, str] = field(default_factory=dict)  # What has been done once and must not repeat.
     tombstones: Mapping[Key, Tombstone] = field(default_factory=dict)
 
@@ -114,6 +121,7 @@ class Ledger:
     commit: str = ""
     scope: str = ""  # A digest of branch, paths and cluster name.
     size: int = 0  # Objects after the last change that was known in full: the base for "more than half".
+    decisions: Facts = field(default_factory=dict)  # Those that bind it, in case their record is lost.
 
     def with_entry(self, name: str, change: Callable[[Entry], Entry]) -> Self:
         """Changes an entry if it is still there, and drops it once nothing is left to do for it."""
@@ -127,10 +135,12 @@ class Ledger:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Unknown:
-    """A bundle whose objects are not known, because it failed or is still being rendered."""
+    """A bundle that must stay as it is: it failed, is still being rendered, or its rollout holds it back."""
 
     error: str | None = None
     may_contain: Callable[[str], bool] = lambda name: True
+    withheld: str = ""  # Why the rollout holds it back.
+    staged: frozenset[Key] = frozenset()  # If so, the objects that it will have.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -147,7 +157,8 @@ class Desired:
     scan_failed: bool = False
     uninstall: bool = False
     committed_at: float | None = None
+    decisions: Facts | None = None  # None leaves the ledger's as they are.
 
     @property
     def complete(self) -> bool:
-        return all(unknown.error for unknown in self.unknown.values())
+        return all(unknown.error or unknown.withheld for unknown in self.unknown.values())

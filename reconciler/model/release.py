@@ -24,6 +24,7 @@ class Settings(Spec):
 
     namespace: str = "default"
     namespace_forced: bool = False
+    service_account: str = ""  # As `namespace/name`. Its rights are used in place of the daemon's.
     create_namespace: bool = True
     keep_resources: bool = False
     delete_namespace: bool = False

@@ -32,7 +32,11 @@ def _named(config: Configuration) -> Iterator[Ref]:
             spec.helm_secret_name,
             spec.helm_secret_name_for_paths,
         ]
-        names += [reference.secret_name for reference in (spec.verify, spec.decryption) if reference]
+        names += [
+            reference.secret_name
+            for reference in (spec.verify, spec.decryption, spec.prometheus)
+            if reference
+        ]
         yield from ((repo.workspace, name) for name in names)
     for cluster in config.clusters.values():
         yield cluster.spec.kube_config_secret_namespace or cluster.workspace, cluster.spec.kube_config_secret

@@ -6,7 +6,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from reconciler.model.config import Cluster, ClusterGroup, ConfigMap, Configuration, GitRepo, Resource, Secret
+from reconciler.model.config import (
+    Cluster,
+    ClusterGroup,
+    ConfigMap,
+    Configuration,
+    GitRepo,
+    Resource,
+    Schedule,
+    Secret,
+)
 from reconciler.model.data import dig
 from reconciler.model.errors import InputError, InputErrors, ReconcilerError, location
 from reconciler.model.kinds import group_of
@@ -23,6 +32,7 @@ KINDS: dict[str, tuple[str, type[Resource], str]] = {
     "GitRepo": ("repos", GitRepo, _FLEET),
     "Cluster": ("clusters", Cluster, _FLEET),
     "ClusterGroup": ("groups", ClusterGroup, _FLEET),
+    "Schedule": ("schedules", Schedule, _FLEET),
     "Secret": ("secrets", Secret, ""),
     "ConfigMap": ("config_maps", ConfigMap, ""),
 }

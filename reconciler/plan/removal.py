@@ -11,10 +11,20 @@ from reconciler.plan.succession import ADOPTED, succeed
 MANY = 10
 
 
-def advance(ledger: Ledger, desired: Desired, identify: Callable[[Key], Key] = lambda key: key) -> Ledger:
+def advance(
+    ledger: Ledger,
+    desired: Desired,
+    *,
+    identify: Callable[[Key], Key] = lambda key: key,
+    was_healthy: Callable[[str], bool | None] = lambda bundle: None,
+    now: float = 0,
+) -> Ledger:
     """`identify` drops the namespace of a kind that the cluster knows to have none."""
     before = _follow_moves(ledger.entries, desired.moves)
-    entries = {name: succeed(before.get(name), new, desired.commit) for name, new in desired.wanted.items()}
+    entries = {
+        name: succeed(before.get(name), new, desired.commit, now, was_healthy(desired.moves.get(name, name)))
+        for name, new in desired.wanted.items()
+    }
     for name in before.keys() - entries.keys():
         entries[name] = before[name] if name in desired.unknown else _departed(before[name])
 
@@ -31,16 +41,20 @@ def advance(ledger: Ledger, desired: Desired, identify: Callable[[Key], Key] = l
         entries[name] = _with_tombstones(new, stones, owned, patched, identify)
 
     removing = _unopposed(entries)
+    if removing:
+        removing += _staged_removals(entries, desired)
     if not desired.uninstall and removing > MANY and 2 * removing > _base_size(ledger):
         entries = {name: _held(entry) for name, entry in entries.items()}
     entries = {name: e for name, e in entries.items() if not e.finished}
-    settled = desired.complete and not _unopposed(entries)
+    withheld = any(unknown.withheld for unknown in desired.unknown.values())
+    settled = desired.complete and not withheld and not _unopposed(entries)
     return Ledger(
         entries=entries,
         commit=desired.commit,
         # A bundle that is unknown now must still meet the change of scope when it becomes known.
         scope=ledger.scope if ledger.scope and desired.unknown.keys() & before.keys() else desired.scope,
         size=_size(entries) if settled else ledger.size,
+        decisions=ledger.decisions if desired.decisions is None else desired.decisions,
     )
 
 
@@ -99,6 +113,7 @@ def _tombstones(old: Entry, new: Entry, hold: Hold | None, commit: str) -> Itera
             keep=keep,
             hold=None if keep else hold or _object_hold(manifest, old.release.settings, settings),
             group=manifest.policy.deletion_group,
+            service_account=settings.service_account,
         )
 
 
@@ -153,6 +168,18 @@ def _held(entry: Entry) -> Entry:
 
 def _unopposed(entries: Mapping[str, Entry]) -> int:
     return sum(stone.unopposed for entry in entries.values() for stone in entry.tombstones.values())
+
+
+def _staged_removals(entries: Mapping[str, Entry], desired: Desired) -> int:
+    """What the same change takes at other times, because bundles roll out each at its own pace."""
+    staying = {key for unknown in desired.unknown.values() for key in unknown.staged}
+    staying |= {m.key for entry in desired.wanted.values() if entry.release for m in entry.release.manifests}
+    withheld = (
+        entries[name].release for name, u in desired.unknown.items() if u.withheld and name in entries
+    )
+    later = sum(m.key not in staying for release in withheld if release for m in release.manifests)
+    stones = (stone for entry in entries.values() for stone in entry.tombstones.values())
+    return later + sum(stone.hold == "many" and stone.commit == desired.commit for stone in stones)
 
 
 def _size(entries: Mapping[str, Entry]) -> int:

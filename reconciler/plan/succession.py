@@ -14,6 +14,7 @@ HEALTHY = "healthy"
 ADOPTED = "adopted:"  # Notes that start so name objects that a rollback must not delete.
 ONCE = "once:"  # Notes that start so belong to an object, and outlive the release.
 
+_FACTS = ("origin", "labels", "depends_on", "clusters", "strategy", "paused")  # They change with no release.
 _SIGNS_OF_A_MOVE: tuple[Callable[[Origin], object], ...] = (
     lambda origin: (origin.directory, origin.chart),
     lambda origin: (origin.recipe, posixpath.basename(origin.directory)),
@@ -22,42 +23,51 @@ _SIGNS_OF_A_MOVE: tuple[Callable[[Origin], object], ...] = (
 )
 
 
-def succeed(old: Entry | None, new: Entry, commit: str) -> Entry:
+def succeed(old: Entry | None, new: Entry, commit: str, now: float, was_healthy: bool | None) -> Entry:
     """`old` itself if nothing differs, so that callers can compare by identity."""
     assert new.release
     if old is None:
-        return replace(new, commit=commit)
+        return replace(new, commit=commit, released_at=now)
     if old.release is None and old.previous and not old.noted("pre-delete"):
         # It is back before all of it was removed, so it is not installed a second time.
         old = replace(old.without_note(FAREWELL), release=old.previous, previous=None)
     if FAILED in old.notes and (old.notes[FAILED] == new.release.id or old.origin.input == new.origin.input):
         return old if old.event == "rollback" else _rolled_back(old, new)
-    facts = (new.origin, new.labels, new.depends_on, new.clusters)
     if old.release is new.release:
-        if facts == (old.origin, old.labels, old.depends_on, old.clusters):
-            return old
-        return replace(old, origin=facts[0], labels=facts[1], depends_on=facts[2], clusters=facts[3])
-    last_healthy = old.release if old.noted(HEALTHY) or not _atomic(old) else old.previous
+        facts = {name: getattr(new, name) for name in _FACTS if getattr(new, name) != getattr(old, name)}
+        return replace(old, **facts) if facts else old
+    if new.event == "rollback" or old.release is None:
+        previous, previous_commit = None, ""
+    elif (
+        was_healthy
+        or old.noted(HEALTHY)
+        or (was_healthy is None and old.previous is None and new.release.settings.atomic)
+    ):
+        previous, previous_commit = old.release, old.commit
+    elif was_healthy is None and not old.release.settings.atomic:
+        previous, previous_commit = None, ""  # An older one may not be the last that was healthy.
+    else:
+        previous, previous_commit = old.previous, old.previous_commit
     objects = {ONCE + manifest.key.id for manifest in new.release.manifests}
     return replace(
         new,
-        commit=commit,
+        commit=new.commit or commit,
+        released_at=now,
         serial=old.serial + 1,
-        event="upgrade" if old.installed else new.event,
-        previous=last_healthy if _atomic(new) else None,
+        event="upgrade" if old.installed and new.event != "rollback" else new.event,
+        previous=previous,
+        previous_commit=previous_commit,
         notes={key: value for key, value in old.notes.items() if key.partition("#")[0] in objects},
         tombstones=old.tombstones,
     )
 
 
-def _atomic(entry: Entry) -> bool:
-    return entry.release is not None and entry.release.settings.atomic
-
-
 def _rolled_back(old: Entry, new: Entry) -> Entry:
     """The origin stays that of the failed release, so that an unchanged input is not rendered again."""
     assert new.release
-    release = old.previous or make_release([], new.release.settings)
+    release = old.previous or (
+        new.release if old.event == "upgrade" else make_release([], new.release.settings)
+    )
     return replace(old, release=release, previous=None, serial=old.serial + 1, event="rollback")
 
 

@@ -96,7 +96,7 @@ def _yaml_documents(text: str, path: str) -> Iterator[tuple[Json, str]]:
 
 def _with_metadata(text: str, metadata: Object, path: str, line: int) -> str:
     try:
-        pairs = yaml.compose(text, Loader=yaml.CSafeLoader).value
+        pairs = getattr(yaml.compose(text, Loader=yaml.CSafeLoader), "value", ())
     except yaml.YAMLError:
         raise _damaged(path, line) from None
     _check_keys([None if key.tag.endswith(":binary") else key.value for key, _ in pairs], path, line)

@@ -24,7 +24,9 @@ def test_sync_creates_updates_and_prunes(cli, repo, server, namespace):
 
 
 def test_a_second_sync_writes_nothing_with_its_state_kept_or_lost(cli, repo, server, namespace, tmp_path):
-    repo.commit({"app.yaml": [o.deployment("web"), o.service("web"), o.secret("web", key="x"), o.ingress("web")]})
+    repo.commit(
+        {"app.yaml": [o.deployment("web"), o.service("web"), o.secret("web", key="x"), o.ingress("web")]}
+    )
     assert cli("sync", repo.url, "--namespace", namespace).returncode == 0
 
     mark = server.audit_mark()
@@ -35,11 +37,15 @@ def test_a_second_sync_writes_nothing_with_its_state_kept_or_lost(cli, repo, ser
 
 
 def test_diff_shows_changes_and_writes_nothing(cli, repo, server, namespace):
-    repo.commit({"a.yaml": [o.config_map("a", colour="red"), o.secret("s", key="old-marker"), o.config_map("gone")]})
+    repo.commit(
+        {"a.yaml": [o.config_map("a", colour="red"), o.secret("s", key="old-marker"), o.config_map("gone")]}
+    )
     cli("sync", repo.url, "--namespace", namespace)
     assert cli("diff", repo.url, "--namespace", namespace).returncode == 0
 
-    repo.commit({"a.yaml": [o.config_map("a", colour="blue"), o.secret("s", key="new-marker"), o.config_map("new")]})
+    repo.commit(
+        {"a.yaml": [o.config_map("a", colour="blue"), o.secret("s", key="new-marker"), o.config_map("new")]}
+    )
     mark = server.audit_mark()
     done = cli("diff", repo.url, "--namespace", namespace)
 

@@ -2,17 +2,17 @@
 
 import asyncio
 import logging
-import math
 import time
 
-from reconciler.converge import adoption, patches, writer
+from reconciler.converge import claimants, patches, writer
+from reconciler.converge.desired import desired_body
 from reconciler.converge.health import HEALTHY
-from reconciler.converge.item import Failure, Item, Request
+from reconciler.converge.item import Item, Request, content
 from reconciler.converge.ledger_store import Superseded
-from reconciler.converge.link import KindUnavailable, OutOfBounds
 from reconciler.converge.observer import Feed
-from reconciler.converge.scope import Blocked, Refused, RepoScope
-from reconciler.kube.errors import ApiError, describe, is_outage
+from reconciler.converge.retries import failure_of, retry_on_change
+from reconciler.converge.scope import Blocked, RepoScope
+from reconciler.kube.errors import ApiError
 from reconciler.model.annotations import INTENT_MARK, REPO_LABEL
 from reconciler.model.data import Object, dig
 from reconciler.model.errors import ReconcilerError
@@ -24,7 +24,6 @@ log = logging.getLogger(__name__)
 
 APPLIED = "applied"  # A note, kept only for bundles whose drift is not repaired.
 _RACES = 4
-_PATIENCE = 4  # Failures in a row that `sync` still takes for an outage.
 
 
 def needs_work(item: Item) -> bool:
@@ -47,42 +46,13 @@ async def converge(repo: RepoScope, item: Item, *, gated: bool = False) -> None:
         except Superseded:
             raise
         except ReconcilerError as error:
-            failure = _failure(repo, item, error, wrote=attempt.wrote)
+            if crd := repo.cluster.crd_for(item.key):
+                retry_on_change(repo, item, crd.key)
+            failure = failure_of(item, error, crd, wrote=attempt.wrote)
+            if attempt.wrote and not failure.hopeful:
+                metrics.APPLIES.labels("failed").inc()
         if item.lens == lens:
             item.failure = failure
-
-
-def _failure(repo: RepoScope, item: Item, error: ReconcilerError, *, wrote: bool) -> Failure:
-    attempts = item.failure.attempts + 1 if item.failure else 1
-    message = describe(error, secret=item.manifest.secret)
-    permanent = isinstance(error, OutOfBounds | Refused) or (isinstance(error, ApiError) and error.permanent)
-    hopeful = is_outage(error) and attempts < _PATIENCE
-    if crd := repo.cluster.crd_for(item.key):
-        # The server takes a moment to serve a new CRD, or its new schema.
-        repo.cluster.on_change(crd.key, lambda _: _retry(repo, item), slot=item)
-        coming = (
-            isinstance(error, KindUnavailable) and crd.failure is None and crd.health.status != "Degraded"
-        )
-        schema = isinstance(error, ApiError) and error.status in (404, 422, 500) and attempts < _PATIENCE
-        permanent, hopeful = permanent and not schema, hopeful or coming or schema
-    longest = 15 if is_outage(error) or isinstance(error, KindUnavailable) else 120
-    retry_at = math.inf if permanent else time.monotonic() + min(longest, 0.1 * 3 ** min(attempts - 1, 8))
-    request = None
-    if isinstance(error, Blocked):
-        hopeful, request, retry_at = error.hopeful, error.request, error.until or retry_at
-        if request:
-            retry_at = math.inf
-    if wrote and not hopeful:
-        metrics.APPLIES.labels("failed").inc()
-    return Failure(
-        message=message, retry_at=retry_at, attempts=attempts, hopeful=hopeful, refused=wrote, request=request
-    )
-
-
-def _retry(repo: RepoScope, item: Item) -> None:
-    if item.failure:
-        item.failure = None
-        repo.wake(item.bundle)
 
 
 class _Attempt:
@@ -93,6 +63,9 @@ class _Attempt:
         self._cluster, self._link = repo.cluster, repo.cluster.link.acting_as(item.settings.service_account)
         self._lens, self._manifest = item.lens, item.manifest
         self._drifted = item.confirmed is not None
+        # Overrides may ask for a new write although nobody has touched our fields.
+        self._overriding = item.follows_overrides and item.seen_fingerprint == item.confirmed
+        self._overrides_outcome: str | None = None
         self.wrote = False
 
     async def run(self) -> None:
@@ -116,7 +89,7 @@ class _Attempt:
                 await self._repo.check_ledger()  # Another process may have moved on to a newer commit.
         for races in range(_RACES):
             try:
-                return await self._bring(read=races > 0)
+                return await self._bring(read=races > 0 or self._must_read())
             except ApiError as error:
                 if not writer.is_race(error) or races == _RACES - 1:
                     raise
@@ -128,14 +101,18 @@ class _Attempt:
             remedy = "remove the field from Git, or list it in diff.comparePatches"
             raise Blocked(f"{item.drift}; {remedy}", until=until)
 
-    async def _bring(self, *, read: bool) -> None:
+    def _must_read(self) -> bool:
         item, seen = self._item, self._feed.objects.get(self._item.key)
         if seen is None:
-            read = read or not item.fresh or self._manifest.policy.disable_updates
-        else:
-            unseen = seen.intent == item.intent and (item.view is None or item.view.lens != item.lens)
-            strange = seen.repo != item.identity.label or seen.terminating
-            read = read or strange or unseen or writer.must_read_first(item)
+            # A create fails if the object exists, so it needs no read when it is the likely next step.
+            missed = self._drifted and item.settings.correct_drift and not self._manifest.may_vanish
+            return self._manifest.policy.disable_updates or not (item.fresh or missed)
+        unseen = seen.intent == item.intent and (item.view is None or item.view.lens != item.lens)
+        strange = seen.repo != item.identity.label or seen.terminating
+        return strange or unseen or writer.must_read_first(item)
+
+    async def _bring(self, *, read: bool) -> None:
+        item, seen = self._item, self._feed.objects.get(self._item.key)
         live = None
         if read:
             live = await self._link.client.get(self._path)
@@ -152,12 +129,8 @@ class _Attempt:
         await self._update(uid, live, applied_before=intent == item.intent or self._shared(live))
 
     async def _create(self) -> None:
-        item, entry = self._item, self._repo.ledger.entries.get(self._item.bundle)
-        if (
-            entry
-            and self._manifest.may_vanish
-            and entry.notes.get(ONCE + item.key.id) == self._manifest.digest
-        ):
+        item = self._item
+        if self._manifest.may_vanish and self._has_run():
             item.checked_at = time.monotonic()
             item.health = item.health if item.health.status == "Degraded" else HEALTHY
             return
@@ -171,18 +144,25 @@ class _Attempt:
             try:
                 created = await writer.create(self._link, self._path, item, body)
             except ApiError as error:
-                if error.status == 404 and error.missing_kind == "namespaces":
-                    self._link.forget_namespaces()
-                    self._cluster.on_change(
-                        _namespace(item.key), lambda _: _retry(self._repo, item), slot=item
-                    )
-                    if self._drifted or self._cluster.wanted(_namespace(item.key)):
-                        raise Blocked(error.message, hopeful=item.failure is None) from None
-                elif error.status == 404:
-                    await self._link.discovery.refresh()
+                if error.status == 404:
+                    await self._find_what_is_missing(error)
                 raise
         item.created = True
         self._written(created, "created", repaired=self._drifted)
+
+    def _has_run(self) -> bool:
+        entry = self._repo.ledger.entries.get(self._item.bundle)
+        noted = entry is not None and entry.notes.get(ONCE + self._item.key.id) == self._manifest.digest
+        return noted or self._drifted
+
+    async def _find_what_is_missing(self, error: ApiError) -> None:
+        if error.missing_kind != "namespaces":
+            return await self._link.discovery.refresh()
+        namespace = _namespace(self._item.key)
+        self._link.forget_namespaces()
+        retry_on_change(self._repo, self._item, namespace)
+        if self._drifted or self._cluster.wanted(namespace):
+            raise Blocked(error.message, hopeful=self._item.failure is None) from None
 
     async def _make_namespace(self) -> None:
         item = self._item
@@ -203,7 +183,7 @@ class _Attempt:
             raise Blocked(message, hopeful=self._manifest.policy.recreate)
         if item.key.type == NAMESPACE or (item.key, uid) in self._repo.approved:
             return
-        claim = await adoption.claimant(live, self._cluster.link, item.identity.label)
+        claim = await claimants.claimant(live, self._cluster.link, item.identity.label)
         by_repository = dig(live, "metadata", "labels", REPO_LABEL) is not None
         if claim and (by_repository or not (self._manifest.policy.adopt or item.settings.take_ownership)):
             request = Request(action="take over", key=item.key, reason=claim, uid=uid)
@@ -219,11 +199,11 @@ class _Attempt:
     async def _update(self, uid: str, live: Object | None, *, applied_before: bool) -> None:
         item = self._item
         body = await self._body(live)
-        view, rival, before = item.view, item.rival, self._feed.objects.get(item.key)
+        rival, before = item.rival, self._feed.objects.get(item.key)
         if applied_before and (item.whole or not self._drifted) and await self._already_right(body, live):
             return None
         if self._only_reports():
-            item.confirmed = view.fingerprint if view else None
+            item.confirmed, item.overrides_sent = item.seen_fingerprint, self._overrides_outcome
             item.drift = f"it was changed by {rival}"
             return None
         self.wrote = True
@@ -243,17 +223,17 @@ class _Attempt:
         if view is None or (view.extended and self._manifest.policy.replace):
             return False
         try:
-            trial = await self._link.apply(self._path, body, item.identity.manager, dry_run=True)
+            trial = await writer.apply(self._link, self._path, item, body, dry_run=True)
         except ApiError as error:
             if error.status != 422:
                 raise
             return False
         if live and item.whole:
-            right = item.fingerprint(trial) == item.fingerprint(live) or not writer.differs(live, trial)
+            right = item.fingerprint(trial) == item.fingerprint(live) or content(live) == content(trial)
         else:
             right = item.fingerprint(trial) == view.fingerprint
         if right and item.lens == self._lens:
-            item.confirmed, item.checked_at, item.drift = view.fingerprint, time.monotonic(), ""
+            self._settle(view.fingerprint)
         return right
 
     def _only_reports(self) -> bool:
@@ -261,7 +241,9 @@ class _Attempt:
         return not self._item.settings.correct_drift and entry is not None and entry.noted(APPLIED)
 
     async def _body(self, live: Object | None) -> Object:
-        body = await desired_body(self._repo, self._item, live)
+        body = await desired_body(self._item, live, self._cluster.interpreters)
+        if self._item.follows_overrides:
+            self._overrides_outcome = await asyncio.to_thread(self._item.overrides_outcome, live)
         if self._item.lens != self._lens:
             raise Blocked("its manifest has just changed", hopeful=True)
         if not self._shared(live):
@@ -275,6 +257,7 @@ class _Attempt:
         self._confirm(live)
         if repaired:
             item.count_repair()
+        if repaired and not self._overriding:
             metrics.DRIFT_REPAIRS.inc()
             cause = f"changed by {rival}" if result == "updated" else "deleted"
             self._cluster.record_drift(item, cause)
@@ -285,26 +268,13 @@ class _Attempt:
         item = self._item
         is_latest = self._feed.answered(item.key, live)
         if item.lens == self._lens:
-            item.confirmed = item.view.fingerprint if is_latest and item.view else item.fingerprint(live)
-            item.fresh, item.checked_at, item.drift = False, time.monotonic(), ""
+            self._settle(item.view.fingerprint if is_latest and item.view else item.fingerprint(live))
+            item.fresh = False
 
-
-async def desired_body(repo: RepoScope, item: Item, live: Object | None) -> Object:
-    """The manifest as it is to be sent, without our marks."""
-    body, interpreters = item.body(live), repo.cluster.interpreters
-    if live is None or not item.retains:
-        return body
-    if interpreters.blocks(body["apiVersion"], body["kind"]):
-        retained = await asyncio.to_thread(interpreters.retain, body, live)
-    else:
-        retained = interpreters.retain(body, live)
-    # A rule may copy from the live object what an apply must not hold, but may not change which object it is.
-    labels = {key: dig(retained, "metadata", key) for key in ("labels", "annotations")}
-    identity = {"apiVersion": body["apiVersion"], "kind": body["kind"]}
-    metadata = body["metadata"] | {key: value for key, value in labels.items() if value}
-    return (
-        {key: value for key, value in retained.items() if key != "status"} | identity | {"metadata": metadata}
-    )
+    def _settle(self, fingerprint: str) -> None:
+        item = self._item
+        item.confirmed, item.overrides_sent = fingerprint, self._overrides_outcome
+        item.checked_at, item.drift = time.monotonic(), ""
 
 
 def _namespace(key: Key) -> Key:

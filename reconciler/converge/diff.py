@@ -3,15 +3,15 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from reconciler.converge import adoption, patches, removal
-from reconciler.converge.applier import desired_body
+from reconciler.converge import adoption, claimants, fields, patches, removal, writer
+from reconciler.converge.desired import desired_body, overridden_body
 from reconciler.converge.item import Item, content
-from reconciler.converge.link import KindUnavailable
+from reconciler.converge.link import KindUnavailable, Link
 from reconciler.converge.tasks import together
 from reconciler.converge.tenant import Tenant
 from reconciler.kube.errors import ApiError, describe
 from reconciler.model.annotations import MARKS, REPO_LABEL, asks_to_be_kept
-from reconciler.model.data import Object, dig
+from reconciler.model.data import Object, deep_merge
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.kinds import NAMESPACE, Key
 from reconciler.model.ledger import HOLD_REASONS, Tombstone
@@ -48,8 +48,8 @@ async def differences(tenant: Tenant) -> list[Difference]:
             action="error",
             note=f"it is also declared by bundle {index.items[key].bundle}",
         )
-        for key, claims in index.claims.items()
-        for other, manifest in claims.items()
+        for key, by_bundle in index.claims.items()
+        for other, manifest in by_bundle.items()
         if not index.items[key].admits(other, manifest)
     ]
     return sorted(filter(None, found), key=lambda difference: (difference.bundle, difference.key))
@@ -81,35 +81,62 @@ async def _states(tenant: Tenant, item: Item) -> tuple[Object | None, Object | N
     except KindUnavailable:
         if tenant.cluster.crd_for(item.key) is None:
             raise
-        return None, None if manifest.is_patch else item.body(None), ""
+        return None, None if manifest.is_patch else await overridden_body(item, None), ""
     link.check_bounds(item.key, item.settings)
     path = resource.path_of(item.key)
     if not manifest.is_patch:
         await tenant.cluster.observer.feed(resource)
-        if item.in_sync:
+        if item.in_sync and not item.follows_overrides:
             return None, None, ""
     live = await link.client.get(path)
     if manifest.is_patch:
-        ops = patches.operations(item, live)
+        ops = await patches.operations(item, live)
         if live and patches.deletes(ops):
             return live, None, "a Patch asks to delete it"
         return live, live and patches.patched(live, ops), ""
     if live is None:
         done = tenant.ledger.entries[item.bundle].notes.get(ONCE + item.key.id) == manifest.digest
-        return None, None if done else item.body(None), ""
+        return None, None if done else await overridden_body(item, None), ""
     if manifest.policy.disable_updates:
         return None, None, ""
-    claim = None if item.key.type == NAMESPACE else await adoption.claimant(live, link, item.identity.label)
-    body = await desired_body(tenant, item, live)
+    return live, *await _updated(tenant, link, path, item, live)
+
+
+async def _updated(tenant: Tenant, link: Link, path: str, item: Item, live: Object) -> tuple[Object, str]:
+    claim = None if item.key.type == NAMESPACE else await claimants.claimant(live, link, item.identity.label)
+    body = await desired_body(item, live, tenant.cluster.interpreters)
     item.mark(body)
-    if dig(body, "spec", "replicas") is None and item.view and item.view.owns_replicas:
-        body["spec"]["replicas"] = dig(live, "spec", "replicas")
+    if (count := writer.replicas_to_keep(link, item, body, live)) is not None:
+        body = deep_merge(body, {"spec": {"replicas": count}})
     try:
-        return live, await link.apply(path, body, item.identity.manager, dry_run=True), claim or ""
+        trial = await writer.apply(link, path, item, body, dry_run=True)
+        return await _without_inherited(link, path, item, body, live, trial), claim or ""
     except ApiError as error:
         if error.status != 422 and not (error.permanent and tenant.cluster.crd_for(item.key)):
             raise
-        return live, body, f"a plain apply would be refused: {describe(error, secret=manifest.secret)}"
+        refusal = describe(error, secret=item.manifest.secret)
+        return deep_merge(live, body), f"a plain apply would be refused: {refusal}"
+
+
+async def _without_inherited(
+    link: Link, path: str, item: Item, body: Object, live: Object, trial: Object
+) -> Object:
+    """Adoption and `replace` also remove fields, which a dry run of the apply alone does not show."""
+    donors = writer.donors(item, body, live)
+    if not donors:
+        return trial
+    gifts, withheld = zip(*(adoption.divide(donor, body) for donor in donors), strict=True)
+    leaving = [(donor["manager"], donor["operation"]) for donor in donors]
+    staying = [
+        fields.of(entry)
+        for entry in fields.entries(trial)
+        if entry.get("subresource") or (entry["manager"], entry["operation"]) not in leaving
+    ]
+    fields.drop(trial, fields.union(gifts), fields.union([*staying, *withheld]))
+    # The server fills in its defaults again.
+    return await link.patch(
+        path, live, [{"op": "replace", "path": "", "value": trial}], item.identity.manager, dry_run=True
+    )
 
 
 async def _leaving(tenant: Tenant, bundle: str, stone: Tombstone) -> Difference | None:

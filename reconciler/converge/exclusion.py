@@ -6,10 +6,10 @@ than list the cases, this asks the server by dry runs for the fewest fields that
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 
 from reconciler.converge import fields
-from reconciler.kube.client import JSON_PATCH, Client
+from reconciler.converge.link import Link
 from reconciler.kube.errors import ApiError
 from reconciler.model.data import Json, Object, clone
 
@@ -20,49 +20,45 @@ _NOT_CONTENT = ("apiVersion", "kind", "metadata", "status")
 
 
 async def resolve(
-    client: Client, path: str, live: Object, body: Object, manager: str, refusal: ApiError
-) -> bool:
-    """Removes the excluding fields and sets ours in one patch. False if no removal makes the object valid."""
-    managed = fields.union([entry.get("fieldsV1") or {} for entry in fields.entries(live)])
+    link: Link, path: str, live: Object, body: Object, manager: str, refusal: ApiError
+) -> Object:
+    """Removes the excluding fields and sets ours in one patch. Raises `refusal` if no removal helps."""
     extras: list[Place] = []
-    merged = _merge(_content(live), _content(body), managed, (), extras)
+    managed = fields.union(map(fields.of, fields.entries(live)))
+    merged = _merge_maps(_content(live), _content(body), managed, (), extras)
     trials = 0
 
-    async def send(removed: list[Place], *, dry_run: bool) -> bool:
-        nonlocal trials
-        trials += 1
+    async def send(removed: list[Place], *, dry_run: bool) -> Object:
         result = _without(merged, removed)
-        patch = [
-            {
-                "op": "replace",
-                "path": "/metadata/resourceVersion",
-                "value": live["metadata"]["resourceVersion"],
-            }
-        ]
-        patch += [{"op": "add", "path": f"/{key}", "value": result.get(key)} for key in merged]
-        query = {"fieldManager": manager, **({"dryRun": "All"} if dry_run else {})}
+        edits = [{"op": "add", "path": f"/{key}", "value": result.get(key)} for key in merged]
+        return await link.patch(path, live, edits, manager, dry_run=dry_run)
+
+    async def is_valid_without(removed: list[Place]) -> bool:
+        nonlocal trials
+        if (trials := trials + 1) > _MOST_TRIALS:
+            raise refusal
         try:
-            await client.send("PATCH", path, patch, query=query, content_type=JSON_PATCH)
+            await send(removed, dry_run=True)
         except ApiError as error:
-            if dry_run and error.status == 422:
-                return False
-            raise
+            if error.status != 422:
+                raise
+            return False
         return True
 
-    for removed in _suspects(extras, refusal):
-        if await send(removed, dry_run=True):
-            break
-    else:
-        return False
-    needed = None
-    while needed != removed:  # Again and again, since one field may be valid only beside another.
-        needed = removed
-        for place in needed:
-            if trials > _MOST_TRIALS:
-                return False
-            if await send(fewer := [other for other in removed if other != place], dry_run=True):
-                removed = fewer
-    return await send(removed, dry_run=False)
+    for suspects in _suspects(extras, refusal):
+        if await is_valid_without(suspects):
+            return await send(await _fewest(suspects, is_valid_without), dry_run=False)
+    raise refusal
+
+
+async def _fewest(places: list[Place], suffice: Callable[[list[Place]], Awaitable[bool]]) -> list[Place]:
+    before = None
+    while before != places:  # Again and again, since one field may be valid only beside another.
+        before = places
+        for place in before:
+            if await suffice(fewer := [other for other in places if other != place]):
+                places = fewer
+    return places
 
 
 def _content(obj: Object) -> Object:
@@ -70,52 +66,64 @@ def _content(obj: Object) -> Object:
 
 
 def _merge(live: Json, ours: Json, managed: Object, at: Place, extras: list[Place]) -> Json:
-    """What applying `ours` would give. Adds to `extras` each place that only the live object has."""
-    keys = [fields.list_key(step) for step in managed if step[0] == "k"]
-    if isinstance(live, dict) and isinstance(ours, dict) and (managed or not ours or at == ()):
-        extras += [(*at, key) for key in live if key not in ours]
-        return live | {
-            k: _merge(live.get(k), v, managed.get(f"f:{k}", {}), (*at, k), extras) for k, v in ours.items()
-        }
-    if not (keys and isinstance(live, list) and isinstance(ours, list)):
-        return ours
+    """What applying `ours` would give. Adds to `extras` each place that only the live object has.
+
+    The field sets stand in for the schema: a map or list with no owned parts is replaced whole.
+    """
+    if isinstance(live, dict) and isinstance(ours, dict) and (managed or not ours):
+        return _merge_maps(live, ours, managed, at, extras)
+    if isinstance(live, list) and isinstance(ours, list) and any(step[0] == "k" for step in managed):
+        return _merge_lists(live, ours, managed, at, extras)
+    return ours
+
+
+def _merge_maps(live: Object, ours: Object, managed: Object, at: Place, extras: list[Place]) -> Object:
+    extras += [(*at, key) for key in live if key not in ours]
+    merged = dict(live)
+    for key, value in ours.items():
+        merged[key] = _merge(live.get(key), value, managed.get(f"f:{key}", {}), (*at, key), extras)
+    return merged
+
+
+def _merge_lists(live: Json, ours: Json, managed: Object, at: Place, extras: list[Place]) -> list[Object]:
+    owned = [(fields.list_key(step), below) for step, below in managed.items() if step[0] == "k"]
     merged, unmatched = [], list(ours)
     for index, item in enumerate(live):
-        key = {name: item.get(name) for name in keys[0]}
-        # A key that the manifest leaves out, such as a port's protocol, has its default.
-        twin = next(
-            (o for o in unmatched if all(o.get(name, value) == value for name, value in key.items())), None
-        )
+        key = {name: item.get(name) for name in owned[0][0]}
+        twin = next((other for other in unmatched if _has_key(other, key)), None)
         if twin is None:
             extras.append((*at, index))
             merged.append(item)
         else:
             unmatched.remove(twin)
-            below: Object = next(
-                (v for k, v in managed.items() if k[0] == "k" and fields.list_key(k) == key), {}
-            )
-            merged.append(_merge(item, twin, below or {".": {}}, (*at, index), extras))
+            below: Object = next((below for other, below in owned if other == key), {})
+            merged.append(_merge_maps(item, twin, below, (*at, index), extras))
     return merged + unmatched
+
+
+def _has_key(item: Json, key: Object) -> bool:
+    """A part of the key that the manifest leaves out, such as a port's protocol, has its default."""
+    return isinstance(item, dict) and all(item.get(name, value) == value for name, value in key.items())
 
 
 def _suspects(extras: list[Place], refusal: ApiError) -> Iterator[list[Place]]:
     """Ever wider sets, starting beside the fields that the server named."""
     named = [re.sub(r"\[.*?\]", "", cause.field).split(".") for cause in refusal.causes]
-    previous: list[Place] = []
+    previous = None
     for levels_up in range(1, max(map(len, named), default=0) + 1):
-        prefixes = [path[:-levels_up] for path in named]
-        near = [
-            p for p in extras if any([s for s in p if isinstance(s, str)][: len(x)] == x for x in prefixes)
-        ]
+        near = [place for place in extras if any(_is_below(place, path[:-levels_up]) for path in named)]
         if near != previous:
             yield (previous := near)
 
 
+def _is_below(place: Place, names: list[str]) -> bool:
+    return [step for step in place if isinstance(step, str)][: len(names)] == names
+
+
 def _without(obj: Object, places: list[Place]) -> Object:
     result: Object = clone(obj)
-    for *parents, last in sorted(
-        places, key=lambda place: [str(step).zfill(9) for step in place], reverse=True
-    ):
+    # From the end, so that removing a list item moves none that is still to go.
+    for *parents, last in sorted(places, key=lambda place: [str(s).zfill(9) for s in place], reverse=True):
         node: Json = result
         for step in parents:
             node = node[step]

@@ -1,6 +1,10 @@
-"""`managedFields`: which manager owns what, and the values at those places."""
+"""`managedFields`: which manager owns what, and the values at those places.
 
-from collections.abc import Iterator
+A field set is a tree of steps: `f:name` for a field, `k:{...}` for a list item by its key, `v:...` for one
+by its value, and `.` for the map or item that holds the step.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 
 import orjson
@@ -15,36 +19,71 @@ def entries(obj: Object) -> list[Object]:
     return found
 
 
+def of(entry: Object) -> Object:
+    return entry.get("fieldsV1") or {}
+
+
 def is_ours(entry: Object, manager: str) -> bool:
     return entry.get("manager") == manager and entry["operation"] == "Apply" and not entry.get("subresource")
 
 
 def owned_by(obj: Object, manager: str) -> Object:
-    return next((entry.get("fieldsV1") or {} for entry in entries(obj) if is_ours(entry, manager)), {})
+    return next((of(entry) for entry in entries(obj) if is_ours(entry, manager)), {})
+
+
+def owns_replicas(obj: Object, manager: str) -> bool:
+    return "f:replicas" in owned_by(obj, manager).get("f:spec", ())
 
 
 def others(obj: Object, manager: str) -> Iterator[Object]:
-    """The entries of everyone else who wrote more than the status."""
-    return (e for e in entries(obj) if not is_ours(e, manager) and e.get("subresource") != "status")
+    """The entries of everyone else who wrote the object itself, as opposed to its status or scale."""
+    return (e for e in entries(obj) if not is_ours(e, manager) and not e.get("subresource"))
 
 
 def last_rival(obj: Object, manager: str) -> str:
     """Who most recently wrote the object. Times have whole seconds, so a tie goes to an Update."""
-    rivals = [entry for entry in others(obj, manager) if entry.get("manager") != manager]
+    rivals = [e for e in entries(obj) if e.get("manager") != manager and e.get("subresource") != "status"]
     latest = max(rivals, key=lambda entry: (entry.get("time") or "", entry["operation"]), default={})
     return str(latest.get("manager") or "")
 
 
 def extended_by_others(obj: Object, manager: str) -> bool:
-    sets = (entry.get("fieldsV1") or {} for entry in others(obj, manager) if not entry.get("subresource"))
-    return any(fields.keys() - {"f:metadata", "f:status"} for fields in sets)
+    return any(of(entry).keys() - {"f:metadata", "f:status"} for entry in others(obj, manager))
 
 
-def union(sets: Iterator[Object] | list[Object]) -> Object:
+def at(path: Sequence[str], below: Object | None = None) -> Object:
+    """The set that holds only `below`, at `path`."""
+    return {path[0]: at(path[1:], below)} if path else below or {}
+
+
+def union(sets: Iterable[Object]) -> Object:
     merged: Object = {}
     for fields in sets:
         merged = deep_merge(merged, fields)
     return merged
+
+
+def difference(fields: Object, taken: Object, *, containers: bool = True) -> Object:
+    """With `containers`, a map or item also counts as taken if anything in it is."""
+    rest = {}
+    for step, below in fields.items():
+        if step not in taken:
+            if not (containers and step == "."):
+                rest[step] = below
+        elif taken[step] and (left := difference(below, taken[step], containers=containers)):
+            rest[step] = left
+    return rest
+
+
+def drop(node: Json, released: Object, kept: Object) -> None:
+    """Removes what an apply would: the `released` places at or below which nothing is `kept`."""
+    for step, below in released.items():
+        if (slot := _slot(node, step)) is None:
+            continue
+        if step in kept:
+            drop(node[slot], below, kept[step])
+        else:
+            del node[slot]
 
 
 @lru_cache(maxsize=4096)
@@ -59,30 +98,33 @@ def owned_values(obj: Object, manager: str) -> list[Json]:
     found: list[Json] = []
 
     def visit(node: Json, fields: Object, path: tuple[str, ...]) -> None:
-        for step, below in fields.items():
-            value = _child(node, step)
-            if value is None:
-                continue
-            here = (*path, step)
+        slots = [(slot, step) for step in fields if (slot := _slot(node, step)) is not None]
+        if isinstance(node, list):
+            slots.sort()  # Order matters, as among init containers, and nobody owns it.
+        for slot, step in slots:
+            value, below, here = node[slot], fields[step], (*path, step)
             if below and (len(below) > 1 or "." not in below):
                 visit(value, below, here)
-            elif isinstance(value, dict) and (
-                step[0] == "k" or any(dig(e, "fieldsV1", *here) for e in entries(obj))
-            ):
+            elif isinstance(value, dict) and (step[0] == "k" or _has_owned_contents(obj, here)):
                 found.append((here, {}))  # We own that the map exists, and others own what is in it.
-            else:
+            elif value is not None:
                 found.append((here, value))
 
     visit(obj, owned_by(obj, manager), ())
     return found
 
 
-def _child(node: Json, step: str) -> Json:
+def _has_owned_contents(obj: Object, path: tuple[str, ...]) -> bool:
+    return any(dig(of(entry), *path) for entry in entries(obj))
+
+
+def _slot(node: Json, step: str) -> str | int | None:
+    """The key or index in `node` that a step names."""
     if step[0] == "f":
-        return node.get(step[2:]) if isinstance(node, dict) else None
-    if step == "." or not isinstance(node, list):
+        return name if isinstance(node, dict) and (name := step[2:]) in node else None
+    if step[0] not in "kv" or not isinstance(node, list):
         return None
-    if step[0] == "k":
-        key = list_key(step).items()
-        return next((item for item in node if isinstance(item, dict) and key <= item.items()), None)
-    return True if step[0] == "v" and orjson.loads(step[2:]) in node else None
+    if step[0] == "v":
+        return node.index(value) if (value := orjson.loads(step[2:])) in node else None
+    key = list_key(step).items()
+    return next((i for i, item in enumerate(node) if isinstance(item, dict) and key <= item.items()), None)

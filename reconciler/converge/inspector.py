@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from dataclasses import replace
 
 from reconciler.converge import adoption, fields
@@ -9,65 +10,87 @@ from reconciler.converge.health import assess
 from reconciler.converge.item import Item, View
 from reconciler.converge.scope import ClusterScope
 from reconciler.interpret.interpreters import Health
-from reconciler.model.data import Object, dig
+from reconciler.model.annotations import INTENT_MARK
+from reconciler.model.data import Json, Object, dig
 
 _MISSING = Health("Missing", "it is missing")
+_UNJUDGED = Health("Progressing", "its health is being checked")
 
 
 class Inspector:
-    def __init__(self, site: ClusterScope) -> None:
-        self._site = site
-        self._unassessed: dict[Item, Object] = {}
+    def __init__(self, site: ClusterScope, on_judged: Callable[[Item], None]) -> None:
+        self._site, self._on_judged = site, on_judged
+        self._unjudged: dict[Item, Object] = {}
 
     def observe(self, item: Item, live: Object | None) -> bool:
-        before = item.view and item.view.fingerprint, item.health
+        """Says whether the item's fingerprint or health has changed."""
+        fingerprint, health = item.seen_fingerprint, item.health
         if live is None:
-            self._unassessed.pop(item, None)
-            item.checked_at = None if item.view else item.checked_at
-            if not (item.manifest.may_vanish and item.health.status in ("Healthy", "Degraded")):
-                item.health = _MISSING
-            item.view = None
+            self._miss(item)
         else:
-            item.view = self._view(item, live)
+            item.view = _view(item, live)
             if item.confirmed is None and self._site.confirmations.take(item.view.fingerprint):
                 item.confirmed, item.checked_at = item.view.fingerprint, time.monotonic()
-            self._assess(item, live)
-        if (item.view and item.view.fingerprint) != before[0] and item.failure and not item.drift:
+            self._judge(item, live)
+        if item.seen_fingerprint != fingerprint and item.failure and not item.drift:
             item.failure = replace(item.failure, retry_at=0)
-        return before != (item.view and item.view.fingerprint, item.health)
+        return (fingerprint, health) != (item.seen_fingerprint, item.health)
 
-    def _view(self, item: Item, live: Object) -> View:
-        manager = item.identity.manager
-        return View(
-            fingerprint=item.fingerprint(live),
-            lens=item.lens,
-            rival=fields.last_rival(live, manager),
-            owns_replicas=dig(fields.owned_by(live, manager), "f:spec", "f:replicas") is not None,
-            inherits=bool(adoption.predecessors(live, manager, taking_over=False)),
-            extended=item.manifest.policy.replace and fields.extended_by_others(live, manager),
-        )
+    def _miss(self, item: Item) -> None:
+        self._unjudged.pop(item, None)
+        if item.view:
+            item.forget()
+        if not (item.manifest.may_vanish and item.health.status in ("Healthy", "Degraded")):
+            item.health = _MISSING
 
-    def _assess(self, item: Item, live: Object) -> None:
-        if not self._site.interpreters.blocks(live["apiVersion"], live["kind"]):
-            item.health, item.status = assess(live, item.manifest, item.settings, self._site.interpreters)
+    def _judge(self, item: Item, live: Object) -> None:
+        site, policy = self._site, item.manifest.policy
+        if not (policy.readiness or item.follows_overrides or site.interpreters.blocks(*_type_of(live))):
+            self._unjudged.pop(item, None)
+            item.health, item.status = assess(live, item.manifest, item.settings, site.interpreters)
             return
-        if item.assessed != (generation := (live["metadata"].get("uid"), live["metadata"].get("generation"))):
-            item.assessed, item.health = generation, Health("Progressing", "its health is being checked")
-        if item not in self._unassessed:
-            self._site.activity(1)
-            self._site.tasks.start(self._assess_by_script(item), f"health of {item.key}").add_done_callback(
-                lambda _: self._site.activity(-1)
-            )
-        self._unassessed[item] = live
+        item.overrides_due = None
+        if item.assessed != (revision := _revision(live)):
+            item.assessed, item.health = revision, _UNJUDGED
+        if item not in self._unjudged:
+            site.activity(1)
+            task = site.tasks.start(self._judge_in_a_thread(item), f"health of {item.key}")
+            task.add_done_callback(lambda _: site.activity(-1))
+        self._unjudged[item] = live
 
-    async def _assess_by_script(self, item: Item) -> None:
-        """Off the event loop. In a storm of updates, only the latest is judged."""
-        while live := self._unassessed.get(item):
-            result = await asyncio.to_thread(
-                assess, live, item.manifest, item.settings, self._site.interpreters
-            )
-            if self._unassessed.get(item) is live:
-                del self._unassessed[item]
-                item.health, item.status = result
-                for repo, _ in self._site.wanted(item.key):
-                    repo.wake(item.bundle)
+    async def _judge_in_a_thread(self, item: Item) -> None:
+        """CEL and scripts may block. In a storm of updates, only the latest is judged."""
+
+        def judge(live: Object) -> tuple[Health, Json, str | None]:
+            health, status = assess(live, item.manifest, item.settings, self._site.interpreters)
+            return health, status, item.overrides_outcome(live)
+
+        while live := self._unjudged.get(item):
+            result = await asyncio.to_thread(judge, live)
+            if self._unjudged.get(item) is live:
+                del self._unjudged[item]
+                item.health, item.status, item.overrides_due = result
+                self._on_judged(item)
+
+
+def _view(item: Item, live: Object) -> View:
+    manager = item.identity.manager
+    return View(
+        fingerprint=item.fingerprint(live),
+        lens=item.lens,
+        rival=fields.last_rival(live, manager),
+        owns_replicas=fields.owns_replicas(live, manager),
+        inherits=not fields.owned_by(live, manager)
+        or bool(adoption.predecessors(live, manager, taking_over=False)),
+        extended=item.manifest.policy.replace and fields.extended_by_others(live, manager),
+    )
+
+
+def _type_of(live: Object) -> tuple[str, str]:
+    return live["apiVersion"], live["kind"]
+
+
+def _revision(live: Object) -> object:
+    """An earlier verdict says nothing once this has changed. Not every kind has a generation."""
+    metadata = live["metadata"]
+    return metadata.get("uid"), metadata.get("generation"), dig(metadata, "annotations", INTENT_MARK)

@@ -4,8 +4,6 @@ import hashlib
 import time
 from dataclasses import dataclass
 
-import orjson
-
 from reconciler.converge import fields, pointers
 from reconciler.converge.overriding import apply_overrides
 from reconciler.interpret.interpreters import Health
@@ -27,7 +25,7 @@ class View:
     lens: str  # The `Item.lens` it was seen through.
     rival: str
     owns_replicas: bool
-    inherits: bool  # A tool that we took over from still holds fields.
+    inherits: bool  # Others hold fields that should be ours.
     extended: bool  # Others own fields outside metadata and status.
 
 
@@ -53,9 +51,9 @@ class Failure:
 
 class Item:
     __slots__ = (
-        "assessed", "bundle", "checked_at", "confirmed", "created", "drift", "failure", "fresh", "health",
-        "identity", "intent", "key",
-        "lens", "manifest", "reads_live", "repaired_at", "repairs", "retains", "settings", "status", "view",
+        "absences", "assessed", "bundle", "checked_at", "confirmed", "created", "drift", "failure", "fresh",
+        "health", "identity", "intent", "key", "lens", "manifest", "overrides_due", "overrides_sent",
+        "reads_live", "repaired_at", "repairs", "retains", "settings", "status", "view",
     )  # fmt: skip
 
     def __init__(self, key: Key, identity: Identity) -> None:
@@ -63,9 +61,10 @@ class Item:
         self.lens = ""
         self.view: View | None = None
         self.health = Health("Missing", "not applied yet")
-        self.assessed: object = None  # The UID and generation that a script was last asked about.
+        self.assessed: object = None  # The revision that CEL or a script was last asked about.
         self.status: Json = None  # As reflected by its interpreter.
         self.repairs, self.repaired_at = 0, 0.0
+        self.absences = 0  # For a Patch: how many times in a row its target was missing.
         self.created = False  # By this process, as opposed to found.
 
     def assign(
@@ -88,6 +87,9 @@ class Item:
             self.checked_at: float | None = None  # When it was last found right.
             self.failure: Failure | None = None
             self.drift = ""  # A difference that is reported rather than repaired.
+            # Outcomes of the overrides: as last found right, and for the live object once that is judged.
+            self.overrides_sent: str | None = None
+            self.overrides_due: str | None = None
 
     def admits(self, bundle: str, manifest: Manifest) -> bool:
         """Whether a bundle's claim agrees with the one that holds the object."""
@@ -97,6 +99,20 @@ class Item:
     @property
     def rival(self) -> str:
         return self.view.rival if self.view and self.view.rival else "someone"
+
+    @property
+    def seen_fingerprint(self) -> str | None:
+        return self.view.fingerprint if self.view else None
+
+    @property
+    def follows_overrides(self) -> bool:
+        """Whether a change to the live object, even to its status, can change what is to be applied."""
+        policy = self.manifest.policy
+        return bool(policy.overrides) and not policy.disable_updates and not self.manifest.is_patch
+
+    def overrides_outcome(self, live: Object | None) -> str | None:
+        """May block."""
+        return digest(self._overridden(live)) if self.follows_overrides else None
 
     def forget(self) -> None:
         """Makes the next step read the object."""
@@ -113,19 +129,17 @@ class Item:
         return (
             view is not None
             and view.fingerprint == self.confirmed
+            and self.overrides_due in (None, self.overrides_sent)
             and not (view.extended and self.manifest.policy.replace)
         )
 
     def fingerprint(self, live: Object) -> str:
         """Equal for two states of one object that need the same treatment."""
-        manager, overrides = self.identity.manager, self.manifest.policy.overrides
         uid, terminating = live["metadata"].get("uid"), "deletionTimestamp" in live["metadata"]
-        overridden = self.manifest.parse() if overrides else {}
-        apply_overrides(overridden, overrides, live, manager)
         if self.manifest.ignored:
             live = pointers.without(live, self.manifest.ignored)
-        values = content(live) if self.whole else fields.owned_values(live, manager)
-        data = encode([self.lens, uid, terminating, values, overridden])
+        values = content(live) if self.whole else fields.owned_values(live, self.identity.manager)
+        data = encode([self.lens, uid, terminating, values])
         return hashlib.blake2b(data, digest_size=10).hexdigest()
 
     def mark(self, obj: Object, intent: str | None = None) -> None:
@@ -135,19 +149,24 @@ class Item:
         metadata["annotations"] = {**(metadata.get("annotations") or {}), **marks}
 
     def body(self, live: Object | None) -> Object:
-        """The manifest with its overrides, and the cluster's values for ignored fields that Git left as they were."""
-        obj: Object = orjson.loads(self.manifest.body)
-        apply_overrides(obj, self.manifest.policy.overrides, live, self.identity.manager)
-        applied = dig(live, "metadata", "annotations", INTENT_MARK) or ""
-        if (
-            live
-            and self.manifest.ignored
-            and applied.partition(".")[2] in ("", self.intent.partition(".")[2])
-        ):
+        """The manifest with its overrides, which may block, and the cluster's values for ignored fields."""
+        obj = self._overridden(live)
+        if live and self.manifest.ignored and not self._git_changed_ignored_fields(live):
             pointers.carry_over(obj, live, self.manifest.ignored)
         if not self.key.namespace:
             obj["metadata"].pop("namespace", None)
         return obj
+
+    def _overridden(self, live: Object | None) -> Object:
+        obj = self.manifest.parse()
+        if overrides := self.manifest.policy.overrides:
+            apply_overrides(obj, overrides, live, self.identity.manager)
+        return obj
+
+    def _git_changed_ignored_fields(self, live: Object) -> bool:
+        """After its dot, the intent has a digest of Git's values for them."""
+        applied: str = dig(live, "metadata", "annotations", INTENT_MARK) or ""
+        return applied.partition(".")[2] not in ("", self.intent.partition(".")[2])
 
     def count_repair(self) -> None:
         now = time.monotonic()

@@ -6,7 +6,7 @@ import time
 
 from reconciler.converge.ledger_store import HOME_NAMESPACE, NAME_PREFIX
 from reconciler.converge.tasks import KeyLocks
-from reconciler.kube.client import APPLY, METADATA_LIST, Client
+from reconciler.kube.client import APPLY, JSON_PATCH, METADATA_LIST, Client
 from reconciler.kube.discovery import NAMESPACES, SECRETS, Catalog, Discovery, Resource
 from reconciler.kube.errors import ApiError
 from reconciler.model.data import Object
@@ -23,6 +23,10 @@ class KindUnavailable(ReconcilerError):
 
 class OutOfBounds(ReconcilerError):
     pass
+
+
+def _write_options(manager: str, dry_run: bool) -> dict[str, str]:
+    return {"fieldManager": manager} | ({"dryRun": "All"} if dry_run else {})
 
 
 class Link:
@@ -76,8 +80,17 @@ class Link:
             raise OutOfBounds(f"names that start with {NAME_PREFIX} are kept for ledgers; rename it")
 
     async def apply(self, path: str, body: Object, manager: str, *, dry_run: bool = False) -> Object:
-        query = {"fieldManager": manager, "force": "true", **({"dryRun": "All"} if dry_run else {})}
+        query = _write_options(manager, dry_run) | {"force": "true"}
         return await self.client.send("PATCH", path, body, query=query, content_type=APPLY)
+
+    async def patch(
+        self, path: str, live: Object, operations: list[Object], manager: str, *, dry_run: bool = False
+    ) -> Object:
+        """A JSON Patch that gives 409 if the object has changed since `live` was read."""
+        version = live["metadata"]["resourceVersion"]
+        guarded = [*operations, {"op": "replace", "path": "/metadata/resourceVersion", "value": version}]
+        query = _write_options(manager, dry_run)
+        return await self.client.send("PATCH", path, guarded, query=query, content_type=JSON_PATCH)
 
     async def create(self, path: str, body: Object, manager: str) -> Object:
         """An apply that gives 409 if the object exists, where a plain one would silently take it."""

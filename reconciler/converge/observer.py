@@ -1,7 +1,7 @@
 """One label-selected list and watch per kind, which remembers marks and versions but no bodies."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Collection, Iterator
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Set
 from dataclasses import dataclass, replace
 
 from reconciler.converge import fields
@@ -77,9 +77,9 @@ class Feed:
             self._record(key, obj, version)
         return is_latest
 
-    def distrust(self) -> None:
-        """Makes the next list pass on every object, changed or not."""
-        self.objects = {key: replace(seen, version=0) for key, seen in self.objects.items()}
+    def abandon(self) -> None:
+        for key in list(self.objects):
+            self._record(key, None, 0)
 
     async def listed(self, pages: AsyncIterator[Object]) -> None:
         self._news = news = set[Key]()
@@ -157,6 +157,12 @@ class Observer:
                 feed.watch.error = error
             self._watch(feed)
 
+    def distrust(self, keys: Set[Key]) -> None:
+        """Makes the next list pass these objects on, changed or not."""
+        for feed in self.feeds.values():
+            for key in keys & feed.objects.keys():
+                feed.objects[key] = replace(feed.objects[key], version=0)
+
     def errors(self) -> Iterator[ReconcilerError]:
         return (feed.watch.error for feed in self.feeds.values() if feed.watch.error)
 
@@ -165,12 +171,8 @@ class Observer:
         try:
             await feed.watch.list()
         except ReconcilerError as error:
-            if (
-                isinstance(error, ApiError)
-                and error.status == 403
-                and not self._namespace
-                and resource.namespaced
-            ):
+            forbidden = isinstance(error, ApiError) and error.status == 403
+            if forbidden and resource.namespaced and not self._namespace:
                 return ReconcilerError(f"{error}; grant it, or confine the cluster with --namespace")
             return error
         finally:
@@ -181,5 +183,11 @@ class Observer:
 
     def _watch(self, feed: Feed) -> None:
         if self._watching and feed.resource not in self._watches:
-            work = feed.watch.run(self._idle_seconds)
-            self._watches[feed.resource] = self._tasks.start(work, f"watch {feed.resource.plural}")
+            name = f"watch {feed.resource.plural}"
+            self._watches[feed.resource] = self._tasks.start(self._follow(feed), name)
+
+    async def _follow(self, feed: Feed) -> None:
+        await feed.watch.run(self._idle_seconds)
+        # Its CRD has gone, or no longer has this version. That concerns only those who still want the kind.
+        del self.feeds[feed.resource], self._watches[feed.resource]
+        feed.abandon()

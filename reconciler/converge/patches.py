@@ -1,25 +1,28 @@
 """The `Patch` pseudo-resource: a JSON Patch on an object that we do not own."""
 
+import asyncio
 import time
 
 import jsonpatch
 import jsonpointer
 
+from reconciler.converge.desired import overridden_body
 from reconciler.converge.health import HEALTHY
 from reconciler.converge.item import Item, Request, content
 from reconciler.converge.link import Link
-from reconciler.converge.scope import Blocked, RepoScope
-from reconciler.kube.client import JSON_PATCH
+from reconciler.converge.scope import Blocked, Refused, RepoScope
+from reconciler.model import limits
 from reconciler.model.annotations import asks_to_be_kept
-from reconciler.model.data import Object, digest
+from reconciler.model.data import Object, clone, dig, digest, encode
 from reconciler.plan.succession import ONCE
 from reconciler.telemetry import metrics
 
 _MANAGER = "reconciler-patch"
+_LOOKS = 9  # After 1, 2, 4 and up to 256 seconds. The full check does the rest.
 
 
-def operations(item: Item, live: Object | None) -> list[Object]:
-    found: list[Object] = item.body(live)["patch"].get("ops") or []
+async def operations(item: Item, live: Object | None) -> list[Object]:
+    found: list[Object] = (await overridden_body(item, live))["patch"].get("ops") or []
     return found
 
 
@@ -29,16 +32,26 @@ def deletes(ops: list[Object]) -> bool:
 
 def patched(live: Object, ops: list[Object]) -> Object:
     """An operation that fails makes the whole patch do nothing, so that a `test` can guard it."""
+    result: Object = clone(live)
     try:
-        result: Object = jsonpatch.apply_patch(live, ops)
-    except (jsonpatch.JsonPatchException, jsonpointer.JsonPointerException, TypeError):
+        for op in clone(ops):
+            result = jsonpatch.apply_patch(result, [op], in_place=True)
+            if op["op"] == "copy" and len(encode(result)) > limits.OBJECT_BYTES:  # Each may double it.
+                raise Refused("the Patch makes it larger than Kubernetes accepts; copy less")
+    except (
+        jsonpatch.JsonPatchException,
+        jsonpointer.JsonPointerException,
+        TypeError,
+        ValueError,
+        LookupError,
+    ):
         return live  # Their messages print the object.
-    return result if isinstance(result.get("metadata"), dict) else live
+    return result if isinstance(dig(result, "metadata"), dict) else live
 
 
 async def converge(repo: RepoScope, item: Item, path: str) -> None:
     live = await _link(repo, item).client.get(path)
-    ops = operations(item, live)
+    ops = await operations(item, live)
     if live and deletes(ops):
         guards = [op for op in ops if op["op"] == "test"]
         if not guards or patched(live, guards) is not live:
@@ -49,6 +62,15 @@ async def converge(repo: RepoScope, item: Item, path: str) -> None:
     if not item.manifest.policy.readiness:
         item.health = HEALTHY
     item.checked_at = time.monotonic()
+    item.absences = 0 if live or deletes(ops) else item.absences + 1
+    if 0 < item.absences <= _LOOKS:
+        # No watch shows the target, and it often comes moments later, like a namespace's default account.
+        asyncio.get_running_loop().call_later(2 ** (item.absences - 1), _look_again, repo, item)
+
+
+def _look_again(repo: RepoScope, item: Item) -> None:
+    item.forget()
+    repo.wake(item.bundle)
 
 
 async def _edit(repo: RepoScope, item: Item, path: str, live: Object, ops: list[Object]) -> Object:
@@ -60,18 +82,12 @@ async def _edit(repo: RepoScope, item: Item, path: str, live: Object, ops: list[
     note = {f"{ONCE}{item.key.id}#{item.manifest.digest[:12]}": digest(live["metadata"]["uid"])}
     if endless and note.items() <= entry.notes.items():
         return live
-    guard = {
-        "op": "replace",
-        "path": "/metadata/resourceVersion",
-        "value": live["metadata"]["resourceVersion"],
-    }
-    send = _link(repo, item).client.send
-    query = {"fieldManager": _MANAGER}
+    link = _link(repo, item)
     # The server may store a value in another spelling, such as 500m for 0.5.
-    trial = await send("PATCH", path, [*ops, guard], query=query | {"dryRun": "All"}, content_type=JSON_PATCH)
+    trial = await link.patch(path, live, ops, _MANAGER, dry_run=True)
     if content(trial) == content(live):
         return live
-    written = await send("PATCH", path, [*ops, guard], query=query, content_type=JSON_PATCH)
+    written = await link.patch(path, live, ops, _MANAGER)
     metrics.APPLIES.labels("patched").inc()
     if endless:
         await repo.note(item.bundle, entry, note)

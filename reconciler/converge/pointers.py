@@ -35,21 +35,14 @@ def without(obj: Object, pointers: Iterable[str]) -> Object:
 def carry_over(desired: Object, live: Object, pointers: Iterable[str]) -> None:
     """Where Git sets an ignored field, gives it the cluster's value."""
     for pointer in pointers:
-        steps, value = _steps(desired, pointer)
-        if value is not None:
-            assign(
-                desired,
-                steps,
-                _within(value_at(live, pointer), value)
-                if steps[0] == "metadata"
-                else value_at(live, pointer),
-            )
+        steps, declared = _steps(desired, pointer)
+        if declared is not None:
+            value = value_at(live, pointer)
+            assign(desired, steps, _within(value, declared) if steps[0] == "metadata" else value)
 
 
 def _within(live: Json, declared: Json) -> Json:
     """Labels and annotations that Git does not set stay their owners' alone."""
-    return (
-        {key: live[key] for key in declared if key in live}
-        if isinstance(live, dict) and isinstance(declared, dict)
-        else live
-    )
+    if isinstance(live, dict) and isinstance(declared, dict):
+        return {key: live[key] for key in declared if key in live}
+    return live

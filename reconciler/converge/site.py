@@ -71,7 +71,7 @@ class Site:
         self._gates = Gates(self.tenants)
         self._callbacks: dict[Key, dict[object, Callable[[Object | None], None]]] = {}
         self._unsaved = False
-        self._inspector = Inspector(self)
+        self._inspector = Inspector(self, self._judged)
 
     async def open(self, identities: Iterable[Identity]) -> None:
         """Reads the ledgers of these repositories, all before any lists, so that one list serves them all."""
@@ -104,6 +104,14 @@ class Site:
             with contextlib.suppress(Superseded):
                 await tenant.journal.audit(versions)
         await self.link.refresh_capabilities()
+        self.observer.distrust(
+            {
+                i.key
+                for t in self.tenants.values()
+                for i in t.index.items.values()
+                if i.health.status == "Unknown"
+            }
+        )
         await self.observer.relist(set(self._kinds_in_use()))
         watched = {key for feed in self.observer.feeds.values() for key in feed.objects}
         for tenant in list(self.tenants.values()):
@@ -144,8 +152,7 @@ class Site:
     def use_interpreters(self, interpreters: Interpreters) -> None:
         """No body is kept, so the objects are listed again to be judged anew."""
         self.interpreters = interpreters
-        for feed in self.observer.feeds.values():
-            feed.distrust()
+        self.observer.distrust(set(self.wanted_keys()))
 
     def wanted(self, key: Key) -> list[tuple[RepoScope, Item]]:
         return [(tenant, item) for tenant in self.tenants.values() if (item := tenant.index.items.get(key))]
@@ -195,6 +202,11 @@ class Site:
                     tenant.wake_claimants(key)
         for callback in self._callbacks.pop(key, {}).values():
             callback(live)
+
+    def _judged(self, item: Item) -> None:
+        if tenant := self.tenants.get(item.identity.label):
+            for bundle in {item.bundle, *tenant.index.claims.get(item.key, ())}:
+                tenant.wake(bundle)
 
     def observe(self, item: Item, live: Object | None) -> bool:
         return self._inspector.observe(item, live)

@@ -41,9 +41,8 @@ class Reply(NamedTuple):
 class Client:
     def __init__(self, credentials: Credentials, *, concurrency: int) -> None:
         self._credentials, self._user = credentials, ""
-        self._slots = asyncio.Semaphore(
-            concurrency
-        )  # Watches take none: each holds its connection for minutes.
+        # Watches take no slot: each holds its connection for minutes.
+        self._slots = asyncio.Semaphore(concurrency)
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
             cookie_jar=aiohttp.DummyCookieJar(),

@@ -8,6 +8,7 @@ import tempfile
 import time
 import urllib.parse
 import urllib.request
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cache, lru_cache
@@ -21,7 +22,7 @@ from kubernetes.aio.config.kube_config import ConfigNode, KubeConfigLoader
 
 from reconciler.kube.kubeconfig import Address, Context, select
 from reconciler.model.data import Object
-from reconciler.model.errors import TransientError, UsageError
+from reconciler.model.errors import ReconcilerError, TransientError, UsageError
 
 _REREAD_SECONDS = 60  # Token files and certificates rotate.
 _PLUGIN_SECONDS = 60
@@ -43,23 +44,30 @@ class Credentials:
         self._address = address
         self._login: Login | None = None
         self._renewing = asyncio.Lock()
+        self._failure: ReconcilerError | None = None
 
     async def login(self, rejected: Login | None = None) -> Login:
         """However many callers bring the same rejected login, it is renewed once."""
         if self._login and self._login is not rejected and time.time() < self._login.expires:
             return self._login
-        stale = self._login
+        stale, earlier_failure = self._login, self._failure
         async with self._renewing:
-            if self._login is stale:
+            if self._login and self._login is not stale:
+                return self._login
+            if self._failure and self._failure is not earlier_failure:
+                raise self._failure  # Those who waited for a plugin that hung do not each run it again.
+            try:
                 self._login = await self._renew()
-            assert self._login
+            except ReconcilerError as error:
+                self._failure = error
+                raise
             return self._login
 
     async def _renew(self) -> Login:
         try:
             context = await asyncio.to_thread(select, self._address) or _in_cluster()
             login = await _log_in(context)
-        except (ConfigException, OSError, ValueError, KeyError, TypeError) as error:
+        except (ConfigException, OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             # The library's messages can quote a whole kubeconfig entry.
             cause = type(error).__name__
             if isinstance(error, OSError) and error.filename:
@@ -99,19 +107,26 @@ async def _log_in(context: Context) -> Login:
     else:
         authorization, expires = await _static_authorization(user), time.time() + _REREAD_SECONDS
     headers = [("Authorization", authorization.strip())] if authorization else []
-    if user.get("as"):
-        headers += [("Impersonate-User", user["as"])]
-        headers += [("Impersonate-Group", group) for group in user.get("as-groups") or []]
     server = cluster["server"].rstrip("/")
+    server = server if "://" in server else f"https://{server}"
     verify = not cluster.get("insecure-skip-tls-verify")
     return Login(
         server=server,
         tls=_tls(_pem(cluster, "certificate-authority"), certificate, key, verify),
         server_name=cluster.get("tls-server-name"),
         proxy=cluster.get("proxy-url") or _proxy_for(server),
-        headers=tuple(headers),
+        headers=(*headers, *_impersonation(user)),
         expires=max(expires, time.time() + 1),
     )
+
+
+def _impersonation(user: Object) -> Iterator[tuple[str, str]]:
+    for name, header in (("as", "Impersonate-User"), ("as-uid", "Impersonate-Uid")):
+        if user.get(name):
+            yield header, str(user[name])
+    yield from (("Impersonate-Group", group) for group in user.get("as-groups") or [])
+    for key, values in (user.get("as-user-extra") or {}).items():
+        yield from ((f"Impersonate-Extra-{urllib.parse.quote(key, safe='')}", value) for value in values)
 
 
 async def _run_plugin(config: Object) -> Object:
@@ -127,6 +142,8 @@ async def _run_plugin(config: Object) -> Object:
 
 async def _static_authorization(user: Object) -> str | None:
     """A token, token file, password or OIDC provider."""
+    if user.get("tokenFile"):  # It wins in kubectl, and is the one that rotates.
+        user = {key: value for key, value in user.items() if key != "token"}
     config = {
         "contexts": [{"name": "only", "context": {"cluster": "only", "user": "only"}}],
         "clusters": [{"name": "only", "cluster": {}}],

@@ -10,7 +10,7 @@ import orjson
 
 from reconciler.kube.client import Client
 from reconciler.kube.errors import ApiError
-from reconciler.model.data import digest
+from reconciler.model.data import Object, dig, digest
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.kinds import Key
 
@@ -30,6 +30,7 @@ class Resource:
     plural: str
     namespaced: bool
     listable: bool = True
+    scalable: bool = False
 
     def path(self, namespace: str = "", name: str = "") -> str:
         root = f"/apis/{self.api_version}" if self.group else f"/api/{self.api_version}"
@@ -47,6 +48,18 @@ def _core(kind: str, *, namespaced: bool = True) -> Resource:
 SECRETS, CONFIG_MAPS, NAMESPACES = _core("Secret"), _core("ConfigMap"), _core("Namespace", namespaced=False)
 
 
+def _resource(group: str, version: str, entry: Object) -> Resource:
+    return Resource(
+        group=group,
+        api_version=f"{group}/{version}".lstrip("/"),
+        kind=dig(entry, "responseKind", "kind") or "",
+        plural=entry["resource"],
+        namespaced=entry["scope"] == "Namespaced",
+        listable="list" in (entry.get("verbs") or []),
+        scalable=any(sub["subresource"] == "scale" for sub in entry.get("subresources") or []),
+    )
+
+
 class Catalog:
     """One answer of aggregated discovery. Clusters that give the same answer share an instance."""
 
@@ -61,14 +74,7 @@ class Catalog:
                     self.failing_groups.add(name)
                     continue
                 for entry in version.get("resources") or []:
-                    resource = Resource(
-                        group=name,
-                        api_version=f"{name}/{version['version']}".lstrip("/"),
-                        kind=(entry.get("responseKind") or {}).get("kind", ""),
-                        plural=entry["resource"],
-                        namespaced=entry["scope"] == "Namespaced",
-                        listable="list" in (entry.get("verbs") or []),
-                    )
+                    resource = _resource(name, version["version"], entry)
                     self.served[resource.api_version, resource.kind] = resource
                     self.preferred.setdefault((name, resource.kind), resource)
 

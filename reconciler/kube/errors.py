@@ -62,7 +62,9 @@ class ApiError(ReconcilerError):
         """Whether the request itself is wrong. An unknown field or a repeated list key gives 500."""
         if self.status == 500:
             return self.message.startswith(("failed to create typed", "failed to convert"))
-        return self.status in (400, 405, 413, 415, 422) and "denied" not in self.message
+        # A policy may be changed, and a port or address freed, with no change to the request.
+        circumstantial = "denied" in self.message or "already allocated" in self.message
+        return self.status in (400, 405, 413, 415, 422) and not circumstantial
 
 
 def is_outage(error: ReconcilerError) -> bool:

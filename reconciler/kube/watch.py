@@ -5,7 +5,7 @@ import contextlib
 import random
 import time
 from collections.abc import AsyncIterator
-from typing import Never, Protocol
+from typing import Protocol
 
 import orjson
 
@@ -47,7 +47,8 @@ class Watch:
         await self._follower.listed(pages())
         self._version, self.error = version, None
 
-    async def run(self, idle_seconds: float = IDLE_SECONDS) -> Never:
+    async def run(self, idle_seconds: float = IDLE_SECONDS) -> None:
+        """Returns only if the server no longer has the kind."""
         backoff = Backoff()
         while True:
             started = time.monotonic()
@@ -56,10 +57,12 @@ class Watch:
                     await self.list()
                 await self._stream(idle_seconds)
             except ReconcilerError as error:
-                if isinstance(error, ApiError) and error.status != 429:
+                status = error.status if isinstance(error, ApiError) else None
+                if status == 404:
+                    return
+                if status not in (None, 429):
                     self._version = None  # Too old, or too new after a restore: either way, list again.
-                expired = isinstance(error, ApiError) and error.status == 410
-                self.error = None if expired else error
+                self.error = None if status == 410 else error
             if self.error is None and time.monotonic() - started > 1:
                 backoff.reset()
             else:

@@ -33,13 +33,27 @@ _EQUIVALENTS = {
     (_ARGO + "sync-options", "delete=false"): ("deletion-strategy", "orphan"),
     (_ARGO + "sync-options", "prune=confirm"): ("allow-deletion", "false"),
     (_ARGO + "sync-options", "delete=confirm"): ("allow-deletion", "false"),
-    (_ARGO + "sync-options", "replace=true"): ("replace", "true"),
     (_ARGO + "sync-options", "force=true"): ("recreate", "true"),
+    ("client.lifecycle.config.k8s.io/deletion", "detach"): ("deletion-strategy", "orphan"),
+    ("client.lifecycle.config.k8s.io/mutation", "ignore"): ("disable-updates", "true"),
+    ("cli-utils.sigs.k8s.io/on-remove", "keep"): ("deletion-strategy", "orphan"),
+    ("kapp.k14s.io/delete-strategy", "orphan"): ("deletion-strategy", "orphan"),
+    ("kapp.k14s.io/update-strategy", "skip"): ("disable-updates", "true"),
+    ("kapp.k14s.io/update-strategy", "fallback-on-replace"): ("recreate", "true"),
 }
 _RENAMED = {_ARGO + "sync-wave": "readiness-group"}
 _FOREIGN_KEYS = {key for key, _ in _EQUIVALENTS}
 # A typo in one of these would otherwise cost the object that it was meant to protect.
-_GUARD_VALUES = {"helm.sh/resource-policy": ("keep",), _FLUX + "prune": ("disabled", "enabled")}
+_GUARD_VALUES = {
+    "helm.sh/resource-policy": ("keep",),
+    _FLUX + "prune": ("disabled", "enabled"),
+    _FLUX + "force": ("disabled", "enabled"),
+    _FLUX + "reconcile": ("disabled", "enabled"),
+    _FLUX + "ssa": ("override", "merge", "ifnotpresent", "ignore"),
+    "client.lifecycle.config.k8s.io/deletion": ("detach",),
+    "cli-utils.sigs.k8s.io/on-remove": ("keep",),
+    "kapp.k14s.io/delete-strategy": ("orphan",),
+}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -99,6 +113,14 @@ def _strategy(text: str) -> str:
     return text.lower()
 
 
+def _overrides(text: str) -> tuple[Override, ...]:
+    overrides = parse_overrides(text)
+    for path in (override.path for override in overrides):
+        if path[:2] == ("metadata", "annotations") and str(path[-1]).startswith((PREFIX, _ENO)):
+            raise ValueError(f"may not set {path[-1]}, which is read before overrides apply")
+    return overrides
+
+
 _PARSERS: dict[str, Callable[[str], Any]] = {
     "reconcile-interval": _interval,
     "use-default-reconcile-interval": _switch,
@@ -113,7 +135,7 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "adopt": _switch,
     "shared": _switch,
     "fail-open": _go_bool,
-    "overrides": parse_overrides,
+    "overrides": _overrides,
 }
 
 
@@ -130,6 +152,8 @@ def read_policy(metadata: Object) -> Policy:
             if fields.get(field := name.replace("-", "_")) != "orphan":  # Keeping wins over all else.
                 fields[field] = value
         elif name == "readiness" or name.startswith("readiness-"):
+            if re.fullmatch(r"\s*[-+]?\d+\s*", text):  # Valid CEL, which would never be ready.
+                raise AnnotationError(key, "is a number, not a check", "did you mean readiness-group?")
             checks[key] = text
         else:
             close = difflib.get_close_matches(name, [*_PARSERS, "readiness"], n=1)

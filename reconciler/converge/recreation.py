@@ -1,0 +1,55 @@
+"""Immutable fields: recognising the refusal, and deleting the object where that is asked for and safe."""
+
+import re
+
+from reconciler.converge import fields
+from reconciler.converge.item import Item
+from reconciler.converge.link import Link
+from reconciler.converge.scope import Blocked, Refused
+from reconciler.kube.errors import ApiError
+from reconciler.model.annotations import PREFIX, asks_to_be_kept
+from reconciler.model.data import Object
+from reconciler.model.kinds import BUILT_IN_GROUPS, HOLDS_DATA
+
+_IMMUTABLE = re.compile(
+    r"immutable|updates to statefulset spec|may not change once set|cannot change roleRef"
+    r"|updates to \w+ are forbidden|pod updates may not change fields|may not be changed in an update"
+)
+_QUOTED = re.compile(r'"(?:[^"\\]|\\.)*"')
+_FREED_BY_DELETION = ("already allocated", "exceeded quota")
+
+
+def is_about_immutable_fields(refusal: ApiError) -> bool:
+    reasons = [_QUOTED.sub("", cause.message) for cause in refusal.causes]  # A value may hold any words.
+    return bool(reasons) and all(map(_IMMUTABLE.search, reasons))
+
+
+async def make_way(link: Link, path: str, item: Item, body: Object, live: Object, refusal: ApiError) -> None:
+    """Returns once the object has gone."""
+    problem = f"{', '.join(dict.fromkeys(cause.field for cause in refusal.causes))}: field is immutable"
+    if _may_hold_data(item, live) or item.manifest.policy.keep or asks_to_be_kept(live["metadata"]):
+        raise Refused(f"{problem}; undo the change, or delete the object yourself, since it may hold data")
+    if not item.manifest.policy.recreate:
+        raise Refused(f'{problem}; undo the change, or annotate the object {PREFIX}recreate: "true"')
+    await _check_replacement(link, path, body)
+    if await link.delete(path, live):
+        raise Blocked("waiting for the old object to go, so that it can be created again", hopeful=True)
+
+
+def _may_hold_data(item: Item, live: Object) -> bool:
+    key = item.key
+    return (
+        key.type in HOLDS_DATA
+        or key.kind == "StatefulSet"
+        or key.group not in BUILT_IN_GROUPS  # A custom resource may stand for a database.
+        or (key.kind in ("Secret", "ConfigMap") and fields.extended_by_others(live, item.identity.manager))
+    )
+
+
+async def _check_replacement(link: Link, path: str, body: Object) -> None:
+    """Rights, validation and admission all come before the server finds that the name is taken."""
+    try:
+        await link.client.send("POST", path.rpartition("/")[0], body, query={"dryRun": "All"})
+    except ApiError as error:
+        if error.status != 409 and not any(words in error.message for words in _FREED_BY_DELETION):
+            raise

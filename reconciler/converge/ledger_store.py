@@ -4,9 +4,11 @@ import asyncio
 import base64
 import contextlib
 import logging
+import re
 import secrets
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import asdict, dataclass, replace
+from typing import Literal
 
 from reconciler.converge import ledger_format as form
 from reconciler.converge.tasks import together
@@ -25,6 +27,7 @@ LEDGER_LABEL = PREFIX + "ledger"
 NAME_PREFIX = "reconciler-ledger-"
 HOME_NAMESPACE = "reconciler-system"
 _SLICES_AT_ONCE = 8
+_SLICE_SUFFIX = re.compile(r"\.[0-9a-f]{12}")
 
 
 class Superseded(TransientError):
@@ -55,20 +58,24 @@ class LedgerStore:
         self._saved = Ledger()
         self._version: str | None = None  # The head's resourceVersion.
         self._pages: list[_Page] = []
-        self._litter: set[str] = set()  # Slices that no head will name once we have switched it.
-        self._switched = False
+        self._litter: set[str] = set()  # Slices that no head can name once we have switched it.
+        self._garbage: set[str] = set()  # Slices that no head can name.
+        self._stale = False  # The cluster may not hold what `_saved` says.
+        self.condition: Literal["missing", "damaged", "whole"] = "missing"  # As the last load found it.
 
     async def load(self) -> Ledger:
         query = {"labelSelector": f"{LEDGER_LABEL}={self._identity.label}"}
-        found = {
-            s["metadata"]["name"]: s for s in await self._client.list(SECRETS.path(self._namespace), query)
-        }
-        head = found.pop(self.head_name, None)
-        self._saved, self._pages = (
-            await asyncio.to_thread(self._read, head, found) if head else (Ledger(), [])
-        )
-        self._version = head and head["metadata"]["resourceVersion"]  # type: ignore[assignment]
-        self._litter = set(found) - self._slices()
+        listed = await self._client.list(SECRETS.path(self._namespace), query)
+        found = {secret["metadata"]["name"]: secret for secret in listed}
+        if head := found.get(self.head_name):
+            self._saved, self._pages, whole = await asyncio.to_thread(self._read, head, found)
+            self._version, self._stale = head["metadata"]["resourceVersion"], not whole
+            self.condition = "whole" if whole else "damaged"
+        else:
+            self._saved, self._pages, self._version, self.condition = Ledger(), [], None, "missing"
+        # Someone's backup of a Secret has the label too.
+        self._litter = {name for name in found if _SLICE_SUFFIX.fullmatch(name.removeprefix(self.head_name))}
+        self._litter -= self._slices()
         return self._saved
 
     async def head_version(self) -> str | None:
@@ -91,19 +98,19 @@ class LedgerStore:
         lost = [page for page in self._pages if not all(name in names for name in page.slices)]
         self._pages = [page for page in self._pages if page not in lost]
         self._litter.update(name for page in lost for name in page.slices)
-        if lost or self._version is None:
-            self._saved = replace(self._saved, scope="")
+        self._stale = self._stale or bool(lost) or self._version is None
 
     async def save(self, ledger: Ledger) -> None:
         """Atomic, and free when nothing that matters has changed. Raises Superseded."""
         before = self._saved.entries
         changed = {n for n, entry in ledger.entries.items() if _matters(before.get(n), entry)}
         changed |= before.keys() - ledger.entries.keys()
+        stale, self._stale = self._stale, True  # A write whose answer is lost may have landed.
         try:
             if not ledger.entries:
                 await self._erase()
-            elif changed or _summary(ledger) != _summary(self._saved):
-                await self._write(ledger, changed)
+            elif stale or changed or _summary(ledger) != _summary(self._saved):
+                await self._write_again_if_deleted(ledger, changed)
         except ApiError as error:
             if error.status == 409:
                 raise Superseded from None
@@ -111,24 +118,24 @@ class LedgerStore:
             raise kind(
                 f"cannot write the ledger in namespace {self._namespace}: {error.discreet()}"
             ) from None
-        self._saved = ledger
+        self._saved, self._stale = ledger, False
 
     async def sweep(self) -> None:
         """Separate from `save`, so that applies need not wait for it."""
-        for name in list(self._litter if self._switched else ()):
-            with contextlib.suppress(ReconcilerError):  # A later load finds it again.
-                await self._client.exchange("DELETE", SECRETS.path(self._namespace, name))
-            self._litter.discard(name)
-        self._switched = False
+        with contextlib.suppress(ReconcilerError):  # The next sweep carries on.
+            for name in sorted(self._garbage):
+                reply = await self._client.exchange("DELETE", SECRETS.path(self._namespace, name))
+                if reply.status < 429:
+                    self._garbage.remove(name)
 
     def _slices(self) -> set[str]:
         return {name for page in self._pages for name in page.slices}
 
-    def _read(self, head_secret: Object, slices: Mapping[str, Object]) -> tuple[Ledger, list[_Page]]:
+    def _read(self, head_secret: Object, slices: Mapping[str, Object]) -> tuple[Ledger, list[_Page], bool]:
         """What cannot be read is unknown: it is rendered again, and nothing of it is ever pruned unasked."""
         try:
             head = read_head(head_secret)
-            entries, stored_pages = form.decode_entries(head["entries"]), head["pages"]
+            entries, stored_pages = form.decode_entries(head["entries"]), list(head["pages"])
             ledger = Ledger(
                 entries=entries,
                 commit=head["commit"],
@@ -138,7 +145,7 @@ class LedgerStore:
             )
         except form.UNREADABLE:
             log.warning("the ledger %s is damaged, and will be rebuilt from Git", self.head_name)
-            return Ledger(), []
+            return Ledger(), [], False
         pages = []
         for stored in stored_pages:
             try:
@@ -151,7 +158,16 @@ class LedgerStore:
                 continue
             entries |= page
             pages.append(_Page(frozenset(page), stored["slices"], stored["digest"]))
-        return ledger, pages
+        return ledger, pages, len(pages) == len(stored_pages)
+
+    async def _write_again_if_deleted(self, ledger: Ledger, changed: set[str]) -> None:
+        try:
+            await self._write(ledger, changed)
+        except ApiError as error:
+            if error.status != 404 or self._version is None:
+                raise
+            self.note_survivors(())
+            await self._write(ledger, changed)
 
     async def _write(self, ledger: Ledger, changed: set[str]) -> None:
         kept = [page for page in self._pages if page.bundles.isdisjoint(changed)]
@@ -168,16 +184,13 @@ class LedgerStore:
         }
         if self._version is None:
             await self._make_namespace()
+        names = {name for name, _ in contents}
+        self._garbage |= names  # Or each attempt that fails would leave its slices behind.
         for start in range(0, len(contents), _SLICES_AT_ONCE):
             await together(self._put(*piece) for piece in contents[start : start + _SLICES_AT_ONCE])
-        try:
-            written = await self._put(self.head_name, form.compress(head), self._version)
-        except ApiError as error:
-            if error.status != 404 or self._version is None:
-                raise
-            self.note_survivors(())
-            self._litter.update(name for name, _ in contents)
-            return await self._write(ledger, changed)
+        self._garbage -= names  # From here on the head may name them, even if we never hear so.
+        self._litter |= names
+        written = await self._put(self.head_name, form.compress(head), self._version)
         self._switch(written["metadata"]["resourceVersion"], [*kept, *pages])
 
     def _encode(
@@ -222,8 +235,9 @@ class LedgerStore:
 
     def _switch(self, version: str | None, pages: list[_Page]) -> None:
         self._litter |= self._slices()
-        self._version, self._pages, self._switched = version, pages, True
-        self._litter -= self._slices()
+        self._version, self._pages = version, pages
+        self._garbage |= self._litter - self._slices()
+        self._litter = set()
 
 
 async def list_versions(client: Client, namespace: str) -> dict[str, str]:

@@ -1,25 +1,25 @@
 """Removes one object, on positive evidence only: a tombstone, our mark, and the UID that was read."""
 
 import logging
+from collections.abc import Callable
 from typing import Literal
 
 from reconciler.converge import fields
 from reconciler.converge.link import Link
+from reconciler.converge.objections import Objection, Objections
 from reconciler.converge.observer import Feed
 from reconciler.converge.scope import Blocked, RepoScope
-from reconciler.converge.tasks import together
 from reconciler.kube.client import JSON_PATCH, METADATA_LIST
-from reconciler.kube.discovery import Resource
 from reconciler.kube.errors import ApiError
 from reconciler.model.annotations import BUNDLE_MARK, MARKS, REPO_LABEL, asks_to_be_kept
 from reconciler.model.data import Object, dig
-from reconciler.model.kinds import CRD, HOLDS_DATA, NAMESPACE, Key
+from reconciler.model.kinds import BUILT_IN_GROUPS, CRD, NAMESPACE, Key
 from reconciler.model.ledger import Tombstone
 from reconciler.telemetry import metrics
 
 log = logging.getLogger(__name__)
 
-Result = Literal["done", "terminating", "replaced", "spared"]
+Result = Literal["done", "terminating", "spared"]
 
 _RACES = 5
 
@@ -30,14 +30,36 @@ async def feed_for(repo: RepoScope, stone: Tombstone) -> Feed | None:
     if key.type not in link.catalog.preferred:
         await link.discovery.refresh()
     resource = link.catalog.served.get((stone.api_version, key.kind)) or link.catalog.preferred.get(key.type)
-    if resource is None and key.group in link.catalog.failing_groups:
-        raise Blocked(f"the API {stone.api_version} is failing, so nothing is known of the object")
+    if resource is None:
+        if key.group in link.catalog.failing_groups:
+            raise Blocked(f"the API {stone.api_version} is failing, so nothing is known of the object")
+        if await _is_defined(link, key):
+            raise Blocked("its CRD is not being served, so nothing is known of the object")
+        return None
     try:
-        return await repo.cluster.observer.feed(resource) if resource else None
+        return await repo.cluster.observer.feed(resource)
     except ApiError as error:
-        if error.status == 404:
-            await link.discovery.refresh()
-        raise
+        if error.status != 404:
+            raise
+    await link.discovery.refresh()
+    raise Blocked("its kind has just changed", hopeful=resource not in link.catalog.served.values())
+
+
+async def _is_defined(link: Link, key: Key) -> bool:
+    """Discovery also lacks a kind while its server starts, and while its CRD serves no version."""
+    if key.group in BUILT_IN_GROUPS:
+        return False
+    crds = link.catalog.preferred[CRD]
+    try:
+        for listed in await link.client.list(crds.path(), {}, accept=METADATA_LIST):
+            if (name := listed["metadata"]["name"]).partition(".")[2] == key.group:
+                crd = await link.client.get(crds.path(name=name))
+                if dig(crd, "spec", "names", "kind") == key.kind:
+                    return True
+    except ApiError as error:
+        if error.status != 403:
+            raise
+    return False
 
 
 def is_ours(repo: RepoScope, live: Object | None) -> bool:
@@ -45,55 +67,70 @@ def is_ours(repo: RepoScope, live: Object | None) -> bool:
     return marked and dig(live, "metadata", "labels", REPO_LABEL) == repo.identity.label
 
 
-async def remove(repo: RepoScope, stone: Tombstone, feed: Feed, *, may_delete: bool) -> Result:
-    key = repo.cluster.link.catalog.identify(stone.key)
-    async with repo.cluster.link.locks.hold(key):
-        for _ in range(_RACES):
-            try:
-                return await _remove(repo, stone, key, feed, may_delete)
-            except ApiError as error:
-                if error.status != 409:
-                    raise
-    raise Blocked("it keeps changing while it is being removed", hopeful=True)
+class Remover:
+    """For one pass. It deletes nothing once the offer that the pass began with has been replaced."""
 
+    def __init__(self, repo: RepoScope, wake_on: Callable[[Key], None]) -> None:
+        self._repo, self._link, self._offer = repo, repo.cluster.link, repo.desired
+        self._objections = Objections(repo, wake_on)
 
-async def _remove(repo: RepoScope, stone: Tombstone, key: Key, feed: Feed, may_delete: bool) -> Result:
-    link, path = repo.cluster.link.acting_as(stone.service_account), feed.resource.path_of(key)
-    if link.confined_to and key.namespace != link.confined_to:
-        return "done"  # It was never ours to write.
-    live = await repo.cluster.link.client.get(
-        path
-    )  # What the account could never write needs no right to forget.
-    feed.answered(key, live)
-    if live is None or key in repo.index.items or _is_alias(repo, key, live):
-        return "done"
-    shares_it = key.type == NAMESPACE and fields.owned_by(live, repo.identity.manager)
-    if not is_ours(repo, live) and not shares_it:
-        return "done"
-    if "deletionTimestamp" in live["metadata"]:
-        return "terminating"
-    if is_ours(repo, live) and not may_delete:
-        return "spared"
-    permanent = key.type == NAMESPACE and (
-        key.name in ("default", link.ledger_namespace) or key.name.startswith("kube-")
-    )
-    kept = stone.keep or permanent or asks_to_be_kept(live["metadata"])
-    if kept or not is_ours(repo, live) or _wanted_by_others(repo, key, live):
-        feed.answered(key, await _let_go(repo, link, path, live))
-        metrics.PRUNES.labels("kept").inc()
-        log.info("%s: %s is kept, and no longer tracked", repo.cluster.name, key)
-        return "done"
-    if stone.approved_uid not in (None, live["metadata"]["uid"]):
-        return "replaced"
-    if key.type in (NAMESPACE, CRD):
-        await _check_contents(repo, stone, key, live)
-    if repo.changing or key in repo.index.items:
-        raise Blocked("a newer commit is arriving", hopeful=True)
-    remaining = await link.delete(path, live)
-    feed.answered(key, remaining)
-    metrics.PRUNES.labels("deleted").inc()
-    log.info("%s: %s is deleted", repo.cluster.name, key)
-    return "terminating" if remaining else "done"
+    async def remove(self, stone: Tombstone, feed: Feed, *, may_delete: bool) -> Result:
+        """Raises Objection if it is to be held after all."""
+        key = self._link.catalog.identify(stone.key)
+        if self._link.confined_to and key.namespace != self._link.confined_to:
+            return "done"  # It was never ours to write.
+        async with self._link.locks.hold(key):
+            for _ in range(_RACES):
+                try:
+                    return await self._attempt(stone, key, feed, may_delete)
+                except ApiError as error:
+                    if error.status != 409:
+                        raise
+        raise Blocked("it keeps changing while it is being removed", hopeful=True)
+
+    async def _attempt(self, stone: Tombstone, key: Key, feed: Feed, may_delete: bool) -> Result:
+        repo, live = self._repo, await self._read(key, feed)
+        if live is None or key in repo.index.items or _is_alias(repo, key, live):
+            return "done"
+        ours = is_ours(repo, live)
+        if not ours and not (key.type == NAMESPACE and fields.owned_by(live, repo.identity.manager)):
+            return "done"
+        if "deletionTimestamp" in live["metadata"]:
+            return "terminating"
+        if ours and not may_delete:
+            return "spared"
+        link, path = self._link.acting_as(stone.service_account), feed.resource.path_of(key)
+        if not ours or stone.keep or _must_stay(repo, key, live):
+            feed.answered(key, await _let_go(repo, link, path, live))
+            metrics.PRUNES.labels("kept").inc()
+            log.info("%s: %s is kept, and no longer tracked", repo.cluster.name, key)
+            return "done"
+        if stone.approved_uid not in (None, live["metadata"]["uid"]):
+            raise Objection("it was replaced after its removal was approved")
+        await self._objections.check(stone, key, live)
+        await repo.check_ledger()  # Another process may have brought a commit that has it again.
+        if repo.changing or repo.desired is not self._offer or repo.cluster.wanted(key):
+            raise Blocked("a newer commit is arriving", hopeful=True)
+        remaining = await link.delete(path, live)
+        feed.answered(key, remaining)
+        metrics.PRUNES.labels("deleted").inc()
+        log.info("%s: %s is deleted", repo.cluster.name, key)
+        return "terminating" if remaining else "done"
+
+    async def _read(self, key: Key, feed: Feed) -> Object | None:
+        """With the daemon's own rights: what an account could never write needs no right to be forgotten."""
+        live = None
+        try:
+            live = await self._link.client.send("GET", feed.resource.path_of(key))
+        except ApiError as error:
+            if error.status != 404:
+                raise
+            if not error.missing_kind:  # It is the path that is missing, and the object may have another.
+                await self._link.discovery.refresh()
+                if feed.resource not in self._link.catalog.served.values():
+                    raise Blocked("its kind has just changed", hopeful=True) from None
+        feed.answered(key, live)
+        return live
 
 
 def _is_alias(repo: RepoScope, key: Key, live: Object) -> bool:
@@ -106,78 +143,28 @@ def _is_alias(repo: RepoScope, key: Key, live: Object) -> bool:
     return False
 
 
-def _wanted_by_others(repo: RepoScope, key: Key, live: Object) -> bool:
+def _must_stay(repo: RepoScope, key: Key, live: Object) -> bool:
+    if asks_to_be_kept(live["metadata"]) or repo.cluster.wanted(key):
+        return True
+    if key.type != NAMESPACE:
+        return False
     managers = (entry.get("manager", "") for entry in fields.others(live, repo.identity.manager))
-    shared = key.type == NAMESPACE and any(manager.startswith(fields.OUR_MANAGERS) for manager in managers)
-    return shared or bool(repo.cluster.wanted(key))
+    shared = any(manager.startswith(fields.OUR_MANAGERS) for manager in managers)
+    return (
+        shared or key.name in ("default", repo.cluster.link.ledger_namespace) or key.name.startswith("kube-")
+    )
 
 
 async def _let_go(repo: RepoScope, link: Link, path: str, live: Object) -> Object:
     """Takes off our marks and gives up our fields, whose values stay."""
-    remaining = [entry for entry in fields.entries(live) if entry.get("manager") != repo.identity.manager]
+    metadata = live["metadata"]
+    others = [entry for entry in fields.entries(live) if entry.get("manager") != repo.identity.manager]
     patch = [
-        {"op": "replace", "path": "/metadata/resourceVersion", "value": live["metadata"]["resourceVersion"]},
-        {
-            "op": "add",
-            "path": "/metadata/managedFields",
-            "value": remaining or [{}],
-        },  # [] would mean "as is".
+        {"op": "replace", "path": "/metadata/resourceVersion", "value": metadata["resourceVersion"]},
+        {"op": "add", "path": "/metadata/managedFields", "value": others or [{}]},  # [] means "as it is".
     ]
     if is_ours(repo, live):
-        marks = [
-            ("labels", REPO_LABEL),
-            *(("annotations", m) for m in MARKS if m in live["metadata"]["annotations"]),
-        ]
-        patch += [
-            {"op": "remove", "path": f"/metadata/{where}/{key.replace('/', '~1')}"} for where, key in marks
-        ]
+        for section, marks in (("labels", [REPO_LABEL]), ("annotations", MARKS)):
+            present = (mark.replace("/", "~1") for mark in marks if mark in metadata[section])
+            patch += [{"op": "remove", "path": f"/metadata/{section}/{mark}"} for mark in present]
     return await link.client.send("PATCH", path, patch, content_type=JSON_PATCH)
-
-
-async def _check_contents(repo: RepoScope, stone: Tombstone, key: Key, live: Object) -> None:
-    """Deleting a Namespace or a CRD deletes all that it holds, so the guards apply to each of those too."""
-    cluster, catalog = repo.cluster, repo.cluster.link.catalog
-    if key.type == NAMESPACE:
-        namespace, resources = (
-            key.name,
-            [r for r in catalog.preferred.values() if r.namespaced and r.listable],
-        )
-        declared = (other for other in cluster.wanted_keys() if other.namespace == key.name)
-    else:
-        kind = (live["spec"]["group"], live["spec"]["names"]["kind"])
-        namespace, resources = "", [catalog.preferred[kind]] if kind in catalog.preferred else []
-        declared = (other for other in cluster.wanted_keys() if other.type == kind)
-    if inside := next(declared, None):
-        raise Blocked(f"it still holds {inside}, which is in Git")
-    stones = {
-        catalog.identify(s.key): s
-        for entry in repo.ledger.entries.values()
-        for s in entry.tombstones.values()
-    }
-    for resource, objects in await together(_list(repo, resource, namespace) for resource in resources):
-        for metadata in (obj["metadata"] for obj in objects if "deletionTimestamp" not in obj["metadata"]):
-            inside = Key(resource.group, resource.kind, metadata.get("namespace", ""), metadata["name"])
-            if reason := _protection(repo, metadata, inside, stones.get(inside), stone):
-                raise Blocked(f"it still holds {inside}, which {reason}")
-
-
-def _protection(
-    repo: RepoScope, metadata: Object, key: Key, own: Tombstone | None, container: Tombstone
-) -> str:
-    owner = (metadata.get("labels") or {}).get(REPO_LABEL)
-    applied = any(
-        e.get("manager") == f"{fields.OUR_MANAGERS}{owner}" for e in metadata.get("managedFields") or ()
-    )
-    if (asks_to_be_kept(metadata) and not metadata.get("ownerReferences")) or (own and own.keep):
-        return "asks to be kept"
-    if own and own.hold:
-        return "is held"
-    if applied and owner != repo.identity.label:
-        return f"belongs to repository {owner}"
-    if key.type in HOLDS_DATA and container.approved_uid is None and own is None:
-        return "holds data and is not in Git"
-    return ""
-
-
-async def _list(repo: RepoScope, resource: Resource, namespace: str) -> tuple[Resource, list[Object]]:
-    return resource, await repo.cluster.link.client.list(resource.path(namespace), {}, accept=METADATA_LIST)

@@ -67,15 +67,18 @@ class RepoScope(Protocol):
     identity: Identity
     index: Index
     ledger: Ledger
-    desired: Desired | None
     approved: set[tuple[Key, str]]  # Takeovers and deleting Patches, each for one UID.
 
     @property
     def cluster(self) -> ClusterScope: ...
 
     @property
+    def desired(self) -> Desired | None:
+        """None until an offer, and again after another process has written the ledger."""
+
+    @property
     def changing(self) -> bool:
-        """Whether a newer commit is on its way into the ledger."""
+        """Whether the index may lag behind a commit, or behind the kinds that the cluster serves."""
 
     async def amend(self, bundle: str, change: Callable[[Entry], Entry]) -> None: ...
 

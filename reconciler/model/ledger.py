@@ -10,7 +10,9 @@ from reconciler.model.kinds import Key
 from reconciler.model.release import Release
 from reconciler.model.rollout import Strategy
 
-Hold = Literal["data", "asked", "empty", "no-bundles", "clusters", "many", "scope", "scan", "move", "stray"]
+Hold = Literal[
+    "data", "asked", "empty", "no-bundles", "clusters", "many", "scope", "scan", "move", "stray", "live"
+]
 
 FAREWELL = "farewell"  # A note: the bundle has left, and its delete hooks have yet to finish.
 
@@ -25,6 +27,7 @@ HOLD_REASONS: Mapping[Hold, str] = {
     "scan": "part of the repository could not be found or read",
     "move": "its bundle may have been moved; if so, set helm.releaseName to the old name",
     "stray": "it carries this repository's mark, but the ledger has no record of it",
+    "live": "something on the cluster speaks against it",
 }
 
 
@@ -51,6 +54,8 @@ class Tombstone:
     commit: str  # The one that removed it.
     keep: bool = False  # Take our marks off it and leave it.
     hold: Hold | None = None
+    detail: str = ""  # The hold's reason, where it is particular to the object.
+    weighed: bool = False  # The guard against mass removal is done with it.
     approved_uid: str | None = None  # The one object that an operator agreed to lose.
     group: int | None = None
     service_account: str = ""
@@ -58,6 +63,11 @@ class Tombstone:
     @property
     def unopposed(self) -> bool:
         return not (self.keep or self.hold) and self.approved_uid is None
+
+    @property
+    def reason(self) -> str:
+        """Why it is held, if it is."""
+        return self.detail or (HOLD_REASONS[self.hold] if self.hold else "")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -122,6 +132,8 @@ class Ledger:
     scope: str = ""  # A digest of branch, paths and cluster name.
     size: int = 0  # Objects after the last change that was known in full: the base for "more than half".
     decisions: Facts = field(default_factory=dict)  # Those that bind it, in case their record is lost.
+    # What it was last advanced to. Never stored, so a ledger that was read back prunes nothing unapproved.
+    offer: "Desired | None" = field(default=None, compare=False, repr=False)
 
     def with_entry(self, name: str, change: Callable[[Entry], Entry]) -> Self:
         """Changes an entry if it is still there, and drops it once nothing is left to do for it."""

@@ -7,16 +7,19 @@ from argparse import Namespace
 from reconciler.cli import output
 from reconciler.cli.remote import ask
 from reconciler.cli.status import selected
-from reconciler.model.errors import ReconcilerError
+from reconciler.model.errors import ReconcilerError, UsageError
+from reconciler.telemetry.logs import printable
 
 
 def approve(args: Namespace) -> int:
     """Sends the ids of what it has shown, so that nothing held in the meantime is covered."""
-    targets = selected(args, ask(args, "/api/status")["targets"])
+    status = ask(args, "/api/status")
+    targets, partitions = selected(args, status["targets"]), selected(args, status["approvals"])
     if args.id:
         targets = [target | {"held": [h for h in target["held"] if h["id"] in args.id]} for target in targets]
+        partitions = [partition for partition in partitions if partition["id"] in args.id]
     with contextlib.redirect_stdout(sys.stderr if args.output == "json" else sys.stdout):
-        ids = output.print_held(targets)
+        ids = output.print_held(targets, partitions)
         if missing := set(args.id) - set(ids):
             raise ReconcilerError(f"nothing is held with the id {min(missing)}; see `reconciler status`")
         if ids:
@@ -27,3 +30,28 @@ def approve(args: Namespace) -> int:
     else:
         print(f"Approved {len(answer['approved'])} of {len(ids)}." if ids else "Nothing is held.")
     return int(len(answer["approved"]) < len(ids))
+
+
+def pause(args: Namespace) -> int:
+    return _decide(args, "pause", "Paused")
+
+
+def resume(args: Namespace) -> int:
+    return _decide(args, "resume", "Resumed")
+
+
+def rollback(args: Namespace) -> int:
+    if not args.bundle:
+        raise UsageError("name the bundle to roll back")
+    return _decide(args, "rollback", "Rolling back")
+
+
+def _decide(args: Namespace, decision: str, verb: str) -> int:
+    answer = ask(
+        args, f"/api/{decision}", {"bundle": args.bundle or "", "repos": args.repo, "clusters": args.cluster}
+    )
+    if args.output == "json":
+        output.print_json(answer)
+    else:
+        print(printable("\n".join(f"{verb} {what}." for what in answer["done"]), ""))
+    return 0

@@ -48,7 +48,7 @@ async def _sync(args: Namespace) -> int:
             output.print_json(described)
         elif described["targets"]:
             output.print_targets(described["targets"], everything=False)
-            if output.print_held(described["targets"]):
+            if output.print_held(described["targets"], described["approvals"]):
                 print("Release them with `reconciler sync --approve`, or put them back in Git.")
         return int(output.complain(passes.failures(engine, wait=args.wait, in_time=in_time)))
 

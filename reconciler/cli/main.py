@@ -46,7 +46,7 @@ def build_parser() -> Parser:
 
     sync = command("sync", "deploy:sync", "apply once", _EXAMPLE, ". --namespace shop --wait")
     switch(sync, "--wait", help="return only once everything is ready")
-    switch(sync, "--approve", help="also carry out held removals and takeovers")
+    switch(sync, "--approve", help="also release held removals, takeovers and partitions")
 
     render = command(
         "render", "preview:render", "print one cluster's manifests, offline", ". --label env=prod"
@@ -59,10 +59,27 @@ def build_parser() -> Parser:
         "status", "status:status", "show what the running daemon sees", "", "--state ErrApplied -o json"
     )
     approve = command(
-        "approve", "decide:approve", "release held removals and takeovers", "", "shop-db --cluster ams-1"
+        "approve",
+        "decide:approve",
+        "release held removals, takeovers and partitions",
+        "",
+        "shop-db --cluster ams-1",
     )
     repeated(approve, "--id", metavar="ID", help="only the held object that status shows with this id")
-    for sub in (status, approve):
+    pause = command(
+        "pause",
+        "decide:pause",
+        "hold back new commits; drift is still repaired",
+        "shop-web",
+        "--cluster ams-1",
+    )
+    resume = command("resume", "decide:resume", "undo a pause", "shop-web")
+    rollback = command(
+        "rollback", "decide:rollback", "go back to a bundle's last healthy release", "shop-web"
+    )
+    history = command("history", "status:history", "list releases, decisions and repairs", "shop-web")
+    asking = (status, history, approve, pause, resume, rollback)
+    for sub in asking:
         sub.add_argument(
             "bundle", nargs="?", metavar="BUNDLE", help="only this bundle; * and ? are wildcards"
         )
@@ -81,7 +98,7 @@ def build_parser() -> Parser:
         timed(sub, "--timeout", default="10m", help="after which to give up")
     for sub in (approve, uninstall):
         switch(sub, "--yes", help="do not ask on a terminal")
-    for sub in (sync, diff, status, approve):
+    for sub in (sync, diff, *asking):
         arguments.add_output(sub)
 
     interpret = command(

@@ -35,6 +35,11 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
         print("  ".join([*cells, line[-1].replace("\n", "\n" + indent)]).rstrip())
 
 
+def some(names: Sequence[str], count: int | None = None) -> str:
+    more = (len(names) if count is None else count) - len(names[:3])
+    return ",".join(names[:3]) + (f" and {more} more" if more else "")
+
+
 def name_of(obj: dict[str, Any]) -> str:
     return (
         f"{obj['kind']} {obj['namespace']}/{obj['name']}"
@@ -52,7 +57,16 @@ def print_targets(targets: Sequence[dict[str, Any]], *, everything: bool) -> Non
         else [t for t in targets if t["state"] not in quiet or t["held"]]
     )
     if shown:
-        rows = ((t["bundle"], t["cluster"], t["state"], t["commit"][:8], t["message"]) for t in shown)
+        rows = (
+            (
+                t["bundle"],
+                t["cluster"],
+                "Offline" if t["offline"] else t["state"],
+                t["commit"][:8],
+                t["message"],
+            )
+            for t in shown
+        )
         print_table(("BUNDLE", "CLUSTER", "STATE", "COMMIT", "MESSAGE"), rows)
     counts: dict[str, int] = {}
     for target in targets:
@@ -64,11 +78,16 @@ def print_targets(targets: Sequence[dict[str, Any]], *, everything: bool) -> Non
         )
 
 
-def print_held(targets: Sequence[dict[str, Any]]) -> list[str]:
+def print_held(targets: Sequence[dict[str, Any]], partitions: Sequence[dict[str, Any]]) -> list[str]:
     """Returns the ids shown."""
     rows = [
         (h["id"], t["cluster"], h["action"], name_of(h), h["message"]) for t in targets for h in t["held"]
     ]
+    for waiting in partitions:
+        reason = f"commit {waiting['commit'][:8]} has reached partition {waiting['partition']}"
+        rows.append(
+            (waiting["id"], some(waiting["clusters"]), "release", f"bundle {waiting['bundle']}", reason)
+        )
     if rows:
         print("\nHeld until approved:")
         print_table(("ID", "CLUSTER", "ACTION", "OBJECT", "REASON"), rows)

@@ -3,18 +3,20 @@
 import hmac
 from collections.abc import Awaitable, Callable
 from functools import partial
+from operator import itemgetter
 from types import SimpleNamespace
 
 import orjson
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, REGISTRY, generate_latest
+from pydantic import TypeAdapter, ValidationError
 
 from reconciler.daemon import webhook
 from reconciler.daemon.collector import gauges
 from reconciler.daemon.service import Service
 from reconciler.model.data import Json, dig
 from reconciler.model.errors import ReconcilerError
-from reconciler.pipeline import approvals, status
+from reconciler.pipeline import approvals, operations, status
 from reconciler.pipeline.aggregation import summarise_objects
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
@@ -43,6 +45,8 @@ def application(service: Service, token: str) -> web.Application:
     app.router.add_post("/webhook", partial(webhook.receive, service))
     app.router.add_get("/api/status", partial(_status, service))
     app.router.add_post("/api/approve", partial(_approve, service))
+    app.router.add_post("/api/{decision:pause|resume|rollback}", partial(_decide, service))
+    app.router.add_get("/api/history", partial(_history, service))
     return app
 
 
@@ -77,4 +81,24 @@ async def _approve(service: Service, request: web.Request) -> web.Response:
             text='send {"ids": [...]}, with ids from the held entries of /api/status\n'
         ) from None
     approved = await approvals.approve(service.engine, lambda target, held: target.request_id(held) in ids)
-    return _json({"approved": approved})
+    return _json({"approved": approved + await operations.approve_partitions(service.engine, ids)})
+
+
+async def _decide(service: Service, request: web.Request) -> web.Response:
+    try:
+        selection = TypeAdapter(operations.Selection).validate_json(await request.read())
+    except ValidationError:
+        raise web.HTTPBadRequest(text='send {"bundle": "", "repos": [], "clusters": []}\n') from None
+    if (decision := request.match_info["decision"]) == "rollback":
+        return _json({"done": await operations.roll_back(service.engine, selection)})
+    return _json({"done": await operations.set_paused(service.engine, selection, decision == "pause")})
+
+
+async def _history(service: Service, request: web.Request) -> web.Response:
+    repairs = [
+        {"time": drift.at, "event": "repaired", "repo": drift.repo, "bundle": drift.bundle, "commit": ""}
+        | {"clusters": [member.cluster.name], "count": 1, "message": f"{drift.key}, which was {drift.cause}"}
+        for member in service.engine.members.values()
+        for drift in member.site.drifts
+    ]
+    return _json({"events": sorted([*service.engine.history.events, *repairs], key=itemgetter("time"))})

@@ -18,7 +18,7 @@ from reconciler.telemetry import metrics
 
 log = logging.getLogger(__name__)
 
-_HOUSEKEEPING_SECONDS = 5
+_HOUSEKEEPING_SECONDS = 2
 _CHECKS_PER_SECOND = 20
 
 
@@ -112,6 +112,8 @@ class Service:
         self._announce()
         for member in self.engine.members.values():
             member.site.save_confirmations()
+            member.note_reachability()
+        self.engine.tasks.start(self.engine.save(), "save decisions")
 
 
 def _note_lateness(event: JobSubmissionEvent) -> None:

@@ -1,45 +1,62 @@
 """Carries each revision of one repository to one cluster."""
 
+import contextlib
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Protocol
 
 from reconciler.converge.ledger_store import Superseded
+from reconciler.converge.report import Report
 from reconciler.converge.site import Site
 from reconciler.converge.tenant import Tenant
 from reconciler.converge.worker import Worker
 from reconciler.kube.backoff import Backoff
 from reconciler.kube.errors import is_outage
+from reconciler.model.config import Schedule
 from reconciler.model.data import digest
 from reconciler.model.errors import ReconcilerError
-from reconciler.model.ledger import Desired
+from reconciler.model.ledger import Desired, Entry
+from reconciler.pipeline.admission import CHECKING, Admission
 from reconciler.pipeline.modes import Mode
 from reconciler.pipeline.propagation import with_dependencies
 from reconciler.pipeline.repository import Repository
 from reconciler.pipeline.resolver import Resolver
+from reconciler.pipeline.rollouts import Rollouts
 from reconciler.pipeline.wishes import Wishes
+from reconciler.plan.succession import HEALTHY
+from reconciler.telemetry import metrics
 
 log = logging.getLogger(__name__)
 
-_PATIENCE_SECONDS = (
-    1.0  # How long quick bundles wait for slow ones, so that a commit is usually one ledger write.
-)
+# How long quick bundles wait for slow ones, so that a commit is usually one ledger write.
+_PATIENCE_SECONDS = 1.0
 _ATTEMPTS = 3
 
 
+class Destination(Protocol):
+    """The cluster that a delivery goes to."""
+
+    site: Site
+    mode: Mode
+    rollouts: Rollouts
+    schedules: Sequence[Schedule]
+
+    def poll(self, repository: Repository) -> None: ...
+
+    def note_reachability(self) -> None: ...
+
+
 class Delivery:
-    def __init__(
-        self,
-        repository: Repository,
-        site: Site,
-        tenant: Tenant,
-        resolver: Resolver,
-        mode: Mode,
-        poll: Callable[[], None],
-    ) -> None:
+    def __init__(self, repository: Repository, tenant: Tenant, resolver: Resolver, to: Destination) -> None:
         self.repository, self.tenant, self.resolver = repository, tenant, resolver
-        self._site, self._mode, self._poll = site, mode, poll
+        self._to, site, mode = to, to.site, to.mode
+        self._site, self._mode = site, mode
+        self.admission = Admission(to.rollouts, repository, tenant, observes_first=mode == "run")
+        self._announced: dict[str, str] = {}
+        to.rollouts.decisions.merge(tenant.ledger.decisions)
         self._worker = Worker(
             f"deliver {tenant.identity.name} to {site.name}", self._step, site.tasks, site.activity
         )
@@ -48,9 +65,10 @@ class Delivery:
         self.held_before = {
             key for e in tenant.ledger.entries.values() for key, s in e.tombstones.items() if s.hold
         }
-        self._backoff = Backoff(0.25, 60)
+        self._backoff = Backoff(0.25, 15)
         self._retry_at = math.inf
         self._first_poll = 0  # The first whose result may be offered.
+        self._fresh_poll = repository.next_poll()  # The first that is newer than the ledger as it was read.
         self._stopped = False
         tenant.on_superseded = self._superseded
         if mode == "run":
@@ -100,12 +118,16 @@ class Delivery:
         """The other process may have seen a newer commit, which ours must not undo."""
         self._first_poll = self.repository.next_poll()
         self.wishes.forget()
-        self._poll()
+        self._to.poll(self.repository)
 
     async def _step(self) -> float:
         if self._stopped or self.repository.revision is None or self.repository.polls < self._first_poll:
             return math.inf
         self._first_poll = 0
+        if self._may_be_behind_the_ledger():
+            self._first_poll = self._fresh_poll
+            self._to.poll(self.repository)
+            return math.inf
         if time.monotonic() >= self._retry_at:
             self.wishes.forget_outages()
         try:
@@ -123,7 +145,19 @@ class Delivery:
         else:
             self._backoff.reset()
             self._retry_at = math.inf
-        return self._retry_at if self._mode == "run" or self.retrying else math.inf
+        self._to.note_reachability()
+        opens_in = self.admission.changes_at - time.time()
+        if self._mode == "run":
+            return min(self._retry_at, time.monotonic() + max(0, opens_in))
+        if opens_in <= 0:
+            self.wake()
+        return self._retry_at if self.retrying else math.inf
+
+    def _may_be_behind_the_ledger(self) -> bool:
+        """Another process may have recorded a newer commit after our poll, and ours would prune what it added."""
+        revision, tenant = self.repository.revision, self.tenant
+        differs = revision is not None and tenant.ledger.commit not in ("", revision.snapshot.commit)
+        return differs and tenant.desired is None and self.repository.polls < self._fresh_poll
 
     async def _deliver(self) -> None:
         revision, tenant = self.repository.revision, self.tenant
@@ -139,8 +173,47 @@ class Delivery:
         self._tell(desired)
         if self._mode == "preview":
             return tenant.preview(desired)
-        await tenant.offer(desired)
+        await tenant.offer(self.admission.admit(desired, revision, self.resolver.cluster, self._to.schedules))
         tenant.start()
+        self.admission.refresh()
+
+    async def record_decisions(self) -> None:
+        """Copies the decisions that bind the ledger into it, whether or not the source can be read."""
+        decisions, label = self._to.rollouts.decisions, self.tenant.identity.label
+        cluster = self.resolver.cluster.ref
+        await self.tenant.journal.change(
+            lambda ledger: replace(ledger, decisions=decisions.binding(label, cluster, ledger.entries))
+        )
+
+    def reported(self, bundle: str, before: Report | None, after: Report | None) -> None:
+        self.admission.changed(bundle)
+        entry, desired = self.tenant.ledger.entries.get(bundle), self.tenant.desired
+        if before is None or after is None or entry is None or not after.release:
+            return
+        if desired and (unknown := desired.unknown.get(bundle)) and unknown.withheld == CHECKING:
+            self.wake()
+        if self.admission.coordinates(bundle) and not after.ready:
+            self._site.observer.start_watching()
+        if after.ready and not before.ready and entry.strategy and entry.strategy.progress_deadline:
+            self._site.tasks.start(self._note_healthy(bundle, entry), f"note {bundle} as healthy")
+        applied = after.state not in ("WaitApplied", "ErrApplied")
+        if applied and bundle in self.tenant.brought and self._announced.get(bundle) != entry.run:
+            self._announced[bundle] = entry.run
+            self._announce(bundle, entry, desired)
+
+    async def _note_healthy(self, bundle: str, entry: Entry) -> None:
+        """So that an outage after a later restart is not taken for a missed deadline."""
+        with contextlib.suppress(ReconcilerError):
+            await self.tenant.note(bundle, entry, {HEALTHY: entry.run})
+
+    def _announce(self, bundle: str, entry: Entry, desired: Desired | None) -> None:
+        event = "restored" if entry.event == "rollback" else "released"
+        repo, cluster = self.tenant.identity.name, self._site.name
+        self._to.rollouts.history.add(event, repo, bundle, commit=entry.commit, cluster=cluster)
+        if self._mode == "run":
+            log.info("%s: bundle %s is applied at %s", cluster, bundle, entry.commit[:10])
+        if desired and desired.committed_at and entry.commit == desired.commit:
+            metrics.COMMIT_SECONDS.observe(max(0, time.time() - desired.committed_at))
 
     def _tell(self, desired: Desired) -> None:
         before = self.tenant.desired.unknown if self.tenant.desired else {}

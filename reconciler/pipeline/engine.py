@@ -12,18 +12,22 @@ from reconciler.converge.tasks import Tasks
 from reconciler.converge.worker import Worker
 from reconciler.interpret.interpreters import Interpreters
 from reconciler.kube.watch import IDLE_SECONDS
-from reconciler.model.config import Cluster, ClusterGroup, Configuration, Ref
-from reconciler.model.errors import InputError, InputErrors, UsageError
+from reconciler.model.config import Cluster, ClusterGroup, Configuration, Ref, Schedule
+from reconciler.model.decisions import Subject
+from reconciler.model.errors import InputError, InputErrors, ReconcilerError, UsageError
 from reconciler.pipeline.activity import Activity
 from reconciler.pipeline.addresses import address_of, twins
 from reconciler.pipeline.credentials import credential_values, own_secrets
+from reconciler.pipeline.decisions import BINDING, Decisions, FileShelf
 from reconciler.pipeline.delivery import Delivery
+from reconciler.pipeline.history import History
 from reconciler.pipeline.inputs import Configurer, Inputs
 from reconciler.pipeline.member import Member
 from reconciler.pipeline.modes import Mode
 from reconciler.pipeline.releases import Releases
 from reconciler.pipeline.repository import Repository, identify
 from reconciler.pipeline.resolver import Resolver
+from reconciler.pipeline.rollouts import KNOWN, Rollouts
 from reconciler.plan.targets import Workspace, repo_targets
 from reconciler.render.job import Access
 from reconciler.store.files import private_folder
@@ -46,6 +50,18 @@ class Engine:
         self.repositories: dict[str, Repository] = {}  # By their identity's label.
         self.members: dict[Ref, Member] = {}
         self.extra_credentials: set[bytes] = set()
+        self.decisions = Decisions(FileShelf(inputs.state_dir / "decisions.json"))
+        self.history = History(inputs.state_dir / "history.json")
+        self.rollouts = Rollouts(
+            self.decisions,
+            self.history,
+            self.tasks,
+            self.activity,
+            repositories=lambda: self.repositories,
+            granted=self._deliver_again,
+        )
+        self.decisions.listeners.append(self._decided)
+        self._untried: set[Ref] = set()
         self._follows = True
         self._workspaces: dict[str, Workspace] = {}
         self._pollers: dict[Repository, tuple[Worker, Tasks]] = {}
@@ -81,6 +97,8 @@ class Engine:
                 member.cluster.spec.namespace,
             ):
                 await self.members.pop(ref).site.close()
+        self._untried &= chosen.keys()
+        self.rollouts.excluded = frozenset(config.clusters.keys() - chosen.keys())
         concurrency = max(2, min(_REQUESTS_PER_CLUSTER, _REQUESTS_IN_ALL // len(chosen)))
         options = SiteOptions(
             state_dir=self.inputs.state_dir,
@@ -92,9 +110,13 @@ class Engine:
             resolver = self.resolver(cluster)
             if ref not in self.members:
                 site = Site(cluster.name, addresses[ref], cluster.spec.namespace, self.interpreters, options)
-                self.members[ref] = Member(site, addresses[ref], resolver, self.mode, self.poll)
+                self.members[ref] = Member(site, addresses[ref], resolver, self)
             member = self.members[ref]
             member.refusal = None if member.deliveries else refusals.get(ref)
+            if member.schedules != (schedules := self._schedules(cluster)):
+                member.schedules = schedules
+                self._deliver_again("", ref)
+            self._untried.add(ref)
             member.configure(resolver, self.repositories_for(cluster))
         return True
 
@@ -123,12 +145,50 @@ class Engine:
         if repository in self._pollers:
             self._pollers[repository][0].wake()
 
+    def member_tried(self, member: Member) -> None:
+        if member.cluster.ref in self._untried:
+            self._untried.remove(member.cluster.ref)
+            self._note_all_tried()
+
+    async def save(self) -> None:
+        """Failures wait for the next call: ledgers hold what must not be lost."""
+        if self.mode in ("sync", "run"):
+            self.history.save()
+            with contextlib.suppress(ReconcilerError):
+                if self.decisions.unsaved:
+                    await self.decisions.save()
+
+    def _note_all_tried(self) -> None:
+        for label, repository in () if self._untried else self.repositories.items():
+            if repository.revision:
+                self.rollouts.all_tried(label, repository.revision.snapshot.commit)
+
+    def _decided(self, subject: Subject) -> None:
+        if subject.kind in BINDING or subject.kind == KNOWN:
+            workspace, _, name = subject.cluster.partition("/")
+            for cluster in [(workspace, name)] if name else self.members:
+                self._deliver_again(subject.repo, cluster)
+
+    def _deliver_again(self, repo: str, cluster: Ref) -> None:
+        """An empty `repo` means all."""
+        for label, delivery in self.members[cluster].deliveries.items() if cluster in self.members else ():
+            if repo in ("", label):
+                delivery.wake()
+
+    def _schedules(self, cluster: Cluster) -> tuple[Schedule, ...]:
+        return tuple(
+            schedule
+            for schedule in self.config.schedules.values()
+            if cluster.ref in self._workspace(schedule.workspace).matching_any(schedule.spec.targets.clusters)
+        )
+
     async def aclose(self) -> None:
         await self.tasks.close()
         await asyncio.gather(*(self._retire(repository) for repository in list(self._pollers)))
         await asyncio.gather(*(member.site.close() for member in self.members.values()))
         await asyncio.gather(self.configurer.close(), self.releases.close())
         self.interpreters.close()
+        await self.save()
 
     def _chosen(self, config: Configuration) -> dict[Ref, Cluster]:
         names = self.inputs.clusters
@@ -214,6 +274,9 @@ class Engine:
     async def _refresh(self, repository: Repository) -> float:
         before, label = repository.revision, repository.identity.label
         await repository.refresh()
+        if repository.revision is not before:
+            self.rollouts.revised(label)
+            self._note_all_tried()
         for member in self.members.values():
             delivery = member.deliveries.get(label)
             if delivery and (repository.revision is not before or delivery.awaits_poll):
@@ -233,5 +296,6 @@ async def started(
         ) from None
     async with contextlib.aclosing(Engine(inputs, mode, **options)) as engine:
         prepare(engine)
+        await engine.decisions.load()
         await engine.reload()
         yield engine

@@ -3,9 +3,9 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from typing import Protocol
 
 from reconciler.converge.report import Report
 from reconciler.converge.site import Site
@@ -13,22 +13,32 @@ from reconciler.converge.tenant import Tenant
 from reconciler.converge.worker import Worker
 from reconciler.kube.backoff import Backoff
 from reconciler.kube.kubeconfig import Address
-from reconciler.model.errors import ReconcilerError
+from reconciler.model.config import Schedule
+from reconciler.model.errors import ReconcilerError, TransientError
 from reconciler.pipeline.delivery import Delivery
 from reconciler.pipeline.modes import Mode
 from reconciler.pipeline.repository import Repository
 from reconciler.pipeline.resolver import Resolver
+from reconciler.pipeline.rollouts import Rollouts
 from reconciler.pipeline.value_sources import ValueSources
-from reconciler.telemetry import metrics
 
 log = logging.getLogger(__name__)
 
 
+class Fleet(Protocol):
+    mode: Mode
+    rollouts: Rollouts
+
+    def poll(self, repository: Repository) -> None: ...
+
+    def member_tried(self, member: "Member") -> None: ...
+
+
 class Member:
-    def __init__(
-        self, site: Site, address: Address, resolver: Resolver, mode: Mode, poll: Callable[[Repository], None]
-    ) -> None:
-        self.site, self.address, self._mode, self._poll = site, address, mode, poll
+    def __init__(self, site: Site, address: Address, resolver: Resolver, fleet: Fleet) -> None:
+        self.site, self.address, self._fleet = site, address, fleet
+        self.mode, self.rollouts = fleet.mode, fleet.rollouts
+        self.schedules: Sequence[Schedule] = ()
         self.cluster = resolver.cluster
         self.deliveries: dict[str, Delivery] = {}
         self.repositories: Mapping[str, Repository] = {}
@@ -40,7 +50,7 @@ class Member:
         self._check_due = False
         self._worker = Worker(f"connect to {site.name}", self._step, site.tasks, site.activity)
         site.on_report = self._reported
-        if mode == "run":
+        if self.mode == "run":
             site.observer.start_watching()
 
     @property
@@ -52,7 +62,7 @@ class Member:
         return self.repositories.keys() <= self.deliveries.keys()
 
     def configure(self, resolver: Resolver, repositories: Mapping[str, Repository]) -> None:
-        follow = self._values.follow if self._mode == "run" else resolver.follow
+        follow = self._values.follow if self.mode == "run" else resolver.follow
         before, self.cluster, self.repositories = self._resolver, resolver.cluster, repositories
         self._resolver = replace(resolver, link=self.site.link, follow=follow)
         for label, delivery in list(self.deliveries.items()):
@@ -69,7 +79,29 @@ class Member:
         self._check_due = True
         self._worker.wake()
 
+    def poll(self, repository: Repository) -> None:
+        self._fleet.poll(repository)
+
+    @property
+    def offline(self) -> bool:
+        errors = (self._error, *self.site.observer.errors(), *(d.error for d in self.deliveries.values()))
+        unconnected = self.refusal is not None or (self._error is not None and not self.connected)
+        return unconnected or any(isinstance(error, TransientError) for error in errors)
+
+    def note_reachability(self) -> None:
+        if (offline := self.offline) != (self.cluster.ref in self.rollouts.offline):
+            self.rollouts.set_offline(self.cluster.ref, offline)
+            for delivery in self.deliveries.values():
+                delivery.admission.refresh()
+
     async def _step(self) -> float:
+        try:
+            return await self._attend()
+        finally:
+            self.note_reachability()
+            self._fleet.member_tried(self)
+
+    async def _attend(self) -> float:
         if self.refusal:
             return math.inf
         try:
@@ -80,10 +112,10 @@ class Member:
                 for delivery in self.deliveries.values():
                     delivery.recheck()
         except ReconcilerError as error:
-            if self._mode == "run" and str(error) != str(self._error):
+            if self.mode == "run" and str(error) != str(self._error):
                 log.error("%s: %s", self.site.name, error)
             self._error = error
-            return time.monotonic() + self._backoff.next_delay() if self._mode == "run" else math.inf
+            return time.monotonic() + self._backoff.next_delay() if self.mode == "run" else math.inf
         self._error = None
         self._backoff.reset()
         return math.inf
@@ -96,8 +128,7 @@ class Member:
             self.site.forget(label)
         for label in self.site.tenants.keys() - self.deliveries.keys():
             repository, tenant = self.repositories[label], self.site.tenants[label]
-            poll = partial(self._poll, repository)
-            self.deliveries[label] = Delivery(repository, self.site, tenant, self._resolver, self._mode, poll)
+            self.deliveries[label] = Delivery(repository, tenant, self._resolver, self)
             self.deliveries[label].wake()
 
     def _values_changed(self) -> None:
@@ -105,19 +136,10 @@ class Member:
             delivery.values_changed()
 
     def _reported(self, tenant: Tenant, bundle: str, before: Report | None, after: Report | None) -> None:
-        if before is None or after is None or self._mode != "run":
+        if delivery := self.deliveries.get(tenant.identity.label):
+            delivery.reported(bundle, before, after)
+        if before is None or after is None or self.mode != "run":
             return
-        desired, entry = tenant.desired, tenant.ledger.entries[bundle]
-        if before.state in ("WaitApplied", "ErrApplied") and after.state not in ("WaitApplied", "ErrApplied"):
-            if (
-                desired
-                and desired.committed_at
-                and entry.commit == desired.commit
-                and bundle in tenant.brought
-            ):
-                metrics.COMMIT_SECONDS.observe(max(0, time.time() - desired.committed_at))
-                log.info("%s: bundle %s is applied at %s", self.site.name, bundle, entry.commit[:10])
-            tenant.brought.discard(bundle)
         if after.state == "ErrApplied" and after.message != before.message:
             log.error("%s: bundle %s: %s", self.site.name, bundle, after.message)
         for request in set(after.held) - set(before.held):

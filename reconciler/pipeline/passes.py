@@ -10,7 +10,7 @@ from reconciler.converge.tasks import together
 from reconciler.model.config import Cluster
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.ledger import Desired, Ledger
-from reconciler.pipeline import approvals
+from reconciler.pipeline import approvals, operations
 from reconciler.pipeline.engine import Engine
 from reconciler.pipeline.propagation import with_dependencies
 from reconciler.pipeline.repository import Repository
@@ -24,6 +24,10 @@ async def sync(engine: Engine, *, wait: bool, approve: bool, seconds: float) -> 
         async with asyncio.timeout(seconds):
             await _settle(engine)
             if approve and await approvals.approve(engine, _covered_by_approval(engine)):
+                await _settle(engine)
+            if approve and await operations.approve_partitions(
+                engine, [w["id"] for w, _, _ in operations.awaiting_approval(engine)]
+            ):
                 await _settle(engine)
             if wait:
                 for member in engine.members.values():
@@ -54,7 +58,7 @@ async def _settle(engine: Engine) -> None:
 
 
 def _moving(engine: Engine) -> bool:
-    return any(
+    return any(campaign.moving for campaign in engine.rollouts.campaigns()) or any(
         delivery.retrying
         or (delivery.tenant.running and any(run.report.hopeful for run in delivery.tenant.runs.values()))
         for delivery in engine.deliveries()
@@ -106,6 +110,11 @@ def failures(engine: Engine, *, wait: bool, in_time: bool) -> Iterator[str]:
             )
     for (bundle, message), clusters in alike.items():
         yield f"bundle {bundle} on {clusters[0] if len(clusters) == 1 else f'{len(clusters)} clusters'}: {message}"
+    for campaign in engine.rollouts.campaigns():
+        if campaign.stuck:
+            yield f"the rollout of bundle {campaign.bundle} has stopped: {campaign.stuck}"
+    for event in engine.history.since_start("rolled back"):
+        yield f"bundle {event['bundle']} was rolled back {event['message']}"
     if not in_time:
         yield "time ran out before everything had finished; raise --timeout to wait longer"
 

@@ -49,6 +49,7 @@ class Repository:
         self.identity, self.access, self.workspace = identity, access, workspace
         self.source = open_source(access.repo, lambda: self.access.secrets, state_dir / "git", [state_dir])
         self.revision: Revision | None = None
+        self.token = ""  # Names the revision, alike in every process that has read the same.
         self.error: ReconcilerError | None = None
         self.polls = 0  # Successful ones, counted as they begin.
         self._scanner = Scanner(access)
@@ -57,8 +58,10 @@ class Repository:
     @property
     def scope(self) -> list[object]:
         """What selects bundles other than commits do. A pinned revision moves on as commits do."""
-        spec = self.access.repo.spec
-        return [spec.branch, _paths(self.access.repo), sorted((b.base, b.options) for b in spec.bundles)]
+        repo = (
+            self.revision.access if self.revision else self.access
+        ).repo  # An edit counts once it is read.
+        return [repo.spec.branch, _paths(repo), sorted((b.base, b.options) for b in repo.spec.bundles)]
 
     def serves(self, repo: GitRepo) -> bool:
         """Whether an edited GitRepo can keep this source."""
@@ -101,6 +104,7 @@ class Repository:
             scan = await self._scanner.scan(snapshot.tree)
             self._tell(scan, last, snapshot)
         self.revision = await asyncio.to_thread(revise, last, snapshot, scan, access, workspace)
+        self.token = digest(snapshot.commit, workspace.fingerprint, access.repo.model_dump_json())
 
     def _tell(self, scan: Scan, last: Revision | None, snapshot: Snapshot) -> None:
         name = self.identity.name

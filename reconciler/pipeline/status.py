@@ -1,18 +1,22 @@
 """The state of every target, as plain data for the API, the metrics and the command line."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
 
 from reconciler.converge.item import Request
 from reconciler.converge.report import Report, listing
+from reconciler.model.config import Ref
 from reconciler.model.data import Object, digest
 from reconciler.model.fleet import State
 from reconciler.model.kinds import Key
 from reconciler.pipeline.delivery import Delivery
 from reconciler.pipeline.engine import Engine
 from reconciler.pipeline.member import Member
+from reconciler.pipeline.operations import awaiting_approval
 from reconciler.pipeline.repository import Repository
+from reconciler.plan.summary import summarise
 
 _LISTED_OBJECTS = 100
 _NOTHING = Report(hopeful=False)
@@ -54,7 +58,7 @@ def targets_of(repository: Repository, member: Member) -> Iterator[Target]:
                 repository, member, name, "ErrApplied" if outage else "Pending", "", str(outage or "")
             )
         return
-    tenant = delivery.tenant
+    tenant, offline = delivery.tenant, outage is not None and member.offline
     desired, entries = tenant.desired, tenant.ledger.entries
     unknown = desired.unknown if desired else {}
     behind = revision is not None and (desired is None or desired.commit != commit)
@@ -63,7 +67,13 @@ def targets_of(repository: Repository, member: Member) -> Iterator[Target]:
         report = tenant.runs[name].report if entry else _NOTHING
         state, message = report.state, report.message
         at = entry.commit if entry else ""
-        if name in unknown:
+        if name in unknown and unknown[name].withheld:
+            reason = delivery.admission.withheld(name, unknown[name].withheld)
+            if state in ("Ready", "Modified") or entry is None:
+                state, message = "OutOfSync", reason
+            else:
+                message = f"{message}\n{reason}".strip()
+        elif name in unknown:
             state, message = (
                 ("ErrApplied", str(unknown[name].error)) if unknown[name].error else ("Pending", "rendering")
             )
@@ -80,7 +90,7 @@ def targets_of(repository: Repository, member: Member) -> Iterator[Target]:
             elif behind and desired is None and state == "Ready" and at != commit:
                 state = "WaitApplied"
         if outage and state != "ErrApplied":
-            message = f"as last seen; {outage}"
+            message = f"offline, and shown as last seen: {outage}" if offline else str(outage)
         yield Target(repository, member, name, state, at, message, report)
 
 
@@ -90,8 +100,12 @@ def _removals(report: Report) -> str:
 
 
 def describe(engine: Engine, config_error: str = "") -> Object:
+    found = list(targets(engine))
     return {
-        "targets": [describe_target(target) for target in targets(engine)],
+        "targets": [describe_target(target) for target in found],
+        "summaries": _summaries(engine, found),
+        "rollouts": _rollouts(engine, found),
+        "approvals": [description for description, _, _ in awaiting_approval(engine)],
         "repos": [_describe_repo(repository) for repository in engine.repositories.values()],
         "clusters": [
             {
@@ -105,6 +119,61 @@ def describe(engine: Engine, config_error: str = "") -> Object:
         ],
         "configError": config_error,
     }
+
+
+def _summaries(engine: Engine, found: list[Target]) -> Object:
+    by: dict[str, defaultdict[str, list[str]]] = {
+        name: defaultdict(list) for name in ("repos", "bundles", "clusters", "groups")
+    }
+    on_cluster: defaultdict[Ref, list[str]] = defaultdict(list)
+    for target in found:
+        by["repos"][target.repository.identity.name].append(target.state)
+        by["bundles"][target.bundle].append(target.state)
+        on_cluster[target.member.cluster.ref].append(target.state)
+    for (_, name), states in on_cluster.items():
+        by["clusters"][name] += states
+    groups = {
+        (name, ref)
+        for repo in engine.repositories.values()
+        for name, refs in repo.workspace.groups()
+        for ref in refs
+    }
+    for name, ref in groups:
+        by["groups"][name] += on_cluster.get(ref, ())
+    return {level: {name: summarise(states) for name, states in named.items()} for level, named in by.items()}
+
+
+def _rollouts(engine: Engine, found: list[Target]) -> list[Object]:
+    campaigns = engine.rollouts.campaigns()
+    states = (
+        {(t.repository.identity.label, t.bundle, t.member.cluster.ref): t.state for t in found}
+        if campaigns
+        else {}
+    )
+    return [
+        {
+            "repo": engine.repositories[campaign.repo].identity.name,
+            "bundle": campaign.bundle,
+            "finished": not campaign.board.behind,
+            "message": campaign.overdue or "; ".join(campaign.last.closed if campaign.board.pending else ()),
+            "partitions": [
+                {
+                    "name": stage.name,
+                    "count": len(stage.members),
+                    "maxUnavailable": stage.budget,
+                    "unavailable": len(stage.members & campaign.board.down),
+                    "upToDate": len(stage.members - campaign.board.behind),
+                    "reached": number < campaign.last.reached,
+                    "summary": summarise(
+                        states.get((campaign.repo, campaign.bundle, c), "Pending") for c in stage.members
+                    ),
+                }
+                for number, stage in enumerate(campaign.layout.stages)
+            ],
+        }
+        for campaign in campaigns
+        if campaign.layout and campaign.repo in engine.repositories
+    ]
 
 
 def _describe_repo(repository: Repository) -> Object:
@@ -131,6 +200,7 @@ def describe_target(target: Target) -> Object:
         "state": target.state,
         "commit": target.commit,
         "message": target.message,
+        "offline": target.member.cluster.ref in target.member.rollouts.offline,
         "modified": _objects({**report.modified, **report.removing, **leaving}),
         "nonReady": _objects(report.non_ready),
         "held": [

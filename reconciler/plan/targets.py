@@ -1,8 +1,10 @@
 """Which clusters get a bundle, and with which customizations."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 
 from reconciler.model.config import Cluster, ClusterGroup, GitRepoSpec, Ref
+from reconciler.model.data import digest
 from reconciler.model.fleet import Customization, FleetFile
 from reconciler.model.selectors import Criteria
 
@@ -27,11 +29,19 @@ class Workspace:
         self._groups.append(("", {}, set(self.clusters).difference(*(group[2] for group in self._groups))))
         self._matches: dict[str, frozenset[Ref]] = {}
 
+    @cached_property
+    def fingerprint(self) -> str:
+        groups = [(name, labels, sorted(members)) for name, labels, members in self._groups]
+        return digest([self.clusters[ref].model_dump_json() for ref in sorted(self.clusters)], groups)
+
     def matching(self, criteria: Criteria) -> frozenset[Ref]:
         key = criteria.model_dump_json(include=_CRITERIA)
         if key not in self._matches:
             self._matches[key] = frozenset(() if criteria.blank else self._search(criteria))
         return self._matches[key]
+
+    def groups(self) -> Iterator[tuple[str, set[Ref]]]:
+        return ((name, members) for name, _, members in self._groups if name)
 
     def matching_any(self, entries: Sequence[Criteria]) -> frozenset[Ref]:
         matches = [self.matching(criteria) for criteria in entries]

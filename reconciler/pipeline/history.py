@@ -1,0 +1,66 @@
+"""What has happened lately: releases and decisions. Losing it changes nothing."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import orjson
+
+from reconciler.model.data import Object
+from reconciler.store.files import write_atomically
+
+_MOST_EVENTS = 5000
+_NAMED_CLUSTERS = 20
+
+
+class History:
+    def __init__(self, path: Path) -> None:
+        self._path, self._started = path, time.time()
+        self._events: dict[tuple[str, ...], Object] = {}
+        self._unsaved = False
+        self.listeners: list[Callable[[Object], None]] = []
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            self._events = {
+                (*_key(event), str(event["time"])): event for event in orjson.loads(path.read_bytes())
+            }
+
+    @property
+    def events(self) -> list[Object]:
+        return list(self._events.values())
+
+    def add(
+        self, event: str, repo: str, bundle: str, *, commit: str = "", cluster: str = "", message: str = ""
+    ) -> None:
+        """One release is one event, however many clusters take it."""
+        new = {
+            "time": time.time(),
+            "event": event,
+            "repo": repo,
+            "bundle": bundle,
+            "commit": commit,
+            "message": message,
+        }
+        key = _key(new) if cluster else (*_key(new), str(new["time"]))
+        kept = self._events.setdefault(key, new | {"clusters": [], "count": 0})
+        if cluster:
+            kept["count"] += 1
+            kept["clusters"] = [*kept["clusters"], cluster][:_NAMED_CLUSTERS]
+        if len(self._events) > _MOST_EVENTS:
+            del self._events[next(iter(self._events))]
+        self._unsaved = True
+        for listener in self.listeners if kept["count"] <= 1 else ():
+            listener(kept)
+
+    def since_start(self, event: str) -> list[Object]:
+        return [each for each in self.events if each["event"] == event and each["time"] >= self._started]
+
+    def save(self) -> None:
+        if self._unsaved:
+            with contextlib.suppress(OSError):
+                write_atomically(self._path, orjson.dumps(self.events))
+                self._unsaved = False
+
+
+def _key(event: Object) -> tuple[str, ...]:
+    return event["event"], event["repo"], event["bundle"], event["commit"], event["message"]

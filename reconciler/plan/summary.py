@@ -1,0 +1,19 @@
+"""Counts of states, and the one that stands for them all."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from reconciler.model.data import Object
+
+_RANKS = ("Ready", "NotReady", "Pending", "OutOfSync", "Modified", "WaitApplied", "ErrApplied")
+
+
+def summarise(states: Iterable[str]) -> Object:
+    """With Fleet's counters and ranking, but over every target rather than the first ten."""
+    counts = Counter(states)
+    counters = {state[0].lower() + state[1:]: count for state, count in counts.items()}
+    return {
+        "state": max(counts, key=_RANKS.index, default="Ready"),
+        "desiredReady": counts.total(),
+        **counters,
+    }

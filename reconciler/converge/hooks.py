@@ -3,10 +3,11 @@
 from typing import Literal
 
 from reconciler.converge import writer
+from reconciler.converge.desired import desired_body
 from reconciler.converge.item import Item
 from reconciler.converge.scope import Blocked, RepoScope
 from reconciler.kube.errors import ApiError, describe
-from reconciler.model.annotations import INTENT_MARK, REPO_LABEL, asks_to_be_kept
+from reconciler.model.annotations import BUNDLE_MARK, INTENT_MARK, REPO_LABEL, asks_to_be_kept
 from reconciler.model.data import Object, dig, digest
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.hooks import Hook, is_hook
@@ -19,8 +20,8 @@ Outcome = Literal["running", "succeeded", "failed"]
 _WAITED_FOR = (JOB, ("", "Pod"))
 
 
-class HookFailed(ReconcilerError):
-    pass
+class ReleaseFailed(ReconcilerError):
+    """Trying the same release again would not help."""
 
 
 def hooks_for(release: Release, event: str) -> list[tuple[Manifest, Hook]]:
@@ -34,14 +35,15 @@ class Hooks:
     def __init__(self, repo: RepoScope, bundle: str) -> None:
         self._repo, self._bundle, self._link = repo, bundle, repo.cluster.link
         self._outcomes: dict[str, Outcome] = {}  # By mark. A Job may clean itself up before we read it.
+        self.succeeded = 0  # Only grows, as a sign of progress.
 
     async def run(self, entry: Entry, release: Release, event: str) -> None:
-        """Returns once all have succeeded. Raises Blocked while one runs, and HookFailed."""
+        """Returns once all have succeeded. Raises Blocked while one runs, and ReleaseFailed."""
         hooks = hooks_for(release, event)
         if not hooks or entry.noted(event):
             return
         if failure := entry.notes.get(f"{event}:failed"):
-            raise HookFailed(failure)
+            raise ReleaseFailed(failure)
         self._link = self._repo.cluster.link.acting_as(release.settings.service_account)
         items = [self._item(manifest, release) for manifest, _ in hooks]
         for index, (item, (_, hook)) in enumerate(zip(items, hooks, strict=True)):
@@ -49,15 +51,16 @@ class Hooks:
                 outcome = await self._advance(entry, item, hook, event)
             except ApiError as error:
                 words = describe(error, secret=item.manifest.secret)
-                failed = HookFailed if error.permanent else ReconcilerError
+                failed = ReleaseFailed if error.permanent else ReconcilerError
                 raise failed(f"the {event} hook {item.key}: {words}") from None
             if outcome == "running":
                 raise Blocked(f"waiting for the {event} hook {item.key}", hopeful=True)
             if outcome == "failed":
-                failure = f"the {event} hook {item.key} failed; commit a fix, or raise forceSyncGeneration"
+                remedy = "see its log" if "delete" in event else "commit a fix, or raise forceSyncGeneration"
+                failure = f"the {event} hook {item.key} failed; {remedy}"
                 await self._repo.note(self._bundle, entry, {f"{event}:failed": failure})
                 await self._clean_up([item] * hook.delete_on_failure + _disposable(items[:index]))
-                raise HookFailed(failure)
+                raise ReleaseFailed(failure)
         await self._repo.note(self._bundle, entry, {event: entry.run})
         self._outcomes.clear()
         await self._clean_up(_disposable(items))
@@ -68,9 +71,20 @@ class Hooks:
         return item
 
     async def _advance(self, entry: Entry, item: Item, hook: Hook, event: str) -> Outcome:
-        mark = HOOK_INTENT + digest(item.intent, entry.run, event)[:20]
-        if self._outcomes.get(mark, "running") != "running":
-            return self._outcomes[mark]
+        """A hook that has gone with its outcome unknown runs again, since it may have failed."""
+        # With the time, because a bundle that is removed and added again starts its runs afresh.
+        run = (item.identity.label, entry.run, int(entry.released_at), event)
+        mark = HOOK_INTENT + digest(item.manifest.digest, run)[:20]
+        if entry.noted(mark):
+            return "succeeded"
+        if mark not in self._outcomes:
+            await self._look(item, hook, mark)
+        outcome = self._outcomes.get(mark, "running")
+        if outcome == "succeeded" and item.manifest.may_vanish:
+            await self._repo.note(self._bundle, entry, {mark: entry.run})
+        return outcome
+
+    async def _look(self, item: Item, hook: Hook, mark: str) -> None:
         resource = await self._link.resource(item.manifest.api_version, item.key.kind)
         item.key = self._link.catalog.identify(item.key)
         self._link.check_bounds(item.key, item.settings)
@@ -78,23 +92,20 @@ class Hooks:
         await self._repo.cluster.observer.feed(resource)
         self._listen(item, mark)
         live = await self._link.client.get(path)
-        if live is None and entry.noted(mark):
-            return self._outcomes.setdefault(
-                mark, "succeeded"
-            )  # It has outlived its ttlSecondsAfterFinished.
-        if _mark_of(live) != mark:
+        if _mark_of(live) != mark and mark not in self._outcomes:
             live = await self._start(item, hook, path, live, mark)
-            if live and item.manifest.may_vanish:
-                await self._repo.note(self._bundle, entry, {mark: entry.run})
-        if live and (outcome := _outcome(item, live)) != "running":
+        self._record(item, mark, live)
+
+    def _record(self, item: Item, mark: str, live: Object | None) -> None:
+        unsettled = live and _mark_of(live) == mark and mark not in self._outcomes
+        if live and unsettled and (outcome := _outcome(item, live)) != "running":
             self._outcomes[mark] = outcome
-        return self._outcomes.get(mark, "running")
+            self.succeeded += outcome == "succeeded"
 
     def _listen(self, item: Item, mark: str) -> None:
         def seen(live: Object | None) -> None:
-            if live and _mark_of(live) == mark and (outcome := _outcome(item, live)) != "running":
-                self._outcomes[mark] = outcome
-            elif mark not in self._outcomes and live:
+            self._record(item, mark, live)
+            if mark not in self._outcomes:
                 self._listen(item, mark)
             self._repo.wake(self._bundle)
 
@@ -102,21 +113,33 @@ class Hooks:
 
     async def _start(self, item: Item, hook: Hook, path: str, old: Object | None, mark: str) -> Object | None:
         """None while the previous run's object is still going away."""
-        body = item.body(None)
+        body = await desired_body(item, None, self._repo.cluster.interpreters)
         item.mark(body, mark)
         if old and not self._is_old_hook(item, old):
-            raise HookFailed(
+            raise ReleaseFailed(
                 f"the hook {item.key} would replace an object that is no hook of ours; rename it"
             )
         if old and not _may_delete(item, old):
             return await self._link.apply(path, body, item.identity.manager)
-        if old and not hook.delete_before:
-            raise ReconcilerError(f"the hook {item.key} is left from an earlier run; delete it")
-        if old and ("deletionTimestamp" in old["metadata"] or await self._link.delete(path, old)):
+        if old and ("deletionTimestamp" in old["metadata"] or await self._make_way(item, hook, path, old)):
             return None
         if item.settings.create_namespace and item.key.namespace == item.settings.namespace:
             await self._link.ensure_namespace(item.key.namespace)
         return await writer.create(self._link, path, item, body)
+
+    async def _make_way(self, item: Item, hook: Hook, path: str, old: Object) -> Object | None:
+        """Deletes an earlier run's object. Returns it if finalizers are holding it."""
+        outcome, bundle = _outcome(item, old), dig(old, "metadata", "annotations", BUNDLE_MARK)
+        anothers = bundle != self._bundle and bundle in self._repo.ledger.entries
+        if outcome == "running" and (anothers or _is_at_work(old)):  # It may be halfway through a migration.
+            raise Blocked(f"waiting for an earlier run of the hook {item.key} to end", hopeful=True)
+        # A newer commit or a restart can come between a hook and its clean-up.
+        overdue = _mark_of(old) and (
+            hook.delete_on_failure if outcome == "failed" else hook.delete_on_success
+        )
+        if not (hook.delete_before or overdue):
+            raise ReconcilerError(f"the hook {item.key} is left from an earlier run; delete it")
+        return await self._link.delete(path, old)
 
     def _is_old_hook(self, item: Item, live: Object) -> bool:
         """Ours from another run, or left by Helm or Argo CD before us."""
@@ -146,6 +169,11 @@ def _may_delete(item: Item, live: Object) -> bool:
 def _mark_of(live: Object | None) -> str | None:
     mark: str | None = dig(live, "metadata", "annotations", INTENT_MARK)
     return mark
+
+
+def _is_at_work(live: Object) -> bool:
+    """Not so for one that cannot start, which the next commit may be meant to fix."""
+    return bool(dig(live, "status", "ready")) or dig(live, "status", "phase") == "Running"
 
 
 def _outcome(item: Item, live: Object) -> Outcome:

@@ -1,6 +1,8 @@
 """One pass over a release: hooks, readiness groups and waves, as far as they can go now."""
 
-from reconciler.converge import applier
+import time
+
+from reconciler.converge import applier, volumes
 from reconciler.converge.hooks import Hooks, hooks_for
 from reconciler.converge.item import Item, Request
 from reconciler.converge.ledger_store import Superseded
@@ -23,6 +25,8 @@ class Step:
     def __init__(self, repo: RepoScope, name: str, entry: Entry, hooks: Hooks, gate: Blocked | None) -> None:
         self._repo, self._name, self._entry, self._hooks = repo, name, entry, hooks
         self.gate = gate  # Why nothing new may be written.
+        self._dependency_gate = gate
+        self.began_at = time.monotonic()
         self.items: list[Item] = []
         self.contested: list[Request] = []
         self.error: ReconcilerError | None = None
@@ -32,17 +36,15 @@ class Step:
         self._check_current()
         waves = [[self._own(wave) for wave in group] for group in groups]
         self.items = [item for group in waves for wave in group for item in wave]
-        if not self.gate and self._has_hooks(release, "pre"):
-            await self._converge(
-                [i for i in self.items if i.key.type == CRD and i.manifest.policy.disable_updates]
-            )
-            await self._run_hooks(release, "pre")
+        if not self.gate and release.hooks:
+            await self._prepare(release)
         for number, group in enumerate(waves, 1):
             for wave in group:
                 await self._converge(wave)
             if number < len(waves) and not self.gate:
                 self._wait_for([item for wave in group for item in wave], "its readiness group")
-        if not self.error and self.landed and not self._has_hooks(release, "pre"):
+        hooks_remain = self._has_hooks(release, "pre") or self._has_hooks(release, "post")
+        if not (self.error or hooks_remain) and self.landed:
             self.gate = None  # It only held back what had not landed.
         await self._note_what_landed(release)
         if not self.gate and self.landed and self._has_hooks(release, "post"):
@@ -53,6 +55,29 @@ class Step:
     @property
     def landed(self) -> bool:
         return all(map(is_applied, self.items))
+
+    @property
+    def awaits_dependency(self) -> bool:
+        return self.gate is not None and self.gate is self._dependency_gate
+
+    @property
+    def hooks_done(self) -> int:
+        return self._hooks.succeeded
+
+    def awaited(self, release: Release) -> list[Item]:
+        """What `helm --wait` waits for."""
+        return [item for item in self.items if release.settings.wait_for_jobs or item.key.type != JOB]
+
+    async def _prepare(self, release: Release) -> None:
+        if self._has_hooks(release, "pre"):
+            from_crds_folder = (
+                i for i in self.items if i.key.type == CRD and i.manifest.policy.disable_updates
+            )
+            await self._converge(list(from_crds_folder))
+            await self._run_hooks(release, "pre")
+        elif self._entry.event == "install":  # This note is what makes the next release an upgrade.
+            await self._repo.note(self._name, self._entry, {"pre-install": self._entry.run})
+            self._check_current()
 
     def _own(self, wave: list[Manifest]) -> list[Item]:
         """The items of a wave that are this bundle's to write."""
@@ -72,6 +97,9 @@ class Step:
         self._check_current()
         gated = self.gate is not None
         await together(applier.converge(self._repo, i, gated=gated) for i in items if applier.needs_work(i))
+        await together(
+            volumes.excuse(self._repo.cluster.link, i) for i in items if volumes.is_pending_claim(i)
+        )
 
     def _check_current(self) -> None:
         current = self._repo.ledger.entries.get(self._name)
@@ -102,11 +130,9 @@ class Step:
         self._check_current()
 
     def _ready_before_hooks(self, release: Release) -> list[Item]:
-        settings = release.settings
         if any(hook.after_ready for _, hook in hooks_for(release, f"post-{self._entry.event}")):
             return self.items
-        waits = settings.timeout_seconds or settings.atomic
-        return [item for item in self.items if waits and (settings.wait_for_jobs or item.key.type != JOB)]
+        return self.awaited(release) if release.settings.timeout_seconds or release.settings.atomic else []
 
     async def _note_what_landed(self, release: Release) -> None:
         notes = {

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from reconciler.model.ledger import FAREWELL, Entry, Origin
-from reconciler.model.release import make_release
+from reconciler.model.release import Release, make_release
 
 FAILED = "failed"  # A note: the id of the release that `atomic` gave up on.
 FAILURE = "failure"  # A note: why it did.
@@ -28,26 +28,13 @@ def succeed(old: Entry | None, new: Entry, commit: str, now: float, was_healthy:
     assert new.release
     if old is None:
         return replace(new, commit=commit, released_at=now)
-    if old.release is None and old.previous and not old.noted("pre-delete"):
-        # It is back before all of it was removed, so it is not installed a second time.
-        old = replace(old.without_note(FAREWELL), release=old.previous, previous=None)
+    old = _reinstated(old)
     if FAILED in old.notes and (old.notes[FAILED] == new.release.id or old.origin.input == new.origin.input):
-        return old if old.event == "rollback" else _rolled_back(old, new)
+        # The origin stays that of the failed release, so that an unchanged input is not rendered again.
+        return _with_facts(_rolled_back(old), replace(new, origin=old.origin))
     if old.release is new.release:
-        facts = {name: getattr(new, name) for name in _FACTS if getattr(new, name) != getattr(old, name)}
-        return replace(old, **facts) if facts else old
-    if new.event == "rollback" or old.release is None:
-        previous, previous_commit = None, ""
-    elif (
-        was_healthy
-        or old.noted(HEALTHY)
-        or (was_healthy is None and old.previous is None and new.release.settings.atomic)
-    ):
-        previous, previous_commit = old.release, old.commit
-    elif was_healthy is None and not old.release.settings.atomic:
-        previous, previous_commit = None, ""  # An older one may not be the last that was healthy.
-    else:
-        previous, previous_commit = old.previous, old.previous_commit
+        return _with_facts(_forgiven(old), new)
+    previous, previous_commit = _last_good(old, new, was_healthy)
     objects = {ONCE + manifest.key.id for manifest in new.release.manifests}
     return replace(
         new,
@@ -62,13 +49,59 @@ def succeed(old: Entry | None, new: Entry, commit: str, now: float, was_healthy:
     )
 
 
-def _rolled_back(old: Entry, new: Entry) -> Entry:
-    """The origin stays that of the failed release, so that an unchanged input is not rendered again."""
-    assert new.release
-    release = old.previous or (
-        new.release if old.event == "upgrade" else make_release([], new.release.settings)
+def fallback_of(entry: Entry) -> Release | None:
+    """Where `atomic` goes back to. A first install goes back to nothing, and an upgrade never does."""
+    if entry.release and entry.previous is None and entry.event == "install":
+        return make_release([], entry.release.settings)
+    return entry.previous
+
+
+def _reinstated(entry: Entry) -> Entry:
+    """A bundle that is back before its removal has got far is not installed a second time."""
+    if entry.release or entry.previous is None or entry.noted("pre-delete"):
+        return entry
+    return replace(entry.without_note(FAREWELL), release=entry.previous, previous=None)
+
+
+def _with_facts(old: Entry, new: Entry) -> Entry:
+    facts = {name: getattr(new, name) for name in _FACTS if getattr(new, name) != getattr(old, name)}
+    return replace(old, **facts) if facts else old
+
+
+def _rolled_back(entry: Entry) -> Entry:
+    if entry.event == "rollback":
+        return entry
+    return replace(
+        entry,
+        release=fallback_of(entry) or entry.release,
+        commit=entry.previous_commit or entry.commit,
+        previous=None,
+        previous_commit="",
+        serial=entry.serial + 1,
+        event="rollback",
     )
-    return replace(old, release=release, previous=None, serial=old.serial + 1, event="rollback")
+
+
+def _forgiven(entry: Entry) -> Entry:
+    """Git now asks for the very release that `atomic` went back to."""
+    if FAILED not in entry.notes:
+        return entry
+    notes = {k: v for k, v in entry.notes.items() if k not in (FAILED, FAILURE) and not k.startswith(ADOPTED)}
+    return replace(entry, notes=notes)
+
+
+def _last_good(old: Entry, new: Entry, was_healthy: bool | None) -> tuple[Release | None, str]:
+    """The release to go back to from `new`, and its commit. `was_healthy` is None if nobody watched `old`."""
+    if new.event == "rollback" or old.release is None or new.release is None:
+        return None, ""
+    if was_healthy or old.noted(HEALTHY) or (old.event == "rollback" and old.installed):
+        return old.release, old.commit
+    # An atomic release notes its own health, so one without the note is known never to have had it.
+    if old.previous and (was_healthy is False or old.release.settings.atomic):
+        return old.previous, old.previous_commit
+    if new.release.settings.atomic and old.installed:
+        return old.release, old.commit  # Like Helm, it takes whatever was deployed last.
+    return None, ""
 
 
 def approximate(count: int) -> int:

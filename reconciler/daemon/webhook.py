@@ -1,37 +1,61 @@
 """`/webhook`: a push is only ever a reason to poll."""
 
+import asyncio
+from collections.abc import Mapping
+
 from aiohttp import web
 
 from reconciler.daemon.service import Service
-from reconciler.model.config import Ref
+from reconciler.model.config import Configuration, GitRepo, Ref, SecretData
 from reconciler.pipeline.credentials import GLOBAL_WEBHOOK_SECRET
 from reconciler.sources import webhooks
 from reconciler.telemetry import metrics
 
+_BODY_SECONDS = 10  # After which GitHub and GitLab have given up too.
+
 
 async def receive(service: Service, request: web.Request) -> web.Response:
-    engine = service.engine
-    secrets = engine.config.secrets
-    common = [ref for ref in secrets if ref[1] == GLOBAL_WEBHOOK_SECRET]
-    accepts: dict[str, list[Ref]] = {}
-    for label, repository in engine.repositories.items():
-        repo = repository.access.repo
-        accepts[label] = [(repo.workspace, repo.spec.webhook_secret)] if repo.spec.webhook_secret else common
-    candidates = {*common, *(ref for refs in accepts.values() for ref in refs)} & secrets.keys()
-    body = await request.clone(client_max_size=webhooks.MAX_BODY_BYTES).read() if candidates else b""
-    proven = {ref for ref in candidates if webhooks.verify(request.headers, body, secrets[ref].values)}
+    engine, config = service.engine, service.engine.config
+    accepts = {each: _secrets_for(each.access.repo, config) for each in engine.repositories.values()}
+    refs = _common_secrets(config).union(*accepts.values()) & config.secrets.keys()
+    proven, push = set[Ref](), None
+    if refs:
+        secrets = {ref: config.secrets[ref].values for ref in refs}
+        proven, push = await asyncio.to_thread(_examine, request.headers, await _body(request), secrets)
     if not proven:
         metrics.WEBHOOKS.labels("refused").inc()
         raise web.HTTPUnauthorized(text="the signature is wrong, or no webhook secret is configured\n")
-    push = webhooks.pushed(request.headers, body)
     concerned = [
-        repository
-        for label, repository in engine.repositories.items()
-        if push and proven.intersection(accepts[label]) and push.concerns(repository.access.repo)
+        each for each in accepts if push and proven & accepts[each] and push.concerns(each.access.repo)
     ]
     for repository in concerned:
         engine.poll(repository)
-    if push and not concerned:
-        service.reload_soon()  # It may be about the configuration's own repository.
+    if push:
+        service.reload_soon()  # The configuration may be in that repository too.
     metrics.WEBHOOKS.labels("triggered" if concerned else "ignored").inc()
     return web.json_response({"triggered": [repository.identity.name for repository in concerned]})
+
+
+def _common_secrets(config: Configuration) -> set[Ref]:
+    return {ref for ref in config.secrets if ref[1] == GLOBAL_WEBHOOK_SECRET}
+
+
+def _secrets_for(repo: GitRepo, config: Configuration) -> set[Ref]:
+    name = repo.spec.webhook_secret
+    return {(repo.workspace, name)} if name else _common_secrets(config)
+
+
+async def _body(request: web.Request) -> bytes:
+    try:
+        async with asyncio.timeout(_BODY_SECONDS):
+            return await request.clone(client_max_size=webhooks.MAX_BODY_BYTES).read()
+    except TimeoutError:
+        raise web.HTTPRequestTimeout from None
+
+
+def _examine(
+    headers: Mapping[str, str], body: bytes, secrets: Mapping[Ref, SecretData]
+) -> tuple[set[Ref], webhooks.Push | None]:
+    """The Secrets that the sender knows, and what it says if it knows any. Hashes the body once for each."""
+    proven = {ref for ref, secret in secrets.items() if webhooks.verify(headers, body, secret)}
+    return proven, webhooks.pushed(headers, body) if proven else None

@@ -13,12 +13,35 @@ from pathlib import Path
 from reconciler.model.errors import InputError, TransientError
 from reconciler.render import pipes
 
-_slots: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore] = weakref.WeakKeyDictionary()
+_SLOW_SECONDS = 2
+_MOST_SLOW = 4  # Each may grow to the memory limit of a render.
+_Pools = tuple[asyncio.Semaphore, asyncio.Semaphore]
+_pools: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Pools] = weakref.WeakKeyDictionary()
 
 
-def slots() -> asyncio.Semaphore:
-    """One for each core. Never wait for a second while holding one."""
-    return _slots.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(os.cpu_count() or 1))
+@contextlib.asynccontextmanager
+async def slots() -> AsyncIterator[None]:
+    """There is one for each core. Never wait for a second while holding one.
+
+    A program that proves slow moves to a slot of another pool, so that quick ones do not queue behind it.
+    """
+    pools = asyncio.Semaphore(os.cpu_count() or 1), asyncio.Semaphore(_MOST_SLOW)
+    held, slow = _pools.setdefault(asyncio.get_running_loop(), pools)
+
+    async def step_aside() -> None:
+        nonlocal held
+        await asyncio.sleep(_SLOW_SECONDS)
+        await slow.acquire()
+        held.release()
+        held = slow
+
+    await held.acquire()
+    stepping = asyncio.create_task(step_aside())
+    try:
+        yield
+    finally:
+        stepping.cancel()
+        held.release()
 
 
 class Scratch:

@@ -11,12 +11,13 @@ DEFAULT_STRATEGY = Strategy()
 _NO_RULES = Partition()
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class Stage:
     """A partition, with its members."""
 
     name: str
     members: frozenset[Ref]
+    order: tuple[Ref, ...]
     budget: int  # How many may be unavailable. 0 means one at a time.
     tolerance: int  # How many may be behind when its gate opens.
     rules: Partition = _NO_RULES
@@ -63,7 +64,10 @@ def lay_out(strategy: Strategy, members: frozenset[Ref], matching: Callable[[Cri
         budget = limit(len(clusters), rules.max_unavailable, strategy.max_unavailable)
         strict = strategy.partitions and rules.max_unavailable is None and strategy.max_unavailable is None
         tolerance = 0 if strict else max(0, min(budget, len(clusters) - 1))
-        return Stage(name=name, members=clusters, budget=budget, tolerance=tolerance, rules=rules)
+        order = tuple(in_order(clusters))
+        return Stage(
+            name=name, members=clusters, order=order, budget=budget, tolerance=tolerance, rules=rules
+        )
 
     if strategy.partitions:
         listed = enumerate(strategy.partitions, 1)

@@ -1,6 +1,6 @@
 """One pass of a rollout: which clusters may take the staged release now, and why the rest may not."""
 
-from collections.abc import Callable, Iterable, Set
+from collections.abc import Callable, Iterable, Iterator, Set
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -28,31 +28,16 @@ def next_pass(
     unproven: Callable[[Stage], str] = lambda stage: "",
 ) -> Pass:
     """`unproven` says why a healthy stage must still hold its gate, such as for a soak."""
-    outcome = Pass()
-    # A later stage that an older release left broken does not count, or it would keep the fix from the first.
-    down = set(board.in_flight)
-    given: set[Ref] = set()
-    new_installs = 0
+    outcome, budgets = Pass(), _Budgets(layout, board)
+    guarded = frozenset[Ref]().union(*(stage.members for stage in layout.stages if stage.rules.approval))
     for stage in layout.stages:
         outcome.reached += 1
-        down |= board.down & stage.members
-        down_here = len(down & stage.members)
-        for cluster in _candidates(stage, layout, board, approved, outcome, given):
-            if cluster in board.new:
-                if new_installs == layout.strategy.max_new:
-                    continue
-                new_installs += 1
-            elif cluster not in down:
-                if len(down) >= max(1, layout.budget) or down_here >= max(1, stage.budget):
-                    if stage.name not in outcome.crowded:
-                        outcome.crowded[stage.name] = (
-                            f"its turn comes once {describe(down, board)} is healthy"
-                        )
-                    continue
-                down.add(cluster)
-                down_here += 1
-            given.add(cluster)
-            outcome.releases.append(cluster)
+        candidates = (board.releasable & stage.members).difference(outcome.releases)
+        if waiting := {cluster for cluster in candidates & guarded if not approved(cluster)}:
+            outcome.unapproved[stage.name] = in_order(waiting)
+        outcome.releases += budgets.spend(stage, candidates - waiting)
+        if budgets.ran_out:
+            outcome.crowded[stage.name] = f"its turn comes once {describe(budgets.down, board)} is healthy"
 
         behind = board.behind & stage.members
         if len(behind) > stage.tolerance:
@@ -65,20 +50,38 @@ def next_pass(
     return outcome
 
 
-def _candidates(
-    stage: Stage,
-    layout: Layout,
-    board: Board,
-    approved: Callable[[Ref], bool],
-    outcome: Pass,
-    given: Set[Ref],
-) -> list[Ref]:
-    candidates = (board.releasable & stage.members) - given
-    # A cluster in several stages needs approval if any of them asks for it.
-    guarded = candidates & frozenset[Ref]().union(*(s.members for s in layout.stages if s.rules.approval))
-    if waiting := {cluster for cluster in guarded if not approved(cluster)}:
-        outcome.unapproved[stage.name] = in_order(waiting)
-    return in_order(candidates - waiting)
+class _Budgets:
+    def __init__(self, layout: Layout, board: Board) -> None:
+        self._layout, self._board = layout, board
+        # What an older release left broken in a later stage does not count yet: it would keep the fix from the first.
+        self.down = set(board.in_flight)
+        self._new_installs = layout.strategy.max_new
+        self.ran_out = False
+
+    def spend(self, stage: Stage, candidates: Set[Ref]) -> list[Ref]:
+        """A cluster that is new, or already down, costs nothing, so that a fix can always reach it."""
+        self.down |= self._board.down & stage.members
+        new = in_order(candidates & self._board.new)[: self._new_installs]
+        self._new_installs -= len(new)
+        healthy = candidates - self._board.new - self.down
+        free = (candidates & self.down) - self._board.new
+        taken = list(self._afford(stage, healthy)) if healthy else []
+        self.ran_out = len(taken) < len(healthy)
+        return in_order({*new, *free, *taken})
+
+    def _afford(self, stage: Stage, healthy: Set[Ref]) -> Iterator[Ref]:
+        """A cluster in several stages must fit the budget of each."""
+        stages = self._layout.stages if self._layout.strategy.partitions else (stage,)
+        spare = {each: max(1, each.budget) - len(self.down & each.members) for each in stages}
+        for cluster in stage.order:
+            if spare[stage] <= 0 or len(self.down) >= max(1, self._layout.budget):
+                return
+            if cluster in healthy:
+                own = [each for each in stages if cluster in each.members]
+                if all(spare[each] > 0 for each in own):
+                    spare.update({each: spare[each] - 1 for each in own})
+                    self.down.add(cluster)
+                    yield cluster
 
 
 def describe(clusters: Set[Ref], board: Board) -> str:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from reconciler.model.data import Object
+from reconciler.model.fleet import State
 
 _RANKS = ("Ready", "NotReady", "Pending", "OutOfSync", "Modified", "WaitApplied", "ErrApplied")
 
@@ -17,3 +18,8 @@ def summarise(states: Iterable[str]) -> Object:
         "desiredReady": counts.total(),
         **counters,
     }
+
+
+def target_state(own: State, *, held_back: bool) -> State:
+    """Trouble with the release that a cluster has outranks its waiting for the next."""
+    return "OutOfSync" if held_back and own in ("Ready", "Modified", "Pending") else own

@@ -14,7 +14,7 @@ from pathlib import Path
 from reconciler.model.data import Object
 from reconciler.sandbox.daemon import COMMAND, Daemon, isolated_environment
 from reconciler.sandbox.etcd import etcd
-from reconciler.sandbox.pods import ready_pods
+from reconciler.sandbox.pods import BROKEN_TAG, ready_pods
 from reconciler.sandbox.processes import SandboxError, scratch_folder
 from reconciler.sandbox.repository import Repository
 from reconciler.sandbox.server import Server, control_plane, write_kubeconfig
@@ -25,6 +25,7 @@ _CLUSTERS = ("dev", "test", "prod")
 _NAMESPACE = "samples"
 _SAMPLE_URL = "https://git.example.org/samples.git"
 _SETTINGS = "apps/settings/configmap.yaml"
+_SHOP_VALUES = "apps/shop/values.yaml"
 _ROW = "{:<9}{:<15}{:<11}{:<12}{}"
 _BY_HAND = """\
 export KUBECONFIG={kubeconfig} PATH={programs}:"$PATH"
@@ -54,6 +55,7 @@ def run_demo(*, stay: bool) -> int:
         tour.deploy()
         tour.commit()
         tour.drift()
+        tour.broken_commit()
         tour.explain(stay)
         if stay:
             with contextlib.suppress(KeyboardInterrupt):
@@ -96,10 +98,7 @@ class _Tour:
     def deploy(self) -> None:
         _heading(f"Deploying {self._repository.url}")
         self._until(self._all_ready, "every bundle to be ready")
-        status = subprocess.run(self._status, env=self._env, capture_output=True, text=True)
-        if status.returncode:
-            raise SandboxError(f"`reconciler status` failed: {status.stderr}")
-        _say(f"$ reconciler status\n{status.stdout}")
+        self._show_status()
         _say("One repository, and different values in each cluster:")
         self._show_values()
 
@@ -122,13 +121,37 @@ class _Tour:
             f"It was repaired within {seconds:.2f} s: web has {_replicas(prod)} replicas again, as Git says."
         )
 
+    def broken_commit(self) -> None:
+        _heading("Committing a mistake")
+        canary, *others = self._clusters
+        good, before = _shop_image(canary), [_live(each, "Deployment", "shop") for each in others]
+        bad = f"{good.partition(':')[0]}:{BROKEN_TAG}"
+        commit = self._repository.edit(_SHOP_VALUES, good, bad)
+        _say(f"{commit[:7]} sets the shop's image to {bad}, whose Pods never become ready.")
+        self._until(lambda: "waits for" in self._shop_message(others[-1]), "the rollout to stop")
+        self._until(lambda: _shop_image(canary) == bad, "the canary to take it")
+        self._show_status("samples-apps-shop")
+        seconds = self._until(lambda: _shop_image(canary) == good, "the rollback")
+        _say(f"{seconds:.0f} s later it missed its progress deadline, and {canary.name} is back on {good}.")
+        for cluster, earlier in zip(others, before, strict=True):
+            if (
+                _live(cluster, "Deployment", "shop")["metadata"]["generation"]
+                != earlier["metadata"]["generation"]
+            ):
+                raise SandboxError(f"the broken commit reached {cluster.name}")
+        _say(
+            f"Nothing was applied to {' or '.join(cluster.name for cluster in others)}. Reverting the commit."
+        )
+        self._repository.edit(_SHOP_VALUES, bad, good)
+        self._until(self._all_ready, "the revert to land")
+
     def explain(self, stay: bool) -> None:
         where = (
             "in another terminal"
             if stay
             else "after starting `reconciler demo --stay`, which prints fresh paths"
         )
-        _heading(f"Try both yourself, {where}")
+        _heading(f"Try a commit and an edit yourself, {where}")
         paths = {
             "kubeconfig": self._kubeconfig,
             "programs": tools_prefix() / "bin",
@@ -162,6 +185,18 @@ class _Tour:
         states = [(target["state"], target["commit"]) for target in self._daemon.status()["targets"]]
         return states == [("Ready", self._repository.head)] * bundles * len(self._clusters)
 
+    def _shop_message(self, cluster: Server) -> str:
+        targets = self._daemon.status()["targets"]
+        return "".join(
+            t["message"] for t in targets if t["cluster"] == cluster.name and t["bundle"].endswith("shop")
+        )
+
+    def _show_status(self, *arguments: str) -> None:
+        status = subprocess.run([*self._status, *arguments], env=self._env, capture_output=True, text=True)
+        if status.returncode:
+            raise SandboxError(f"`reconciler status` failed: {status.stderr}")
+        _say(f"$ {' '.join(['reconciler status', *arguments])}\n{status.stdout}")
+
     def _show_values(self) -> None:
         _say(_ROW.format("CLUSTER", "GREETING", "LOG LEVEL", "SHOP TITLE", "WEB REPLICAS"))
         for cluster in self._clusters:
@@ -173,6 +208,10 @@ class _Tour:
 
 def _live(cluster: Server, kind: str, name: str) -> Object:
     return dict(cluster.request("GET", cluster.path(kind, name, _NAMESPACE)))
+
+
+def _shop_image(cluster: Server) -> str:
+    return str(_live(cluster, "Deployment", "shop")["spec"]["template"]["spec"]["containers"][0]["image"])
 
 
 def _replicas(cluster: Server) -> int:

@@ -1,4 +1,4 @@
-"""Stands in for nodes by marking every Pod as running and ready. No container runs."""
+"""Stands in for nodes by marking Pods as running and ready. No container runs."""
 
 import contextlib
 import threading
@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from reconciler.sandbox.client import Client
 from reconciler.sandbox.processes import SandboxError
 
+BROKEN_TAG = "broken"  # A Pod with such an image never starts.
 _POLL_SECONDS = 0.5
 
 
@@ -38,6 +39,7 @@ def _mark_ready(cluster: Client) -> None:
     ]
     patch = {"status": {"phase": "Running", "conditions": conditions}}
     for pod in cluster.list("Pod"):
-        if pod["status"]["phase"] == "Pending":
+        broken = any(container["image"].endswith(f":{BROKEN_TAG}") for container in pod["spec"]["containers"])
+        if pod["status"]["phase"] == "Pending" and not broken:
             name, namespace = pod["metadata"]["name"], pod["metadata"]["namespace"]
             cluster.patch("Pod", name, namespace, patch, subresource="status")

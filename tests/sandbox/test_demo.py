@@ -24,6 +24,9 @@ def test_the_demo_tells_its_story_and_its_instructions_work(tools, environment, 
         assert re.search(r"dev +hello +debug +Dev shop +1\n", story), story
         assert re.search(r"prod +good morning +warning +The shop +3\n", story), story
         assert "web has 3 replicas again" in story
+        assert "partition canary waits for dev" in story
+        assert "dev is back on traefik/whoami:v1.11" in story
+        assert "Nothing was applied to test or prod" in story
 
         script = textwrap.dedent(re.search(r"(?s)another terminal\n(.*?)\n==>", story)[1])
         commit, rest = script.split("sleep 2;")

@@ -2,6 +2,13 @@
 defaultNamespace: samples
 helm:
   releaseName: shop
+rolloutStrategy:
+  # A change goes to dev first. The other clusters form a last partition, which waits until dev is healthy.
+  partitions:
+    - name: canary
+      clusterSelector: {matchLabels: {env: dev}}
+  progressDeadline: 15s  # Short for the demo's sake. Real Pods need minutes.
+  autoRollback: true
 targetCustomizations:
   - name: test
     clusterSelector: {matchLabels: {env: test}}

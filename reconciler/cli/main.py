@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Never
 
-from reconciler.cli import arguments
+from reconciler.cli import arguments, discover
 from reconciler.cli.arguments import Parser, repeated, switch, timed
 from reconciler.model.errors import ReconcilerError, UsageError
 from reconciler.telemetry import logs
@@ -100,6 +100,11 @@ def build_parser() -> Parser:
         switch(sub, "--yes", help="do not ask on a terminal")
     for sub in (sync, diff, *asking):
         arguments.add_output(sub)
+
+    summary = "write live objects out as a bundle"
+    discover.add_arguments(
+        command("discover", "discover:discover", summary, "shop/ --namespace shop -l app=web")
+    )
 
     interpret = command(
         "interpret", "local:interpret", "try interpreters on objects in a file", "health web.yaml"

@@ -107,6 +107,9 @@ class Service:
         for member in members:
             loop.call_later(random.uniform(0, spread), member.check)
         self.engine.tasks.start(self.engine.releases.collect(self._resync), "collect the store")
+        for repository in self.engine.repositories.values():
+            if repository.refloat():
+                self.engine.poll(repository)
 
     def _keep_house(self) -> None:
         self._announce()

@@ -2,6 +2,7 @@
 
 import base64
 import binascii
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, ClassVar, Self
@@ -9,7 +10,15 @@ from typing import Annotated, ClassVar, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from reconciler.model.data import Object
+from reconciler.model.errors import InputError
 from reconciler.model.fleet import CorrectDrift
+from reconciler.model.placement import (
+    DeployerSetSpec,
+    LoneDeployerSpec,
+    PlacementRuleSpec,
+    ServiceAccount,
+    Taint,
+)
 from reconciler.model.rollout import ScheduleSpec
 from reconciler.model.schema import NamespaceName, Seconds, Spec, matching
 from reconciler.model.selectors import Criteria, Selector
@@ -85,8 +94,15 @@ class Prometheus(Spec):
     secret_name: str = ""
 
 
+class RepoTarget(Criteria):
+    placement_rule: str = ""
+
+    @property
+    def blank(self) -> bool:
+        return not self.placement_rule and super().blank
+
+
 class GitRepoSpec(Spec):
-    unsupported = frozenset({"serviceAccount"})
     inert: ClassVar[Mapping[str, str]] = {
         "imageScanInterval": "reconciler never writes to Git",
         "imageScanCommit": "reconciler never writes to Git",
@@ -110,7 +126,8 @@ class GitRepoSpec(Spec):
     helm_secret_name: str = ""
     helm_secret_name_for_paths: str = ""
     helm_repo_url_regex: str = Field(default="", alias="helmRepoURLRegex")
-    targets: list[Criteria] = []
+    targets: list[RepoTarget] = []
+    service_account: ServiceAccount = ""
     paused: bool = False
     prometheus: Prometheus | None = None
     allow_override_targets: bool = True
@@ -145,6 +162,7 @@ class ClusterSpec(Spec):
     kube_config_secret: str = ""
     kube_config_secret_namespace: NamespaceName = ""
     namespace: NamespaceName = ""
+    taints: list[Taint] = []
     template_values: Object = Field(default={}, repr=False)
 
 
@@ -164,6 +182,52 @@ class ClusterGroup(Resource):
 
 class Schedule(Resource):
     spec: ScheduleSpec
+
+
+class Namespace(Resource):
+    """Gives a workspace its labels."""
+
+    inert: ClassVar[Mapping[str, str]] = {"spec": "", "status": ""}
+
+
+class BundleNamespaceMapping(Resource):
+    closed = True
+
+    bundle_selector: Selector | None = None
+    namespace_selector: Selector | None = None
+
+
+def _check_pattern(text: str) -> str:
+    try:
+        re.compile(text)
+    except re.error:
+        raise ValueError("should be a regular expression") from None
+    return text
+
+
+class GitRepoRestriction(Resource):
+    closed = True  # A misspelt list would allow everything.
+
+    default_service_account: ServiceAccount = ""
+    default_client_secret_name: str = ""
+    allowed_service_accounts: list[ServiceAccount] = []
+    allowed_client_secret_names: list[str] = []
+    allowed_repo_patterns: list[Annotated[str, AfterValidator(_check_pattern)]] = []
+    allowed_target_namespaces: list[NamespaceName] = []
+    allowed_target_namespace_selector: Selector | None = None
+    allow_override_targets: bool = False
+
+
+class PlacementRule(Resource):
+    spec: PlacementRuleSpec = PlacementRuleSpec()
+
+
+class Deployer(Resource):
+    spec: LoneDeployerSpec
+
+
+class DeployerSet(Resource):
+    spec: DeployerSetSpec
 
 
 class Secret(Resource):
@@ -198,6 +262,12 @@ class Configuration:
     clusters: Mapping[Ref, Cluster] = field(default_factory=dict)
     groups: Mapping[Ref, ClusterGroup] = field(default_factory=dict)
     schedules: Mapping[Ref, Schedule] = field(default_factory=dict)
+    namespaces: Mapping[Ref, Namespace] = field(default_factory=dict)
+    mappings: Mapping[Ref, BundleNamespaceMapping] = field(default_factory=dict)
+    restrictions: Mapping[Ref, GitRepoRestriction] = field(default_factory=dict)
+    rules: Mapping[Ref, PlacementRule] = field(default_factory=dict)
+    deployers: Mapping[Ref, Deployer] = field(default_factory=dict)
+    deployer_sets: Mapping[Ref, DeployerSet] = field(default_factory=dict)
     secrets: Mapping[Ref, Secret] = field(default_factory=dict)
     config_maps: Mapping[Ref, ConfigMap] = field(default_factory=dict)
     interpreters: tuple[Document, ...] = ()
@@ -205,6 +275,12 @@ class Configuration:
     implied_cluster: bool = False  # No Cluster is declared, so the one named `local` is in every workspace.
     paths_identify: bool = False  # A SOURCE without a name: other paths make it another repository.
     warnings: tuple[str, ...] = ()
+    places: Mapping[tuple[str, Ref], tuple[str, int]] = field(default_factory=dict, compare=False)
+
+    def error(self, resource: Resource, problem: str, remedy: str) -> InputError:
+        """For a mistake that shows only beside other documents."""
+        path, line = self.places.get((resource.kind, resource.ref), ("the configuration", None))
+        return InputError(path, line, f"{resource.kind} {resource.name} {problem}", remedy=remedy)
 
     def secrets_of(self, workspace: str) -> Mapping[str, SecretData]:
         return {name: secret.values for (space, name), secret in self.secrets.items() if space == workspace}

@@ -8,6 +8,7 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from reconciler.model.data import Json, Object
+from reconciler.model.placement import ReplicaScheduling, ServiceAccount, Toleration
 from reconciler.model.rollout import Strategy
 from reconciler.model.schema import NamespaceName, Spec, matching
 from reconciler.model.selectors import Criteria, LabelKey, LabelValue, Selector
@@ -109,8 +110,7 @@ class DownstreamResource(Spec):
 class Options(Spec):
     """What a customization may change."""
 
-    unsupported = frozenset({"serviceAccount"})
-
+    service_account: ServiceAccount = ""
     default_namespace: NamespaceName = ""
     namespace: NamespaceName = ""
     namespace_labels: dict[LabelKey, LabelValue] = {}
@@ -166,6 +166,10 @@ class FleetFile(Options):
     target_customizations: list[Customization] = []
     target_customization_mode: Literal["FirstMatch", "AllMatches"] = "FirstMatch"
     override_targets: list[Criteria] | None = None
+    placement_rule: str = ""
+    tolerations: list[Toleration] = []
+    replica_scheduling: ReplicaScheduling | None = None
+    discovery: Literal["enabled", "completed"] | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)

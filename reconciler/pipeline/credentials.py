@@ -38,5 +38,10 @@ def _named(config: Configuration) -> Iterator[Ref]:
             if reference
         ]
         yield from ((repo.workspace, name) for name in names)
+    for rule in config.rules.values():
+        yield from ((rule.workspace, advisor.rules.secret_name) for advisor in rule.spec.advisors)
+    for limits in config.restrictions.values():
+        names = [limits.default_client_secret_name, *limits.allowed_client_secret_names]
+        yield from ((limits.workspace, name) for name in names)
     for cluster in config.clusters.values():
         yield cluster.spec.kube_config_secret_namespace or cluster.workspace, cluster.spec.kube_config_secret

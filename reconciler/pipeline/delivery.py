@@ -168,7 +168,13 @@ class Delivery:
         desired = await with_dependencies(
             desired, revision, tenant.ledger, self.resolver, self._site.interpreters
         )
-        if self._stopped or self._first_poll or revision is not self.repository.revision:
+        desired = self.resolver.permitted(desired, tenant.ledger)
+        if (
+            self._stopped
+            or self._first_poll
+            or self.repository.outdated
+            or revision is not self.repository.revision
+        ):
             return None  # Whoever made it stale has woken us.
         self._tell(desired)
         if self._mode == "preview":

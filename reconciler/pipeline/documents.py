@@ -6,12 +6,20 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from reconciler.interpret.cel import program
 from reconciler.model.config import (
+    BundleNamespaceMapping,
     Cluster,
     ClusterGroup,
     ConfigMap,
     Configuration,
+    Deployer,
+    DeployerSet,
     GitRepo,
+    GitRepoRestriction,
+    Namespace,
+    PlacementRule,
+    Ref,
     Resource,
     Schedule,
     Secret,
@@ -19,6 +27,7 @@ from reconciler.model.config import (
 from reconciler.model.data import dig
 from reconciler.model.errors import InputError, InputErrors, ReconcilerError, location
 from reconciler.model.kinds import group_of
+from reconciler.model.placement import HYBRID
 from reconciler.model.schema import parse
 from reconciler.model.tree import Tree
 from reconciler.model.yaml_reader import Document, read_documents
@@ -33,6 +42,12 @@ KINDS: dict[str, tuple[str, type[Resource], str]] = {
     "Cluster": ("clusters", Cluster, _FLEET),
     "ClusterGroup": ("groups", ClusterGroup, _FLEET),
     "Schedule": ("schedules", Schedule, _FLEET),
+    "Namespace": ("namespaces", Namespace, ""),
+    "BundleNamespaceMapping": ("mappings", BundleNamespaceMapping, _FLEET),
+    "GitRepoRestriction": ("restrictions", GitRepoRestriction, _FLEET),
+    "PlacementRule": ("rules", PlacementRule, HYBRID),
+    "Deployer": ("deployers", Deployer, HYBRID),
+    "DeployerSet": ("deployer_sets", DeployerSet, HYBRID),
     "Secret": ("secrets", Secret, ""),
     "ConfigMap": ("config_maps", ConfigMap, ""),
 }
@@ -54,6 +69,7 @@ def read_configuration(tree: Tree, paths: Sequence[str], folder: Path | None) ->
         interpreters=tuple(reader.interpreters),
         health_scripts=reader.scripts,
         warnings=tuple(reader.warnings),
+        places=reader.places,
     )
 
 
@@ -68,10 +84,20 @@ def _files(tree: Tree, path: str, depth: int = 0) -> Iterator[str]:
         yield path
 
 
+def _check_expressions(rule: PlacementRule, document: Document) -> None:
+    for index, advisor in enumerate(rule.spec.advisors):
+        try:
+            if advisor.kind == "cel":
+                program(advisor.rules.expression)
+        except ValueError as error:
+            at = ("spec", "advisors", index, "rules", "expression")
+            raise document.error(at, f"this is not valid CEL: {error}", remedy="correct it") from None
+
+
 class _Reader:
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
-        self._places: dict[object, Document] = {}
+        self.places: dict[tuple[str, Ref], tuple[str, int]] = {}
         self.found: dict[str, Any] = {field: {} for field, _, _ in KINDS.values()}
         self.interpreters: list[Document] = []
         self.scripts: dict[str, bytes] = {}
@@ -105,10 +131,12 @@ class _Reader:
                 ("apiVersion",), f"this is not a known apiVersion for {kind}", remedy=f"use {GROUP}/v1"
             )
         resource = self._placed(parse(model, document, self.warnings), document)
-        if first := self._places.get((kind, resource.ref)):
-            problem = f"{kind} {resource.name} is already declared at {location(first.path, first.line)}"
+        if isinstance(resource, PlacementRule):
+            _check_expressions(resource, document)
+        if first := self.places.get((kind, resource.ref)):
+            problem = f"{kind} {resource.name} is already declared at {location(*first)}"
             raise document.error(("metadata", "name"), problem, remedy="rename one of the two")
-        self._places[kind, resource.ref] = document
+        self.places[kind, resource.ref] = document.path, document.line
         self.found[field][resource.ref] = resource
         return None
 

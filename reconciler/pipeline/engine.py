@@ -12,7 +12,7 @@ from reconciler.converge.tasks import Tasks
 from reconciler.converge.worker import Worker
 from reconciler.interpret.interpreters import Interpreters
 from reconciler.kube.watch import IDLE_SECONDS
-from reconciler.model.config import Cluster, ClusterGroup, Configuration, Ref, Schedule
+from reconciler.model.config import Cluster, Configuration, Ref, Schedule
 from reconciler.model.decisions import Subject
 from reconciler.model.errors import InputError, InputErrors, ReconcilerError, UsageError
 from reconciler.pipeline.activity import Activity
@@ -24,10 +24,14 @@ from reconciler.pipeline.history import History
 from reconciler.pipeline.inputs import Configurer, Inputs
 from reconciler.pipeline.member import Member
 from reconciler.pipeline.modes import Mode
+from reconciler.pipeline.outlook import Outlook
+from reconciler.pipeline.placer import Placer
 from reconciler.pipeline.releases import Releases
-from reconciler.pipeline.repository import Repository, identify
+from reconciler.pipeline.repository import PLACEMENT, Repository, identify
 from reconciler.pipeline.resolver import Resolver
 from reconciler.pipeline.rollouts import KNOWN, Rollouts
+from reconciler.plan import tenancy
+from reconciler.plan.placement.deployers import Inventory, inventory
 from reconciler.plan.targets import Workspace, repo_targets
 from reconciler.render.job import Access
 from reconciler.store.files import private_folder
@@ -36,7 +40,6 @@ log = logging.getLogger(__name__)
 
 _REQUESTS_PER_CLUSTER = 32
 _REQUESTS_IN_ALL = 256  # Shared out in advance, so that a hanging cluster can hold only its own.
-_EVERYTHING = ClusterGroup.model_validate({"metadata": {"name": "default"}, "spec": {"selector": {}}})
 
 
 class Engine:
@@ -60,6 +63,9 @@ class Engine:
             repositories=lambda: self.repositories,
             granted=self._deliver_again,
         )
+        self.deployers: Inventory = {}
+        self.outlook = Outlook(self.members, self.rollouts.offline)
+        self.placers: dict[Repository, Placer] = {}
         self.decisions.listeners.append(self._decided)
         self._untried: set[Ref] = set()
         self._follows = True
@@ -79,15 +85,21 @@ class Engine:
             else {c.ref: address_of(c, config, self.inputs) for c in config.clusters.values()}
         )
         refusals = await asyncio.to_thread(twins, addresses, config)
-        await self._load_interpreters(config)
-        before, self.config = self.config, config
+        try:
+            deployers = inventory(config)
+            await self._load_interpreters(config)
+        except (InputError, InputErrors) as error:
+            raise UsageError(str(error)) from None
+        before, self.config, self.deployers = self.config, config, deployers
         self._secrets = (
             frozenset(own_secrets(config)),
             frozenset(credential_values(config) | self.extra_credentials),
         )
         for warning in (warning for warning in config.warnings if warning not in before.warnings):
             log.warning("%s", warning)
-        if (config.clusters, config.groups) != (before.clusters, before.groups):
+        if any(
+            getattr(config, f) != getattr(before, f) for f in ("clusters", "groups", "mappings", "namespaces")
+        ):
             self._workspaces.clear()
         await self._configure_repositories()
         for ref, member in list(self.members.items()):
@@ -135,7 +147,14 @@ class Engine:
     def resolver(self, cluster: Cluster) -> Resolver:
         own, values = self._secrets
         return Resolver(
-            releases=self.releases, config=self.config, own_secrets=own, credentials=values, cluster=cluster
+            releases=self.releases,
+            config=self.config,
+            own_secrets=own,
+            credentials=values,
+            cluster=cluster,
+            interpreters=self.interpreters,
+            offers=self.deployers.get(cluster.ref, ()),
+            writes=self.mode in ("sync", "run"),
         )
 
     def deliveries(self) -> Iterator[Delivery]:
@@ -164,6 +183,8 @@ class Engine:
                 self.rollouts.all_tried(label, repository.revision.snapshot.commit)
 
     def _decided(self, subject: Subject) -> None:
+        if subject.kind == PLACEMENT and (repository := self.repositories.get(subject.repo)):
+            self.placers[repository].follow_record()
         if subject.kind in BINDING or subject.kind == KNOWN:
             workspace, _, name = subject.cluster.partition("/")
             for cluster in [(workspace, name)] if name else self.members:
@@ -179,7 +200,8 @@ class Engine:
         return tuple(
             schedule
             for schedule in self.config.schedules.values()
-            if cluster.ref in self._workspace(schedule.workspace).matching_any(schedule.spec.targets.clusters)
+            if cluster.ref in (workspace := self._workspace(schedule.workspace)).home
+            and cluster.ref in workspace.matching_any(schedule.spec.targets.clusters)
         )
 
     async def aclose(self) -> None:
@@ -208,10 +230,7 @@ class Engine:
 
         if content(config) == content(self.config):
             return
-        try:
-            fresh = await asyncio.to_thread(Interpreters, config.interpreters, config.health_scripts)
-        except (InputError, InputErrors) as error:
-            raise UsageError(str(error)) from None
+        fresh = await asyncio.to_thread(Interpreters, config.interpreters, config.health_scripts)
         self.interpreters.close()
         self.interpreters = fresh
         for member in self.members.values():
@@ -220,17 +239,14 @@ class Engine:
 
     def _workspace(self, name: str) -> Workspace:
         if name not in self._workspaces:
-            config = self.config
-            clusters = [c for c in config.clusters.values() if config.implied_cluster or c.workspace == name]
-            groups = {group.name: group for group in config.groups.values() if group.workspace == name}
-            if config.implied_cluster:
-                groups["default"] = _EVERYTHING
-            self._workspaces[name] = Workspace(clusters, groups.values())
+            self._workspaces[name] = tenancy.workspace(self.config, name)
         return self._workspaces[name]
 
     async def _configure_repositories(self) -> None:
         config, kept = self.config, {}
         for repo in config.repos.values() if self._follows else ():
+            restrictions = tenancy.restrictions_on(config, repo.workspace)
+            repo = tenancy.with_defaults(repo, restrictions)
             identity = identify(repo, with_paths=config.paths_identify)
             access, workspace = (
                 Access(repo, config.secrets_of(repo.workspace)),
@@ -240,7 +256,10 @@ class Engine:
             if repository and repository.serves(repo):
                 repository.configure(access, workspace)
             else:
-                repository = self._follow(Repository(identity, access, workspace, self.inputs.state_dir))
+                repository = self._follow(
+                    Repository(identity, access, workspace, self.inputs.state_dir, self.decisions)
+                )
+            repository.refusal = tenancy.refusal(repo, restrictions)
             kept[identity.label] = repository
             if not repo_targets(repo.spec, workspace):
                 remedy = (
@@ -263,25 +282,32 @@ class Engine:
             Worker(f"poll {name}", partial(self._refresh, repository), tasks, self.activity),
             tasks,
         )
+        self.placers[repository] = Placer(self, repository, tasks, self.activity)
+        repository.on_revised = partial(self._revised, repository)
         if self.mode == "run":
             tasks.start(repository.source.watch(partial(self.poll, repository)), f"watch {name}")
         return repository
 
     async def _retire(self, repository: Repository) -> None:
+        del self.placers[repository]
         await self._pollers.pop(repository)[1].close()
         await repository.source.close()
 
     async def _refresh(self, repository: Repository) -> float:
-        before, label = repository.revision, repository.identity.label
         await repository.refresh()
-        if repository.revision is not before:
-            self.rollouts.revised(label)
-            self._note_all_tried()
         for member in self.members.values():
-            delivery = member.deliveries.get(label)
-            if delivery and (repository.revision is not before or delivery.awaits_poll):
+            if (delivery := member.deliveries.get(repository.identity.label)) and delivery.awaits_poll:
                 delivery.wake()
         return math.inf
+
+    def _revised(self, repository: Repository) -> None:
+        label = repository.identity.label
+        self.rollouts.revised(label)
+        self._note_all_tried()
+        for cluster in self.members:
+            self._deliver_again(label, cluster)
+        if repository in self.placers and repository.revision and repository.revision.questions:
+            self.placers[repository].wake()
 
 
 @contextlib.asynccontextmanager

@@ -13,6 +13,8 @@ from reconciler.model.names import release_name
 from reconciler.model.release import Manifest, Release, Settings, make_release
 from reconciler.pipeline.resolver import Resolver
 from reconciler.pipeline.revision import Revision
+from reconciler.pipeline.rights import check_writes
+from reconciler.pipeline.tailoring import HOSTING_DEPLOYER
 
 _FOLLOWING_KINDS = {("", "ConfigMap"), ("", "Secret")}
 
@@ -55,11 +57,22 @@ async def with_dependencies(
         )
     if not found:
         return desired
+    asker = min(name for name in names if name in releases)  # They are written with its rights.
     settings = Settings(
-        sensitive=any(m.secret and m.key.kind != "Secret" for m in found.values()), create_namespace=False
+        sensitive=any(m.secret and m.key.kind != "Secret" for m in found.values()),
+        create_namespace=False,
+        service_account=releases[asker].settings.service_account,
     )
     release = make_release([manifest.parse() for manifest in found.values()], settings)
-    return replace(desired, wanted={**desired.wanted, bundle: Entry(release=release)})
+    labels = {}
+    if offer := resolver.offer(dict(revision.variants_on(resolver.cluster.ref))[asker]):
+        labels[HOSTING_DEPLOYER] = offer.key
+        try:
+            if resolver.link:
+                await check_writes(release, offer, resolver.link)
+        except ReconcilerError as error:
+            return replace(desired, unknown={**desired.unknown, bundle: Unknown(error=str(error))})
+    return replace(desired, wanted={**desired.wanted, bundle: Entry(release=release, labels=labels)})
 
 
 def _missing(

@@ -2,30 +2,36 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
 from reconciler.converge.link import Link
+from reconciler.interpret.interpreters import Interpreters
 from reconciler.model.annotations import PREFIX
 from reconciler.model.config import Cluster, Configuration, Ref
 from reconciler.model.data import Object, dig, digest
-from reconciler.model.errors import InputError, ReconcilerError
-from reconciler.model.ledger import Entry, Origin
+from reconciler.model.errors import InputError, InputErrors, ReconcilerError
+from reconciler.model.ledger import Desired, Entry, Ledger, Origin
 from reconciler.model.names import release_name
 from reconciler.model.release import Release, Settings
 from reconciler.model.tree import Tree
 from reconciler.model.yaml_reader import read_one
+from reconciler.pipeline import rights
 from reconciler.pipeline.cluster_view import GuardedView
+from reconciler.pipeline.discovery import check_unchanged
 from reconciler.pipeline.releases import Releases
 from reconciler.pipeline.revision import Variant
+from reconciler.pipeline.tailoring import HOSTING_DEPLOYER, Tailor, has_federated
+from reconciler.plan.placement import deployers
+from reconciler.plan.placement.deployers import Forbidden, Offer
+from reconciler.plan.placement.federation import FederationError
 from reconciler.plan.succession import FAILED
+from reconciler.plan.tenancy import BUNDLE_NAME_LABEL, REPO_NAME_LABEL, Restricted, restrictions_on
 from reconciler.render.job import Context
-from reconciler.render.release import declared_namespace, finish, settings_for
+from reconciler.render.release import declared_namespace, finish
 from reconciler.render.renderer import Recipe
 from reconciler.telemetry import metrics
-
-REPO_NAME_LABEL, BUNDLE_NAME_LABEL = "fleet.cattle.io/repo-name", "fleet.cattle.io/bundle-name"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -37,12 +43,23 @@ class Resolver:
     own_secrets: frozenset[Ref]
     credentials: frozenset[bytes] = field(repr=False)
     cluster: Cluster
+    interpreters: Interpreters
+    offers: Sequence[Offer] = ()
+    writes: bool = False
     link: Link | None = None
     follow: Callable[[str], None] = lambda path: None  # Told each object that `valuesFrom` reads.
 
     def gives_the_same_as(self, other: "Resolver") -> bool:
         def inputs(of: Resolver) -> object:
-            return of.cluster, of.credentials, of.own_secrets, of.config.secrets, of.config.config_maps
+            secrets = of.credentials, of.own_secrets, of.config.secrets
+            return (
+                of.cluster,
+                secrets,
+                of.config.config_maps,
+                of.config.restrictions,
+                of.offers,
+                of.interpreters,
+            )
 
         return inputs(self) == inputs(other)
 
@@ -51,12 +68,46 @@ class Resolver:
         chart = _chart_name(tree, variant) if recipe.uses_helm else ""
         return Origin(directory=variant.bundle.directory, chart=chart, recipe=recipe.digest)
 
+    def offer(self, variant: Variant) -> Offer | None:
+        return deployers.chosen(self.offers, variant.access.repo, self.cluster.ref, variant.seat.deployer)
+
+    def permitted(self, desired: Desired, ledger: Ledger) -> Desired:
+        if not (self.offers and self.link):
+            return desired
+        return rights.without_forbidden_removals(desired, ledger, self.offers, self.link.catalog)
+
+    async def cleared(self, tree: Tree, variant: Variant, old: Entry | None) -> Entry:
+        """The entry, if the cluster may and can take it now."""
+        try:
+            entry = await self.entry(tree, variant, old)
+            if self.link and entry.release:
+                await self._check(variant, entry.release, old.release if old else None, self.link)
+        except (Forbidden, Restricted, FederationError) as error:
+            raise InputErrors([error]) from None  # Only an edit helps.
+        return entry
+
+    async def _check(self, variant: Variant, release: Release, present: Release | None, link: Link) -> None:
+        if offer := self.offer(variant):
+            await rights.check_writes(release, offer, link)
+        if release is present or variant.bundle.spec.discovery == "enabled":
+            return
+        restrictions = restrictions_on(self.config, variant.access.repo.workspace)
+        await rights.check_namespace(release.settings.namespace, restrictions, link)
+        if offer and self.writes:
+            await rights.check_operator(offer, link, self.interpreters)
+        if variant.bundle.spec.discovery == "completed":
+            await check_unchanged(release, present, link.acting_as(release.settings.service_account))
+
     async def entry(self, tree: Tree, variant: Variant, old: Entry | None) -> Entry:
         """`old` is the bundle's entry on the cluster, under its former name if it has moved."""
         bundle, options = variant.bundle, variant.options
         origin, recipe = await self.origin(tree, variant), await variant.prepare(tree, self.releases.renderer)
-        settings = settings_for(options, self.cluster.spec.namespace)
-        added = [] if self.cluster.spec.namespace else declared_namespace(options, settings)
+        repo, offer = variant.access.repo, self.offer(variant)
+        settings = rights.bounded_settings(
+            options, repo, self.cluster, offer, restrictions_on(self.config, repo.workspace)
+        )
+        confined = self.cluster.spec.namespace or (offer and offer.confined_to)
+        added = [] if confined else declared_namespace(options, settings)
         added += self._copies(variant, settings)
         name = options.helm.release_name or (old and old.origin.release_name) or release_name(bundle.name)
         values: Object = {}
@@ -72,19 +123,25 @@ class Resolver:
                 else ""
             )
         named = name if recipe.uses_helm else ""
-        input = digest(recipe.digest, settings.model_dump(exclude_defaults=True), added, named, values)
+        shared = digest(recipe.digest, settings.model_dump(exclude_defaults=True), added, named, values)
+        tailor = self._tailor(variant, offer)
 
         last = old and (old.release or old.previous)
-        unchanged = old is not None and old.origin.input == input
+        unchanged = old is not None and tailor.recognises(old.origin.input, shared)
         upgrade = (
             old.event != "install"
             if old and unchanged
             else await self._is_upgrade(old, name, settings, recipe)
         )
-        shared_as = (input, capabilities, upgrade and recipe.uses_helm)
+        shared_as = (shared, capabilities, upgrade and recipe.uses_helm)
         if old and last and unchanged and (old.origin.capabilities == capabilities or FAILED in old.notes):
-            release = last
-            if not per_cluster and FAILED not in old.notes:
+            input = old.origin.input
+            release = (
+                last
+                if input == shared or FAILED in old.notes
+                else await asyncio.to_thread(tailor.again, last)
+            )
+            if input == shared and not per_cluster and FAILED not in old.notes:
                 self.releases.note_use(shared_as, release)
         else:
             context = Context(
@@ -92,9 +149,10 @@ class Resolver:
             )
             make = partial(self._render, tree, variant, recipe, context, settings, added)
             release = await (make() if per_cluster else self.releases.get(shared_as, make))
+            if (input := tailor.input(shared, federated=has_federated(release))) != shared:
+                variant.untailored, release = release, await asyncio.to_thread(tailor.first, release)
         if old is None and release.hooks and not upgrade and self.link:
             upgrade = bool(await self.link.has_helm_release(settings.namespace, name))
-        repo = variant.access.repo
         return Entry(
             release=release,
             origin=Origin(
@@ -110,9 +168,21 @@ class Resolver:
                 REPO_NAME_LABEL: repo.name,
                 BUNDLE_NAME_LABEL: bundle.name,
                 **bundle.spec.labels,
+                **({HOSTING_DEPLOYER: offer.key} if offer else {}),
             },
             depends_on=tuple(bundle.spec.depends_on),
             event="upgrade" if upgrade else "install",
+        )
+
+    def _tailor(self, variant: Variant, offer: Offer | None) -> Tailor:
+        return Tailor(
+            cluster=self.cluster,
+            config=self.config,
+            interpreters=self.interpreters,
+            offer=offer,
+            shares=variant.shares,
+            seat=variant.seat._replace(cluster=self.cluster.ref).id,
+            source=variant.bundle.options_path or variant.bundle.directory or ".",
         )
 
     async def _is_upgrade(self, old: Entry | None, name: str, settings: Settings, recipe: Recipe) -> bool:
@@ -135,8 +205,14 @@ class Resolver:
         if helm_values.varies(helm):
             values = await asyncio.to_thread(helm_values.cluster_values, helm, self.cluster, path=path)
         if self.link:
-            bound = self.link.confined_to or variant.access.repo.spec.target_namespace
-            view = GuardedView(self.link, await self.link.version(), bound, self.credentials)
+            scope = offer.confined_to if (offer := self.offer(variant)) else ""
+            bound = self.link.confined_to or scope or variant.access.repo.spec.target_namespace
+            view = GuardedView(
+                self.link.acting_as(settings.service_account),
+                await self.link.version(),
+                bound,
+                self.credentials,
+            )
             try:
                 values = await helm_values.values_from(values, helm, settings.namespace, view)
             finally:

@@ -1,18 +1,25 @@
 """One commit of a repository, with its bundles placed on clusters."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from reconciler.model.config import Ref
 from reconciler.model.errors import InputError, InputErrors, ReconcilerError
 from reconciler.model.fleet import Bundle, Customization, Options
+from reconciler.model.release import Release
 from reconciler.model.tree import Snapshot, Tree
 from reconciler.plan.options import options_for
+from reconciler.plan.placement.seating import Arrangement, Question, Recall, Seating, Topic, is_concerned
+from reconciler.plan.placement.seats import Assignment, Seat, Shares
 from reconciler.plan.targets import Workspace, place
+from reconciler.plan.tenancy import labels_of
 from reconciler.render.job import Access
 from reconciler.render.renderer import Recipe, Renderer
 from reconciler.render.scan import Scan
+
+ANYWHERE = Seat(("", ""))
 
 
 @dataclass(slots=True, eq=False)
@@ -24,9 +31,20 @@ class Variant:
     options: Options
     access: Access
     recipe: Recipe | None = None
+    base: "Variant | None" = None  # What it is without the next two, which placement adds.
+    seat: Seat = ANYWHERE  # Its cluster means nothing: a variant serves many.
+    shares: Shares | None = None
+    untailored: Release | None = None  # Kept alive for the other clusters that are fitted from it.
     _preparing: asyncio.Task[Recipe | ReconcilerError] | None = None
 
+    @property
+    def floating(self) -> bool:
+        """Whether it reads something outside the repository that can move, such as a range of versions."""
+        return self.recipe is not None and self.recipe.footprint.floating
+
     async def prepare(self, tree: Tree, renderer: Renderer) -> Recipe:
+        if self.base:
+            self.recipe = await self.base.prepare(tree, renderer)
         if self.recipe is None:
             task = self._preparing = self._preparing or asyncio.create_task(self._prepare(tree, renderer))
             if isinstance(result := await asyncio.shield(task), ReconcilerError):
@@ -49,11 +67,17 @@ Placed = Sequence[tuple[Variant, frozenset[Ref]]]
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class Revision:
     snapshot: Snapshot
-    scan: Scan
+    scanned: Scan
+    scan: Scan  # The same, with a further bundle for each Deployer that gets a copy of its own.
     access: Access
     workspace: Workspace
-    placed: Mapping[str, Placed]
+    targeted: Mapping[str, Placed]  # By Fleet's targets alone.
+    placed: Mapping[str, Placed]  # As narrowed by placement.
     cluster_counts: Mapping[str, int]
+    seatings: Mapping[str, Seating] = field(default_factory=dict)
+    questions: Mapping[Topic, Question] = field(default_factory=dict)
+    answers: Mapping[Topic, Assignment] = field(default_factory=dict)
+    troubles: Mapping[Topic, str] = field(default_factory=dict)  # Why a question could not be answered.
     _unplaced: dict[str, Variant] = field(default_factory=dict)
 
     def variants_on(self, cluster: Ref) -> Iterator[tuple[str, Variant]]:
@@ -69,32 +93,102 @@ class Revision:
             self._unplaced[name] = _variant(self.scan.bundles[name], (), self.access)
         return self._unplaced[name]
 
+    def copies(self, name: str) -> Placed:
+        names = {name, *(seat.bundle_name(name) for seat in self.seatings[name].decided.values())}
+        return [each for copy in names for each in self.placed[copy]]
+
+    def has_left(self, name: str) -> bool:
+        return name not in self.scan.bundles and name not in self.scan.failures
+
 
 def revise(
-    last: Revision | None, snapshot: Snapshot, scan: Scan, access: Access, workspace: Workspace
+    last: Revision | None,
+    snapshot: Snapshot,
+    scan: Scan,
+    access: Access,
+    workspace: Workspace,
+    *,
+    recall: Recall = lambda topic: None,
+    troubles: Mapping[Topic, str] = {},
+    refloat: bool = False,
 ) -> Revision:
     """Keeps from `last` every variant that is unaffected, so that work follows change."""
     if last and last.access is not access:
         last = None
-    same_tree = last is not None and last.snapshot is snapshot
-    placed: dict[str, Placed] = {}
-    for name, bundle in scan.bundles.items():
-        old = last.placed[name] if last and last.scan.bundles.get(name) is bundle else ()
-        usable = [
-            v for v, _ in old if same_tree or (v.recipe is not None and v.recipe.current(snapshot.tree))
-        ]
-        if last and last.workspace is workspace and old and len(usable) == len(old):
-            placed[name] = old
-            continue
-        known = {tuple(map(id, variant.customizations)): variant for variant in usable}
-        placed[name] = [
-            (known.get(tuple(map(id, applied))) or _variant(bundle, applied, access), clusters)
-            for applied, clusters in place(bundle.spec, access.repo.spec, workspace)
-        ]
-    counts = {name: sum(len(clusters) for _, clusters in classes) for name, classes in placed.items()}
+    targeted = {b.name: _target(last, snapshot, b, access, workspace, refloat) for b in scan.bundles.values()}
+    concerned = {
+        name: (bundle.spec, _clusters(targeted[name]))
+        for name, bundle in scan.bundles.items()
+        if is_concerned(bundle.spec, access.repo.spec, workspace)
+    }
+    arrangement = Arrangement(concerned, access.repo.spec, workspace, recall)
+    placed, copies = dict(targeted), {}
+    for name, seating in arrangement.seatings.items():
+        earlier = [variant for variant, _ in last.copies(name)] if last and name in last.seatings else []
+        for copy, classes in _seat(name, targeted[name], seating, earlier).items():
+            placed[copy] = classes
+            if copy != name:
+                copies[copy] = classes[0][0].bundle
     return Revision(
-        snapshot=snapshot, scan=scan, access=access, workspace=workspace, placed=placed, cluster_counts=counts
+        snapshot=snapshot,
+        scanned=scan,
+        scan=replace(scan, bundles={**scan.bundles, **copies}) if copies else scan,
+        access=access,
+        workspace=workspace,
+        targeted=targeted,
+        placed=placed,
+        cluster_counts={name: sum(len(refs) for _, refs in classes) for name, classes in placed.items()},
+        seatings=arrangement.seatings,
+        questions=arrangement.questions,
+        answers=arrangement.answers,
+        troubles=troubles,
     )
+
+
+def _target(
+    last: Revision | None,
+    snapshot: Snapshot,
+    bundle: Bundle,
+    access: Access,
+    workspace: Workspace,
+    refloat: bool,
+) -> Placed:
+    same_tree = last is not None and last.snapshot is snapshot
+    old = last.targeted[bundle.name] if last and last.scanned.bundles.get(bundle.name) is bundle else ()
+    usable = [v for v, _ in old if same_tree or (v.recipe is not None and v.recipe.current(snapshot.tree))]
+    usable = [variant for variant in usable if not (refloat and variant.floating)]
+    if last and last.workspace is workspace and old and len(usable) == len(old):
+        return old
+    known = {tuple(map(id, variant.customizations)): variant for variant in usable}
+    labels = labels_of(bundle.name, bundle.spec, access.repo)
+    return [
+        (known.get(tuple(map(id, applied))) or _variant(bundle, applied, access), clusters)
+        for applied, clusters in place(bundle.spec, access.repo.spec, workspace, labels)
+    ]
+
+
+def _clusters(placed: Placed) -> frozenset[Ref]:
+    return placed[0][1] if len(placed) == 1 else frozenset[Ref]().union(*(refs for _, refs in placed))
+
+
+def _seat(name: str, targeted: Placed, seating: Seating, earlier: Sequence[Variant]) -> dict[str, Placed]:
+    """By the name of each copy."""
+    placed: dict[str, list[tuple[Variant, frozenset[Ref]]]] = {name: []}
+    known = {(v.base, v.seat): v for v in earlier if v.shares == seating.shares}
+    for variant, clusters in () if seating.awaits else targeted:
+        alike: defaultdict[Seat, set[Ref]] = defaultdict(set)
+        for seat in (seat for seat in seating.decided.values() if seat.cluster in clusters):
+            alike[seat._replace(cluster=ANYWHERE.cluster)].add(seat.cluster)
+        plain = seating.plain if len(targeted) == 1 else seating.plain & clusters
+        if plain := plain.union(alike.pop(ANYWHERE)) if ANYWHERE in alike and not seating.shares else plain:
+            placed[name].append((variant, plain))
+        for seat, refs in alike.items():
+            bundle = replace(variant.bundle, name=seat.bundle_name(name))
+            seated = known.get((variant, seat)) or replace(
+                variant, bundle=bundle, base=variant, seat=seat, shares=seating.shares
+            )
+            placed.setdefault(bundle.name, []).append((seated, frozenset(refs)))
+    return dict(placed)
 
 
 def _variant(bundle: Bundle, applied: tuple[Customization, ...], access: Access) -> Variant:

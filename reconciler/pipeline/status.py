@@ -15,6 +15,7 @@ from reconciler.pipeline.delivery import Delivery
 from reconciler.pipeline.engine import Engine
 from reconciler.pipeline.member import Member
 from reconciler.pipeline.operations import awaiting_approval
+from reconciler.pipeline.placement_status import describe_placements
 from reconciler.pipeline.repository import Repository
 from reconciler.plan.summary import summarise
 
@@ -106,6 +107,7 @@ def describe(engine: Engine, config_error: str = "") -> Object:
         "summaries": _summaries(engine, found),
         "rollouts": _rollouts(engine, found),
         "approvals": [description for description, _, _ in awaiting_approval(engine)],
+        "placements": describe_placements(engine),
         "repos": [_describe_repo(repository) for repository in engine.repositories.values()],
         "clusters": [
             {

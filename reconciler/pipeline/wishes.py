@@ -12,6 +12,8 @@ from reconciler.model.errors import InputError, InputErrors, ReconcilerError
 from reconciler.model.ledger import Desired, Entry, Ledger, Unknown
 from reconciler.pipeline.resolver import Resolver
 from reconciler.pipeline.revision import Revision, Variant
+from reconciler.pipeline.rights import Awaited
+from reconciler.pipeline.staying import only_diffed, staying
 from reconciler.plan.succession import approximate, find_moves
 
 log = logging.getLogger(__name__)
@@ -34,6 +36,10 @@ class Wishes:
     def variant(self, name: str) -> Variant | None:
         return self._wishes[name].variant if name in self._wishes else None
 
+    def outcome(self, variant: Variant) -> Entry | ReconcilerError | None:
+        wish = self._wishes.get(variant.bundle.name)
+        return wish.outcome if wish and wish.variant is variant else None
+
     def forget(
         self, which: Callable[[Variant, Entry | ReconcilerError | None], object] = lambda *_: True
     ) -> None:
@@ -50,9 +56,11 @@ class Wishes:
 
     @property
     def awaits_cluster(self) -> int:
-        """How many bundles lack values that another bundle may yet put on the cluster."""
+        """How many bundles lack something that another bundle may yet put on the cluster."""
         return sum(
-            _is_outage(w.outcome) and bool(w.variant.options.helm.values_from) for w in self._wishes.values()
+            isinstance(w.outcome, Awaited)
+            or (_is_outage(w.outcome) and bool(w.variant.options.helm.values_from))
+            for w in self._wishes.values()
         )
 
     async def desired(
@@ -66,7 +74,7 @@ class Wishes:
         """Bundles that take longer than `patience` are unknown for now, so that they delay no other."""
         variants = dict(revision.variants_on(resolver.cluster.ref))
         self.forget(lambda variant, _: variants.get(variant.bundle.name) is not variant)
-        unknown = _scan_failures(revision, ledger)
+        unknown = staying(revision, resolver.cluster.ref, ledger, variants) | _scan_failures(revision, ledger)
         moves, doubtful = await _moves(revision, variants, ledger, resolver, unknown)
         started = []
         for name in variants.keys() - self._wishes.keys():
@@ -81,7 +89,13 @@ class Wishes:
         wanted = {}
         for name, variant in variants.items():
             wish = self._wishes.get(name) or _Wish(variant)
-            if isinstance(wish.outcome, Entry):
+            if (
+                isinstance(wish.outcome, Entry)
+                and resolver.writes
+                and variant.bundle.spec.discovery == "enabled"
+            ):
+                unknown[name] = only_diffed(wish.outcome)
+            elif isinstance(wish.outcome, Entry):
                 if wish.outcome.clusters != (count := approximate(revision.cluster_counts[name])):
                     wish.outcome = replace(wish.outcome, clusters=count)
                 wanted[name] = wish.outcome
@@ -109,7 +123,7 @@ class Wishes:
 
     async def _resolve(self, wish: _Wish, revision: Revision, resolver: Resolver, old: Entry | None) -> None:
         try:
-            wish.outcome = await resolver.entry(revision.snapshot.tree, wish.variant, old)
+            wish.outcome = await resolver.cleared(revision.snapshot.tree, wish.variant, old)
         except ReconcilerError as error:
             wish.outcome = error
         except Exception:

@@ -1,12 +1,12 @@
 """Which clusters get a bundle, and with which customizations."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from functools import cached_property
 
 from reconciler.model.config import Cluster, ClusterGroup, GitRepoSpec, Ref
 from reconciler.model.data import digest
 from reconciler.model.fleet import Customization, FleetFile
-from reconciler.model.selectors import Criteria
+from reconciler.model.selectors import Criteria, Selector
 
 _DISPLAY_NAME = "management.cattle.io/cluster-display-name"
 _DEFAULT_TARGETS = [Criteria(cluster_group="default")]
@@ -16,28 +16,52 @@ _CRITERIA = {"cluster_name", "cluster_selector", "cluster_group", "cluster_group
 class Workspace:
     """Clusters and their groups. Equal criteria are evaluated once, however many bundles repeat them."""
 
-    def __init__(self, clusters: Iterable[Cluster], groups: Iterable[ClusterGroup]) -> None:
+    def __init__(
+        self,
+        clusters: Iterable[Cluster],
+        groups: Iterable[ClusterGroup],
+        home: str = "",
+        mappings: Sequence[tuple[Selector, Set[str]]] = (),
+    ) -> None:
+        """With `mappings`, the clusters outside workspace `home` are open only to the bundles that they select."""
         self.clusters = {cluster.ref: cluster for cluster in clusters}
+        self.tainted = {ref: cluster for ref, cluster in self.clusters.items() if cluster.spec.taints}
+        self.home = self._within({home}) if mappings else frozenset(self.clusters)
+        self._mapped = [(selector, self._within(workspaces)) for selector, workspaces in mappings]
         self._groups: list[tuple[str, Mapping[str, str], set[Ref]]] = []
         for group in groups:
-            selector = group.spec.selector
+            selector, own = group.spec.selector, self._within({group.workspace}) if mappings else self.home
             members = {
-                r for r, c in self.clusters.items() if selector and selector.matches(c.metadata.labels)
+                ref for ref in own if selector and selector.matches(self.clusters[ref].metadata.labels)
             }
             self._groups.append((group.name, group.metadata.labels, members))
         # As in Fleet, clusters in no group are tried as members of a nameless one.
         self._groups.append(("", {}, set(self.clusters).difference(*(group[2] for group in self._groups))))
         self._matches: dict[str, frozenset[Ref]] = {}
 
+    def _within(self, workspaces: Set[str]) -> frozenset[Ref]:
+        return frozenset(ref for ref in self.clusters if ref[0] in workspaces)
+
+    def reached(self, clusters: frozenset[Ref], labels: Mapping[str, str]) -> frozenset[Ref]:
+        """Those of the clusters that are open to a bundle with these labels."""
+        if not self._mapped:
+            return clusters
+        return clusters & self.home.union(
+            *(refs for selector, refs in self._mapped if selector.matches(labels))
+        )
+
     @cached_property
     def fingerprint(self) -> str:
         groups = [(name, labels, sorted(members)) for name, labels, members in self._groups]
-        return digest([self.clusters[ref].model_dump_json() for ref in sorted(self.clusters)], groups)
+        mapped = [(selector.model_dump(), sorted(refs)) for selector, refs in self._mapped]
+        return digest([self.clusters[ref].model_dump_json() for ref in sorted(self.clusters)], groups, mapped)
 
     def matching(self, criteria: Criteria) -> frozenset[Ref]:
+        if criteria.blank:
+            return frozenset()
         key = criteria.model_dump_json(include=_CRITERIA)
         if key not in self._matches:
-            self._matches[key] = frozenset(() if criteria.blank else self._search(criteria))
+            self._matches[key] = frozenset(self._search(criteria))
         return self._matches[key]
 
     def groups(self) -> Iterator[tuple[str, set[Ref]]]:
@@ -64,8 +88,13 @@ def repo_targets(repo: GitRepoSpec, workspace: Workspace) -> frozenset[Ref]:
     return workspace.matching_any(repo.targets or _DEFAULT_TARGETS)
 
 
+def follows_repo(bundle: FleetFile, repo: GitRepoSpec) -> bool:
+    """Whether the GitRepo's targets bound the bundle's."""
+    return bundle.override_targets is None or not repo.allow_override_targets
+
+
 def place(
-    bundle: FleetFile, repo: GitRepoSpec, workspace: Workspace
+    bundle: FleetFile, repo: GitRepoSpec, workspace: Workspace, labels: Mapping[str, str] = {}
 ) -> list[tuple[tuple[Customization, ...], frozenset[Ref]]]:
     """The selected clusters, split by the customizations that apply to them."""
     customizations = [*bundle.targets, *bundle.target_customizations]
@@ -75,6 +104,7 @@ def place(
         selected = workspace.matching_any(bundle.override_targets or customizations or _DEFAULT_TARGETS)
         if not repo.allow_override_targets:
             selected &= repo_targets(repo, workspace)
+    selected = workspace.reached(selected, labels)
 
     stack = bundle.target_customization_mode == "AllMatches"
     classes: list[tuple[tuple[Customization, ...], frozenset[Ref]]] = [((), selected)]

@@ -9,11 +9,13 @@ from reconciler.interpret.cel import override_expression, readiness_check
 from reconciler.model import limits
 from reconciler.model.annotations import MARKS, PREFIX, REPO_LABEL, AnnotationError, read_policy
 from reconciler.model.data import Json, Object, dig, without_nulls
-from reconciler.model.errors import InputError, InputErrors, location
+from reconciler.model.errors import InputError, InputErrors, ReconcilerError, location
+from reconciler.model.federation import Federated, is_federated
 from reconciler.model.fleet import Options
 from reconciler.model.hooks import read_hook
 from reconciler.model.kinds import BUILT_IN_GROUPS, CLUSTER_SCOPED, CRD, NAMESPACE, SECRET, Key, group_of
 from reconciler.model.release import PATCH_TYPES, Release, Settings, make_release
+from reconciler.model.schema import parse
 from reconciler.model.yaml_reader import Document
 from reconciler.render.job import Rendered
 
@@ -70,14 +72,18 @@ def finish(
         if d.value["kind"] == CRD[1] and dig(d.value, "spec", "scope") == "Cluster"
     }
     objects: dict[object, tuple[Object, Document]] = {}
-    errors: list[InputError] = []
+    errors: list[ReconcilerError] = []
     warnings = list(rendered.warnings)
     for document in documents:
         try:
             obj = _clean(document, settings, cluster_scoped)
+            if is_federated(group_of(document.value["apiVersion"]), document.value["kind"]):
+                parse(
+                    Federated, document, warnings
+                )  # Unwrapped per cluster, when its lines are no longer known.
             if obj is not None:
                 _add(objects, obj, document, warnings)
-        except InputError as error:
+        except (InputError, InputErrors) as error:
             errors.append(error)
     if errors:
         raise InputErrors(errors[:_MOST_ERRORS])
@@ -85,7 +91,9 @@ def finish(
     for obj in added:
         _add(objects, obj, Document(obj, source, 0), warnings)
     update = {
-        "sensitive": settings.sensitive or rendered.sensitive,
+        "sensitive": settings.sensitive
+        or rendered.sensitive
+        or any(document.value["kind"] == "FederatedSecret" for document in documents),
         "added_objects": len(objects) - from_files,
     }
     release = make_release([obj for obj, _ in objects.values()], settings.model_copy(update=update))

@@ -1,0 +1,96 @@
+"""Unwraps KubeFed's `Federated<Kind>` objects for one cluster."""
+
+from collections.abc import Iterator, Mapping, Sequence, Set
+
+import jsonpatch
+from jsonpointer import JsonPointerException
+
+from reconciler.model.config import Cluster
+from reconciler.model.data import Object, clone, dig
+from reconciler.model.errors import ReconcilerError
+from reconciler.model.federation import PREFIX, Federated, Placement
+
+# A template usually leaves out its API version, which KubeFed took from a FederatedTypeConfig.
+_KINDS = {
+    "v1": "ConfigMap LimitRange Namespace PersistentVolume PersistentVolumeClaim Pod ResourceQuota Secret "
+    "Service ServiceAccount",
+    "apiextensions.k8s.io/v1": "CustomResourceDefinition",
+    "apps/v1": "DaemonSet Deployment ReplicaSet StatefulSet",
+    "autoscaling/v2": "HorizontalPodAutoscaler",
+    "batch/v1": "CronJob Job",
+    "networking.k8s.io/v1": "Ingress IngressClass NetworkPolicy",
+    "policy/v1": "PodDisruptionBudget",
+    "rbac.authorization.k8s.io/v1": "ClusterRole ClusterRoleBinding Role RoleBinding",
+    "scheduling.k8s.io/v1": "PriorityClass",
+    "storage.k8s.io/v1": "StorageClass",
+}
+_API_VERSIONS = {kind: version for version, kinds in _KINDS.items() for kind in kinds.split()}
+
+
+class FederationError(ReconcilerError):
+    def __init__(self, federated: Federated, problem: str) -> None:
+        super().__init__(f"{federated.kind} {federated.metadata['name']}: {problem}")
+
+
+def selects(own: Placement, namespace: Placement | None, cluster: Cluster, *, namespaced: bool) -> bool:
+    """Only on a cluster that is confined to a namespace may the namespace lack a placement."""
+    name, labels = cluster.name, cluster.metadata.labels
+    if namespaced and not (namespace.selects(name, labels) if namespace else cluster.spec.namespace):
+        return False
+    return own.selects(name, labels)
+
+
+def unwrap(objects: Sequence[Federated], cluster: Cluster, cluster_scoped: Set[str]) -> Iterator[Object]:
+    """The objects that the cluster gets. `cluster_scoped` names the kinds that have no namespace."""
+    namespaces: Mapping[str, Placement] = {
+        each.metadata["name"]: each.spec.placement for each in objects if each.kind == f"{PREFIX}Namespace"
+    }
+    for each in objects:
+        kind, namespace = each.kind.removeprefix(PREFIX), each.metadata.get("namespace", "")
+        namespaced = kind not in cluster_scoped
+        if namespaced and namespace not in namespaces and not cluster.spec.namespace:
+            # KubeFed would delete every copy over this.
+            remedy = "add one to this bundle, with `clusterSelector: {}` to allow every cluster"
+            raise FederationError(each, f"namespace {namespace} has no FederatedNamespace; {remedy}")
+        if kind == "Namespace" and cluster.spec.namespace:
+            continue
+        if selects(each.spec.placement, namespaces.get(namespace), cluster, namespaced=namespaced):
+            yield overridden(each, cluster.name)
+
+
+def overridden(federated: Federated, cluster: str) -> Object:
+    obj = template(federated)
+    identity = _identity(obj)
+    overrides = (each for each in federated.spec.overrides if each.cluster_name == cluster)
+    for change in (change for override in overrides for change in override.cluster_overrides):
+        try:
+            obj = jsonpatch.apply_patch(obj, [change.model_dump()], in_place=True)
+        except (jsonpatch.JsonPatchException, JsonPointerException, TypeError):  # They quote the object.
+            problem = f"the template has no place {change.path} to {change.op}; correct the override"
+            raise FederationError(federated, problem) from None
+    if _identity(obj) != identity or not isinstance(obj.get("apiVersion"), str):
+        raise FederationError(federated, "an override changes the kind, name or namespace; remove it")
+    return obj
+
+
+def template(federated: Federated) -> Object:
+    obj: Object = clone(federated.spec.template)
+    kind, metadata = federated.kind.removeprefix(PREFIX), obj.get("metadata") or {}
+    api_version = obj.get("apiVersion") or _API_VERSIONS.get(kind)
+    if not isinstance(api_version, str):
+        raise FederationError(
+            federated, f"the API version of {kind} is not known; set spec.template.apiVersion"
+        )
+    if not isinstance(metadata, dict):
+        raise FederationError(federated, "spec.template.metadata should be a map of keys; correct it")
+    metadata |= {key: federated.metadata[key] for key in ("name", "namespace") if key in federated.metadata}
+    if dig(federated.metadata, "annotations", "kubefed.io/orphan") == "true":
+        keep = {"reconciler.gitops/deletion-strategy": "orphan"}
+        metadata["annotations"] = (
+            keep | found if isinstance(found := metadata.get("annotations"), dict) else keep
+        )
+    return obj | {"apiVersion": api_version, "kind": kind, "metadata": metadata}
+
+
+def _identity(obj: Object) -> object:
+    return obj.get("kind"), *(dig(obj, "metadata", key) for key in ("name", "namespace", "generateName"))

@@ -1,144 +1,110 @@
 """The running daemon: at rest, repairing an edit, applying a small commit, and restarting."""
 
-import contextlib
-import http.client
-import json
+import itertools
 import shutil
 import time
-from collections.abc import Callable, Iterator
-from statistics import median
+from collections.abc import Iterator
+from statistics import median, quantiles
 
+from benchmarks.meter import cpu_seconds, megabytes
+from benchmarks.scene import Scene, scene
 from benchmarks.table import Row
-from benchmarks.workload import IMAGE, NAMESPACE, Workload, app, empty_cluster, workload
-from reconciler.model.durations import parse_duration
-from reconciler.sandbox.daemon import Daemon
-from reconciler.sandbox.server import Server
+from benchmarks.workload import NAMESPACE
 from tests.support import objects
+from tests.support.repo import write_files
 
-_POLL = "100ms"
-_REST_SECONDS = 10
-_QUIET_SECONDS = 1
-_TRIALS = 15  # Each on another object: repeated edits of one would be a fight, which backs off.
+BARE = "One bare apply"
+_REST_SECONDS = 30
+_TRIALS = 21  # Each on another object: repeated edits of one would be a fight, which backs off.
 
 
 def run(apps: int) -> Iterator[Row]:
-    with workload(apps) as load, empty_cluster(audit=True) as server:
-        arguments = [load.repository.url, "--interval", _POLL]
-        daemon = Daemon(arguments, load.environment(server), load.folder / "daemon.log")
-        try:
-            scene = _Scene(load, server, daemon)
-            scene.settle()
-            load.check_deployed(server)
-            yield scene.rest()
-            bare = scene.bare_apply()
-            yield Row("Drift repair, median", scene.drift(), "ms", "One bare apply", bare)
-            yield from scene.commits(bare)
-            yield from scene.restart(keep_state=True)
-            yield from scene.restart(keep_state=False)
-        finally:
-            daemon.kill()
+    with scene(max(1, apps // 4)) as small:
+        yield Row(
+            f"Peak memory of the daemon, {len(small.load.names):,} apps",
+            megabytes(small.daemon.process.pid),
+            "MB",
+        )
+    with scene(apps) as at:
+        yield Row(f"Peak memory of the daemon, {apps:,} apps", megabytes(at.daemon.process.pid), "MB")
+        yield from _rest(at)
+        pairs = [(at.drift(name), at.bare_apply()) for name in at.load.names[:_TRIALS]]
+        yield Row(
+            "Drift repair, median", median(p[0] for p in pairs), "ms", BARE, median(p[1] for p in pairs)
+        )
+        yield from commits(at)
+        yield from _restart(at, keep_state=True)
+        yield from _restart(at, keep_state=False)
+        yield _drift_during_renders(at)
 
 
-class _Scene:
-    def __init__(self, load: Workload, server: Server, daemon: Daemon) -> None:
-        self._load, self._server, self._daemon = load, server, daemon
-
-    def settle(self) -> None:
-        """Waits until every bundle is applied at the newest commit, and the requests have ceased."""
-        self._daemon.process.until(self._applied, "every bundle to be applied", seconds=900)
-        self._daemon.process.until(self._quiet, "the requests to cease")
-
-    def rest(self) -> Row:
-        mark = self._server.audit_mark()
-        time.sleep(_REST_SECONDS)
-        asked = [request for request in self._server.requests(since=mark) if request.verb != "watch"]
-        return Row(f"Requests in {_REST_SECONDS} s at rest, other than watch renewals", len(asked))
-
-    def bare_apply(self) -> float:
-        timings = []
-        for trial in range(_TRIALS):
-            started = time.perf_counter()
-            self._server.apply(objects.deployment("bare", "default", replicas=0, image=f"nginx:{trial}"))
-            timings.append(_milliseconds_since(started))
-        return median(timings)
-
-    def drift(self) -> float:
-        """From the server's answer to an edit until a watch shows it undone."""
-        timings = []
-        edit = [{"op": "replace", "path": "/spec/template/spec/containers/0/image", "value": "edited"}]
-        for name in self._load.names[:_TRIALS]:
-            with self._watch(name) as until_image:
-                self._server.patch("Deployment", name, NAMESPACE, edit, type="json")
-                started = time.perf_counter()
-                until_image(IMAGE)
-                timings.append(_milliseconds_since(started))
-        self.settle()
-        return median(timings)
-
-    def commits(self, bare: float) -> Iterator[Row]:
-        timings, requests = [], []
-        for trial, name in enumerate(self._load.names[-_TRIALS:]):
-            # Spread the commits over the polling period, or each would fall at the same point in it.
-            time.sleep(parse_duration(_POLL) * trial / _TRIALS)
-            mark = self._server.audit_mark()
-            with self._watch(name) as until_image:
-                self._load.repository.edit(self._load.path(app(name)[0]), IMAGE, "nginx:next")
-                started = time.perf_counter()
-                until_image("nginx:next")
-                timings.append(_milliseconds_since(started))
-            self.settle()
-            requests.append(len(self._server.requests(since=mark)))
-        measure = f"One-file commit to applied, median, polling every {_POLL}"
-        yield Row(measure, median(timings), "ms", "One bare apply", bare)
-        yield Row("Requests for that commit, median", median(requests))
-
-    def restart(self, *, keep_state: bool) -> Iterator[Row]:
-        self._daemon.stop()
-        if not keep_state:
-            shutil.rmtree(self._daemon.state_dir)
-        mark = self._server.audit_mark()
-        self._daemon.start()
-        self.settle()
-        restart = f"a restart with the state directory {'kept' if keep_state else 'lost'}"
-        yield Row(f"Writes after {restart}", len(self._server.writes(since=mark)))
-        yield Row(f"Requests after {restart}", len(self._server.requests(since=mark)))
-
-    def _applied(self) -> bool:
-        # With no controllers, no Deployment or Ingress ever becomes ready.
-        targets = self._daemon.status()["targets"]
-        done = [
-            t["state"] in ("Ready", "NotReady") and t["commit"] == self._load.repository.head for t in targets
-        ]
-        return done == [True] * len(self._load.names)
-
-    def _quiet(self) -> bool:
-        mark = self._server.audit_mark()
-        time.sleep(_QUIET_SECONDS)
-        return not self._server.requests(since=mark)
-
-    @contextlib.contextmanager
-    def _watch(self, name: str) -> Iterator[Callable[[str], None]]:
-        """Yields a function that waits for a Deployment to change to an image."""
-        server = self._server
-        query = f"watch=1&resourceVersion=0&fieldSelector=metadata.name={name}"
-        path = f"{server.path('Deployment', None, NAMESPACE)}?{query}"
-        connection = http.client.HTTPSConnection("127.0.0.1", server.port, context=server.tls, timeout=60)
-        with contextlib.closing(connection):
-            connection.request("GET", path, headers={"Authorization": f"Bearer {server.token}"})
-            events = connection.getresponse()
-            events.readline()  # The object as it is now.
-
-            def until_image(image: str) -> None:
-                for line in events:
-                    if (
-                        json.loads(line)["object"]["spec"]["template"]["spec"]["containers"][0]["image"]
-                        == image
-                    ):
-                        return
-                raise SystemExit(f"the watch of {name} ended early")
-
-            yield until_image
+def commits(at: Scene) -> Iterator[Row]:
+    timings, requests, bare = [], [], []
+    for name in at.load.names[-_TRIALS:]:
+        mark = at.server.audit_mark()
+        timings.append(at.commit(name))
+        at.settle()
+        requests.append(len(at.server.requests(since=mark)))
+        bare.append(at.bare_apply())
+    what = f"One-file commit among {len(at.load.names):,} apps"
+    yield Row(f"{what}, webhook to applied, median", median(timings), "ms", BARE, median(bare))
+    yield Row(f"{what}, API requests, median", median(requests))
 
 
-def _milliseconds_since(started: float) -> float:
-    return (time.perf_counter() - started) * 1000
+def _rest(at: Scene) -> Iterator[Row]:
+    time.sleep(3)  # Lets it save its caches.
+    pid, mark = at.daemon.process.pid, at.server.audit_mark()
+    used = cpu_seconds(pid)
+    time.sleep(_REST_SECONDS)
+    yield Row(
+        "Share of one core at rest, in percent", round(100 * (cpu_seconds(pid) - used) / _REST_SECONDS, 2)
+    )
+    asked = [request for request in at.server.requests(since=mark) if request.verb != "watch"]
+    yield Row(f"Requests in {_REST_SECONDS} s at rest, other than watch renewals", len(asked))
+
+
+def _restart(at: Scene, *, keep_state: bool) -> Iterator[Row]:
+    at.daemon.stop()
+    if not keep_state:
+        shutil.rmtree(at.daemon.state_dir)
+    mark, started = at.server.audit_mark(), time.perf_counter()
+    at.daemon.start()
+    at.daemon.process.until(at.is_ready, "the daemon to be ready")
+    restart = f"Restart with the state directory {'kept' if keep_state else 'lost'}"
+    yield Row(f"{restart}, start to ready", time.perf_counter() - started, "s")
+    at.settle()
+    yield Row(f"{restart}, writes", len(at.server.writes(since=mark)))
+
+
+def _drift_during_renders(at: Scene) -> Row:
+    """Another bundle of 2,000 objects is rendered again and again. Only a comment changes, so nothing is applied."""
+    repository, timings = at.load.repository, []
+    many = [
+        objects.deployment(f"many-{number}", "default", replicas=0)
+        for number in range(2 * len(at.load.names))
+    ]
+    write_files(
+        repository.folder, {"many/fleet.yaml": {"defaultNamespace": NAMESPACE}, "many/all.yaml": many}
+    )
+    repository.commit("Add a large bundle", "many/fleet.yaml", "many/all.yaml")
+    at.push()
+    at.daemon.process.until(
+        lambda: at.server.get("Deployment", many[-1]["metadata"]["name"], "default"), "it to land"
+    )
+    at.settle()
+    names = itertools.cycle(at.load.names)
+    for _ in range(10):
+        repository.edit("many/all.yaml", "kind: Deployment", "kind: Deployment #")
+        before = _renders(at)
+        at.push()
+        while _renders(at) == before:
+            timings += [at.drift(next(names)) for _ in range(2)]
+    return Row(
+        "Drift repair while a large bundle renders, 99th percentile",
+        quantiles(timings, n=100, method="inclusive")[-1],
+        "ms",
+    )
+
+
+def _renders(at: Scene) -> list[str]:
+    return [line for line in at.daemon.metrics().splitlines() if line.startswith("reconciler_renders_total")]

@@ -152,6 +152,7 @@ class _Tour:
             else "after starting `reconciler demo --stay`, which prints fresh paths"
         )
         _heading(f"Try a commit and an edit yourself, {where}")
+        _say(f"The daemon's web page: {self._daemon.url}/#token={self._daemon.token}\n ")
         paths = {
             "kubeconfig": self._kubeconfig,
             "programs": tools_prefix() / "bin",

@@ -8,4 +8,4 @@ def test_the_first_sync_benchmark_runs(tools, environment, pytestconfig):
         command, cwd=pytestconfig.rootpath, env=environment(), capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("| First sync of 8 objects") == 4
+    assert done.stdout.count("| First sync of 8 objects") == 5

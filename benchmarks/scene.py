@@ -1,0 +1,119 @@
+"""A running daemon that has deployed the workload, and the events that are timed on it."""
+
+import contextlib
+import hashlib
+import hmac
+import http.client
+import json
+import time
+from collections.abc import Callable, Iterator
+
+import urllib3
+
+from benchmarks.workload import IMAGE, NAMESPACE, Workload, app, empty_cluster, workload
+from reconciler.sandbox.daemon import Daemon
+from reconciler.sandbox.server import Server
+from reconciler.tools.install import install_renderers
+from tests.support import objects
+
+_QUIET_SECONDS = 0.3
+_WEBHOOK_SECRET = b"a-secret-for-the-benchmark"
+_IMAGE_PATH = "/spec/template/spec/containers/0/image"
+
+
+@contextlib.contextmanager
+def scene(apps: int) -> Iterator["Scene"]:
+    install_renderers()
+    with workload(apps) as load, empty_cluster(audit=True) as server:
+        secret = load.folder / "webhook-secret"
+        secret.write_bytes(_WEBHOOK_SECRET)
+        arguments = [load.repository.url, "--webhook-secret-file", secret]
+        daemon = Daemon(arguments, load.environment(server), load.folder / "daemon.log")
+        try:
+            ready = Scene(load, server, daemon)
+            ready.settle()
+            load.check_deployed(server)
+            yield ready
+        finally:
+            daemon.kill()
+
+
+class Scene:
+    def __init__(self, load: Workload, server: Server, daemon: Daemon) -> None:
+        self.load, self.server, self.daemon = load, server, daemon
+        self._images = dict.fromkeys(load.names, IMAGE)
+        self._edits = 0
+
+    def settle(self) -> None:
+        """Waits until the daemon is ready and its requests have ceased."""
+        self.daemon.process.until(self.is_ready, "the daemon to be ready", seconds=900)
+        self.daemon.process.until(self._quiet, "the requests to cease")
+
+    def is_ready(self) -> bool:
+        return urllib3.request("GET", f"{self.daemon.url}/readyz").status == 200
+
+    def bare_apply(self) -> float:
+        self._edits += 1
+        started = time.perf_counter()
+        self.server.apply(objects.deployment("bare", "default", replicas=0, image=f"nginx:{self._edits}"))
+        return _milliseconds_since(started)
+
+    def drift(self, name: str) -> float:
+        """From the server's answer to an edit until a watch shows it undone."""
+        with self._watch(name) as until_image:
+            edit = [{"op": "replace", "path": _IMAGE_PATH, "value": "edited"}]
+            self.server.patch("Deployment", name, NAMESPACE, edit, type="json")
+            started = time.perf_counter()
+            until_image(self._images[name])
+            return _milliseconds_since(started)
+
+    def commit(self, name: str) -> float:
+        """From the webhook until a watch shows the new image."""
+        self._edits += 1
+        image = f"nginx:commit-{self._edits}"
+        self.load.repository.edit(self.load.path(app(name)[0]), self._images[name], image)
+        self._images[name] = image
+        with self._watch(name) as until_image:
+            started = time.perf_counter()
+            self.push()
+            until_image(image)
+            return _milliseconds_since(started)
+
+    def push(self) -> None:
+        repository = {"html_url": self.load.repository.url, "default_branch": "main"}
+        body = json.dumps({"ref": "refs/heads/main", "repository": repository}).encode()
+        signature = hmac.new(_WEBHOOK_SECRET, body, hashlib.sha256).hexdigest()
+        headers = {"X-GitHub-Event": "push", "X-Hub-Signature-256": f"sha256={signature}"}
+        answer = urllib3.request("POST", f"{self.daemon.url}/webhook", body=body, headers=headers)
+        if answer.status != 200 or not answer.json()["triggered"]:
+            raise SystemExit(f"the webhook triggered nothing: {answer.data!r}")
+
+    def _quiet(self) -> bool:
+        mark = self.server.audit_mark()
+        time.sleep(_QUIET_SECONDS)
+        return not self.server.requests(since=mark)
+
+    @contextlib.contextmanager
+    def _watch(self, name: str) -> Iterator[Callable[[str], None]]:
+        """Yields a function that waits for a Deployment to change to an image."""
+        server = self.server
+        query = f"watch=1&resourceVersion=0&fieldSelector=metadata.name={name}"
+        path = f"{server.path('Deployment', None, NAMESPACE)}?{query}"
+        connection = http.client.HTTPSConnection("127.0.0.1", server.port, context=server.tls, timeout=60)
+        with contextlib.closing(connection):
+            connection.request("GET", path, headers={"Authorization": f"Bearer {server.token}"})
+            events = connection.getresponse()
+            events.readline()  # The object as it is now.
+
+            def until_image(image: str) -> None:
+                for line in events:
+                    [container] = json.loads(line)["object"]["spec"]["template"]["spec"]["containers"]
+                    if container["image"] == image:
+                        return
+                raise SystemExit(f"the watch of {name} ended early")
+
+            yield until_image
+
+
+def _milliseconds_since(started: float) -> float:
+    return (time.perf_counter() - started) * 1000

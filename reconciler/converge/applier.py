@@ -4,10 +4,10 @@ import asyncio
 import logging
 import time
 
-from reconciler.converge import claimants, patches, writer
+from reconciler.converge import claimants, patches, repairs, writer
 from reconciler.converge.desired import desired_body
 from reconciler.converge.health import HEALTHY
-from reconciler.converge.item import Item, Request, content
+from reconciler.converge.item import Item, content
 from reconciler.converge.ledger_store import Superseded
 from reconciler.converge.observer import Feed
 from reconciler.converge.retries import failure_of, retry_on_change
@@ -64,7 +64,9 @@ class _Attempt:
         self._lens, self._manifest = item.lens, item.manifest
         self._drifted = item.confirmed is not None
         # Overrides may ask for a new write although nobody has touched our fields.
-        self._overriding = item.follows_overrides and item.seen_fingerprint == item.confirmed
+        self._overriding = (
+            self._drifted and item.follows_overrides and item.seen_fingerprint == item.confirmed
+        )
         self._overrides_outcome: str | None = None
         self.wrote = False
 
@@ -79,12 +81,17 @@ class _Attempt:
             if not self._gated:
                 await patches.converge(self._repo, item, self._path)
             return None
-        self._feed: Feed = await self._cluster.observer.feed(resource)
+        try:
+            self._feed: Feed = await self._cluster.observer.feed(resource)
+        except ApiError as error:
+            if error.status == 404:
+                await self._link.discovery.refresh()
+            raise
         seen = self._feed.objects.get(item.key)
         if item.in_sync or (self._gated and not self._drifted and not (seen and seen.intent == item.intent)):
             return None
         if self._drifted:
-            self._yield_to_a_fight()
+            repairs.yield_to_a_fight(item)
             if seen is None or seen.intent != item.intent:
                 await self._repo.check_ledger()  # Another process may have moved on to a newer commit.
         for races in range(_RACES):
@@ -93,13 +100,6 @@ class _Attempt:
             except ApiError as error:
                 if not writer.is_race(error) or races == _RACES - 1:
                     raise
-
-    def _yield_to_a_fight(self) -> None:
-        item = self._item
-        if (until := item.next_repair_at()) > time.monotonic():
-            item.drift = f"{item.rival} keeps changing it, so repairs have slowed down"
-            remedy = "remove the field from Git, or list it in diff.comparePatches"
-            raise Blocked(f"{item.drift}; {remedy}", until=until)
 
     def _must_read(self) -> bool:
         item, seen = self._item, self._feed.objects.get(self._item.key)
@@ -117,14 +117,17 @@ class _Attempt:
         if read:
             live = await self._link.client.get(self._path)
             self._feed.answered(item.key, live)
-        if item.lens != self._lens or item.in_sync:
+        if item.lens != self._lens:
+            return None
+        if item.in_sync and not self._overriding:
+            item.checked_at = time.monotonic()
             return None
         if live is None and (read or seen is None):
             return await self._create()
-        if live and self._manifest.policy.disable_updates:
+        if live and (self._manifest.policy.disable_updates or self._is_expiring(live)):
             return self._confirm(live)
         if live:
-            await self._check_claims(live)
+            await self._check_writable(live)
         uid, intent = (seen.uid, seen.intent) if seen and not live else _uid_and_intent(live)
         await self._update(uid, live, applied_before=intent == item.intent or self._shared(live))
 
@@ -148,7 +151,12 @@ class _Attempt:
                     await self._find_what_is_missing(error)
                 raise
         item.created = True
-        self._written(created, "created", repaired=self._drifted)
+        self._written(created, "created")
+        if self._drifted:
+            repairs.record(self._cluster, item, None, created)
+
+    def _is_expiring(self, live: Object) -> bool:
+        return self._manifest.may_vanish and "deletionTimestamp" in live["metadata"] and self._has_run()
 
     def _has_run(self) -> bool:
         entry = self._repo.ledger.entries.get(self._item.bundle)
@@ -176,20 +184,11 @@ class _Attempt:
         if item.settings.create_namespace and item.key.namespace == item.settings.namespace:
             await self._link.ensure_namespace(item.key.namespace)
 
-    async def _check_claims(self, live: Object) -> None:
-        item, uid = self._item, live["metadata"]["uid"]
+    async def _check_writable(self, live: Object) -> None:
         if "deletionTimestamp" in live["metadata"]:
             message = "it is being deleted, and will be created again once it has gone"
             raise Blocked(message, hopeful=self._manifest.policy.recreate)
-        if item.key.type == NAMESPACE or (item.key, uid) in self._repo.approved:
-            return
-        claim = await claimants.claimant(live, self._cluster.link, item.identity.label)
-        by_repository = dig(live, "metadata", "labels", REPO_LABEL) is not None
-        if claim and (by_repository or not (self._manifest.policy.adopt or item.settings.take_ownership)):
-            request = Request(action="take over", key=item.key, reason=claim, uid=uid)
-            raise Blocked(
-                f"{claim}. To hand it over, run `reconciler approve` or `sync --approve`", request=request
-            )
+        await claimants.require_handover(self._repo, self._item, live)
 
     def _shared(self, live: Object | None) -> bool:
         """Many may declare a Namespace. The first keeps the marks, and each applies its own fields."""
@@ -199,12 +198,12 @@ class _Attempt:
     async def _update(self, uid: str, live: Object | None, *, applied_before: bool) -> None:
         item = self._item
         body = await self._body(live)
-        rival, before = item.rival, self._feed.objects.get(item.key)
+        view, before = item.view, self._feed.objects.get(item.key)
         if applied_before and (item.whole or not self._drifted) and await self._already_right(body, live):
             return None
         if self._only_reports():
             item.confirmed, item.overrides_sent = item.seen_fingerprint, self._overrides_outcome
-            item.drift = f"it was changed by {rival}"
+            item.drift = f"it was changed by {item.rival}"
             return None
         self.wrote = True
         with metrics.APPLY_SECONDS.time():
@@ -214,8 +213,11 @@ class _Attempt:
             self._drifted = False
             return await self._create()
         changed = before is None or written["metadata"]["resourceVersion"] != str(before.version)
-        repaired = changed and (self._drifted or (applied_before and not self._shared(live)))
-        self._written(written, "updated" if changed else "unchanged", repaired=repaired, rival=rival)
+        self._written(written, "updated" if changed else "unchanged")
+        if changed and self._overriding:
+            item.count_repair()  # Overrides that never settle are a fight with ourselves.
+        elif changed and (self._drifted or (applied_before and not self._shared(live))):
+            repairs.record(self._cluster, item, view, written)
 
     async def _already_right(self, body: Object, live: Object | None) -> bool:
         """Lets the server say whether an apply would change anything. A dry run is not a write."""
@@ -250,19 +252,12 @@ class _Attempt:
             self._item.mark(body)
         return body
 
-    def _written(self, live: Object, result: str, *, repaired: bool, rival: str = "") -> None:
+    def _written(self, live: Object, result: str) -> None:
         item = self._item
         metrics.APPLIES.labels(result).inc()
         self._repo.approved.discard((item.key, live["metadata"]["uid"]))
         self._confirm(live)
-        if repaired:
-            item.count_repair()
-        if repaired and not self._overriding:
-            metrics.DRIFT_REPAIRS.inc()
-            cause = f"changed by {rival}" if result == "updated" else "deleted"
-            self._cluster.record_drift(item, cause)
-        else:
-            log.debug("%s: %s %s", self._cluster.name, item.key, result)
+        log.debug("%s: %s %s", self._cluster.name, item.key, result)
 
     def _confirm(self, live: Object) -> None:
         item = self._item

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from reconciler.converge import adoption, claimants, fields, patches, removal, writer
+from reconciler.converge import adoption, claimants, fields, patches, recreation, removal, writer
 from reconciler.converge.desired import desired_body, overridden_body
 from reconciler.converge.item import Item, content
 from reconciler.converge.link import KindUnavailable, Link
@@ -14,8 +14,10 @@ from reconciler.model.annotations import MARKS, REPO_LABEL, asks_to_be_kept
 from reconciler.model.data import Object, deep_merge
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.kinds import NAMESPACE, Key
-from reconciler.model.ledger import HOLD_REASONS, Tombstone
+from reconciler.model.ledger import Tombstone
 from reconciler.plan.succession import ONCE
+
+_SAME = None, None, ""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -87,18 +89,18 @@ async def _states(tenant: Tenant, item: Item) -> tuple[Object | None, Object | N
     if not manifest.is_patch:
         await tenant.cluster.observer.feed(resource)
         if item.in_sync and not item.follows_overrides:
-            return None, None, ""
+            return _SAME
     live = await link.client.get(path)
     if manifest.is_patch:
         ops = await patches.operations(item, live)
         if live and patches.deletes(ops):
-            return live, None, "a Patch asks to delete it"
-        return live, live and patches.patched(live, ops), ""
+            return (live, None, "a Patch asks to delete it") if patches.guards_pass(live, ops) else _SAME
+        return live, live and await patches.preview(tenant, item, path, live, ops), ""
     if live is None:
         done = tenant.ledger.entries[item.bundle].notes.get(ONCE + item.key.id) == manifest.digest
         return None, None if done else await overridden_body(item, None), ""
     if manifest.policy.disable_updates:
-        return None, None, ""
+        return _SAME
     return live, *await _updated(tenant, link, path, item, live)
 
 
@@ -106,6 +108,8 @@ async def _updated(tenant: Tenant, link: Link, path: str, item: Item, live: Obje
     claim = None if item.key.type == NAMESPACE else await claimants.claimant(live, link, item.identity.label)
     body = await desired_body(item, live, tenant.cluster.interpreters)
     item.mark(body)
+    if recreation.is_headless(live, item.identity.manager) and recreation.wants_an_address(body):
+        return deep_merge(live, body), "it would no longer be headless, but spec.clusterIP is immutable"
     if (count := writer.replicas_to_keep(link, item, body, live)) is not None:
         body = deep_merge(body, {"spec": {"replicas": count}})
     try:
@@ -152,7 +156,7 @@ async def _leaving(tenant: Tenant, bundle: str, stone: Tombstone) -> Difference 
             bundle=bundle, key=stone.key, action="keep", note="it stays, and is no longer tracked"
         )
     # No body: nothing records whether the release that made it put secrets in it.
-    note = HOLD_REASONS[stone.hold] if stone.hold else ""
+    note = stone.reason if stone.hold else ""
     return Difference(bundle=bundle, key=stone.key, action="hold" if note else "delete", note=note)
 
 

@@ -26,10 +26,14 @@ async def resolve(
     extras: list[Place] = []
     managed = fields.union(map(fields.of, fields.entries(live)))
     merged = _merge_maps(_content(live), _content(body), managed, (), extras)
+    named = [re.sub(r"\[.*?\]", "", cause.field).split(".") for cause in refusal.causes]
+    emptied = named if '"null"' in refusal.message else []
+    ours = fields.owned_by(live, manager)
+    remnants = [p for p in extras if _is_remnant(p, named, emptied) and fields.owns_part(live, ours, p)]
     trials = 0
 
     async def send(removed: list[Place], *, dry_run: bool) -> Object:
-        result = _without(merged, removed)
+        result = _without(merged, [*remnants, *removed])
         edits = [{"op": "add", "path": f"/{key}", "value": result.get(key)} for key in merged]
         return await link.patch(path, live, edits, manager, dry_run=dry_run)
 
@@ -45,7 +49,7 @@ async def resolve(
             return False
         return True
 
-    for suspects in _suspects(extras, refusal):
+    for suspects in _suspects([place for place in extras if place not in remnants], named):
         if await is_valid_without(suspects):
             return await send(await _fewest(suspects, is_valid_without), dry_run=False)
     raise refusal
@@ -106,18 +110,30 @@ def _has_key(item: Json, key: Object) -> bool:
     return isinstance(item, dict) and all(item.get(name, value) == value for name, value in key.items())
 
 
-def _suspects(extras: list[Place], refusal: ApiError) -> Iterator[list[Place]]:
+def _is_remnant(place: Place, named: list[list[str]], emptied: list[list[str]]) -> bool:
+    """For a place that Git has dropped: whether the apply's way of removing it is what the server refuses.
+
+    It leaves behind the parts that others own, and makes null of a custom resource's map that it empties.
+    """
+    return any(_starts(path, _names(place)) for path in named) or _names(place[:-1]) in emptied
+
+
+def _suspects(extras: list[Place], named: list[list[str]]) -> Iterator[list[Place]]:
     """Ever wider sets, starting beside the fields that the server named."""
-    named = [re.sub(r"\[.*?\]", "", cause.field).split(".") for cause in refusal.causes]
     previous = None
     for levels_up in range(1, max(map(len, named), default=0) + 1):
-        near = [place for place in extras if any(_is_below(place, path[:-levels_up]) for path in named)]
+        near = [place for place in extras if any(_starts(_names(place), path[:-levels_up]) for path in named)]
         if near != previous:
             yield (previous := near)
 
 
-def _is_below(place: Place, names: list[str]) -> bool:
-    return [step for step in place if isinstance(step, str)][: len(names)] == names
+def _names(place: Place) -> list[str]:
+    """Without indexes, as the server's may differ from ours."""
+    return [step for step in place if isinstance(step, str)]
+
+
+def _starts(path: list[str], prefix: list[str]) -> bool:
+    return path[: len(prefix)] == prefix
 
 
 def _without(obj: Object, places: list[Place]) -> Object:

@@ -75,6 +75,30 @@ def difference(fields: Object, taken: Object, *, containers: bool = True) -> Obj
     return rest
 
 
+def regained(owned: Object, before: Object, *, with_keys: bool, path: str = "") -> Iterator[str]:
+    """The paths that a repair took back. Whoever changes or removes a field takes it out of our set."""
+    for step, below in owned.items():
+        if step[0] == "f":
+            here = f"{path}.{step[2:]}".lstrip(".")
+        elif step[0] == "k":
+            key = ",".join(f"{name}={value}" for name, value in list_key(step).items())
+            here = f"{path}[{key if with_keys else ''}]"
+        else:
+            continue
+        if below.keys() - {"."} and (step in before or step[0] == "f"):
+            yield from regained(below, before.get(step, {}), with_keys=with_keys, path=here)
+        elif step not in before:
+            yield here
+
+
+def owns_part(node: Json, fields: Object, place: Sequence[str | int]) -> bool:
+    """Whether the set holds anything at or below a place in `node`, given as keys and indexes."""
+    return not place or any(
+        _slot(node, step) == place[0] and owns_part(node[place[0]], below, place[1:])
+        for step, below in fields.items()
+    )
+
+
 def drop(node: Json, released: Object, kept: Object) -> None:
     """Removes what an apply would: the `released` places at or below which nothing is `kept`."""
     for step, below in released.items():

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from reconciler.converge import adoption, fields
+from reconciler.converge import adoption, fields, recreation
 from reconciler.converge.health import assess
 from reconciler.converge.item import Item, View
 from reconciler.converge.scope import ClusterScope
@@ -31,7 +31,8 @@ class Inspector:
             item.view = _view(item, live)
             if item.confirmed is None and self._site.confirmations.take(item.view.fingerprint):
                 item.confirmed, item.checked_at = item.view.fingerprint, time.monotonic()
-            self._judge(item, live)
+            if not ("deletionTimestamp" in live["metadata"] and _has_finished(item)):
+                self._judge(item, live)
         if item.seen_fingerprint != fingerprint and item.failure and not item.drift:
             item.failure = replace(item.failure, retry_at=0)
         return (fingerprint, health) != (item.seen_fingerprint, item.health)
@@ -40,7 +41,7 @@ class Inspector:
         self._unjudged.pop(item, None)
         if item.view:
             item.forget()
-        if not (item.manifest.may_vanish and item.health.status in ("Healthy", "Degraded")):
+        if not _has_finished(item):
             item.health = _MISSING
 
     def _judge(self, item: Item, live: Object) -> None:
@@ -74,16 +75,23 @@ class Inspector:
 
 
 def _view(item: Item, live: Object) -> View:
-    manager = item.identity.manager
+    manager, fingerprint = item.identity.manager, item.fingerprint(live)
+    owned = fields.owned_by(live, manager)
     return View(
-        fingerprint=item.fingerprint(live),
+        fingerprint=fingerprint,
+        still_owned=None if item.confirmed in (None, fingerprint) else owned,
         lens=item.lens,
         rival=fields.last_rival(live, manager),
         owns_replicas=fields.owns_replicas(live, manager),
-        inherits=not fields.owned_by(live, manager)
-        or bool(adoption.predecessors(live, manager, taking_over=False)),
+        headless=recreation.is_headless(live, manager),
+        inherits=not owned or bool(adoption.predecessors(live, manager, taking_over=False)),
         extended=item.manifest.policy.replace and fields.extended_by_others(live, manager),
     )
+
+
+def _has_finished(item: Item) -> bool:
+    """A Job that is cleaned up keeps its verdict."""
+    return item.manifest.may_vanish and item.health.status in ("Healthy", "Degraded")
 
 
 def _type_of(live: Object) -> tuple[str, str]:

@@ -24,7 +24,9 @@ class View:
     fingerprint: str
     lens: str  # The `Item.lens` it was seen through.
     rival: str
+    still_owned: Object | None  # Our field set, kept only while the object has drifted.
     owns_replicas: bool
+    headless: bool
     inherits: bool  # Others hold fields that should be ours.
     extended: bool  # Others own fields outside metadata and status.
 

@@ -146,6 +146,8 @@ class Observer:
     async def relist(self, kinds_in_use: Collection[tuple[str, str]]) -> None:
         """Also replaces each watch, in case it has gone silent, and drops those no longer needed."""
         for resource, feed in list(self.feeds.items()):
+            if self.feeds.get(resource) is not feed:
+                continue  # Its kind went while another was listed.
             if watch := self._watches.pop(resource, None):
                 watch.cancel()
             if (resource.api_version, resource.kind) not in kinds_in_use:

@@ -30,6 +30,10 @@ def deletes(ops: list[Object]) -> bool:
     return any(op.get("path") == "/metadata/deletionTimestamp" and op.get("value") for op in ops)
 
 
+def guards_pass(live: Object, ops: list[Object]) -> bool:
+    return patched(live, [op for op in ops if op["op"] == "test"]) is not live
+
+
 def patched(live: Object, ops: list[Object]) -> Object:
     """An operation that fails makes the whole patch do nothing, so that a `test` can guard it."""
     result: Object = clone(live)
@@ -53,10 +57,9 @@ async def converge(repo: RepoScope, item: Item, path: str) -> None:
     live = await _link(repo, item).client.get(path)
     ops = await operations(item, live)
     if live and deletes(ops):
-        guards = [op for op in ops if op["op"] == "test"]
-        if not guards or patched(live, guards) is not live:
+        if guards_pass(live, ops):
             await _delete(repo, item, path, live)
-    elif live and not item.manifest.policy.disable_updates:
+    elif live:
         live = await _edit(repo, item, path, live, ops)
     repo.cluster.observe(item, live)
     if not item.manifest.policy.readiness:
@@ -73,24 +76,33 @@ def _look_again(repo: RepoScope, item: Item) -> None:
     repo.wake(item.bundle)
 
 
-async def _edit(repo: RepoScope, item: Item, path: str, live: Object, ops: list[Object]) -> Object:
-    once = patched(live, ops)
-    if content(once) == content(live):
+async def preview(repo: RepoScope, item: Item, path: str, live: Object, ops: list[Object]) -> Object:
+    """The object as the Patch would leave it."""
+    if item.manifest.policy.disable_updates or content(patched(live, ops)) == content(live):
         return live
-    # An edit that never settles, such as appending to a list, is made once for each object.
-    entry, endless = repo.ledger.entries[item.bundle], content(patched(once, ops)) != content(once)
-    note = {f"{ONCE}{item.key.id}#{item.manifest.digest[:12]}": digest(live["metadata"]["uid"])}
-    if endless and note.items() <= entry.notes.items():
+    if (note := _once_note(item, live, ops)) and note.items() <= repo.ledger.entries[
+        item.bundle
+    ].notes.items():
         return live
-    link = _link(repo, item)
     # The server may store a value in another spelling, such as 500m for 0.5.
-    trial = await link.patch(path, live, ops, _MANAGER, dry_run=True)
-    if content(trial) == content(live):
+    return await _link(repo, item).patch(path, live, ops, _MANAGER, dry_run=True)
+
+
+def _once_note(item: Item, live: Object, ops: list[Object]) -> dict[str, str]:
+    """An edit that never settles, such as appending to a list, is made once for each object."""
+    once = patched(live, ops)
+    if content(patched(once, ops)) == content(once):
+        return {}
+    return {f"{ONCE}{item.key.id}#{item.manifest.digest[:12]}": digest(live["metadata"]["uid"])}
+
+
+async def _edit(repo: RepoScope, item: Item, path: str, live: Object, ops: list[Object]) -> Object:
+    entry = repo.ledger.entries[item.bundle]
+    if content(await preview(repo, item, path, live, ops)) == content(live):
         return live
-    written = await link.patch(path, live, ops, _MANAGER)
+    written = await _link(repo, item).patch(path, live, ops, _MANAGER)
     metrics.APPLIES.labels("patched").inc()
-    if endless:
-        await repo.note(item.bundle, entry, note)
+    await repo.note(item.bundle, entry, _once_note(item, live, ops))
     return written
 
 

@@ -8,7 +8,7 @@ from reconciler.converge.link import Link
 from reconciler.converge.scope import Blocked, Refused
 from reconciler.kube.errors import ApiError
 from reconciler.model.annotations import PREFIX, asks_to_be_kept
-from reconciler.model.data import Object
+from reconciler.model.data import Object, dig
 from reconciler.model.kinds import BUILT_IN_GROUPS, HOLDS_DATA
 
 _IMMUTABLE = re.compile(
@@ -19,14 +19,28 @@ _QUOTED = re.compile(r'"(?:[^"\\]|\\.)*"')
 _FREED_BY_DELETION = ("already allocated", "exceeded quota")
 
 
-def is_about_immutable_fields(refusal: ApiError) -> bool:
+def immutable_fields(refusal: ApiError) -> list[str]:
+    """Empty if the refusal has any other cause."""
     reasons = [_QUOTED.sub("", cause.message) for cause in refusal.causes]  # A value may hold any words.
-    return bool(reasons) and all(map(_IMMUTABLE.search, reasons))
+    return sorted({cause.field for cause in refusal.causes}) if all(map(_IMMUTABLE.search, reasons)) else []
 
 
-async def make_way(link: Link, path: str, item: Item, body: Object, live: Object, refusal: ApiError) -> None:
+def is_headless(live: Object, manager: str) -> bool:
+    """Whether we made a Service headless."""
+    owned = fields.owned_by(live, manager).get("f:spec", ())
+    return "f:clusterIP" in owned and live["kind"] == "Service" and live["spec"].get("clusterIP") == "None"
+
+
+def wants_an_address(body: Object) -> bool:
+    """The server accepts that of a headless Service, and silently leaves it headless."""
+    return dig(body, "spec", "clusterIP") is None and dig(body, "spec", "type") != "ExternalName"
+
+
+async def make_way(
+    link: Link, path: str, item: Item, body: Object, live: Object, immutable: list[str]
+) -> None:
     """Returns once the object has gone."""
-    problem = f"{', '.join(dict.fromkeys(cause.field for cause in refusal.causes))}: field is immutable"
+    problem = f"{', '.join(immutable)}: field is immutable"
     if _may_hold_data(item, live) or item.manifest.policy.keep or asks_to_be_kept(live["metadata"]):
         raise Refused(f"{problem}; undo the change, or delete the object yourself, since it may hold data")
     if not item.manifest.policy.recreate:

@@ -23,6 +23,7 @@ from reconciler.interpret.interpreters import Interpreters
 from reconciler.kube.client import Client
 from reconciler.kube.credentials import Credentials
 from reconciler.kube.discovery import Resource
+from reconciler.kube.fence import Fence
 from reconciler.kube.kubeconfig import Address
 from reconciler.kube.watch import IDLE_SECONDS
 from reconciler.model.annotations import BUNDLE_MARK, REPO_LABEL
@@ -43,6 +44,7 @@ class SiteOptions:
     concurrency: int
     activity: Callable[[int], None]
     watch_idle_seconds: float = IDLE_SECONDS
+    fence: Fence | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -52,6 +54,8 @@ class Drift:
     bundle: str
     key: Key
     cause: str
+    manager: str  # Who changed it. Empty for a deletion.
+    fields: tuple[str, ...]
 
 
 class Site:
@@ -60,7 +64,8 @@ class Site:
     ) -> None:
         self.name, self.interpreters, self._options = name, interpreters, options
         self.tasks = Tasks()
-        self.link = Link(Client(Credentials(address), concurrency=options.concurrency), namespace)
+        client = Client(Credentials(address), concurrency=options.concurrency, fence=options.fence)
+        self.link = Link(client, namespace)
         self.observer = Observer(
             self.link.client, namespace, self._seen, self.tasks, options.watch_idle_seconds
         )
@@ -104,25 +109,25 @@ class Site:
             with contextlib.suppress(Superseded):
                 await tenant.journal.audit(versions)
         await self.link.refresh_capabilities()
-        self.observer.distrust(
-            {
-                i.key
-                for t in self.tenants.values()
-                for i in t.index.items.values()
-                if i.health.status == "Unknown"
-            }
-        )
+        self.observer.distrust({item.key for item in self._items() if item.health.status == "Unknown"})
         await self.observer.relist(set(self._kinds_in_use()))
-        watched = {key for feed in self.observer.feeds.values() for key in feed.objects}
+        self._recheck_what_no_list_shows()
         for tenant in list(self.tenants.values()):
-            for item in (*tenant.index.items.values(), *tenant.index.patches.values()):
-                if item.failure:
-                    item.failure = replace(item.failure, retry_at=0)
-                elif (item.view and item.key not in watched) or item.manifest.is_patch:
-                    item.forget()
             tenant.wake_all()
             with contextlib.suppress(Superseded):
                 await tenant.hold_strays()
+
+    def _items(self) -> Iterator[Item]:
+        for tenant in self.tenants.values():
+            yield from (*tenant.index.items.values(), *tenant.index.patches.values())
+
+    def _recheck_what_no_list_shows(self) -> None:
+        watched = {key for feed in self.observer.feeds.values() for key in feed.objects}
+        for item in self._items():
+            if item.failure:
+                item.failure = replace(item.failure, retry_at=0)
+            elif (item.view and item.key not in watched) or item.manifest.is_patch:
+                item.forget()
 
     def _kinds_in_use(self) -> Iterator[tuple[str, str]]:
         for entry in (entry for tenant in self.tenants.values() for entry in tenant.ledger.entries.values()):
@@ -186,11 +191,19 @@ class Site:
         self._unsaved = True
         self._options.activity(change)
 
-    def record_drift(self, item: Item, cause: str) -> None:
+    def record_drift(self, item: Item, manager: str, fields: tuple[str, ...]) -> None:
+        cause = f"changed by {manager}" if manager else "deleted"
         log.info("%s: repaired %s, which was %s", self.name, item.key, cause)
-        self.drifts.append(
-            Drift(at=time.time(), repo=item.identity.name, bundle=item.bundle, key=item.key, cause=cause)
+        drift = Drift(
+            at=time.time(),
+            repo=item.identity.name,
+            bundle=item.bundle,
+            key=item.key,
+            cause=cause,
+            manager=manager,
+            fields=fields,
         )
+        self.drifts.append(drift)
 
     def _seen(self, key: Key, resource: Resource, live: Object | None) -> None:
         for tenant in self.tenants.values():

@@ -24,6 +24,7 @@ def must_read_first(item: Item) -> bool:
         or item.whole
         or item.manifest.policy.disable_updates
         or _replaces(item)
+        or (view.headless and recreation.wants_an_address(item.manifest.parse()))
         or (view.owns_replicas and dig(item.manifest.parse(), "spec", "replicas") is None)
     )
 
@@ -46,6 +47,9 @@ async def update(
     guard = {"uid": uid}  # Refuses another object of the same name.
     if live:
         live = await _prepare(link, path, item, body, live)
+        if recreation.is_headless(live, item.identity.manager) and recreation.wants_an_address(body):
+            await recreation.make_way(link, path, item, body, live, ["spec.clusterIP"])
+            return None
         if item.reads_live:  # Refuses a change since the values that we read.
             guard["resourceVersion"] = live["metadata"]["resourceVersion"]
     try:
@@ -126,10 +130,12 @@ async def _overcome(
     manager, live = item.identity.manager, await link.client.get(path)
     if live is None or live["metadata"]["uid"] != uid:
         raise refusal
-    if recreation.is_about_immutable_fields(refusal):
-        await recreation.make_way(link, path, item, body, live, refusal)
+    if immutable := recreation.immutable_fields(refusal):
+        await recreation.make_way(link, path, item, body, live, immutable)
         return None
-    if item.key.type in HOLDS_DATA:
+    if (
+        item.key.type in HOLDS_DATA or refusal.by_policy
+    ):  # Others' fields are not ours to trade for admission.
         raise refusal
     patched = await exclusion.resolve(link, path, live, body, manager, refusal)
     # That patch made us a second, non-apply manager, whose fields would outlive their removal from Git.

@@ -14,6 +14,7 @@ from yarl import URL
 
 from reconciler.kube.credentials import Credentials, Login
 from reconciler.kube.errors import ApiError
+from reconciler.kube.fence import Fence, fenced
 from reconciler.model.data import Json, Object
 from reconciler.model.errors import TransientError
 from reconciler.telemetry.metrics import API_REQUESTS
@@ -39,7 +40,7 @@ class Reply(NamedTuple):
 
 
 class Client:
-    def __init__(self, credentials: Credentials, *, concurrency: int) -> None:
+    def __init__(self, credentials: Credentials, *, concurrency: int, fence: Fence | None = None) -> None:
         self._credentials, self._user = credentials, ""
         # Watches take no slot: each holds its connection for minutes.
         self._slots = asyncio.Semaphore(concurrency)
@@ -47,6 +48,7 @@ class Client:
             connector=aiohttp.TCPConnector(limit=0),
             cookie_jar=aiohttp.DummyCookieJar(),
             headers={"User-Agent": "reconciler"},
+            trace_configs=fenced(fence),
         )
 
     def impersonating(self, user: str) -> "Client":

@@ -38,6 +38,7 @@ _EQUIVALENTS = {
     ("client.lifecycle.config.k8s.io/mutation", "ignore"): ("disable-updates", "true"),
     ("cli-utils.sigs.k8s.io/on-remove", "keep"): ("deletion-strategy", "orphan"),
     ("kapp.k14s.io/delete-strategy", "orphan"): ("deletion-strategy", "orphan"),
+    ("objectset.rio.cattle.io/prune", "false"): ("deletion-strategy", "orphan"),
     ("kapp.k14s.io/update-strategy", "skip"): ("disable-updates", "true"),
     ("kapp.k14s.io/update-strategy", "fallback-on-replace"): ("recreate", "true"),
 }

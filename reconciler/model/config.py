@@ -12,6 +12,7 @@ from pydantic import AfterValidator, Field, model_validator
 from reconciler.model.data import Object
 from reconciler.model.errors import InputError
 from reconciler.model.fleet import CorrectDrift
+from reconciler.model.notification import NotificationSpec
 from reconciler.model.placement import (
     DeployerSetSpec,
     LoneDeployerSpec,
@@ -157,6 +158,7 @@ class ClusterSpec(Spec):
     )  # fmt: skip
 
     paused: bool = False
+    pull: bool = False  # A daemon inside it serves it, and no other contacts it.
     context: str = ""
     kubeconfig: str = ""
     kube_config_secret: str = ""
@@ -182,6 +184,10 @@ class ClusterGroup(Resource):
 
 class Schedule(Resource):
     spec: ScheduleSpec
+
+
+class Notification(Resource):
+    spec: NotificationSpec
 
 
 class Namespace(Resource):
@@ -262,6 +268,7 @@ class Configuration:
     clusters: Mapping[Ref, Cluster] = field(default_factory=dict)
     groups: Mapping[Ref, ClusterGroup] = field(default_factory=dict)
     schedules: Mapping[Ref, Schedule] = field(default_factory=dict)
+    notifications: Mapping[Ref, Notification] = field(default_factory=dict)
     namespaces: Mapping[Ref, Namespace] = field(default_factory=dict)
     mappings: Mapping[Ref, BundleNamespaceMapping] = field(default_factory=dict)
     restrictions: Mapping[Ref, GitRepoRestriction] = field(default_factory=dict)

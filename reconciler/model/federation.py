@@ -11,6 +11,7 @@ from reconciler.model.schema import Spec
 from reconciler.model.selectors import Selector
 
 GROUP, PREFIX = "types.kubefed.io", "Federated"
+NAMESPACE_KIND = "FederatedNamespace"
 
 
 class Named(Spec):

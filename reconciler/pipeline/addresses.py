@@ -1,6 +1,7 @@
 """Where each configured cluster is, and whether two of them are the same place."""
 
 import contextlib
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 
@@ -24,6 +25,11 @@ def address_of(cluster: Cluster, config: Configuration, inputs: Inputs) -> Addre
     return Address(content=content, context=spec.context)
 
 
+def _spelt_one_way(server: str) -> str:
+    address = re.sub(r":443(?=/|$)", "", server.lower().removeprefix("https://").rstrip("/"))
+    return re.sub(r"^(127\.0\.0\.1|\[::1\])(?=[:/]|$)", "localhost", address)
+
+
 def twins(addresses: Mapping[Ref, Address], config: Configuration) -> dict[Ref, ReconcilerError]:
     """Two Clusters for one server and namespace would share a ledger, and each undo the other's work."""
     places: defaultdict[tuple[str, str], list[Ref]] = defaultdict(list)
@@ -31,7 +37,7 @@ def twins(addresses: Mapping[Ref, Address], config: Configuration) -> dict[Ref, 
         with contextlib.suppress(ReconcilerError):  # Connecting reports it.
             context = select(address)
             places[
-                str(context and context.cluster.get("server")).rstrip("/"),
+                _spelt_one_way(str(context and context.cluster.get("server"))),
                 config.clusters[ref].spec.namespace,
             ].append(ref)
     refusals: dict[Ref, ReconcilerError] = {}

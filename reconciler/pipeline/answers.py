@@ -7,13 +7,12 @@ from functools import partial
 from typing import Protocol
 
 from reconciler.interpret.interpreters import Interpreters
-from reconciler.model.config import Cluster, Configuration, Ref
+from reconciler.model.config import Cluster, Configuration
 from reconciler.model.data import digest
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.placement import ReplicaScheduling
 from reconciler.pipeline import advisors
 from reconciler.pipeline.decisions import Decisions
-from reconciler.pipeline.member import Member
 from reconciler.pipeline.modes import Mode
 from reconciler.pipeline.outlook import Outlook, Unknowable
 from reconciler.pipeline.resolver import Resolver
@@ -32,7 +31,6 @@ class Host(Protocol):
     deployers: Inventory
     decisions: Decisions
     interpreters: Interpreters
-    members: dict[Ref, Member]
     outlook: Outlook
 
     def resolver(self, cluster: Cluster) -> Resolver: ...
@@ -58,9 +56,8 @@ class Inquiry:
 
     def _holds(self, seat: Seat) -> bool | None:
         """None if unknown. A bundle that Git no longer has may be one of these under its former name."""
-        if (ledger := self.host.outlook.ledger(self.repo, seat.cluster)) is None:
+        if (present := self.host.outlook.present(self.repo, seat.cluster)) is None:
             return None
-        present = {name for name, entry in ledger.entries.items() if entry.release}
         names = {seat.bundle_name(name) for name in self.question.bundles}
         if present & names or seat.own_copy:
             return bool(present & names)
@@ -134,16 +131,15 @@ class Inquiry:
 
     async def _workloads(self, seats: list[Seat]) -> list[Workload]:
         """As rendered for the first cluster that is reachable. Each other one checks that its totals agree."""
-        members, resolver = self.host.members, None
-        seat = next((s for s in seats if s.cluster in members and not members[s.cluster].error), seats[0])
-        if (member := members.get(seat.cluster)) and not member.error and self.repo in member.deliveries:
-            resolver = member.deliveries[self.repo].resolver
-        resolver = resolver or self.host.resolver(self.config.clusters[seat.cluster])
+        live = (
+            (seat, found) for seat in seats if (found := self.host.outlook.resolver(self.repo, seat.cluster))
+        )
+        seat, resolver = next(live, (seats[0], self.host.resolver(self.config.clusters[seats[0].cluster])))
         variant = next(
             v for v, clusters in self.revision.targeted[self.topic.name] if seat.cluster in clusters
         )
         variant = replace(variant, base=variant, seat=seat)
-        release = (await resolver.entry(self.revision.snapshot.tree, variant, None)).release
+        release = (await resolver.entry(self.revision, variant, None)).release
         assert release
         return await asyncio.to_thread(lambda: list(workloads(release, self.host.interpreters)))
 

@@ -38,6 +38,7 @@ def _named(config: Configuration) -> Iterator[Ref]:
             if reference
         ]
         yield from ((repo.workspace, name) for name in names)
+    yield from ((each.workspace, each.spec.secret_name) for each in config.notifications.values())
     for rule in config.rules.values():
         yield from ((rule.workspace, advisor.rules.secret_name) for advisor in rule.spec.advisors)
     for limits in config.restrictions.values():

@@ -41,6 +41,7 @@ class Inputs:
     kubeconfig: str = ""
     context: str = ""
     clusters: tuple[str, ...] = ()  # Narrows a fleet.
+    opener: Callable[..., Source] = open_source  # A preview reads other revisions through it.
 
 
 class Configurer:
@@ -92,7 +93,7 @@ class Configurer:
         inputs = self._inputs
         if self._source is None:
             repo, _ = self._repo(inputs.config)
-            self._source = open_source(
+            self._source = inputs.opener(
                 repo,
                 lambda: {_ACCESS: self._repo(inputs.config)[1].values},
                 inputs.state_dir / "git",

@@ -9,10 +9,10 @@ from typing import Literal
 from reconciler.converge.tasks import together
 from reconciler.model.config import Ref
 from reconciler.model.errors import ReconcilerError
-from reconciler.model.ledger import Ledger
 from reconciler.model.placement import Failover
 from reconciler.pipeline.capacity import Capacity, read_capacity
 from reconciler.pipeline.member import Member
+from reconciler.pipeline.resolver import Resolver
 from reconciler.pipeline.revision import Revision, Variant
 
 Progress = Literal["ready", "moving", "stuck"]
@@ -44,10 +44,19 @@ class Outlook:
     def connecting(self, clusters: Collection[Ref]) -> bool:
         return any(not (m.connected or m.error) for ref, m in self._members.items() if ref in clusters)
 
-    def ledger(self, repo: str, cluster: Ref) -> Ledger | None:
-        """None while it has not been read."""
+    def present(self, repo: str, cluster: Ref) -> set[str] | None:
+        """The bundles in its ledger. None while that has not been read."""
         delivery = self._members[cluster].deliveries.get(repo) if cluster in self._members else None
-        return delivery.tenant.ledger if delivery else None
+        return {name for name, e in delivery.tenant.ledger.entries.items() if e.release} if delivery else None
+
+    def resolver(self, repo: str, cluster: Ref) -> Resolver | None:
+        """One that can read the cluster, if there is one."""
+        member = self._members.get(cluster)
+        return (
+            member.deliveries[repo].resolver
+            if member and not member.error and repo in member.deliveries
+            else None
+        )
 
     def progress(self, repo: str, revision: Revision, bundles: Collection[str]) -> Progress:
         """Of the copies that the revision wants."""

@@ -40,7 +40,7 @@ async def with_dependencies(
     for name in sorted(revision.placed.keys() - releases.keys() - desired.unknown.keys()) if missing else ():
         variant = revision.base_variant(name)
         try:
-            offered = await resolver.entry(revision.snapshot.tree, variant, None)
+            offered = await resolver.entry(revision, variant, None)
         except ReconcilerError as error:
             if variant.recipe is None or any(
                 variant.recipe.may_contain(revision.snapshot.tree, k.name) for k in missing

@@ -20,7 +20,7 @@ from reconciler.plan.targets import Workspace
 from reconciler.render.job import Access
 from reconciler.render.scan import Scan, Scanner
 from reconciler.sources import urls
-from reconciler.sources.source import open_source
+from reconciler.sources.source import Source, open_source
 from reconciler.telemetry import metrics
 
 log = logging.getLogger(__name__)
@@ -59,10 +59,16 @@ def subject_of(repo: str, topic: Topic) -> Subject:
 
 class Repository:
     def __init__(
-        self, identity: Identity, access: Access, workspace: Workspace, state_dir: Path, decisions: Decisions
+        self,
+        identity: Identity,
+        access: Access,
+        workspace: Workspace,
+        state_dir: Path,
+        decisions: Decisions,
+        opener: Callable[..., Source] = open_source,
     ) -> None:
         self.identity, self.access, self.workspace = identity, access, workspace
-        self.source = open_source(access.repo, lambda: self.access.secrets, state_dir / "git", [state_dir])
+        self.source = opener(access.repo, lambda: self.access.secrets, state_dir / "git", [state_dir])
         self.revision: Revision | None = None
         self.token = ""  # Names the revision, alike in every process that has read the same.
         self.error: ReconcilerError | None = None

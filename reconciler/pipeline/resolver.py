@@ -2,27 +2,27 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
 from reconciler.converge.link import Link
 from reconciler.interpret.interpreters import Interpreters
-from reconciler.model.annotations import PREFIX
 from reconciler.model.config import Cluster, Configuration, Ref
 from reconciler.model.data import Object, dig, digest
-from reconciler.model.errors import InputError, InputErrors, ReconcilerError
+from reconciler.model.errors import InputErrors, ReconcilerError
 from reconciler.model.ledger import Desired, Entry, Ledger, Origin
 from reconciler.model.names import release_name
 from reconciler.model.release import Release, Settings
 from reconciler.model.tree import Tree
 from reconciler.model.yaml_reader import read_one
-from reconciler.pipeline import rights
+from reconciler.pipeline import downstream, rights
 from reconciler.pipeline.cluster_view import GuardedView
 from reconciler.pipeline.discovery import check_unchanged
+from reconciler.pipeline.federated_namespaces import declared_namespaces
 from reconciler.pipeline.releases import Releases
-from reconciler.pipeline.revision import Variant
-from reconciler.pipeline.tailoring import HOSTING_DEPLOYER, Tailor, has_federated
+from reconciler.pipeline.revision import Revision, Variant
+from reconciler.pipeline.tailoring import HOSTING_DEPLOYER, Tailor
 from reconciler.plan.placement import deployers
 from reconciler.plan.placement.deployers import Forbidden, Offer
 from reconciler.plan.placement.federation import FederationError
@@ -76,10 +76,10 @@ class Resolver:
             return desired
         return rights.without_forbidden_removals(desired, ledger, self.offers, self.link.catalog)
 
-    async def cleared(self, tree: Tree, variant: Variant, old: Entry | None) -> Entry:
+    async def cleared(self, revision: Revision, variant: Variant, old: Entry | None) -> Entry:
         """The entry, if the cluster may and can take it now."""
         try:
-            entry = await self.entry(tree, variant, old)
+            entry = await self.entry(revision, variant, old)
             if self.link and entry.release:
                 await self._check(variant, entry.release, old.release if old else None, self.link)
         except (Forbidden, Restricted, FederationError) as error:
@@ -98,9 +98,9 @@ class Resolver:
         if variant.bundle.spec.discovery == "completed":
             await check_unchanged(release, present, link.acting_as(release.settings.service_account))
 
-    async def entry(self, tree: Tree, variant: Variant, old: Entry | None) -> Entry:
+    async def entry(self, revision: Revision, variant: Variant, old: Entry | None) -> Entry:
         """`old` is the bundle's entry on the cluster, under its former name if it has moved."""
-        bundle, options = variant.bundle, variant.options
+        bundle, options, tree = variant.bundle, variant.options, revision.snapshot.tree
         origin, recipe = await self.origin(tree, variant), await variant.prepare(tree, self.releases.renderer)
         repo, offer = variant.access.repo, self.offer(variant)
         settings = rights.bounded_settings(
@@ -108,12 +108,12 @@ class Resolver:
         )
         confined = self.cluster.spec.namespace or (offer and offer.confined_to)
         added = [] if confined else declared_namespace(options, settings)
-        added += self._copies(variant, settings)
+        added += downstream.copies(variant, settings.namespace, self.config, self.own_secrets)
         name = options.helm.release_name or (old and old.origin.release_name) or release_name(bundle.name)
         values: Object = {}
         view, per_cluster, capabilities = None, False, ""
         if recipe.uses_helm:
-            values, view, per_cluster = await self._chart_inputs(variant, recipe, settings)
+            values, view, per_cluster = await self._chart_inputs(variant, recipe, settings, added)
             if any(source.secret_key_ref for source in options.helm.values_from):
                 settings = settings.model_copy(update={"sensitive": True})
             # A new CRD on the cluster must not give a chart new random values.
@@ -124,10 +124,10 @@ class Resolver:
             )
         named = name if recipe.uses_helm else ""
         shared = digest(recipe.digest, settings.model_dump(exclude_defaults=True), added, named, values)
-        tailor = self._tailor(variant, offer)
+        tailor = self._tailor(revision, variant, offer)
 
         last = old and (old.release or old.previous)
-        unchanged = old is not None and tailor.recognises(old.origin.input, shared)
+        unchanged = old is not None and await tailor.recognises(old.origin.input, shared)
         upgrade = (
             old.event != "install"
             if old and unchanged
@@ -135,12 +135,7 @@ class Resolver:
         )
         shared_as = (shared, capabilities, upgrade and recipe.uses_helm)
         if old and last and unchanged and (old.origin.capabilities == capabilities or FAILED in old.notes):
-            input = old.origin.input
-            release = (
-                last
-                if input == shared or FAILED in old.notes
-                else await asyncio.to_thread(tailor.again, last)
-            )
+            input, release = old.origin.input, last if FAILED in old.notes else await tailor.again(last)
             if input == shared and not per_cluster and FAILED not in old.notes:
                 self.releases.note_use(shared_as, release)
         else:
@@ -149,8 +144,9 @@ class Resolver:
             )
             make = partial(self._render, tree, variant, recipe, context, settings, added)
             release = await (make() if per_cluster else self.releases.get(shared_as, make))
-            if (input := tailor.input(shared, federated=has_federated(release))) != shared:
-                variant.untailored, release = release, await asyncio.to_thread(tailor.first, release)
+            rendered = release
+            release, input = await tailor.first(rendered, shared)
+            variant.untailored = None if input == shared else rendered
         if old is None and release.hooks and not upgrade and self.link:
             upgrade = bool(await self.link.has_helm_release(settings.namespace, name))
         return Entry(
@@ -174,13 +170,14 @@ class Resolver:
             event="upgrade" if upgrade else "install",
         )
 
-    def _tailor(self, variant: Variant, offer: Offer | None) -> Tailor:
+    def _tailor(self, revision: Revision, variant: Variant, offer: Offer | None) -> Tailor:
         return Tailor(
             cluster=self.cluster,
             config=self.config,
             interpreters=self.interpreters,
             offer=offer,
             shares=variant.shares,
+            search=partial(declared_namespaces, revision, self.releases.renderer),
             seat=variant.seat._replace(cluster=self.cluster.ref).id,
             source=variant.bundle.options_path or variant.bundle.directory or ".",
         )
@@ -196,7 +193,7 @@ class Resolver:
         )
 
     async def _chart_inputs(
-        self, variant: Variant, recipe: Recipe, settings: Settings
+        self, variant: Variant, recipe: Recipe, settings: Settings, added: list[Object]
     ) -> tuple[Object, GuardedView | None, bool]:
         from reconciler.render.helm import values as helm_values
 
@@ -214,7 +211,7 @@ class Resolver:
                 self.credentials,
             )
             try:
-                values = await helm_values.values_from(values, helm, settings.namespace, view)
+                values = await helm_values.values_from(values, helm, settings.namespace, view, added)
             finally:
                 for read in view.paths:
                     self.follow(read)
@@ -245,35 +242,6 @@ class Resolver:
         for warning in warnings:
             self.releases.warn(warning)
         return release
-
-    def _copies(self, variant: Variant, settings: Settings) -> Iterator[Object]:
-        """`downstreamResources`, from the configuration."""
-        for wanted in variant.options.downstream_resources:
-            ref, path = (variant.access.repo.workspace, wanted.name), variant.bundle.options_path
-            metadata = {
-                "name": wanted.name,
-                "namespace": settings.namespace,
-                "annotations": {PREFIX + "shared": "true"},
-            }
-            copy = {"apiVersion": "v1", "metadata": metadata}
-            if wanted.kind.lower() == "configmap" and (config_map := self.config.config_maps.get(ref)):
-                yield (
-                    copy
-                    | {"kind": "ConfigMap"}
-                    | config_map.model_dump(
-                        include={"data", "binary_data"}, by_alias=True, exclude_defaults=True
-                    )
-                )
-            elif wanted.kind.lower() == "secret" and ref in self.own_secrets:
-                problem = (
-                    f"downstreamResources names Secret {wanted.name}, one of the daemon's own credentials"
-                )
-                raise InputError(path, None, problem, remedy="declare a separate Secret for the cluster")
-            elif wanted.kind.lower() == "secret" and (secret := self.config.secrets.get(ref)):
-                yield copy | {"kind": "Secret", "type": secret.type, "data": secret.encoded}
-            else:
-                problem = f"downstreamResources names {wanted.kind} {wanted.name}, which is not in the configuration"
-                raise InputError(path, None, problem, remedy=f"declare it in workspace {ref[0]}")
 
 
 def _chart_name(tree: Tree, variant: Variant) -> str:

@@ -4,6 +4,7 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from reconciler.model.config import Ref
 from reconciler.model.errors import InputError, InputErrors, ReconcilerError
@@ -11,7 +12,15 @@ from reconciler.model.fleet import Bundle, Customization, Options
 from reconciler.model.release import Release
 from reconciler.model.tree import Snapshot, Tree
 from reconciler.plan.options import options_for
-from reconciler.plan.placement.seating import Arrangement, Question, Recall, Seating, Topic, is_concerned
+from reconciler.plan.placement.seating import (
+    LEAVING,
+    Arrangement,
+    Question,
+    Recall,
+    Seating,
+    Topic,
+    is_concerned,
+)
 from reconciler.plan.placement.seats import Assignment, Seat, Shares
 from reconciler.plan.targets import Workspace, place
 from reconciler.plan.tenancy import labels_of
@@ -78,6 +87,7 @@ class Revision:
     questions: Mapping[Topic, Question] = field(default_factory=dict)
     answers: Mapping[Topic, Assignment] = field(default_factory=dict)
     troubles: Mapping[Topic, str] = field(default_factory=dict)  # Why a question could not be answered.
+    searches: list[asyncio.Task[Any]] = field(default_factory=list)  # For its FederatedNamespaces.
     _unplaced: dict[str, Variant] = field(default_factory=dict)
 
     def variants_on(self, cluster: Ref) -> Iterator[tuple[str, Variant]]:
@@ -95,7 +105,7 @@ class Revision:
 
     def copies(self, name: str) -> Placed:
         names = {name, *(seat.bundle_name(name) for seat in self.seatings[name].decided.values())}
-        return [each for copy in names for each in self.placed[copy]]
+        return [each for copy in names for each in self.placed.get(copy, ())]
 
     def has_left(self, name: str) -> bool:
         return name not in self.scan.bundles and name not in self.scan.failures
@@ -129,6 +139,9 @@ def revise(
             placed[copy] = classes
             if copy != name:
                 copies[copy] = classes[0][0].bundle
+    counts = {name: sum(len(refs) for _, refs in classes) for name, classes in placed.items()}
+    for name, seating in arrangement.seatings.items():  # What awaits a decision has not been lost.
+        counts[name] += sum(reason != LEAVING for reason in seating.kept.values())
     return Revision(
         snapshot=snapshot,
         scanned=scan,
@@ -137,7 +150,7 @@ def revise(
         workspace=workspace,
         targeted=targeted,
         placed=placed,
-        cluster_counts={name: sum(len(refs) for _, refs in classes) for name, classes in placed.items()},
+        cluster_counts=counts,
         seatings=arrangement.seatings,
         questions=arrangement.questions,
         answers=arrangement.answers,

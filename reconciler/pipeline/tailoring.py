@@ -1,24 +1,29 @@
 """Fits a release that many clusters share to one of them: KubeFed's objects, replicas, a Deployer's marks."""
 
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from reconciler.interpret.interpreters import Interpreters
 from reconciler.model.config import Cluster, Configuration
 from reconciler.model.data import dig, digest
-from reconciler.model.federation import PREFIX, Federated, is_federated
-from reconciler.model.kinds import CLUSTER_SCOPED, CRD
+from reconciler.model.federation import NAMESPACE_KIND, PREFIX, Federated, Placement, is_federated
+from reconciler.model.kinds import CLUSTER_SCOPED, CRD, Key
 from reconciler.model.placement import HYBRID
 from reconciler.model.release import Release, make_release
 from reconciler.model.schema import parse
 from reconciler.model.yaml_reader import Document
+from reconciler.pipeline.federated_namespaces import Declared
 from reconciler.pipeline.workloads import check_totals, with_share
 from reconciler.plan.placement.deployers import Offer
-from reconciler.plan.placement.federation import unwrap
+from reconciler.plan.placement.federation import NotFederated, unwrap
 from reconciler.plan.placement.seats import Shares
 from reconciler.render.job import Rendered
 from reconciler.render.release import finish
 
 HOSTING_DEPLOYER, DEPLOYER_TYPE = f"{HYBRID}/hosting-deployer", f"{HYBRID}/deployer-type"
+BORROWS = "+"  # Ends an input that depends on other bundles.
+_CLUSTER_SCOPED = {kind for _, kind in CLUSTER_SCOPED}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -30,30 +35,55 @@ class Tailor:
     shares: Shares | None
     seat: str
     source: str  # The file to blame.
+    search: Callable[[], Awaitable[Declared]]
 
-    def input(self, shared: str, *, federated: bool) -> str:
-        """The digest under which a ledger's release can be tailored again instead of being rendered anew.
+    async def recognises(self, input: str, shared: str) -> bool:
+        """Whether a ledger's release with this input can be tailored `again`, instead of being rendered anew."""
+        if input.endswith(BORROWS):
+            return input == self._input(shared, federated=True, elsewhere=(await self.search()).placements)
+        return any(input == self._input(shared, federated=federated) for federated in (False, True))
 
-        Shares are no part of it: a chart must not draw new passwords because it was scaled.
-        """
+    async def first(self, release: Release, shared: str) -> tuple[Release, str]:
+        """The release for this cluster, and its input."""
+        federated = [m.key for m in release.manifests if is_federated(*m.key.type)]
+        elsewhere = await self._borrow(federated)
+        input = self._input(shared, federated=bool(federated), elsewhere=elsewhere)
+        if federated:
+            release = await asyncio.to_thread(self._unwrapped, release, elsewhere or {})
+        if self.shares:
+            await asyncio.to_thread(check_totals, release, self.shares, self.interpreters)
+        return await self.again(release), input
+
+    async def _borrow(self, federated: Sequence[Key]) -> Mapping[str, Placement] | None:
+        own = {key.name for key in federated if key.kind == NAMESPACE_KIND}
+        needed = {
+            key.namespace for key in federated if key.kind.removeprefix(PREFIX) not in _CLUSTER_SCOPED
+        } - own
+        if not needed:
+            return None
+        found = await self.search()
+        if found.unread and (missing := needed - found.placements.keys()):
+            raise NotFederated(
+                f"the {NAMESPACE_KIND} of {min(missing)} may be in bundle {found.unread[0]}, which fails"
+            )
+        return found.placements
+
+    def _input(
+        self, shared: str, *, federated: bool, elsewhere: Mapping[str, Placement] | None = None
+    ) -> str:
+        """Only the totals of shares count: a chart must not draw new passwords because its replicas moved."""
         if not (federated or self.offer or self.shares):
             return shared
         place = [self.cluster.name, self.cluster.metadata.labels] if federated else None
-        return digest(shared, place, self.offer and self.offer.confined_to, bool(self.shares))
+        totals = {workload: sum(counts.values()) for workload, counts in (self.shares or {}).items()}
+        borrowed = {name: placement.model_dump() for name, placement in (elsewhere or {}).items()}
+        input = digest(shared, place, self.offer and self.offer.confined_to, totals, borrowed)
+        return input if elsewhere is None else input + BORROWS
 
-    def recognises(self, input: str, shared: str) -> bool:
-        return any(input == self.input(shared, federated=federated) for federated in (False, True))
+    async def again(self, release: Release) -> Release:
+        return await asyncio.to_thread(self._marked, release) if self.offer or self.shares else release
 
-    def first(self, release: Release) -> Release:
-        if has_federated(release):
-            release = self._unwrapped(release)
-        if self.shares:
-            check_totals(release, self.shares, self.interpreters)
-        return self.again(release)
-
-    def again(self, release: Release) -> Release:
-        if not (self.offer or self.shares):
-            return release
+    def _marked(self, release: Release) -> Release:
         manifests, settings = (*release.manifests, *release.hooks), release.settings
         objects = [with_share(m, release, self.shares or {}, self.seat, self.interpreters) for m in manifests]
         if self.offer:
@@ -64,28 +94,26 @@ class Tailor:
                 settings = settings.model_copy(update={"namespace_forced": True})
         return make_release(objects, settings)
 
-    def _unwrapped(self, release: Release) -> Release:
+    def _unwrapped(self, release: Release, elsewhere: Mapping[str, Placement]) -> Release:
         manifests = (*release.manifests, *release.hooks)
         documents = [(is_federated(*m.key.type), Document(m.parse(), self.source, 0)) for m in manifests]
         wrapped = [parse(Federated, document, []) for federated, document in documents if federated]
         plain = [document for federated, document in documents if not federated]
         definitions = [d.value for d in plain if d.value["kind"] == CRD[1]]
         definitions += [each.spec.template for each in wrapped if each.kind == PREFIX + CRD[1]]
-        cluster_scoped = {kind for _, kind in CLUSTER_SCOPED} | {
+        cluster_scoped = _CLUSTER_SCOPED | {
             dig(crd, "spec", "names", "kind") for crd in definitions if dig(crd, "spec", "scope") == "Cluster"
         }
-        own = [Document(obj, self.source, 0) for obj in unwrap(wrapped, self.cluster, cluster_scoped)]
+        own = [
+            Document(obj, self.source, 0) for obj in unwrap(wrapped, self.cluster, cluster_scoped, elsewhere)
+        ]
         settings = release.settings
         # Being left out is not rendering nothing, unless every cluster is, which looks like a typo.
         if not own and any(
             each.spec.placement.selects(cluster.name, cluster.metadata.labels)
             for cluster in self.config.clusters.values()
             for each in wrapped
-            if each.kind != f"{PREFIX}Namespace" or len(wrapped) == 1
+            if each.kind != NAMESPACE_KIND or len(wrapped) == 1
         ):
             settings = settings.model_copy(update={"allow_empty": True})
         return finish(Rendered(objects=[*plain, *own]), (), settings, self.source)[0]
-
-
-def has_federated(release: Release) -> bool:
-    return any(is_federated(*manifest.key.type) for manifest in release.manifests)

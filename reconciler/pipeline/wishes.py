@@ -14,6 +14,8 @@ from reconciler.pipeline.resolver import Resolver
 from reconciler.pipeline.revision import Revision, Variant
 from reconciler.pipeline.rights import Awaited
 from reconciler.pipeline.staying import only_diffed, staying
+from reconciler.pipeline.tailoring import BORROWS
+from reconciler.plan.placement.federation import NotFederated
 from reconciler.plan.succession import approximate, find_moves
 
 log = logging.getLogger(__name__)
@@ -32,6 +34,7 @@ class Wishes:
         self._tasks, self._resolved, self._activity = tasks, resolved, activity
         self._wishes: dict[str, _Wish] = {}
         self._waiting = False
+        self._scan: object = None
 
     def variant(self, name: str) -> Variant | None:
         return self._wishes[name].variant if name in self._wishes else None
@@ -74,6 +77,9 @@ class Wishes:
         """Bundles that take longer than `patience` are unknown for now, so that they delay no other."""
         variants = dict(revision.variants_on(resolver.cluster.ref))
         self.forget(lambda variant, _: variants.get(variant.bundle.name) is not variant)
+        if self._scan is not revision.scanned:
+            self._scan = revision.scanned
+            self.forget(lambda _, outcome: _borrows(outcome))
         unknown = staying(revision, resolver.cluster.ref, ledger, variants) | _scan_failures(revision, ledger)
         moves, doubtful = await _moves(revision, variants, ledger, resolver, unknown)
         started = []
@@ -123,15 +129,25 @@ class Wishes:
 
     async def _resolve(self, wish: _Wish, revision: Revision, resolver: Resolver, old: Entry | None) -> None:
         try:
-            wish.outcome = await resolver.cleared(revision.snapshot.tree, wish.variant, old)
+            wish.outcome = await resolver.cleared(revision, wish.variant, old)
         except ReconcilerError as error:
             wish.outcome = error
         except Exception:
             log.exception("internal error while rendering bundle %s", wish.variant.bundle.name)
             wish.outcome = ReconcilerError("internal error while rendering; see the log")
         wish.task = None
+        if self._scan is not revision.scanned and _borrows(wish.outcome):
+            self.forget(lambda variant, _: variant is wish.variant)
+            return self._resolved()
         if not self._waiting:
             self._resolved()
+
+
+def _borrows(outcome: object) -> bool:
+    """Whether it depends on a FederatedNamespace that another bundle holds, or may come to."""
+    return isinstance(outcome, NotFederated) or (
+        isinstance(outcome, Entry) and outcome.origin.input.endswith(BORROWS)
+    )
 
 
 def _is_outage(outcome: object) -> bool:

@@ -227,7 +227,11 @@ def _runs(document: Document, metadata: Object) -> bool:
             _compile(readiness_check, key, expression)
         for override in policy.overrides:
             for expression in filter(None, (override.condition, override.value_expression)):
-                _compile(override_expression, "overrides", expression)
+                _compile(
+                    override_expression,
+                    max(k for k in metadata["annotations"] if k.endswith("/overrides")),
+                    expression,
+                )
     except AnnotationError as error:
         problem = f"{document.value['kind']} {metadata['name']}: {error}"
         raise document.error(("metadata", "annotations", error.key), problem, remedy=error.remedy) from None

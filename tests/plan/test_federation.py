@@ -3,7 +3,7 @@ import pytest
 from reconciler.model.config import Cluster
 from reconciler.model.errors import InputErrors
 from reconciler.model.federation import Federated, Placement
-from reconciler.plan.placement.federation import FederationError, overridden, selects, unwrap
+from reconciler.plan.placement.federation import FederationError, NotFederated, overridden, selects, unwrap
 from tests.support.documents import cases, parsed, resource
 
 
@@ -54,7 +54,7 @@ def test_kubefeds_cases(case):
 
 def test_a_missing_federated_namespace_is_an_error_rather_than_a_deselection():
     objects = [federated(placement={"clusterSelector": {}})]
-    with pytest.raises(FederationError, match="shop has no FederatedNamespace"):
+    with pytest.raises(NotFederated, match="shop has no FederatedNamespace"):
         list(unwrap(objects, resource(Cluster, "ams"), set()))
     [obj] = unwrap(objects, resource(Cluster, "ams", namespace="shop"), set())
     assert obj == {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "mail", "namespace": "shop"}}

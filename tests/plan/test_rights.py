@@ -1,7 +1,10 @@
 """Restrictions, mappings and Deployers: a repository never widens its own rights."""
 
+import json
+
 import pytest
 
+from reconciler.kube.kubeconfig import Address
 from reconciler.model.config import (
     BundleNamespaceMapping,
     Cluster,
@@ -16,6 +19,7 @@ from reconciler.model.config import (
 from reconciler.model.errors import InputError
 from reconciler.model.fleet import FleetFile, Options
 from reconciler.model.kinds import Key
+from reconciler.pipeline.addresses import twins
 from reconciler.pipeline.rights import bounded_settings
 from reconciler.plan import tenancy
 from reconciler.plan.placement import deployers
@@ -162,3 +166,19 @@ def test_capabilities_cover_scope_group_resource_name_and_verb():
 def test_an_ambiguous_or_dangling_deployer_is_refused(first, second):
     with pytest.raises(InputError, match="Deployer b"):
         offers(resource(Deployer, "a", type="t", **first), resource(Deployer, "b", type="t", **second))
+
+
+def test_two_spellings_of_one_server_are_twins():
+    def address(server):
+        context = {"name": "c", "context": {"cluster": "c"}}
+        config = {
+            "current-context": "c",
+            "contexts": [context],
+            "clusters": [{"name": "c", "cluster": {"server": server}}],
+        }
+        return Address(content=json.dumps(config).encode())
+
+    servers = {"a": "https://LOCALHOST:443/", "b": "https://127.0.0.1", "c": "https://127.0.0.1:6443"}
+    config = Configuration(clusters=by_ref(*(resource(Cluster, name) for name in servers)))
+    refused = twins({ref: address(servers[ref[1]]) for ref in config.clusters}, config)
+    assert sorted(name for _, name in refused) == ["a", "b"]

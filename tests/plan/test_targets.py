@@ -130,3 +130,17 @@ def test_a_rule_only_narrows_and_what_is_undecided_stays():
 def test_no_schedule_spares_what_is_there_and_no_execute_does_not(tolerations, spared, expected):
     taints = {"a": [{"key": "old", "effect": "NoSchedule"}], "b": [{"key": "old", "effect": "NoExecute"}]}
     assert arranged({"tolerations": tolerations}, taints=taints, spared=spared) == expected
+
+
+@pytest.mark.parametrize("fleet", [{"placementRule": "own"}, {"replicaScheduling": {}}])
+def test_an_old_answer_does_not_shed_the_deployer_that_a_target_gives(fleet):
+    ref, workspace = ("default", "a"), Workspace([resource(Cluster, "a")], [])
+
+    def recall(topic):
+        return Assignment(chosen=frozenset({Seat(ref, "a/weak" if topic.stage == "targets" else "")}))
+
+    bundles = {"web": (parsed(FleetFile, fleet), frozenset({ref}))}
+    seating = Arrangement(bundles, repo(targets=[{"placementRule": "given"}]), workspace, recall).seatings[
+        "web"
+    ]
+    assert (seating.seats(), list(seating.kept)) == (set(), [Seat(ref)])

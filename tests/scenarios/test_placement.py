@@ -133,11 +133,8 @@ def test_failover_removes_the_old_copy_only_once_the_new_one_is_healthy(daemon, 
         proxy.refuse()
         until(lambda: holders(fleet) == "ab", describe=running.status)
         proxy.restore()
-        assert "placed elsewhere" in until(
-            lambda: next(
-                (t["message"] for t in running.targets(cluster="a") if "offline" not in t["message"]), ""
-            ),
-            describe=running.status,
+        until(
+            lambda: "placed elsewhere" in running.targets(cluster="a")[0]["message"], describe=running.status
         )
         [placement] = running.status()["placements"]
         assert (placement["decisions"], placement["leaving"]) == (["default/b"], ["default/a"])
@@ -201,6 +198,7 @@ def test_capacity_is_read_from_nodes_and_pods(cli, fresh_server, repo, tmp_path)
             "allocatable": {"cpu": cores, "pods": 99},
             "conditions": [{"type": "Ready", "status": "True"}],
         }
+        cluster.patch("Node", "node", None, {"spec": {"taints": None}})  # Each starts as not ready.
         cluster.patch("Node", "node", None, {"status": status}, subresource="status")
         documents.append(document("Cluster", name, kubeconfig=str(cluster.kubeconfig)))
     requests = {"resources": {"requests": {"cpu": "1"}}}
@@ -268,4 +266,29 @@ def test_federated_objects_are_unwrapped_for_each_cluster(cli, fleet, repo, serv
 
     repo.commit(files({"clusters": [{"name": "typo"}]}))
     cli("sync", "--config", fleet.path)
+    assert holders(fleet) == "bc"
+
+
+def test_a_federated_namespace_in_another_bundle_narrows_and_its_loss_deletes_nothing(daemon, fleet, repo):
+    def namespaces(*clusters):
+        spec = {"placement": {"clusters": [{"name": name} for name in clusters]}}
+        version = "types.kubefed.io/v1beta1"
+        return [
+            o.manifest(version, "FederatedNamespace", name, spec=spec) for name in fleet.namespaces.values()
+        ]
+
+    spec = {"template": {"data": {"version": "1"}}, "placement": {"clusterSelector": {}}}
+    app = o.manifest("types.kubefed.io/v1beta1", "FederatedConfigMap", "app", spec=spec)
+    repo.commit(
+        {"app/fleet.yaml": "{}", "app/a.yaml": app, "ns/fleet.yaml": "{}", "ns/a.yaml": namespaces("a", "b")}
+    )
+    running = daemon("--config", fleet.path)
+    running.until_state("app", "Ready", repo.head)
+    assert holders(fleet) == "ab"
+
+    repo.commit({"ns/a.yaml": namespaces("b", "c")})
+    until(lambda: holders(fleet) == "bc", describe=running.status)
+
+    repo.commit({"ns/a.yaml": "kind: FederatedNamespace\n  broken: ["})
+    assert "may be in bundle shop-ns" in running.until_state("app", "ErrApplied")["message"]
     assert holders(fleet) == "bc"

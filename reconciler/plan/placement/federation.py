@@ -8,7 +8,7 @@ from jsonpointer import JsonPointerException
 from reconciler.model.config import Cluster
 from reconciler.model.data import Object, clone, dig
 from reconciler.model.errors import ReconcilerError
-from reconciler.model.federation import PREFIX, Federated, Placement
+from reconciler.model.federation import NAMESPACE_KIND, PREFIX, Federated, Placement
 
 # A template usually leaves out its API version, which KubeFed took from a FederatedTypeConfig.
 _KINDS = {
@@ -32,6 +32,10 @@ class FederationError(ReconcilerError):
         super().__init__(f"{federated.kind} {federated.metadata['name']}: {problem}")
 
 
+class NotFederated(ReconcilerError):
+    """KubeFed would delete every copy over this."""
+
+
 def selects(own: Placement, namespace: Placement | None, cluster: Cluster, *, namespaced: bool) -> bool:
     """Only on a cluster that is confined to a namespace may the namespace lack a placement."""
     name, labels = cluster.name, cluster.metadata.labels
@@ -40,18 +44,23 @@ def selects(own: Placement, namespace: Placement | None, cluster: Cluster, *, na
     return own.selects(name, labels)
 
 
-def unwrap(objects: Sequence[Federated], cluster: Cluster, cluster_scoped: Set[str]) -> Iterator[Object]:
-    """The objects that the cluster gets. `cluster_scoped` names the kinds that have no namespace."""
-    namespaces: Mapping[str, Placement] = {
-        each.metadata["name"]: each.spec.placement for each in objects if each.kind == f"{PREFIX}Namespace"
+def unwrap(
+    objects: Sequence[Federated],
+    cluster: Cluster,
+    cluster_scoped: Set[str],
+    elsewhere: Mapping[str, Placement] = {},
+) -> Iterator[Object]:
+    """The objects that the cluster gets. `elsewhere` has the FederatedNamespaces of other bundles."""
+    namespaces = {
+        **elsewhere,
+        **{e.metadata["name"]: e.spec.placement for e in objects if e.kind == NAMESPACE_KIND},
     }
     for each in objects:
         kind, namespace = each.kind.removeprefix(PREFIX), each.metadata.get("namespace", "")
         namespaced = kind not in cluster_scoped
         if namespaced and namespace not in namespaces and not cluster.spec.namespace:
-            # KubeFed would delete every copy over this.
-            remedy = "add one to this bundle, with `clusterSelector: {}` to allow every cluster"
-            raise FederationError(each, f"namespace {namespace} has no FederatedNamespace; {remedy}")
+            remedy = "add one, with `clusterSelector: {}` to allow every cluster"
+            raise NotFederated(f"namespace {namespace} has no {NAMESPACE_KIND}; {remedy}")
         if kind == "Namespace" and cluster.spec.namespace:
             continue
         if selects(each.spec.placement, namespaces.get(namespace), cluster, namespaced=namespaced):

@@ -154,6 +154,10 @@ class Arrangement:
                 self.questions.pop(topic, None)
             seating.plain, seating.decided = frozenset(), {}
             self._follow(topic, seating, {seat.cluster for seat in seats[name]}, anywhere[topic])
+            for slot, seat in list(seating.decided.items()):
+                # An old answer must not free a bundle from the Deployer that it has been given since.
+                if seat not in seats[name] and not (topic.is_rule and seat.deployer):
+                    seating.kept[seating.decided.pop(slot)] = _OUT_OF_DATE
 
     def _follow(self, topic: Topic, seating: Seating, allowed: Set[Ref], anywhere: Set[Ref]) -> None:
         if (answer := self._recall(topic)) is None:

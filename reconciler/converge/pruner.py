@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby
 
 from reconciler.converge import removal
+from reconciler.converge.doubts import Doubts
 from reconciler.converge.item import Request
 from reconciler.converge.ledger_store import Superseded
 from reconciler.converge.objections import Objection
@@ -37,7 +38,7 @@ class Pruner:
     def __init__(self, repo: RepoScope, bundle: str) -> None:
         self._repo, self._bundle = repo, bundle
         self._remover = removal.Remover(repo, self._wake_on)
-        self._outcome = Pruning()
+        self._doubts, self._outcome = Doubts(repo), Pruning()
         self._feeds: dict[Key, Feed] = {}
         self._changes: dict[Tombstone, Tombstone | None] = {}
 
@@ -70,7 +71,10 @@ class Pruner:
         self._feeds[stone.key] = feed
         seen = self._seen(stone)
         self._watch(stone, seen)
-        delay, doubt = self._reason_to_wait(stone.key), unsafe or self._may_have_moved(stone.key)
+        if moving := self._doubts.known_move(stone.key):
+            self._outcome.pending[stone.key] = moving  # No approval is meant for this.
+            return False
+        delay, doubt = self._doubts.delay, unsafe or self._doubts.possible_move(stone.key)
         if stone.approved_uid or not (stone.hold or delay or doubt):
             return True
         if seen is None or seen.terminating or seen.repo != self._repo.identity.label:
@@ -80,23 +84,6 @@ class Pruner:
         else:
             self._hold(stone, ", and ".join(filter(None, (stone.reason, doubt))))
         return False
-
-    def _reason_to_wait(self, key: Key) -> str | None:
-        """A change is weighed as a whole, so nothing goes until all of it is known."""
-        if self._repo.desired is None:
-            return "the repository has not been read yet"
-        for name, unknown in self._repo.desired.unknown.items():
-            if not (unknown.withheld or unknown.error):
-                return f"bundle {name} is still being rendered"
-            if unknown.withheld and unknown.may_contain(key.name):
-                return f"it moves to bundle {name}, whose rollout has not reached this cluster"
-        return None
-
-    def _may_have_moved(self, key: Key) -> str | None:
-        for name, unknown in self._repo.desired.unknown.items() if self._repo.desired else ():
-            if unknown.error and unknown.may_contain(key.name):
-                return f"it may have moved to bundle {name}, which fails to render"
-        return None
 
     def _seen(self, stone: Tombstone) -> Seen | None:
         return self._feeds[stone.key].objects.get(self._repo.cluster.link.catalog.identify(stone.key))

@@ -163,8 +163,12 @@ async def _let_go(repo: RepoScope, link: Link, path: str, live: Object) -> Objec
         {"op": "replace", "path": "/metadata/resourceVersion", "value": metadata["resourceVersion"]},
         {"op": "add", "path": "/metadata/managedFields", "value": others or [{}]},  # [] means "as it is".
     ]
+    marks = [("labels", repo.identity.sharing_label)]
     if is_ours(repo, live):
-        for section, marks in (("labels", [REPO_LABEL]), ("annotations", MARKS)):
-            present = (mark.replace("/", "~1") for mark in marks if mark in metadata[section])
-            patch += [{"op": "remove", "path": f"/metadata/{section}/{mark}"} for mark in present]
+        marks += [("labels", REPO_LABEL), *(("annotations", mark) for mark in MARKS)]
+    patch += [
+        {"op": "remove", "path": f"/metadata/{section}/{mark.replace('/', '~1')}"}
+        for section, mark in marks
+        if dig(metadata, section, mark) is not None
+    ]
     return await link.client.send("PATCH", path, patch, content_type=JSON_PATCH)

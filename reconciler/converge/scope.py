@@ -60,7 +60,7 @@ class ClusterScope(Protocol):
     def activity(self, change: int) -> None:
         """Counts work under way."""
 
-    def record_drift(self, item: Item, cause: str) -> None: ...
+    def record_drift(self, item: Item, manager: str, fields: tuple[str, ...]) -> None: ...
 
 
 class RepoScope(Protocol):
@@ -93,5 +93,8 @@ class RepoScope(Protocol):
 
     def yields(self, bundle: str, key: Key) -> bool:
         """Whether the bundle only still declares the object because its rollout is held back."""
+
+    def siblings(self) -> "list[RepoScope]":
+        """The cluster's other repositories that follow the same commits."""
 
     def wake(self, bundle: str) -> None: ...

@@ -14,13 +14,15 @@ from reconciler.converge.item import Request
 from reconciler.converge.journal import Journal
 from reconciler.converge.ledger_store import LedgerStore
 from reconciler.converge.report import Report
-from reconciler.converge.scope import Blocked, ClusterScope
+from reconciler.converge.scope import Blocked, ClusterScope, RepoScope
 from reconciler.model.kinds import Key
 from reconciler.model.ledger import Desired, Entry, Identity, Ledger
 from reconciler.plan.removal import advance
 
 
 class Host(ClusterScope, Protocol):
+    tenants: "dict[str, Tenant]"
+
     def gate(self, tenant: "Tenant", bundle: str, entry: Entry) -> Blocked | None:
         """Why the bundle's dependencies hold it back."""
 
@@ -37,6 +39,7 @@ class Tenant:
         self.index = Index(identity)
         self.ledger = Ledger()
         self.approved: set[tuple[Key, str]] = set()
+        self.follows: tuple[str, ...] = ()  # URL, branch and revision.
         self.on_superseded: Callable[[], None] = lambda: None
         self._crew = Crew(self, self._step, partial(cluster.reported, self))
         self.runs, self.landing, self.brought = self._crew.runs, self._crew.landing, self._crew.brought
@@ -83,6 +86,10 @@ class Tenant:
     def yields(self, bundle: str, key: Key) -> bool:
         unknown = self.desired.unknown.get(bundle) if self.desired else None
         return unknown is not None and bool(unknown.withheld) and key not in unknown.staged
+
+    def siblings(self) -> list[RepoScope]:
+        alike = (other for other in self.cluster.tenants.values() if other.follows == self.follows)
+        return [other for other in alike if other is not self] if self.follows else []
 
     async def offer(self, desired: Desired) -> None:
         """Records a commit in the ledger, after which the workers bring it about."""
@@ -162,6 +169,9 @@ class Tenant:
         if offered:
             handover.hand_over_early(self)
             self.cluster.offered()
+            for sibling in self.siblings():
+                for name in (name for name, entry in sibling.ledger.entries.items() if entry.tombstones):
+                    sibling.wake(name)
         if loaded:
             self._searched = False
         if loaded and self.running:

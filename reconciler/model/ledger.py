@@ -44,6 +44,11 @@ class Identity:
     def manager(self) -> str:
         return f"reconciler/{self.label}"
 
+    @property
+    def sharing_label(self) -> str:
+        """Shows that it declares a Namespace which carries another repository's marks."""
+        return f"shared.reconciler.gitops/{self.label}"
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Tombstone:

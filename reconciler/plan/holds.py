@@ -29,7 +29,7 @@ def bundle_hold(name: str, old: Entry, new: Entry, ledger: Ledger, desired: Desi
         return "clusters" if 2 * desired.cluster_counts[name] < old.clusters else None
     if desired.scan_failed:
         return "scan"
-    if not desired.cluster_counts and not desired.unknown:
+    if not any(desired.cluster_counts.values()) and not desired.unknown:
         return "no-bundles"
     return "move" if name in desired.doubtful_moves else None
 

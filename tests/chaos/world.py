@@ -1,0 +1,176 @@
+"""The daemon with two clusters and a remote, and the faults that can befall them."""
+
+import contextlib
+import os
+import resource
+import shutil
+import subprocess
+
+from reconciler.model.yaml_writer import write_documents
+from reconciler.sandbox.client import ApiError
+from reconciler.sandbox.daemon import COMMAND, isolated_environment
+from reconciler.tools.programs import cache_dir
+from tests.chaos.content import VERSION, Content
+from tests.support import objects as o
+from tests.support.daemon import Daemon
+from tests.support.proxy import Proxy
+from tests.support.repo import Repo
+
+CLUSTERS = ("east", "west")  # Each is confined to the namespace of its name.
+_USER = "chaos"
+_FLOW = "flowcontrol.apiserver.k8s.io/v1"
+_RBAC = "rbac.authorization.k8s.io"
+
+
+class World:
+    def __init__(self, server, folder, random, stack):
+        """`stack` gets what must be cleaned up."""
+        self.server, self._folder, self._random = server, folder, random
+        self.content = Content(Repo(folder / "work"), random)
+        self.deleted_by_hand = set()
+        self._remote = folder / "shop"
+        self.restore_git()
+        self._prepare_server()
+        self.proxy = stack.enter_context(Proxy(server))
+        user = server.certificate_user(_USER, "daemons")  # The administrator is never throttled.
+        kubeconfig = server.write_kubeconfig(folder / "kubeconfig", url=self.proxy.url, user=user)
+        self._disk = folder / "disk"
+        self._disk.mkdir()
+        # Where we may not mount a small disk, a limit on file size stands in for a full one.
+        self._own_disk = _succeeds("mount", "-t", "tmpfs", "-o", "size=48m", "tmpfs", self._disk)
+        if self._own_disk:
+            stack.callback(_succeeds, "umount", "--lazy", self._disk)
+        self._env = isolated_environment(os.environ, self._disk, kubeconfig, cache_dir())
+        arguments = ["--config", self._write_config(), "--interval", "100ms", "--resync", "20s"]
+        self.daemon = Daemon(arguments, self._env, folder / "daemon.log")
+        stack.callback(self.daemon.kill)
+
+    def approve(self, ids):
+        choices = [part for id in ids for part in ("--id", id)]
+        subprocess.run([*COMMAND, "approve", "--yes", *choices], env=self._env, capture_output=True)
+
+    def edit_by_hand(self):
+        cluster, kind, name = self._some_object()
+        with _if_present():
+            self.server.patch(kind, name, cluster, {"metadata": {"annotations": {VERSION: "by hand"}}})
+
+    def delete_by_hand(self):
+        cluster, kind, name = self._some_object()
+        self.deleted_by_hand.add((cluster, kind, name))
+        with _if_present():
+            self.server.delete(kind, name, cluster)
+
+    def kill_daemon(self, meanwhile=lambda: None):
+        self.daemon.kill()
+        meanwhile()
+        self.free_disk()  # Or it could not write down the address at which we find it.
+        self.daemon.start()
+
+    def delete_state(self):
+        self._running_or_not(lambda: shutil.rmtree(self.daemon.state_dir, ignore_errors=True))
+
+    def corrupt_state(self):
+        noise = self._random.randbytes(64)
+
+        def corrupt():
+            files = sorted(path for path in self.daemon.state_dir.rglob("*") if path.is_file())
+            for path in files[noise[0] % 3 :: 3]:
+                with contextlib.suppress(FileNotFoundError):
+                    data = path.read_bytes()
+                    start = len(data) * noise[1] // 256
+                    path.chmod(0o600)
+                    path.write_bytes(data[:start] + (noise + data[start + 64 :] if noise[2] % 2 else b""))
+
+        self._running_or_not(corrupt)
+
+    def fill_disk(self):
+        if self._own_disk:
+            with contextlib.suppress(OSError), (self._disk / "ballast").open("ab", buffering=0) as ballast:
+                while ballast.write(bytes(2**20)):
+                    pass
+        else:
+            self._limit_files(0)
+
+    def free_disk(self):
+        (self._disk / "ballast").unlink(missing_ok=True)
+        self._limit_files(resource.RLIM_INFINITY)
+
+    def restart_server(self):
+        self.server.stop()
+        self.content.remove()
+        self.server.start()
+
+    def throttle(self):
+        """The server's own priority and fairness then answers 429 to all but one request at a time."""
+        subjects = [{"kind": "User", "user": {"name": _USER}}]
+        everything = {key: ["*"] for key in ("verbs", "apiGroups", "resources", "namespaces")}
+        spec = {
+            "priorityLevelConfiguration": {"name": _USER},
+            "matchingPrecedence": 2,
+            "rules": [{"subjects": subjects, "resourceRules": [everything]}],
+        }
+        self.server.apply(o.manifest(_FLOW, "FlowSchema", _USER, spec=spec))
+
+    def stop_throttling(self):
+        with _if_present():
+            self.server.delete("FlowSchema", _USER)
+
+    def lose_git(self):
+        self._remote.unlink(missing_ok=True)
+
+    def restore_git(self):
+        if not self._remote.exists():
+            self._remote.symlink_to(self.content.repo.path)
+
+    def _running_or_not(self, damage):
+        if self._random.random() < 0.5:
+            damage()
+        else:
+            self.kill_daemon(damage)
+
+    def _limit_files(self, size):
+        with contextlib.suppress(ProcessLookupError):  # The run notices a dead daemon.
+            resource.prlimit(self.daemon.process.pid, resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
+
+    def _some_object(self):
+        return self._random.choice(CLUSTERS), *self._random.choice(sorted(self.content.objects))
+
+    def _prepare_server(self):
+        role = {"apiGroup": _RBAC, "kind": "ClusterRole", "name": "cluster-admin"}
+        subjects = [{"apiGroup": _RBAC, "kind": "User", "name": _USER}]
+        self.server.create(
+            o.manifest(f"{_RBAC}/v1", "ClusterRoleBinding", _USER, roleRef=role, subjects=subjects)
+        )
+        seats = {
+            "nominalConcurrencyShares": 0,
+            "borrowingLimitPercent": 0,
+            "limitResponse": {"type": "Reject"},
+        }
+        spec = {"type": "Limited", "limited": seats}
+        self.server.create(o.manifest(_FLOW, "PriorityLevelConfiguration", _USER, spec=spec))
+        for cluster in CLUSTERS:
+            self.server.create(o.namespace(cluster))
+
+    def _write_config(self):
+        specs = [("Cluster", cluster, {"namespace": cluster}) for cluster in CLUSTERS]
+        specs.append(
+            ("GitRepo", "shop", {"repo": self._remote.as_uri(), "targets": [{"clusterSelector": {}}]})
+        )
+        documents = [o.manifest("reconciler.gitops/v1", kind, name, spec=spec) for kind, name, spec in specs]
+        path = self._folder / "config" / "config.yaml"
+        path.parent.mkdir()
+        path.write_text(write_documents(documents))
+        return path
+
+
+@contextlib.contextmanager
+def _if_present():
+    try:
+        yield
+    except ApiError as error:
+        if error.status != 404:
+            raise
+
+
+def _succeeds(*command):
+    return bool(shutil.which(command[0])) and subprocess.run(command, capture_output=True).returncode == 0

@@ -1,0 +1,86 @@
+"""The stored form of entries, and how they are laid out in pages and slices."""
+
+import orjson
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from reconciler.converge import ledger_format as form
+from reconciler.model.fleet import Dependency
+from reconciler.model.kinds import Key
+from reconciler.model.ledger import HOLD_REASONS, Entry, Origin, Tombstone
+from reconciler.model.release import Settings, make_release
+from reconciler.model.rollout import Strategy
+from tests.support import objects as o
+
+seeded = settings(derandomize=True, deadline=None, max_examples=60)
+TEXT = st.text(max_size=8)
+TEXTS = st.dictionaries(TEXT, TEXT, max_size=2)
+RELEASES = st.none() | st.builds(
+    make_release,
+    st.lists(st.builds(o.config_map, TEXT.filter(bool), data=TEXTS), max_size=3),
+    st.builds(Settings, keep_resources=st.booleans(), namespace=st.sampled_from(["default", "shop"])),
+)
+STONES = st.builds(
+    Tombstone,
+    key=st.builds(Key, TEXT, TEXT, TEXT, TEXT),
+    api_version=TEXT,
+    commit=TEXT,
+    keep=st.booleans(),
+    hold=st.sampled_from([None, *HOLD_REASONS]),
+    detail=TEXT,
+    weighed=st.booleans(),
+    approved_uid=st.none() | TEXT,
+    group=st.none() | st.integers(-(10**18), 10**18),
+    service_account=TEXT,
+)
+ENTRIES = st.builds(
+    Entry,
+    release=RELEASES,
+    previous=RELEASES,
+    origin=st.builds(Origin, directory=TEXT, input=TEXT),
+    commit=TEXT,
+    labels=TEXTS,
+    notes=TEXTS,
+    paused=st.booleans(),
+    depends_on=st.sampled_from([(), (Dependency(name="base", accepted_states=["Modified"]),)]),
+    strategy=st.sampled_from(
+        [None, Strategy(), Strategy(max_unavailable="10%", partitions=[{"soak": "5m"}])]
+    ),
+    tombstones=st.lists(STONES, max_size=3).map(lambda stones: {stone.key: stone for stone in stones}),
+)
+SIZES = st.lists(st.sampled_from([10, 5_000, 30_000, 100_000, 400_000]), max_size=8)
+
+
+@seeded
+@given(st.dictionaries(TEXT, ENTRIES, max_size=3))
+def test_entries_come_back_as_they_were(entries):
+    data = form.compress(form.embed({name: form.encode_entry(entry) for name, entry in entries.items()}))
+    assert form.decode_entries(form.expand(data)) == entries
+
+
+def test_every_field_of_an_entry_is_stored():
+    assert orjson.loads(form.encode_entry(Entry(release=None))).keys() == Entry.__dataclass_fields__.keys()
+
+
+@seeded
+@given(st.lists(SIZES, max_size=3), SIZES)
+def test_each_entry_is_laid_out_once_and_no_page_outgrows_its_bound(changed_sizes, loose_sizes):
+    groups = [
+        {f"{page}-{number}": bytes(size) for number, size in enumerate(sizes)}
+        for page, sizes in enumerate([loose_sizes, *changed_sizes])
+    ]
+
+    pages, inline = form.lay_out(groups[1:], groups[0])
+
+    assert sorted(name for page in (*pages, inline) for name in page) == sorted(n for g in groups for n in g)
+    assert sum(map(len, inline.values())) <= form.INLINE_BYTES
+    assert all(len(page) == 1 or 0 < sum(map(len, page.values())) <= 2 * form.PAGE_BYTES for page in pages)
+
+
+@seeded
+@given(st.integers(0, 3), st.integers(-1, 1))
+def test_slices_fit_in_a_secret_and_join_up_again(whole, extra):
+    data = bytes(range(251)) * 10_000
+    data = data[: max(1, whole * form.SLICE_BYTES + extra)]
+    pieces = form.cut(data)
+    assert b"".join(pieces) == data and all(0 < len(piece) < 2**20 for piece in pieces)

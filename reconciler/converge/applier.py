@@ -13,7 +13,7 @@ from reconciler.converge.observer import Feed
 from reconciler.converge.retries import failure_of, retry_on_change
 from reconciler.converge.scope import Blocked, RepoScope
 from reconciler.kube.errors import ApiError
-from reconciler.model.annotations import INTENT_MARK, REPO_LABEL
+from reconciler.model.annotations import INTENT_MARK
 from reconciler.model.data import Object, dig
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.kinds import NAMESPACE, Key
@@ -129,7 +129,7 @@ class _Attempt:
         if live:
             await self._check_writable(live)
         uid, intent = (seen.uid, seen.intent) if seen and not live else _uid_and_intent(live)
-        await self._update(uid, live, applied_before=intent == item.intent or self._shared(live))
+        await self._update(uid, live, applied_before=intent == item.intent or item.is_shared(live))
 
     async def _create(self) -> None:
         item = self._item
@@ -190,11 +190,6 @@ class _Attempt:
             raise Blocked(message, hopeful=self._manifest.policy.recreate)
         await claimants.require_handover(self._repo, self._item, live)
 
-    def _shared(self, live: Object | None) -> bool:
-        """Many may declare a Namespace. The first keeps the marks, and each applies its own fields."""
-        owner = dig(live, "metadata", "labels", REPO_LABEL)
-        return self._item.key.type == NAMESPACE and owner not in (None, self._item.identity.label)
-
     async def _update(self, uid: str, live: Object | None, *, applied_before: bool) -> None:
         item = self._item
         body = await self._body(live)
@@ -216,7 +211,7 @@ class _Attempt:
         self._written(written, "updated" if changed else "unchanged")
         if changed and self._overriding:
             item.count_repair()  # Overrides that never settle are a fight with ourselves.
-        elif changed and (self._drifted or (applied_before and not self._shared(live))):
+        elif changed and (self._drifted or (applied_before and not item.is_shared(live))):
             repairs.record(self._cluster, item, view, written)
 
     async def _already_right(self, body: Object, live: Object | None) -> bool:
@@ -248,8 +243,7 @@ class _Attempt:
             self._overrides_outcome = await asyncio.to_thread(self._item.overrides_outcome, live)
         if self._item.lens != self._lens:
             raise Blocked("its manifest has just changed", hopeful=True)
-        if not self._shared(live):
-            self._item.mark(body)
+        self._item.mark_or_share(body, live)
         return body
 
     def _written(self, live: Object, result: str) -> None:

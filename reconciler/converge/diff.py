@@ -65,7 +65,7 @@ async def _compare(tenant: Tenant, item: Item) -> Difference | None:
         return Difference(
             bundle=item.bundle, key=item.key, action="error", note=describe(error, secret=secret)
         )
-    before, after = before and _shown(before), after and _shown(after)
+    before, after = before and _shown(before, item), after and _shown(after, item)
     if before == after and not note:
         return None
     action: Literal["create", "update", "hold"] = (
@@ -107,7 +107,7 @@ async def _states(tenant: Tenant, item: Item) -> tuple[Object | None, Object | N
 async def _updated(tenant: Tenant, link: Link, path: str, item: Item, live: Object) -> tuple[Object, str]:
     claim = None if item.key.type == NAMESPACE else await claimants.claimant(live, link, item.identity.label)
     body = await desired_body(item, live, tenant.cluster.interpreters)
-    item.mark(body)
+    item.mark_or_share(body, live)
     if recreation.is_headless(live, item.identity.manager) and recreation.wants_an_address(body):
         return deep_merge(live, body), "it would no longer be headless, but spec.clusterIP is immutable"
     if (count := writer.replicas_to_keep(link, item, body, live)) is not None:
@@ -160,12 +160,11 @@ async def _leaving(tenant: Tenant, bundle: str, stone: Tombstone) -> Difference 
     return Difference(bundle=bundle, key=stone.key, action="hold" if note else "delete", note=note)
 
 
-def _shown(obj: Object) -> Object:
+def _shown(obj: Object, item: Item) -> Object:
     """Without our marks, or kubectl's copy of an old manifest, which repeats a Secret's data."""
-    shown = content(obj)
-    for section, hidden in (("labels", (REPO_LABEL,)), ("annotations", (*MARKS, adoption.LAST_APPLIED))):
-        if values := {
-            k: v for k, v in (shown["metadata"].pop(section, None) or {}).items() if k not in hidden
-        }:
+    shown, hidden = content(obj), {REPO_LABEL, item.identity.sharing_label, *MARKS, adoption.LAST_APPLIED}
+    for section in ("labels", "annotations"):
+        present = shown["metadata"].pop(section, None) or {}
+        if values := {key: text for key, text in present.items() if key not in hidden}:
             shown["metadata"][section] = values
     return shown

@@ -138,10 +138,11 @@ class Item:
     def fingerprint(self, live: Object) -> str:
         """Equal for two states of one object that need the same treatment."""
         uid, terminating = live["metadata"].get("uid"), "deletionTimestamp" in live["metadata"]
+        shared = self.is_shared(live)
         if self.manifest.ignored:
             live = pointers.without(live, self.manifest.ignored)
         values = content(live) if self.whole else fields.owned_values(live, self.identity.manager)
-        data = encode([self.lens, uid, terminating, values])
+        data = encode([self.lens, uid, terminating, shared, values])
         return hashlib.blake2b(data, digest_size=10).hexdigest()
 
     def mark(self, obj: Object, intent: str | None = None) -> None:
@@ -149,6 +150,19 @@ class Item:
         metadata["labels"] = {**(metadata.get("labels") or {}), REPO_LABEL: self.identity.label}
         marks = {BUNDLE_MARK: self.bundle, INTENT_MARK: intent or self.intent}
         metadata["annotations"] = {**(metadata.get("annotations") or {}), **marks}
+
+    def is_shared(self, live: Object | None) -> bool:
+        """Many may declare a Namespace. The first keeps the marks, and each applies its own fields."""
+        return self.key.type == NAMESPACE and _owner(live) not in (None, self.identity.label)
+
+    def mark_or_share(self, obj: Object, live: Object | None) -> None:
+        if self.is_shared(
+            live
+        ):  # A bare Namespace would leave no trace of us, and its owner would delete it.
+            metadata = obj["metadata"]
+            metadata["labels"] = {**(metadata.get("labels") or {}), self.identity.sharing_label: "true"}
+        else:
+            self.mark(obj)
 
     def body(self, live: Object | None) -> Object:
         """The manifest with its overrides, which may block, and the cluster's values for ignored fields."""
@@ -182,6 +196,10 @@ class Item:
     def _pause(self) -> float:
         excess = self.repairs - _FREE_REPAIRS
         return 0.0 if excess < 0 else min(300.0, 0.1 * 1.5 ** min(excess, 32))
+
+
+def _owner(live: Object | None) -> Json:
+    return dig(live, "metadata", "labels", REPO_LABEL)
 
 
 def content(obj: Object) -> Object:

@@ -2,26 +2,34 @@
 
 import asyncio
 from collections import defaultdict
+from collections.abc import Iterable
 
 from reconciler.converge.health import is_ready
 from reconciler.converge.item import Item
 from reconciler.interpret.interpreters import Interpreters
 from reconciler.model.data import Object
 from reconciler.model.kinds import Key
+from reconciler.pipeline.detail import items_of
 from reconciler.pipeline.engine import Engine
+from reconciler.pipeline.rows import ClusterRows, Sheet, paced
 
 _Copies = dict[tuple[str, str, Key], list[tuple[str, Item]]]
 
 
-async def summarise_objects(engine: Engine) -> list[Object]:
+async def summarise_objects(engine: Engine, chosen: Iterable[tuple[ClusterRows, Sheet]]) -> list[Object]:
     copies: _Copies = defaultdict(list)
-    for delivery in engine.deliveries():
-        cluster = delivery.resolver.cluster
-        for item in delivery.tenant.index.items.values():
-            if engine.interpreters.has(item.manifest.api_version, item.key.kind, "aggregate"):
+    async for cluster, sheet in paced(chosen):
+        member = engine.members.get(cluster.ref)
+        if member is None or (delivery := member.deliveries.get(sheet.label)) is None:
+            continue
+        for item in {item: None for row in sheet.rows for item in items_of(delivery.tenant, row.bundle)}:
+            manifest = item.manifest
+            if not manifest.is_patch and engine.interpreters.has(
+                manifest.api_version, item.key.kind, "aggregate"
+            ):
                 # A confined cluster has the object in a namespace of its own.
-                key = item.key._replace(namespace="") if cluster.spec.namespace else item.key
-                copies[item.identity.name, item.bundle, key].append((cluster.name, item))
+                key = item.key._replace(namespace="") if member.cluster.spec.namespace else item.key
+                copies[sheet.repo, item.bundle, key].append((cluster.name, item))
     return await asyncio.to_thread(_summarise, copies, engine.interpreters)
 
 

@@ -1,181 +1,108 @@
-"""The state of every target, as plain data for the API, the metrics and the command line."""
+"""The answer to `status`, built from rows."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from itertools import islice
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
-from reconciler.converge.item import Request
-from reconciler.converge.report import Report, listing
-from reconciler.model.config import Ref
-from reconciler.model.data import Object, digest
-from reconciler.model.fleet import State
-from reconciler.model.kinds import Key
-from reconciler.pipeline.delivery import Delivery
+import orjson
+
+from reconciler.model.data import Object
 from reconciler.pipeline.engine import Engine
-from reconciler.pipeline.member import Member
 from reconciler.pipeline.operations import awaiting_approval
 from reconciler.pipeline.placement_status import describe_placements
+from reconciler.pipeline.query import Query
 from reconciler.pipeline.repository import Repository
-from reconciler.plan.summary import summarise
+from reconciler.pipeline.rows import ClusterRows, Row, Sheet
+from reconciler.pipeline.survey import Survey
+from reconciler.pipeline.tally import Tally, count_states
+from reconciler.pipeline.targets import Target as Target
+from reconciler.pipeline.targets import targets as targets
 
-_LISTED_OBJECTS = 100
-_NOTHING = Report(hopeful=False)
-
-
-@dataclass(frozen=True, slots=True)
-class Target:
-    repository: Repository
-    member: Member
-    bundle: str
-    state: State
-    commit: str
-    message: str
-    report: Report = _NOTHING
-
-    @property
-    def delivery(self) -> Delivery:
-        return self.member.deliveries[self.repository.identity.label]
-
-    def request_id(self, request: Request) -> str:
-        """Names one action on one object, so that an approval cannot spread to anything else."""
-        place = (self.repository.identity.label, self.member.cluster.ref, self.bundle)
-        return digest(place, request.action, request.key.id, request.uid)[:10]
+_BRIEF_FROM, _MOST_IN_BRIEF = 300, 1000
 
 
-def targets(engine: Engine) -> Iterator[Target]:
-    for member in engine.members.values():
-        for repository in member.repositories.values():
-            yield from targets_of(repository, member)
+class Status:
+    """Takes one cluster at a time, so that its caller can do other work in between."""
 
+    def __init__(self, engine: Engine, query: Query) -> None:
+        self._engine, self._query = engine, query
+        self.tally = Tally(engine)
+        self.counts = Counter[str]()
+        self.chosen: list[tuple[ClusterRows, Sheet]] = []
+        self._clusters: list[ClusterRows] = []
+        self._omitted = 0
 
-def targets_of(repository: Repository, member: Member) -> Iterator[Target]:
-    revision, delivery = repository.revision, member.deliveries.get(repository.identity.label)
-    placed = dict(revision.variants_on(member.cluster.ref)) if revision else {}
-    commit, outage = revision.snapshot.commit if revision else "", member.error
-    if delivery is None:
-        for name in placed:
-            yield Target(
-                repository, member, name, "ErrApplied" if outage else "Pending", "", str(outage or "")
-            )
-        return
-    tenant, offline = delivery.tenant, outage is not None and member.offline
-    desired, entries = tenant.desired, tenant.ledger.entries
-    unknown = desired.unknown if desired else {}
-    behind = revision is not None and (desired is None or desired.commit != commit)
-    for name in sorted({*placed, *entries, *unknown}):
-        entry = entries.get(name)
-        report = tenant.runs[name].report if entry else _NOTHING
-        state, message = report.state, report.message
-        at = entry.commit if entry else ""
-        if name in unknown and unknown[name].withheld:
-            reason = delivery.admission.withheld(name, unknown[name].withheld)
-            if state in ("Ready", "Modified") or entry is None:
-                state, message = "OutOfSync", reason
-            else:
-                message = f"{message}\n{reason}".strip()
-        elif name in unknown:
-            state, message = (
-                ("ErrApplied", str(unknown[name].error)) if unknown[name].error else ("Pending", "rendering")
-            )
-        elif delivery.error:
-            state, message = "ErrApplied", str(delivery.error)
-        elif entry is None:
-            state = "Pending"
-        else:
-            at = desired.commit if desired else tenant.ledger.commit
-            if state == "Ready" and (
-                report.held or report.removing or entry.tombstones or entry.release is None
-            ):
-                state, message = "Modified", _removals(report)
-            elif behind and desired is None and state == "Ready" and at != commit:
-                state = "WaitApplied"
-        if outage and state != "ErrApplied":
-            message = f"offline, and shown as last seen: {outage}" if offline else str(outage)
-        yield Target(repository, member, name, state, at, message, report)
+    def add(self, cluster: ClusterRows) -> None:
+        self.tally.add(cluster)
+        if self._query.names(cluster):
+            self._clusters.append(cluster)
+        for sheet in self._query.sheets(cluster):
+            self.chosen.append((cluster, sheet))
+            self.counts.update(count_states(sheet))
 
+    def abridge(self) -> Iterator[None]:
+        """Keeps what needs attention, if there is too much to read. Yields between clusters."""
+        if self.counts.total() <= _BRIEF_FROM:
+            return
+        room = _MOST_IN_BRIEF
+        for number, (cluster, sheet) in enumerate(self.chosen):
+            kept = tuple(row for row in sheet.rows if row.held or (room > 0 and row.state != "Ready"))
+            room -= len(kept)
+            self._omitted += len(sheet.rows) - len(kept)
+            self.chosen[number] = cluster, sheet._replace(rows=kept)
+            yield
+        self._clusters = [cluster for cluster in self._clusters if cluster.error]
 
-def _removals(report: Report) -> str:
-    held = {request.key: f"held until approved, because {request.reason}" for request in report.held}
-    return listing({**held, **report.removing})
+    def encoded_targets(self) -> Iterator[bytes]:
+        """The inside of a JSON array, in pieces. Each distinct row is encoded once."""
+        comma = b""
+        for cluster, sheet in self.chosen:
+            if sheet.rows:
+                opening = orjson.dumps(cluster.place(sheet))[:-1] + b","
+                yield comma + opening + (b"," + opening).join(map(_closing, sheet.rows))
+                comma = b","
 
-
-def describe(engine: Engine, config_error: str = "") -> Object:
-    found = list(targets(engine))
-    return {
-        "targets": [describe_target(target) for target in found],
-        "summaries": _summaries(engine, found),
-        "rollouts": _rollouts(engine, found),
-        "approvals": [description for description, _, _ in awaiting_approval(engine)],
-        "placements": describe_placements(engine),
-        "repos": [_describe_repo(repository) for repository in engine.repositories.values()],
-        "clusters": [
-            {
-                "name": member.cluster.name,
-                "workspace": member.cluster.workspace,
-                "labels": member.cluster.metadata.labels,
-                "reachable": member.connected and member.error is None,
-                "error": str(member.error or ""),
-            }
-            for member in engine.members.values()
-        ],
-        "configError": config_error,
-    }
-
-
-def _summaries(engine: Engine, found: list[Target]) -> Object:
-    by: dict[str, defaultdict[str, list[str]]] = {
-        name: defaultdict(list) for name in ("repos", "bundles", "clusters", "groups")
-    }
-    on_cluster: defaultdict[Ref, list[str]] = defaultdict(list)
-    for target in found:
-        by["repos"][target.repository.identity.name].append(target.state)
-        by["bundles"][target.bundle].append(target.state)
-        on_cluster[target.member.cluster.ref].append(target.state)
-    for (_, name), states in on_cluster.items():
-        by["clusters"][name] += states
-    groups = {
-        (name, ref)
-        for repo in engine.repositories.values()
-        for name, refs in repo.workspace.groups()
-        for ref in refs
-    }
-    for name, ref in groups:
-        by["groups"][name] += on_cluster.get(ref, ())
-    return {level: {name: summarise(states) for name, states in named.items()} for level, named in by.items()}
-
-
-def _rollouts(engine: Engine, found: list[Target]) -> list[Object]:
-    campaigns = engine.rollouts.campaigns()
-    states = (
-        {(t.repository.identity.label, t.bundle, t.member.cluster.ref): t.state for t in found}
-        if campaigns
-        else {}
-    )
-    return [
-        {
-            "repo": engine.repositories[campaign.repo].identity.name,
-            "bundle": campaign.bundle,
-            "finished": not campaign.board.behind,
-            "message": campaign.overdue or "; ".join(campaign.last.closed if campaign.board.pending else ()),
-            "partitions": [
-                {
-                    "name": stage.name,
-                    "count": len(stage.members),
-                    "maxUnavailable": stage.budget,
-                    "unavailable": len(stage.members & campaign.board.down),
-                    "upToDate": len(stage.members - campaign.board.behind),
-                    "reached": number < campaign.last.reached,
-                    "summary": summarise(
-                        states.get((campaign.repo, campaign.bundle, c), "Pending") for c in stage.members
-                    ),
-                }
-                for number, stage in enumerate(campaign.layout.stages)
-            ],
+    def surroundings(self, config_error: str) -> Object:
+        """Everything but the targets and the rollouts."""
+        engine = self._engine
+        return {
+            "counts": dict(self.counts),
+            "omitted": self._omitted,
+            "summaries": self.tally.summaries(),
+            "approvals": self._query.entries(approvals(engine)),
+            "placements": describe_placements(engine),
+            "repos": repos(engine),
+            "clusters": [describe_cluster(cluster) for cluster in self._clusters],
+            "configError": config_error,
         }
-        for campaign in campaigns
-        if campaign.layout and campaign.repo in engine.repositories
-    ]
+
+
+def describe(engine: Engine) -> Object:
+    """All at once, for a command that has nothing else to do."""
+    status, survey = Status(engine, Query()), Survey(engine)
+    for member in engine.members.values():
+        status.add(survey.of(member))
+    found = [cluster.place(sheet) | row.described() for cluster, sheet in status.chosen for row in sheet.rows]
+    return {"targets": found, "rollouts": list(status.tally.rollouts())} | status.surroundings("")
+
+
+def approvals(engine: Engine) -> list[Object]:
+    return [description for description, _, _ in awaiting_approval(engine)]
+
+
+def repos(engine: Engine) -> Sequence[Object]:
+    return [_describe_repo(repository) for repository in engine.repositories.values()]
+
+
+def describe_cluster(cluster: ClusterRows) -> Object:
+    return {
+        key: getattr(cluster, key) for key in ("name", "workspace", "labels", "reachable", "offline", "error")
+    }
+
+
+@lru_cache(maxsize=4096)
+def _closing(row: Row) -> bytes:
+    return orjson.dumps(row.described())[1:]
 
 
 def _describe_repo(repository: Repository) -> Object:
@@ -189,36 +116,3 @@ def _describe_repo(repository: Repository) -> Object:
         "error": "\n".join(repository.problems()),
         "warnings": list(revision.scan.warnings) if revision else [],
     }
-
-
-def describe_target(target: Target) -> Object:
-    report = target.report
-    leaving = {request.key: request.reason for request in report.held if request.action == "delete"}
-    return {
-        "repo": target.repository.identity.name,
-        "workspace": target.repository.identity.workspace,
-        "bundle": target.bundle,
-        "cluster": target.member.cluster.name,
-        "state": target.state,
-        "commit": target.commit,
-        "message": target.message,
-        "offline": target.member.cluster.ref in target.member.rollouts.offline,
-        "modified": _objects({**report.modified, **report.removing, **leaving}),
-        "nonReady": _objects(report.non_ready),
-        "held": [
-            {
-                "id": target.request_id(request),
-                "action": request.action,
-                **_object(request.key, request.reason),
-            }
-            for request in report.held
-        ],
-    }
-
-
-def _objects(messages: Mapping[Key, str]) -> list[Object]:
-    return [_object(key, message) for key, message in islice(messages.items(), _LISTED_OBJECTS)]
-
-
-def _object(key: Key, message: str) -> Object:
-    return key._asdict() | {"message": message}

@@ -55,11 +55,16 @@ class Inquiry:
         return await self._by_rule()
 
     def _holds(self, seat: Seat) -> bool | None:
-        """None if unknown. A bundle that Git no longer has may be one of these under its former name."""
+        """None if unknown. Where it has not been ruled out before, it may be there under a former name."""
         if (present := self.host.outlook.present(self.repo, seat.cluster)) is None:
             return None
         names = {seat.bundle_name(name) for name in self.question.bundles}
-        if present & names or seat.own_copy:
+        ruled_out = (
+            self.recorded is not None
+            and seat not in self.recorded.chosen
+            and seat not in self.recorded.leaving
+        )
+        if present & names or seat.own_copy or ruled_out:
             return bool(present & names)
         return any(self.revision.has_left(name) for name in present)
 
@@ -70,7 +75,7 @@ class Inquiry:
     def _spared(self) -> Assignment:
         held = {seat: self._holds(seat) for seat in self.question.allowed}
         known = self.recorded.chosen if self.recorded else frozenset()
-        chosen = frozenset(seat for seat, holds in held.items() if holds or seat in known)
+        chosen = frozenset(seat for seat, holds in held.items() if holds or (holds is None and seat in known))
         return Assignment(chosen=chosen, leaving=frozenset(s for s in held if held[s] is None) - chosen)
 
     async def _by_rule(self) -> tuple[Assignment, Assignment, Verdict]:

@@ -3,10 +3,13 @@
 import asyncio
 import posixpath
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
+from reconciler.model.data import digest
 from reconciler.model.fleet import Helm
 from reconciler.model.tree import Tree
+from reconciler.render.helm import portable
 from reconciler.render.helm.command import run_helm
 from reconciler.render.helm.dependencies import Assembler
 from reconciler.render.helm.sealed import Chart, seal
@@ -16,16 +19,21 @@ from reconciler.sources.charts.fetcher import ChartFetcher
 from reconciler.sources.charts.folder import Folder
 from reconciler.sources.charts.logins import Keyring
 from reconciler.sources.charts.reference import parse_reference
+from reconciler.sources.charts.shared import Shared
 
 __all__ = ["Chart", "Charts"]
+
+_SHARING_SECONDS = 60  # For a commit to reach every cluster of a large fleet.
 
 
 class Charts:
     def __init__(self, state_dir: Path) -> None:
         self._scratch = Scratch(state_dir)
         self._fetcher = ChartFetcher(state_dir / "charts")
+        self._renders: Shared[Rendered] = Shared(_SHARING_SECONDS)
 
     async def close(self) -> None:
+        await self._renders.close()
         await self._fetcher.close()
 
     async def load(
@@ -44,6 +52,16 @@ class Charts:
         return await asyncio.to_thread(seal, package, floating=assembler.floating, reads=assembler.reads)
 
     async def template(self, chart: Chart, helm: Helm, context: Context) -> Rendered:
+        if not (chart.portable and portable.are_portable(context.values)):
+            return await self._run(chart, helm, context)
+        cluster = context.cluster and (context.cluster.version, list(context.cluster.api_versions))
+        options = helm.skip_schema_validation, context.release_name, context.values, context.upgrade
+        anywhere = replace(context, namespace=portable.STAND_IN)
+        key = digest(chart.digest, dict(chart.origins), options, cluster)
+        rendered = await self._renders.get(key, lambda: self._run(chart, helm, anywhere))
+        return await asyncio.to_thread(portable.placed, rendered, context.namespace)
+
+    async def _run(self, chart: Chart, helm: Helm, context: Context) -> Rendered:
         files = await asyncio.to_thread(chart.files)
         async with self._scratch.folder({f"chart/{name}": data for name, data in files.items()}) as folder:
             return await run_helm(chart, helm, context, folder)

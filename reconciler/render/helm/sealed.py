@@ -14,6 +14,7 @@ from reconciler.model.errors import InputError
 from reconciler.model.yaml_reader import read_documents
 from reconciler.render.helm.actions import Uses, strings
 from reconciler.render.helm.package import SOURCE, Package
+from reconciler.render.helm.portable import is_portable
 from reconciler.render.helm.schema import reaches_outside
 
 _SCHEMA = "values.schema.json"
@@ -30,6 +31,7 @@ class Chart:
     digest: str  # Of the files that can affect the output.
     per_cluster: bool  # Whether it looks objects up, or uses randomness or the time.
     looks_up: bool
+    portable: bool  # Whether one render can serve every namespace.
     floating: bool  # Whether loading it again may give a newer chart, with no commit.
     reads: frozenset[str]  # Folders of the repository, outside the chart, that went into it.
     path: str
@@ -68,6 +70,7 @@ def seal(root: Package, *, floating: bool, reads: Iterable[str]) -> Chart:
         digest=digest(relevant),
         per_cluster=bool(uses.unstable),
         looks_up="lookup" in uses.unstable,
+        portable=not uses.unstable and is_portable({name: files[name] for name in relevant}),
         floating=floating,
         reads=frozenset(reads),
         path=root.path,

@@ -2,7 +2,7 @@
 
 import base64
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from http import HTTPStatus
 from urllib.parse import quote
 
@@ -11,7 +11,7 @@ import orjson
 from reconciler.model.config import Cluster
 from reconciler.model.data import Json, Object, deep_merge, dig
 from reconciler.model.errors import InputError, ReconcilerError, TransientError
-from reconciler.model.fleet import Helm, KeyRef
+from reconciler.model.fleet import Helm
 from reconciler.model.yaml_reader import read_documents, read_one
 from reconciler.model.yaml_writer import write_documents
 from reconciler.render.helm.actions import Uses, strings
@@ -119,33 +119,52 @@ def _keys_above(text: str, line: int) -> list[str]:
     return keys
 
 
-async def values_from(values: Object, helm: Helm, namespace: str, cluster: ClusterView) -> Object:
-    """`values` with each `valuesFrom` source laid over them. `namespace` is the release's."""
+async def values_from(
+    values: Object, helm: Helm, namespace: str, cluster: ClusterView, brought: Sequence[Object] = ()
+) -> Object:
+    """`values` with each `valuesFrom` source laid over them. `namespace` is the release's.
+
+    A source among the objects `brought` by the bundle's options is not on the cluster before its release is.
+    """
+    known = {(o["kind"], o["metadata"].get("namespace"), o["metadata"]["name"]): o for o in brought}
     for entry in helm.values_from:
         for kind, reference in (("ConfigMap", entry.config_map_key_ref), ("Secret", entry.secret_key_ref)):
             if reference:
-                for layer in await _read_layers(kind, reference, reference.namespace or namespace, cluster):
+                place = kind, reference.namespace or namespace, reference.name
+                source = known.get(place) or await _read(*place, cluster)
+                for layer in _layers(source, reference.key or "values.yaml", _describe(*place)):
                     values = deep_merge(values, layer)
     return values
 
 
-async def _read_layers(kind: str, reference: KeyRef, namespace: str, cluster: ClusterView) -> list[Object]:
+def _describe(kind: str, namespace: str, name: str) -> str:
+    return f"helm.valuesFrom: {kind} {namespace}/{name}"
+
+
+async def _read(kind: str, namespace: str, name: str, cluster: ClusterView) -> Object:
     """What a cluster holds can be put right with no commit, so these failures are retried."""
-    what, key = f"helm.valuesFrom: {kind} {namespace}/{reference.name}", reference.key or "values.yaml"
-    if reference.name in ("", ".", ".."):
+    what = _describe(kind, namespace, name)
+    if name in ("", ".", ".."):
         raise ReconcilerError(f"{what} is no valid name; correct it")
-    answer = await cluster.get(
-        f"/api/v1/namespaces/{namespace}/{kind.lower()}s/{quote(reference.name, safe='')}"
-    )
+    answer = await cluster.get(f"/api/v1/namespaces/{namespace}/{kind.lower()}s/{quote(name, safe='')}")
     if answer.status == HTTPStatus.NOT_FOUND:
         raise TransientError(f"{what} does not exist; create it")
+    if answer.status == HTTPStatus.FORBIDDEN:
+        raise TransientError(
+            f"{what} may not be read; the daemon lacks the right, or keeps it from repositories"
+        )
     if answer.status != HTTPStatus.OK:
         raise TransientError(f"{what} cannot be read: the cluster answered {answer.status}")
-    content = dig(orjson.loads(answer.body), "data", key)
+    return dict(orjson.loads(answer.body), kind=kind)
+
+
+def _layers(source: Object, key: str, what: str) -> list[Object]:
+    content = dig(source, "data", key)
     if content is None:
         raise TransientError(f"{what} has no key {key}; add it")
     try:
-        documents = read_documents(base64.b64decode(content) if kind == "Secret" else content.encode(), key)
+        data = base64.b64decode(content) if source["kind"] == "Secret" else content.encode()
+        documents = read_documents(data, key)
     except InputError as error:
         raise TransientError(f"{what}, key {key}, line {error.line}: invalid YAML; correct it") from None
     if not all(isinstance(document.value, dict) for document in documents):

@@ -12,7 +12,8 @@ KEEP_SECONDS = 10.0
 class Shared(Generic[T]):
     """Results are kept for a moment, since bundles load in batches rather than all at once."""
 
-    def __init__(self) -> None:
+    def __init__(self, keep_seconds: float = KEEP_SECONDS) -> None:
+        self._keep_seconds = keep_seconds
         self._tasks: dict[Hashable, asyncio.Task[T]] = {}
 
     def remembers(self, key: Hashable) -> bool:
@@ -41,4 +42,4 @@ class Shared(Generic[T]):
         if task.cancelled() or task.exception():
             expire()
         else:
-            task.get_loop().call_later(KEEP_SECONDS, expire)
+            task.get_loop().call_later(self._keep_seconds, expire)

@@ -1,0 +1,121 @@
+"""How often helm runs for a fleet, and what a poll of an unchanged repository reads."""
+
+import os
+import re
+import shlex
+import subprocess
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from dulwich.repo import Repo
+
+from benchmarks.table import Row
+from benchmarks.workload import NAMESPACE, empty_cluster
+from reconciler.model.data import Object
+from reconciler.sandbox.daemon import COMMAND, Daemon, isolated_environment
+from reconciler.sandbox.processes import scratch_folder
+from reconciler.sandbox.repository import Repository
+from reconciler.sandbox.server import Server
+from reconciler.tools.install import install_control_plane, install_renderers
+from reconciler.tools.programs import cache_dir
+from tests.support import objects
+from tests.support.bundles import chart, document
+from tests.support.repo import write_files
+
+_TIERS = ("dev", "test", "prod")
+_POLLS = 20
+
+
+def run(apps: int) -> Iterator[Row]:
+    """The default of 1,000 gives 100 charts on 500 clusters, and 10,000 files."""
+    install_renderers()
+    with scratch_folder() as folder, empty_cluster() as server:
+        yield from _Fleet(folder, server, max(2, apps // 10), max(len(_TIERS), apps // 2)).measure()
+        if Path("/proc/self/io").exists():
+            files = 10 * apps
+            large, small = (_read_by_a_poll(folder / f"poll-{n}", server, n) for n in (files, 1))
+            yield Row(f"Bytes read by a poll of {files:,} unchanged files", large)
+            yield Row("Bytes read by a poll of one unchanged file", small)
+
+
+class _Fleet:
+    """Each Cluster is a namespace of one server."""
+
+    def __init__(self, folder: Path, server: Server, charts: int, clusters: int) -> None:
+        self._folder, self._server, self._charts, self._clusters = folder, server, charts, clusters
+        for number in range(charts):
+            write_files(folder / "charts", _chart(f"app-{number}"))
+        self._repository = Repository(folder / "charts")
+        documents = [
+            document("GitRepo", "charts", repo=self._repository.url, targets=[{"clusterSelector": {}}])
+        ]
+        for number in range(clusters):
+            name, labels = f"site-{number}", {"tier": _TIERS[number % len(_TIERS)]}
+            server.create(objects.namespace(name))
+            documents.append(document("Cluster", name, labels, namespace=name))
+        # Runs are counted from outside, by a helm that notes each before it hands over to the real one.
+        self._runs = folder / "runs"
+        real, runs = (shlex.quote(str(path)) for path in (install_control_plane() / "helm", self._runs))
+        counter = f'#!/bin/sh\necho >> {runs}\nexec {real} "$@"\n'
+        write_files(folder, {"config.yaml": documents, "bin/helm": counter})
+        (folder / "bin" / "helm").chmod(0o755)
+
+    def measure(self) -> Iterator[Row]:
+        fleet = f"{self._charts:,} charts on {self._clusters:,} clusters with {len(_TIERS)} sets of values"
+        yield from self._sync(f"{fleet}, first sync", edited=0)
+        self._repository.edit("app-0/templates/map.yaml", "original", "edited")
+        yield from self._sync("After a commit to one chart", edited=self._clusters)
+        yield from self._sync("After a restart", edited=self._clusters)
+
+    def _sync(self, what: str, *, edited: int) -> Iterator[Row]:
+        env = isolated_environment(os.environ, self._folder, self._server.kubeconfig, cache_dir())
+        env["PATH"] = f"{self._folder / 'bin'}{os.pathsep}{env['PATH']}"
+        command = [*COMMAND, "sync", "--config", str(self._folder / "config.yaml"), "--timeout", "1h"]
+        self._runs.write_text("")
+        started = time.perf_counter()
+        done = subprocess.run(command, env=env, capture_output=True, text=True)
+        seconds = time.perf_counter() - started
+        if done.returncode:
+            raise SystemExit(done.stderr[-4000:])
+        words = [obj["data"]["word"] for obj in self._server.list("ConfigMap", selector="bench")]
+        if (len(words), words.count("edited")) != (self._charts * self._clusters, edited):
+            raise SystemExit("not every chart was deployed")
+        yield Row(f"{what}: helm runs", len(self._runs.read_text()))
+        yield Row(f"{what}: start to exit", seconds, "s")
+
+
+def _chart(name: str) -> Object:
+    template = objects.config_map(name, labels={"bench": "helm"}, word="original", tier="{{ .Values.tier }}")
+    fleet = {"helm": {"values": {"tier": "${ .ClusterLabels.tier }"}}}
+    return dict(chart(name, {"map": template}, fleet=fleet, name=name))
+
+
+def _read_by_a_poll(folder: Path, server: Server, files: int) -> float:
+    """As the kernel counts it. What is left for one file is the remote's refs and settings."""
+    notes = {f"notes/{number // 100}/{number}.txt": f"{number}\n" for number in range(1, files)}
+    write_files(folder / "repo", notes | {"map.yaml": objects.config_map(folder.name)})
+    repository = Repository(folder / "repo")
+    with Repo(repository.folder) as repo:
+        repo.object_store.pack_loose_objects()
+    env = isolated_environment(os.environ, folder, server.kubeconfig, cache_dir())
+    daemon = Daemon([repository.url, "--namespace", NAMESPACE, "--interval", "100ms"], env, folder / "log")
+    try:
+        daemon.process.until(lambda: server.get("ConfigMap", folder.name, NAMESPACE), "the first sync")
+        polls, read = _after(daemon, 5)
+        later_polls, later_read = _after(daemon, polls + _POLLS)
+        return round((later_read - read) / (later_polls - polls))
+    finally:
+        daemon.kill()
+
+
+def _after(daemon: Daemon, polls: int) -> tuple[int, int]:
+    """The number of polls and of bytes read, once there have been that many."""
+
+    def counted() -> int:
+        found = re.search(r'^reconciler_fetches_total\{.*"ok".*\} (\d+)', daemon.metrics(), re.MULTILINE)
+        return int(found[1]) if found else 0
+
+    while (done := counted()) < polls:
+        time.sleep(0.1 * (polls - done))  # Asking for metrics reads files too, so it is done seldom.
+    return done, int(Path(f"/proc/{daemon.process.pid}/io").read_text().split()[1])

@@ -102,6 +102,8 @@ CASES = {
         ({}, having("Ready"), H),
         ({}, having(condition("Ready", observedGeneration=1)), P),
         ({}, because("Ready=False", "DoesNotExist"), P),
+        ({}, because("Ready=False", "RequestChanged"), P),
+        ({}, because("Ready=False", "Expired"), D),
         ({}, having("Ready=False", "Issuing=False"), D),
     ],
     "cert-manager.io/v1 ClusterIssuer": [({}, having("Ready"), H), ({}, having("Ready=False"), D)],
@@ -134,6 +136,11 @@ CASES = {
         ({}, having("Available", "Reconciled=False"), D),
     ],
     "monitoring.coreos.com/v1 ServiceMonitor": [({}, None, H)],
+    "external-secrets.io/v1beta1 ClusterExternalSecret": [
+        ({}, having("Ready", "PartiallyReady"), D),
+        ({}, having("NotReady", "Ready"), H),
+        ({}, having(), P),
+    ],
     "external-secrets.io/v1 ExternalSecret": [
         ({}, None, P),
         ({}, having("Ready"), H),
@@ -154,10 +161,14 @@ CASES = {
     "controlplane.cluster.x-k8s.io/v1beta2 KubeadmControlPlane": [
         (THREE, DONE, H),
         (THREE, DONE | {"upToDateReplicas": 1}, P),
+        (THREE, DONE | {"unavailableReplicas": 1}, P),
+        (THREE, DONE | having("RollingOut"), P),
     ],
     "postgresql.cnpg.io/v1 Cluster": [
         ({}, {"phase": "Cluster in healthy state"}, H),
         ({}, {"phase": "Setting up primary"}, P),
+        ({}, {"phase": "Failing over"}, P),
+        ({}, {"phase": "Invalid cluster definition"}, D),
         ({}, {"phase": "Cluster is unrecoverable and needs manual intervention"}, D),
     ],
     "kafka.strimzi.io/v1beta2 Kafka": [

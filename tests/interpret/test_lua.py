@@ -29,6 +29,12 @@ def evaluate():
             [3, 0.5, 2**50, str(2**50), str(0.1 + 0.2)],
         ),
         ("return ('%v %s %s %d%% %5s'):format(1, true, nil, 7, 'a')", "1 true nil 7%     a"),
+        ("return ('%d of %d'):format(nil, 3)", "nil of 3"),
+        (
+            "return os.time{year = '1970', month = '01', day = '02', hour = '00', min = '00', sec = '08'}",
+            86408,
+        ),
+        ("return {os.time(os.date('!*t', 1000)), 2^1024 - 1 > 5}", [1000, True]),
         ("return {tonumber('75e4') == nil, tonumber('1.5e1'), tonumber('ff', 16)}", [True, 15, 255]),
         ("return {('né'):sub(1, 2), #'né', 'né'}", ["n\ufffd", 3, "né"]),
         ("return os.date('!%Y-%m-%d', os.time{year = 2024, month = 2, day = 3})", "2024-02-03"),

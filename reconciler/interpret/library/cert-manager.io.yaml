@@ -7,7 +7,10 @@ spec:
     - {status: Progressing, condition: Issuing}
     - {status: Healthy, condition: Ready}
     - {status: Degraded, condition: Issuing=False}
-    - {status: Progressing, condition: Ready=False, reason: DoesNotExist}
+    # These start an issuance, which is a moment away. If that fails, Issuing becomes false.
+    - status: Progressing
+      condition: Ready=False
+      reason: [DoesNotExist, MissingData, SecretMismatch, IncorrectIssuer, RequestChanged]
     - {status: Degraded, condition: Ready=False}
 ---
 apiVersion: reconciler.gitops/v1

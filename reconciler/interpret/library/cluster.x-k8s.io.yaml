@@ -24,6 +24,9 @@ spec:
   health:
     - {status: Suspended, when: self.spec.paused, message: it is paused}
     - {status: Degraded, when: self.status.phase == 'Failed', message: "{status.failureMessage}"}
+    # In a rollout, an old machine that is ready can stand in for a new one that is not.
+    - {status: Progressing, condition: RollingOut}
+    - {status: Progressing, when: self.status.unavailableReplicas > 0, message: not all machines are available}
     - status: Healthy
       when: >
         cel.bind(wanted, self.spec.?replicas.orValue(1),

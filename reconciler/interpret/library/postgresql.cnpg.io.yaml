@@ -5,9 +5,12 @@ spec:
   target: {apiVersion: postgresql.cnpg.io/*, kind: Cluster}
   health:
     - {status: Suspended, condition: cnpg.io/hibernation}
+    - status: Suspended
+      when: self.metadata.annotations['cnpg.io/reconciliationLoop'] == 'disabled'
+      message: its reconciliation is turned off
     - {status: Healthy, when: self.status.phase == 'Cluster in healthy state'}
     - status: Degraded
-      when: self.status.phase.matches('unrecoverable|cannot|invalid|Unable to|user action')
+      when: self.status.phase.matches('(?i)unrecoverable|cannot|invalid|unable to|failed|user action')
       message: "{status.phase}"
     - {status: Progressing, when: has(self.status.phase), message: "{status.phase}"}
   status:

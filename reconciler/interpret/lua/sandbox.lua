@@ -70,13 +70,13 @@ local function number(value, radix)
   return tonumber(value, radix)
 end
 
--- Go's verbs: `%v` exists, and it and `%s` take any value.
+-- Go's verbs: `%v` exists, it and `%s` take any value, and a missing number is no error.
 function string.format(pattern, ...)
   local values, count, at = { ... }, select("#", ...), 0
   pattern = gsub(pattern, "(%%[-+ #%d.]*)(.)", function(flags, verb)
     if verb == "%" then return nil end
     at = at + 1
-    if verb ~= "s" and verb ~= "v" then return nil end
+    if verb ~= "s" and verb ~= "v" and values[at] ~= nil then return nil end
     values[at] = text(values[at])
     return flags .. "s"
   end)

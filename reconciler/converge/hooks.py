@@ -73,7 +73,7 @@ class Hooks:
     async def _advance(self, entry: Entry, item: Item, hook: Hook, event: str) -> Outcome:
         """A hook that has gone with its outcome unknown runs again, since it may have failed."""
         # With the time, because a bundle that is removed and added again starts its runs afresh.
-        run = (item.identity.label, entry.run, int(entry.released_at), event)
+        run = (item.identity.label, entry.run, entry.released_at, event)
         mark = HOOK_INTENT + digest(item.manifest.digest, run)[:20]
         if entry.noted(mark):
             return "succeeded"

@@ -29,7 +29,7 @@ async def receive(service: Service, request: web.Request) -> web.Response:
         each for each in accepts if push and proven & accepts[each] and push.concerns(each.access.repo)
     ]
     for repository in concerned:
-        engine.poll(repository)
+        service.pushed(repository)
     if push:
         service.reload_soon()  # The configuration may be in that repository too.
     metrics.WEBHOOKS.labels("triggered" if concerned else "ignored").inc()

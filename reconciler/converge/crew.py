@@ -26,8 +26,9 @@ class Crew:
         repo: RepoScope,
         step: Callable[[BundleRun, Entry], Awaitable[Report]],
         reported: Callable[[str, Report | None, Report | None], None],
+        all_landed: Callable[[], None],
     ) -> None:
-        self._repo, self._run_step, self._reported = repo, step, reported
+        self._repo, self._run_step, self._reported, self._all_landed = repo, step, reported, all_landed
         self.running = False
         self.runs: dict[str, BundleRun] = {}
         self.landing: set[str] = set()  # Bundles that have had no step since their release changed.
@@ -102,6 +103,7 @@ class Crew:
         if not self.landing:
             for departed in (n for n, entry in self._repo.ledger.entries.items() if entry.release is None):
                 self.wake(departed)
+            self._all_landed()
 
 
 def _waits_for_others(entry: Entry, *, offered: bool) -> bool:

@@ -16,6 +16,7 @@ from reconciler.model.errors import ReconcilerError
 from reconciler.model.kinds import BUILT_IN_GROUPS, CRD, HOLDS_DATA, NAMESPACE, SECRET, Key
 from reconciler.model.ledger import HOLD_REASONS, Tombstone
 
+_CLAIM = ("", "PersistentVolumeClaim")
 _Found = dict[Key, Object]  # The metadata of objects that are not being deleted.
 
 
@@ -64,10 +65,8 @@ class Objections:
         """The garbage collector deletes what an object owns, such as the volumes of a database."""
         if key.group in BUILT_IN_GROUPS and key.kind != "StatefulSet":
             return
-        for kind in sorted({*HOLDS_DATA, SECRET}):
+        for kind in (_CLAIM, SECRET) if key.namespace else sorted(HOLDS_DATA):
             resource = self._link.catalog.preferred[kind]
-            if resource.namespaced != bool(key.namespace) and (key.namespace or kind == SECRET):
-                continue
             for other, metadata in (await self._owned_objects(resource, key.namespace)).items():
                 owned = any(owner.get("uid") == uid for owner in metadata["ownerReferences"])
                 if owned and (kind in HOLDS_DATA or self._repo.cluster.wanted(other)):

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
-from reconciler.converge import handover, strays
+from reconciler.converge import handover
 from reconciler.converge.bundle_run import BundleRun
 from reconciler.converge.crew import Crew
 from reconciler.converge.index import Index
@@ -15,6 +15,7 @@ from reconciler.converge.journal import Journal
 from reconciler.converge.ledger_store import LedgerStore
 from reconciler.converge.report import Report
 from reconciler.converge.scope import Blocked, ClusterScope, RepoScope
+from reconciler.converge.strays import Strays
 from reconciler.model.kinds import Key
 from reconciler.model.ledger import Desired, Entry, Identity, Ledger
 from reconciler.plan.removal import advance
@@ -41,13 +42,15 @@ class Tenant:
         self.approved: set[tuple[Key, str]] = set()
         self.follows: tuple[str, ...] = ()  # URL, branch and revision.
         self.on_superseded: Callable[[], None] = lambda: None
-        self._crew = Crew(self, self._step, partial(cluster.reported, self))
-        self.runs, self.landing, self.brought = self._crew.runs, self._crew.landing, self._crew.brought
         self._offers = 0  # On their way into the ledger.
-        self._searched = False  # For strays of every kind, since the ledger was last read.
         link = cluster.link
         store = LedgerStore(link.client, link.ledger_namespace, identity, self._make_ledger_namespace)
         self.journal = Journal(store, cluster.tasks, cluster.activity, self._follow)
+        self._strays = Strays(self, self.journal)
+        self._crew = Crew(
+            self, self._step, partial(cluster.reported, self), self._strays.hold_soon_after_a_loss
+        )
+        self.runs, self.landing, self.brought = self._crew.runs, self._crew.landing, self._crew.brought
 
     @property
     def desired(self) -> Desired | None:
@@ -138,22 +141,8 @@ class Tenant:
         self.wake(bundle)
 
     async def hold_strays(self) -> None:
-        if self.desired is None or self.desired.unknown:
-            return  # What looks like a stray may belong to a bundle that is not known yet.
         self._refresh_index()
-        if self._lost and not self._searched:
-            await strays.watch_every_marked_kind(self)
-            self._searched = True
-        if any(strays.among_watched(self)):
-            await self.check_ledger()
-            await self.journal.change(lambda now: now if self.changing else strays.recorded(self, now))
-
-    @property
-    def _lost(self) -> bool:
-        """Whether the ledger was damaged, or missing although its objects were there."""
-        if (condition := self.journal.store.condition) == "missing":
-            return any(item.view and not item.created for item in self.index.items.values())
-        return condition == "damaged"
+        await self._strays.hold()
 
     def _advance(self, ledger: Ledger, desired: Desired) -> Ledger:
         def was_healthy(name: str) -> bool | None:
@@ -173,7 +162,7 @@ class Tenant:
                 for name in (name for name, entry in sibling.ledger.entries.items() if entry.tombstones):
                     sibling.wake(name)
         if loaded:
-            self._searched = False
+            self._strays.searched = False
         if loaded and self.running:
             self.on_superseded()
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from reconciler.converge.doubts import Doubts
 from reconciler.converge.item import Request
 from reconciler.converge.tasks import together
 from reconciler.pipeline.engine import Engine
@@ -15,3 +16,19 @@ async def approve(engine: Engine, chosen: Callable[[Target, Request], bool]) -> 
         target.delivery.tenant.approve(target.bundle, requests) for target, requests in found if requests
     )
     return [target.request_id(request) for target, requests in found for request in requests]
+
+
+def meant_by_sync(engine: Engine) -> Callable[[Target, Request], bool]:
+    """If an earlier run has shown held removals, those are meant, and not what a newer commit has added."""
+    shown_before = any(delivery.held_before for delivery in engine.deliveries())
+    doubts = {delivery: Doubts(delivery.tenant) for delivery in engine.deliveries()}
+
+    def meant(target: Target, request: Request) -> bool:
+        delivery = target.delivery
+        if request.key not in delivery.tenant.ledger.entries[target.bundle].tombstones:
+            return True
+        if doubts[delivery].possible_move(request.key):
+            return False  # The flag often stands in a script, where a typo must not cost a moving object.
+        return not shown_before or request.key in delivery.held_before
+
+    return meant

@@ -144,3 +144,14 @@ def test_no_secret_value_stays_in_the_state_directory_outside_the_git_cache(app,
     assert b"public" in stored
     assert marker.encode() not in stored and base64.b64encode(marker.encode())[:-4] not in stored
     assert state_dir.stat().st_mode & 0o077 == 0
+
+
+def test_a_daemon_that_starts_without_its_ledger_shows_strays_but_not_a_failing_bundles_objects(app, daemon):
+    app.repo.commit(raw("a", o.config_map("a"), o.service_account("stray")) | raw("b", o.config_map("b")))
+    app.cli("sync")
+    app.delete("Secret", *ledger_secrets(app.server, app.namespace))
+
+    app.repo.commit(raw("a", o.config_map("a")) | {"b/broken.yaml": "kind: [\n"})
+    running = daemon(*app.source)
+
+    assert until(lambda: held(running.status())).keys() == {"stray"}

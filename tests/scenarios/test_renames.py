@@ -36,7 +36,9 @@ def test_an_object_that_moves_to_a_failing_bundle_waits_for_it(cli, app, server,
     uid = app.uid("ConfigMap", "moving")
 
     app.repo.commit(raw("a", a) | raw("b", b, moving) | {"b/broken.yaml": "kind: [\n"})
-    assert "may have moved to bundle repo-b" in held(synced(cli, *app.source, status=1))["moving"]
+    assert (
+        "may have moved to bundle repo-b" in held(synced(cli, *app.source, "--approve", status=1))["moving"]
+    )
     assert alive(server, "ConfigMap", namespace).keys() == {"a", "b", "moving"}
 
     app.repo.commit({"b/broken.yaml": None})

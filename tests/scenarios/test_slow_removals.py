@@ -100,10 +100,12 @@ def test_a_failing_api_or_an_unserved_crd_hides_objects_without_losing_them(cli,
     def serve(on):
         change = [{"op": "replace", "path": "/spec/versions/0/served", "value": on}]
         server.patch("CustomResourceDefinition", crds[1]["metadata"]["name"], None, change, "json")
-        service = None if on else {"namespace": "default", "name": "absent"}
-        metadata = {"labels": {"kube-aggregator.kubernetes.io/automanaged": None}}
-        spec = {"service": service, "insecureSkipTLSVerify": not on}
-        server.patch("APIService", "v1.failing.example.com", None, {"metadata": metadata, "spec": spec})
+        if on:
+            server.delete("APIService", "v1.failing.example.com")  # The server registers its own again.
+        else:
+            metadata = {"labels": {"kube-aggregator.kubernetes.io/automanaged": None}}
+            spec = {"service": {"namespace": "default", "name": "absent"}, "insecureSkipTLSVerify": True}
+            server.patch("APIService", "v1.failing.example.com", None, {"metadata": metadata, "spec": spec})
         until(lambda: server.kubectl("api-resources", "-o", "name", check=False).count("widgets.") == 2 * on)
 
     serve(False)

@@ -33,6 +33,9 @@ class Host(Protocol):
     interpreters: Interpreters
     outlook: Outlook
 
+    @property
+    def leading(self) -> bool: ...
+
     def resolver(self, cluster: Cluster) -> Resolver: ...
 
 

@@ -2,10 +2,9 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from reconciler.converge.diff import Difference, differences
-from reconciler.converge.item import Request
 from reconciler.converge.tasks import together
 from reconciler.model.config import Cluster
 from reconciler.model.errors import ReconcilerError
@@ -23,7 +22,7 @@ async def sync(engine: Engine, *, wait: bool, approve: bool, seconds: float) -> 
     try:
         async with asyncio.timeout(seconds):
             await _settle(engine)
-            if approve and await approvals.approve(engine, _covered_by_approval(engine)):
+            if approve and await approvals.approve(engine, approvals.meant_by_sync(engine)):
                 await _settle(engine)
             if approve and await operations.approve_partitions(
                 engine, [w["id"] for w, _, _ in operations.awaiting_approval(engine)]
@@ -68,17 +67,6 @@ def _moving(engine: Engine) -> bool:
 def _awaited(target: Target) -> bool:
     report = target.report
     return target.state == "NotReady" and not report.degraded
-
-
-def _covered_by_approval(engine: Engine) -> Callable[[Target, Request], bool]:
-    """If an earlier run has shown held removals, those are meant, and not what a newer commit has added."""
-    shown_before = any(delivery.held_before for delivery in engine.deliveries())
-
-    def covered(target: Target, request: Request) -> bool:
-        stone = target.delivery.tenant.ledger.entries[target.bundle].tombstones.get(request.key)
-        return not (shown_before and stone) or request.key in target.delivery.held_before
-
-    return covered
 
 
 def problems(engine: Engine) -> Iterator[str]:

@@ -57,7 +57,7 @@ class Placer:
         return math.inf
 
     async def _step(self) -> float:
-        while (revision := self._repository.revision) and revision.questions:
+        while self._host.leading and (revision := self._repository.revision) and revision.questions:
             if not self._restored:
                 await self._restore(revision)
             offline, unread = (
@@ -134,6 +134,8 @@ class Placer:
         except ReconcilerError as error:
             deliberation.inputs, deliberation.due = inputs, time.monotonic() + _RETRY_SECONDS
             return self._fail(topic, error, decided=last is not None)
+        if not host.leading:
+            return
         subject = subject_of(self._label, topic)
         if not self._repository.is_current(revision) or host.decisions.get(subject) != (
             last and last.stored()

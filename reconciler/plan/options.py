@@ -26,8 +26,11 @@ _LIST_KEYS: dict[str, Callable[[Any], Hashable]] = {
 
 def options_for(bundle: FleetFile, customizations: Sequence[Customization], repo: GitRepoSpec) -> Options:
     base = Options.model_construct(**{name: getattr(bundle, name) for name in Options.model_fields})
-    if repo.correct_drift is not None and (repo.correct_drift.enabled or base.correct_drift is None):
-        base = base.model_copy(update={"correct_drift": repo.correct_drift})
+    given = repo.correct_drift  # Fleet exports `enabled: false` as `{}`, which must override nothing.
+    if given is not None and (
+        (given.enabled and "enabled" in given.model_fields_set) or base.correct_drift is None
+    ):
+        base = base.model_copy(update={"correct_drift": given})
     base = base.model_copy(
         update={"force_sync_generation": repo.force_sync_generation or base.force_sync_generation}
     )

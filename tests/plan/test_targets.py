@@ -82,6 +82,7 @@ def test_customizations_merge_over_the_base_in_order():
 def test_the_gitrepo_has_the_last_word():
     options = merged({"namespace": "a"}, {"namespace": "b"}, targetNamespace="c", keepResources=True)
     assert (options.namespace, options.keep_resources) == ("c", True)
+    assert not merged({"correctDrift": {"enabled": False}}, correctDrift={}).correct_drift.enabled
     assert merged({"correctDrift": {"enabled": False}}, correctDrift={"enabled": True}).correct_drift.enabled
 
 

@@ -3,7 +3,7 @@
 import argparse
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from reconciler.model.durations import parse_duration
 from reconciler.model.errors import UsageError
@@ -11,19 +11,55 @@ from reconciler.model.errors import UsageError
 Parser = argparse.ArgumentParser
 Group = argparse._ActionsContainer
 
+_TRUTH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
+
 
 def variable(flag: str) -> str:
     return "RECONCILER_" + flag.lstrip("-").replace("-", "_").upper()
 
 
+class _Variable(NamedTuple):
+    name: str
+    text: str
+
+
+def _given(flag: str) -> _Variable | None:
+    return _Variable(name, text) if (text := os.environ.get(name := variable(flag))) else None
+
+
 def option(group: Group, *flags: str, help: str, default: str | None = None, **details: Any) -> None:
     shown = f"{help} (default: {default})" if default else help
-    group.add_argument(*flags, help=shown, default=os.environ.get(variable(flags[-1])) or default, **details)
+    if given := _given(flags[-1]):
+        details.pop("required", None)
+    group.add_argument(*flags, help=shown, default=given or default, **details)
 
 
 def switch(group: Group, flag: str, *, help: str) -> None:
-    on = os.environ.get(variable(flag), "").lower() in ("1", "true", "yes")
-    group.add_argument(flag, action="store_true", default=on, help=help)
+    group.add_argument(flag, action="store_true", default=_given(flag) or False, help=help)
+
+
+def read_variables(parser: Parser, args: argparse.Namespace) -> None:
+    """Checks and converts the variables that the command line did not override. argparse would not."""
+    for ours, theirs in (("source", "config"), ("config", "source")):
+        if isinstance(getattr(args, ours, None), _Variable) and isinstance(getattr(args, theirs, None), str):
+            setattr(args, ours, None)
+    for action in parser._actions:
+        if isinstance(given := getattr(args, action.dest, None), _Variable):
+            try:
+                setattr(args, action.dest, _convert(action, given.text))
+            except (ValueError, argparse.ArgumentTypeError) as error:
+                parser.error(f"{given.name}: {error}")
+
+
+def _convert(action: argparse.Action, text: str) -> object:
+    if action.nargs == 0:
+        if text.lower() not in _TRUTH:
+            raise ValueError("should be true or false")
+        return _TRUTH[text.lower()]
+    value = action.type(text) if callable(action.type) else text
+    if action.choices and value not in action.choices:
+        raise ValueError(f"should be one of {', '.join(map(str, action.choices))}")
+    return value
 
 
 class _Repeated(argparse.Action):
@@ -37,7 +73,7 @@ class _Repeated(argparse.Action):
 
 
 def repeated(group: Group, flag: str, *, metavar: str, help: str) -> None:
-    default = tuple(filter(None, os.environ.get(variable(flag), "").split(",")))
+    default = tuple(filter(None, map(str.strip, os.environ.get(variable(flag), "").split(","))))
     group.add_argument(flag, action=_Repeated, default=default, metavar=metavar, help=f"{help} (repeatable)")
 
 
@@ -122,9 +158,7 @@ def add_clusters(parser: Parser) -> None:
 
 def add_source(parser: Parser) -> None:
     help = "a Git URL, which is followed commit by commit, or a folder as it is on disk"
-    parser.add_argument(
-        "source", nargs="?", metavar="SOURCE", default=os.environ.get(variable("source")), help=help
-    )
+    parser.add_argument("source", nargs="?", metavar="SOURCE", default=_given("source"), help=help)
     option(
         parser, "--name", help="the repository's name, which starts its bundles' (default: the end of SOURCE)"
     )
@@ -149,6 +183,9 @@ def add_daemon(parser: Parser) -> None:
     timed(parser, "--watch-timeout", default="70s", help="of silence, after which a watch is renewed")
     option(
         parser, "--token-file", type=_path, metavar="FILE", help="the API token, instead of a generated one"
+    )
+    option(
+        parser, "--read-token-file", type=_path, metavar="FILE", help="likewise, for one that can only read"
     )
     option(parser, "--webhook-secret-file", type=_path, metavar="FILE", help="turns on /webhook")
 

@@ -13,7 +13,7 @@ from reconciler.telemetry.logs import printable
 
 def approve(args: Namespace) -> int:
     """Sends the ids of what it has shown, so that nothing held in the meantime is covered."""
-    status = ask(args, "/api/status")
+    status = ask(args, "/api/status", held=1)
     targets, partitions = selected(args, status["targets"]), selected(args, status["approvals"])
     if args.id:
         targets = [target | {"held": [h for h in target["held"] if h["id"] in args.id]} for target in targets]

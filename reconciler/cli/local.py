@@ -1,5 +1,6 @@
 """The commands that need neither a repository nor a cluster of the user's."""
 
+import json
 import sys
 from argparse import Namespace
 from pathlib import Path
@@ -21,4 +22,11 @@ def tools(args: Namespace) -> int:
     from reconciler.tools.install import install_renderers
 
     print(f"helm, kustomize and sops are in {install_renderers()}, where reconciler finds them.")
+    return 0
+
+
+def schema(args: Namespace) -> int:
+    from reconciler.pipeline import schemas
+
+    print(json.dumps(getattr(schemas, args.document)(), indent=1, sort_keys=True))
     return 0

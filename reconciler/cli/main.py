@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Never
 
 from reconciler.cli import arguments, discover
-from reconciler.cli.arguments import Parser, repeated, switch, timed
+from reconciler.cli.arguments import Parser, option, repeated, switch, timed
+from reconciler.cli.completion import SHELLS
 from reconciler.model.errors import ReconcilerError, UsageError
 from reconciler.telemetry import logs
 
@@ -36,7 +37,7 @@ def build_parser() -> Parser:
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
         )
-        sub.set_defaults(function=function, failure=failure)
+        sub.set_defaults(function=function, failure=failure, parser=sub)
         return sub
 
     run = command(
@@ -52,12 +53,47 @@ def build_parser() -> Parser:
         "render", "preview:render", "print one cluster's manifests, offline", ". --label env=prod"
     )
     diff = command("diff", "preview:diff", "compare clusters with Git, writing nothing", ".", failure=2)
-    for sub in (run, sync, render, diff):
+    plan = command(
+        "plan",
+        "review:plan",
+        "show what a change would do to the fleet, offline",
+        ". --base HEAD --label env=prod",
+        "--config fleet/ --base origin/main -o markdown",
+        failure=2,
+    )
+    option(
+        plan, "--base", metavar="REV", required=True, help="what the clusters have now, such as origin/main"
+    )
+    option(
+        plan, "--head", metavar="REV", help="what they would get, instead of the working tree or a URL's head"
+    )
+    arguments.add_output(plan, "markdown")
+    validate = command(
+        "validate",
+        "review:validate",
+        "list every problem in configuration and bundles",
+        ".",
+        "--config fleet/",
+    )
+    switch(validate, "--strict", help="fail on warnings too")
+    for sub in (run, sync, render, diff, plan, validate):
         arguments.add_source(sub)
 
     status = command(
-        "status", "status:status", "show what the running daemon sees", "", "--state ErrApplied -o json"
+        "status",
+        "status:status",
+        "show what the running daemon sees",
+        "",
+        "'shop-*' --watch",
+        "--state ErrApplied -o json",
     )
+    switch(status, "--watch", help="show it again whenever it changes, until interrupted")
+    explain = command(
+        "explain", "explain:explain", "say why a bundle is or is not deployed", "shop-web --cluster ams-1"
+    )
+    explain.add_argument("bundle", metavar="BUNDLE", help="its name, as status shows it")
+    option(explain, "--cluster", metavar="NAME", help="only this cluster")
+    arguments.add_server(explain)
     approve = command(
         "approve",
         "decide:approve",
@@ -98,7 +134,7 @@ def build_parser() -> Parser:
         timed(sub, "--timeout", default="10m", help="after which to give up")
     for sub in (approve, uninstall):
         switch(sub, "--yes", help="do not ask on a terminal")
-    for sub in (sync, diff, *asking):
+    for sub in (sync, diff, validate, explain, *asking):
         arguments.add_output(sub)
 
     summary = "write live objects out as a bundle"
@@ -118,6 +154,11 @@ def build_parser() -> Parser:
     switch(demo, "--exit", help="stop afterwards, even on a terminal")
     tools = command("tools", "local:tools", "fetch helm, kustomize and sops", "install")
     tools.add_argument("action", choices=("install",))
+    schema = command("schema", "local:schema", "print a JSON Schema for editors", "fleet > fleet.schema.json")
+    schema.add_argument("document", choices=("fleet", "config"), help="fleet.yaml, or the configuration")
+    completion = command("completion", "completion:completion", "print a shell's completion script", "bash")
+    completion.add_argument("shell", choices=tuple(SHELLS))
+    completion.set_defaults(commands=commands.choices)
     for sub in commands.choices.values():
         arguments.add_common(sub)
     return parser
@@ -133,8 +174,7 @@ class _Version(argparse.Action):
 
 def main(argv: Sequence[str] | None = None) -> Never:
     args = build_parser().parse_args(argv)
-    if args.log_level not in ("debug", "info", "warning", "error"):  # argparse does not check defaults.
-        args.log_level = "info"
+    arguments.read_variables(args.parser, args)
     logs.configure(args.log_format, args.log_level)
     module, _, name = args.function.partition(":")
     try:

@@ -3,7 +3,9 @@
 import json
 import os
 import sys
-from collections.abc import Iterable, Sequence
+import time
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from reconciler.model.errors import ReconcilerError
@@ -15,7 +17,19 @@ _MOST_ROWS = 40
 
 
 def paint(text: str, colour: str) -> str:
-    return f"\x1b[{colour}m{text}\x1b[0m" if sys.stdout.isatty() and not os.environ.get("NO_COLOR") else text
+    return f"\x1b[{colour}m{text}\x1b[0m" if on_a_screen() and not os.environ.get("NO_COLOR") else text
+
+
+def on_a_screen() -> bool:
+    return sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def moment(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
 
 
 def print_json(value: Any) -> None:
@@ -48,8 +62,13 @@ def name_of(obj: dict[str, Any]) -> str:
     )
 
 
-def print_targets(targets: Sequence[dict[str, Any]], *, everything: bool) -> None:
-    """Unless `everything` is asked for, a long list shows only what needs attention."""
+def print_targets(
+    targets: Sequence[dict[str, Any]], *, everything: bool, counts: Mapping[str, int] | None = None
+) -> None:
+    """Unless `everything` is asked for, a long list shows only what needs attention.
+
+    `counts` is by state, and may cover more than `targets`.
+    """
     quiet = ("Ready",) if everything else ("Ready", "NotReady")
     shown = (
         targets
@@ -68,14 +87,9 @@ def print_targets(targets: Sequence[dict[str, Any]], *, everything: bool) -> Non
             for t in shown
         )
         print_table(("BUNDLE", "CLUSTER", "STATE", "COMMIT", "MESSAGE"), rows)
-    counts: dict[str, int] = {}
-    for target in targets:
-        counts[target["state"]] = counts.get(target["state"], 0) + 1
-    if len(targets) != 1:
-        print(
-            f"{len(targets)} targets"
-            + "".join(f", {count} {state}" for state, count in sorted(counts.items()))
-        )
+    counts = counts or Counter(target["state"] for target in targets)
+    if (total := sum(counts.values())) != 1:
+        print(f"{total} targets" + "".join(f", {count} {state}" for state, count in sorted(counts.items())))
 
 
 def print_held(targets: Sequence[dict[str, Any]], partitions: Sequence[dict[str, Any]]) -> list[str]:

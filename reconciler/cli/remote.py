@@ -4,18 +4,19 @@ import http.client
 import json
 from argparse import Namespace
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import urlencode, urlsplit
 
 from reconciler.model.errors import ReconcilerError, UsageError
 
 _SECONDS = 60
 
 
-def ask(args: Namespace, path: str, body: Any = None) -> Any:
+def ask(args: Namespace, path: str, body: Any = None, **query: Any) -> Any:
+    path += f"?{urlencode(query, doseq=True)}" if query else ""
     url = urlsplit(_address(args))
     token_file = args.token_file or args.state_dir / "token"
     try:
-        token = token_file.read_text().strip()
+        token = token_file.read_text(encoding="utf-8-sig", errors="replace").strip()
     except OSError as error:
         raise UsageError(
             f"cannot read the daemon's token from {token_file}: {error.strerror}; pass --token-file"
@@ -43,6 +44,8 @@ def ask(args: Namespace, path: str, body: Any = None) -> Any:
 
 def _address(args: Namespace) -> str:
     if args.server:
+        if "@" in args.server:
+            raise UsageError("--server takes no user or password; pass the token with --token-file")
         return str(args.server) if "://" in args.server else f"http://{args.server}"
     try:
         return str(json.loads((args.state_dir / "server.json").read_text())["url"])

@@ -1,5 +1,6 @@
 """`reconciler status` and `reconciler history`."""
 
+import sys
 import time
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
@@ -8,20 +9,18 @@ from typing import Any
 
 from reconciler.cli import output
 from reconciler.cli.remote import ask
+from reconciler.model.errors import ReconcilerError, UsageError
 from reconciler.telemetry.logs import printable
 
+STATES = ("Ready", "NotReady", "Pending", "OutOfSync", "Modified", "WaitApplied", "ErrApplied")
 _MOST_OBJECTS = 40
+_WATCH_SECONDS = 1
+_CLEAR = "\x1b[H\x1b[2J"
 
 
 def selected(args: Namespace, entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """An entry that says nothing about a filter's subject passes it."""
-    filters = {
-        "bundle": [args.bundle] if args.bundle else (),
-        "cluster": args.cluster,
-        "clusters": args.cluster,
-        "repo": args.repo,
-        "state": getattr(args, "state", ()),
-    }
+    filters = _filters(args) | {"clusters": args.cluster}
 
     def fits(value: Any, patterns: Sequence[str]) -> bool:
         names = [
@@ -37,13 +36,13 @@ def selected(args: Namespace, entries: list[dict[str, Any]]) -> list[dict[str, A
 
 
 def history(args: Namespace) -> int:
-    events = selected(args, ask(args, "/api/history")["events"])
+    events = ask(args, "/api/history", **_filters(args))["events"]
     if args.output == "json":
         output.print_json({"events": events})
         return 0
     rows = (
         (
-            time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(event["time"])),
+            output.moment(event["time"]),
             event["event"],
             event["bundle"] or event["repo"] or "(all)",
             event["commit"][:8],
@@ -56,16 +55,56 @@ def history(args: Namespace) -> int:
 
 
 def status(args: Namespace) -> int:
-    answer = ask(args, "/api/status")
-    answer |= {part: selected(args, answer[part]) for part in ("targets", "objects", "rollouts", "approvals")}
-    if args.output == "json":
+    for pattern in args.state:
+        if not any(fnmatchcase(state.lower(), pattern.lower()) for state in STATES):
+            raise UsageError(f"{pattern} is not a state; use one of {', '.join(STATES)}")
+    answer = _status(args)
+    _show(args, answer)
+    while args.watch:
+        sys.stdout.flush()
+        time.sleep(_WATCH_SECONDS)
+        try:
+            latest = _status(args)
+        except ReconcilerError as error:  # The daemon may only be restarting.
+            latest = {"error": str(error)}
+        if _essence(latest) != _essence(answer):
+            _show(args, answer := latest)
+    return 0
+
+
+def _filters(args: Namespace) -> dict[str, Sequence[str]]:
+    return {"bundle": [args.bundle] if args.bundle else (), "cluster": args.cluster, "repo": args.repo}
+
+
+def _status(args: Namespace) -> Any:
+    brief = ("1",) if args.output == "text" else ()
+    return ask(args, "/api/status", state=args.state, brief=brief, **_filters(args))
+
+
+def _essence(answer: dict[str, Any]) -> object:
+    """Placements are left out, because their times move on by themselves."""
+    return {key: value for key, value in answer.items() if key != "placements"}
+
+
+def _show(args: Namespace, answer: dict[str, Any]) -> None:
+    if args.watch and args.output == "text":
+        print(f"{_CLEAR if output.on_a_screen() else ''}--- {output.moment(time.time())}")
+    if "error" in answer:
+        output.complain([answer["error"]])
+    elif args.output == "json":
         output.print_json(answer)
-        return 0
-    output.print_targets(answer["targets"], everything=True)
+    else:
+        _print_status(answer)
+
+
+def _print_status(answer: dict[str, Any]) -> None:
+    output.print_targets(answer["targets"], everything=True, counts=answer["counts"])
+    if answer["omitted"]:
+        print(f"{answer['omitted']:,} are not listed; narrow it with BUNDLE, --cluster or --state.")
     if 0 < len(answer["objects"]) <= _MOST_OBJECTS:
         print()
         for obj in answer["objects"]:
-            clusters = f"{obj['clusters']} cluster{'s' * (obj['clusters'] != 1)}"
+            clusters = output.counted(obj["clusters"], "cluster")
             print(printable(f"{output.name_of(obj)}: {obj['summary']} on {clusters}"))
     for rollout in (rollout for rollout in answer["rollouts"] if not rollout["finished"]):
         steps = " > ".join(f"{p['name']} {p['upToDate']}/{p['count']}" for p in rollout["partitions"])
@@ -74,7 +113,6 @@ def status(args: Namespace) -> int:
         print("Release them with `reconciler approve`.")
     for problem in _problems(answer):
         print(output.paint(printable(problem), output.RED))
-    return 0
 
 
 def _problems(answer: dict[str, Any]) -> Iterator[str]:

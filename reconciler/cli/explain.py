@@ -1,0 +1,47 @@
+"""`reconciler explain`."""
+
+import json
+from argparse import Namespace
+from collections.abc import Iterator
+from typing import Any
+
+from reconciler.cli import output
+from reconciler.cli.remote import ask
+from reconciler.telemetry.logs import printable
+
+
+def explain(args: Namespace) -> int:
+    answer = ask(args, "/api/explain", bundle=args.bundle, cluster=args.cluster or "")
+    if args.output == "json":
+        output.print_json(answer)
+        return 0
+    for bundle in answer["explanations"]:
+        print(printable(f"Bundle {bundle['bundle']}, of {bundle['repo']} at {bundle['commit'][:8]}"))
+        for cluster in bundle["clusters"]:
+            verdict = ", ".join(
+                filter(None, ("chosen" if cluster["chosen"] else "not chosen", cluster["state"]))
+            )
+            print(output.paint(f"\n{printable(cluster['cluster'])}: {verdict}", output.BOLD))
+            for title, lines in _sections(cluster):
+                if lines:
+                    print(f"  {title}:", *(f"    {printable(line, '      ')}" for line in lines), sep="\n")
+        if bundle["more"]:
+            print(f"\nFor {output.counted(bundle['more'], 'more cluster')}, pass --cluster.")
+    return 0
+
+
+def _sections(cluster: dict[str, Any]) -> Iterator[tuple[str, list[str]]]:
+    yield "Waiting for", cluster["waitingFor"]
+    yield "Why", cluster["reasons"]
+    yield "Values", list(map(_value, cluster["values"]))
+    yield "Drift repaired", list(map(_drift, cluster["drift"]))
+
+
+def _value(entry: dict[str, Any]) -> str:
+    shown = f" = {json.dumps(entry['value'])}" if "value" in entry else ""
+    return f"{entry['path']}{shown}, from {entry['setBy']}"
+
+
+def _drift(entry: dict[str, Any]) -> str:
+    fields = f": {', '.join(entry['fields'])}" if entry["fields"] else ""
+    return f"{output.moment(entry['time'])} {entry['object']} was {entry['cause']}{fields}"

@@ -1,0 +1,53 @@
+"""The commands for a change that is not merged yet: `plan` and `validate`."""
+
+import logging
+import sys
+from argparse import Namespace
+from itertools import chain
+
+from reconciler.cli import output, plan_text
+from reconciler.cli.inputs import execute, inputs_from
+from reconciler.model.errors import location
+from reconciler.pipeline.forecast.report import forecast
+from reconciler.pipeline.validation import find_problems
+from reconciler.telemetry.logs import printable
+
+_COLOURS = {"+": output.GREEN, "-": output.RED, "!": output.YELLOW, "?": output.YELLOW, "#": output.BOLD}
+
+
+def plan(args: Namespace) -> int:
+    _quieten(args)
+    found = execute(forecast(inputs_from(args), args.base, args.head or ""))
+    if args.output == "json":
+        output.print_json(found)
+    elif args.output == "markdown":
+        sys.stdout.write(plan_text.markdown(found))
+    else:
+        sections = [*map(plan_text.bundle_lines, found["bundles"]), plan_text.note_lines(found)]
+        for line in map(printable, chain.from_iterable([*lines, ""] for lines in sections if lines)):
+            print(output.paint(line, _COLOURS[line[0]]) if line[:1] in _COLOURS else line)
+        print(plan_text.headline(found))
+    return 2 if output.complain(found["errors"]) else int(bool(found["bundles"]))
+
+
+def validate(args: Namespace) -> int:
+    _quieten(args)
+    problems = execute(find_problems(inputs_from(args)))
+    errors = sum(problem["severity"] == "error" for problem in problems)
+    if args.output == "json":
+        output.print_json({"valid": not errors, "problems": problems})
+    else:
+        for problem in problems:
+            where = location(problem["file"], problem["line"]) or problem["repo"]
+            severity = output.paint(
+                problem["severity"], output.RED if problem["severity"] == "error" else output.YELLOW
+            )
+            print(f"{where and printable(where) + ': '}{severity}: {printable(problem['message'])}")
+        print(f"{output.counted(errors, 'error')}, {output.counted(len(problems) - errors, 'warning')}.")
+    return int(bool(errors or (args.strict and problems)))
+
+
+def _quieten(args: Namespace) -> None:
+    """The result says what the pipeline would log, and says it once."""
+    if args.log_level != "debug":
+        logging.getLogger("reconciler").setLevel(logging.ERROR)

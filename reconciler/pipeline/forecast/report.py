@@ -1,0 +1,163 @@
+"""Runs a forecast, and gives it as plain data."""
+
+import contextlib
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
+
+from reconciler.model.config import Configuration, Ref
+from reconciler.model.data import Object, encode
+from reconciler.model.errors import UsageError
+from reconciler.pipeline import passes
+from reconciler.pipeline.engine import Engine, started
+from reconciler.pipeline.forecast.comparison import Clusters, Comparison, place_of
+from reconciler.pipeline.forecast.outcome import Outcome
+from reconciler.pipeline.forecast.side import Side, read_sides
+from reconciler.pipeline.forecast.timeline import Timeline
+from reconciler.pipeline.inputs import Inputs
+from reconciler.plan.partitions import DEFAULT_STRATEGY, in_order, is_staged, lay_out
+
+# Documents whose edit shows in no object, or not only there.
+_DOCUMENTS = ("repos", "groups", "schedules", "rules")
+
+
+async def forecast(inputs: Inputs, base: str, head: str) -> Object:
+    """An empty `head` means the SOURCE or configuration as it is now."""
+    timeline = Timeline(inputs.source or inputs.config, base, head)
+    whole = replace(inputs, opener=timeline.open, clusters=())  # A chosen cluster may be new.
+    async with contextlib.AsyncExitStack() as stack:
+        try:
+            engine = await stack.enter_async_context(started(whole, "offline"))
+            before, config = await read_sides(engine), engine.config
+            unread = {label: repo.error for label, repo in engine.repositories.items() if repo.error}
+        except UsageError as error:
+            if not (inputs.config and await timeline.lacks(inputs.config)):
+                raise UsageError(f"at {base}: {error}") from None
+            engine, before, config, unread = None, {}, Configuration(), {}
+        commits = {"base": await timeline.commit()}
+        timeline.at_head = True
+        engine = engine or await stack.enter_async_context(started(whole, "offline"))
+        engine.inputs = replace(whole, clusters=inputs.clusters)
+        await engine.reload()
+        for repository in engine.repositories.values():
+            engine.poll(repository)
+        after = {label: side for label, side in (await read_sides(engine)).items() if label not in unread}
+        bundles = await _bundles(engine, before, after)
+        notes = [*_configuration_notes(config, engine.config), *_ledger_notes(before, after, engine)]
+        notes += [
+            f"GitRepo {name} follows another branch or a fixed revision" for name in timeline.passed_over
+        ]
+        errors = [f"at {base}: {error}" for error in unread.values()] + list(_errors(engine, after, bundles))
+        commits["head"] = await timeline.commit()
+        return commits | {"summary": _summary(bundles), "bundles": bundles, "notes": notes, "errors": errors}
+
+
+async def _bundles(engine: Engine, before: Mapping[str, Side], after: Mapping[str, Side]) -> list[Object]:
+    chosen, found = frozenset(cluster.ref for cluster in engine.chosen_clusters()), []
+    for label, head in after.items():
+        by_bundle: defaultdict[str, list[Outcome]] = defaultdict(list)
+        for outcome in await Comparison(before.get(label), head, chosen).outcomes():
+            by_bundle[outcome.bundle].append(outcome)
+        found += [_bundle(name, by_bundle[name], before.get(label), head) for name in sorted(by_bundle)]
+    return found
+
+
+def _bundle(name: str, outcomes: Sequence[Outcome], base: Side | None, head: Side) -> Object:
+    alike: defaultdict[bytes, list[Outcome]] = defaultdict(list)
+    for outcome in outcomes:
+        alike[encode(outcome.described())].append(outcome)
+    groups = [{"clusters": _names(_union(same)), **same[0].described()} for same in alike.values()]
+    changed, repo = _union(o for o in outcomes if o.changed), head.revision.access.repo
+    return {
+        "repo": repo.name,
+        "workspace": repo.workspace,
+        "bundle": name,
+        "groups": sorted(groups, key=lambda group: (-len(group["clusters"]), group["clusters"][0])),
+        "paused": _names(_paused(name, changed, head)),
+        "rollout": _rollout(name, changed, base, head),
+    }
+
+
+def _union(outcomes: Iterable[Outcome]) -> Clusters:
+    return frozenset[Ref]().union(*(outcome.clusters for outcome in outcomes))
+
+
+@lru_cache(maxsize=256)
+def _names(clusters: Clusters) -> list[str]:
+    return [name for _, name in in_order(clusters)]
+
+
+def _paused(name: str, changed: Clusters, head: Side) -> Clusters:
+    bundle = head.revision.scan.bundles.get(name)
+    if head.revision.access.repo.spec.paused or (bundle and bundle.spec.paused):
+        return changed
+    return changed & head.paused
+
+
+def _rollout(name: str, changed: Clusters, base: Side | None, head: Side) -> list[Object]:
+    """A deleted bundle leaves through its last partitions. Empty if all clusters go at once."""
+    bundle = head.revision.scan.bundles.get(name) or (base and base.revision.scan.bundles.get(name))
+    strategy = bundle.spec.rollout_strategy if bundle else None
+    members = changed.union(*(clusters for _, clusters in head.placed([name])))
+    if not (changed and is_staged(strategy, len(members))):
+        return []
+    return [
+        {
+            "name": stage.name,
+            "count": len(stage.members),
+            "changed": len(stage.members & changed),
+            "maxUnavailable": stage.budget,
+            "approval": stage.rules.approval,
+            "soakSeconds": stage.rules.soak,
+            "query": stage.rules.query,
+        }
+        for stage in lay_out(strategy or DEFAULT_STRATEGY, members, head.revision.workspace.matching).stages
+    ]
+
+
+def _summary(bundles: Sequence[Object]) -> Object:
+    """Each object counts once for each of its clusters."""
+    actions: Counter[str] = Counter()
+    clusters: set[str] = set()
+    for group in (group for bundle in bundles for group in bundle["groups"]):
+        clusters.update(group["clusters"])
+        for change in group["changes"]:
+            actions[change["action"]] += len(group["clusters"])
+    return {"bundles": len(bundles), "clusters": len(clusters), "actions": dict(sorted(actions.items()))}
+
+
+def _errors(engine: Engine, after: Mapping[str, Side], bundles: Sequence[Object]) -> Iterator[str]:
+    yield from passes.problems(engine)
+    for side in after.values():
+        yield from (f"bundle {name}: {each.error}" for name, each in side.revision.scan.failures.items())
+    yield from dict.fromkeys(
+        f"bundle {bundle['bundle']}: {group['error']}"
+        for bundle in bundles
+        for group in bundle["groups"]
+        if group["error"]
+    )
+
+
+def _configuration_notes(before: Configuration, after: Configuration) -> Iterator[str]:
+    if before is after or not (before.repos or before.clusters):
+        return
+    for field in ("clusters", *_DOCUMENTS):
+        old, new = getattr(before, field), getattr(after, field)
+        for ref in sorted(old.keys() | new.keys()):
+            if old.get(ref) != new.get(ref):
+                verb = "is added" if ref not in old else "is edited" if ref in new else "is removed"
+                harmless = (
+                    ", which deletes nothing" if ref not in new and field in ("clusters", "repos") else ""
+                )
+                yield f"{type(old.get(ref) or new[ref]).__name__} {ref[1]} {verb}{harmless}"
+
+
+def _ledger_notes(before: Mapping[str, Side], after: Mapping[str, Side], engine: Engine) -> Iterator[str]:
+    for side in (before[label] for label in before.keys() - engine.repositories.keys()):
+        if (repo := side.revision.access.repo).ref in engine.config.repos:
+            yield f"GitRepo {repo.name} has a new URL, so taking over its old objects needs approval"
+    base, head = (next(iter(sides.values()), None) for sides in (before, after))
+    for ref, resolver in head.resolvers.items() if base and head else ():
+        if base and ref in base.resolvers and place_of(base.resolvers[ref]) != place_of(resolver):
+            yield f"Cluster {ref[1]} points elsewhere, and is taken to be empty there; nothing is deleted"

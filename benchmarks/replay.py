@@ -13,9 +13,12 @@ CONCURRENCY = 32
 NAME = f"The bare applies, {CONCURRENCY} at once"
 
 
-def replay(objects: Iterable[Object], server: Server, url: str = "") -> float:
+def replay(objects: Iterable[Object], server: Server, subresource: str = "") -> float:
     pending = iter(
-        [(f"{server.path_of(obj)}?fieldManager=replay&force=true", encode(obj)) for obj in objects]
+        [
+            (f"{server.path_of(obj)}{subresource}?fieldManager=replay&force=true", encode(obj))
+            for obj in objects
+        ]
     )
     headers = {"Authorization": f"Bearer {server.token}", "Content-Type": "application/apply-patch+yaml"}
 
@@ -25,9 +28,7 @@ def replay(objects: Iterable[Object], server: Server, url: str = "") -> float:
                 await response.read()
 
     async def send_all() -> float:
-        async with aiohttp.ClientSession(
-            url or server.url, headers=headers, raise_for_status=True
-        ) as session:
+        async with aiohttp.ClientSession(server.url, headers=headers, raise_for_status=True) as session:
             started = time.perf_counter()
             await asyncio.gather(*(send(session) for _ in range(CONCURRENCY)))
             return time.perf_counter() - started

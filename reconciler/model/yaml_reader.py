@@ -126,6 +126,10 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, path: str) -> InputErr
         line, remedy = text.count("\n", 0, conflict.start()), "resolve the merge conflict"
     elif "\t" in found[: len(found) - len(found.lstrip())]:
         remedy = "indent with spaces, not tabs"
+    elif "\xa0" in "".join(lines[max(0, line - 1) : line + 1]):
+        remedy = "replace the no-break space here or just above with a plain one"
+    elif found.startswith("```"):
+        remedy = "remove the Markdown fence"
     elif "{{" in found:
         remedy = "quote the value, or move a Helm template into a chart's templates folder"
     return InputError(path, line + 1, f"invalid YAML: {error.problem}", remedy=remedy)

@@ -139,4 +139,5 @@ def test_a_cluster_that_never_answers_delays_no_other_and_is_named(daemon, repo,
                 running.until_state("app", "Ready", commit, name, timeout=8)
         assert len(proxy._writers) <= 4
         proxy.restore()
+        proxy.cut()
         running.until_state("app", "Ready", commit, "hung")

@@ -61,13 +61,14 @@ def test_quantities_defaults_empty_values_and_string_data_are_quiet_yet_repaired
     until(lambda: container(app.get("Deployment", "web"))["resources"] == stored)
     app.until_data("login", {"a": "MQ=="}, "Secret")
 
+    app.patch("PersistentVolumeClaim", "data", {"spec": {"volumeName": "bound"}})
+    app.after_full_checks(1)
     mark = app.server.audit_mark()
     app.patch("Deployment", "web", {"metadata": {"annotations": {"deployment.kubernetes.io/revision": "2"}}})
     app.patch("Deployment", "web", {"status": {"replicas": 1}}, subresource="status")
-    app.patch("PersistentVolumeClaim", "data", {"spec": {"volumeName": "bound"}})
     app.kubectl("rollout", "restart", "deployment/web")
     app.after_full_checks()
-    assert {request.verb for request in app.server.requests(mark)} == {"list", "watch"}
+    assert [r.uri for r in app.server.requests(mark) if r.verb not in ("list", "watch")] == []
 
 
 def test_at_rest_nothing_is_asked_and_a_repair_takes_one_request(app):

@@ -4,6 +4,7 @@ import posixpath
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Literal
 
 from reconciler.model.ledger import FAREWELL, Entry, Origin
 from reconciler.model.release import Release, make_release
@@ -11,6 +12,8 @@ from reconciler.model.release import Release, make_release
 FAILED = "failed"  # A note: the id of the release that `atomic` gave up on.
 FAILURE = "failure"  # A note: why it did.
 HEALTHY = "healthy"
+EARLY = "early"  # A note: the chart was rendered before its dependencies were met, and none of it is applied.
+RENDER_AGAIN = "render-again"  # A note: now they are. A wanted entry repeats it to say that this is done.
 ADOPTED = "adopted:"  # Notes that start so name objects that a rollback must not delete.
 ONCE = "once:"  # Notes that start so belong to an object, and outlive the release.
 
@@ -33,6 +36,8 @@ def succeed(old: Entry | None, new: Entry, commit: str, now: float, was_healthy:
         # The origin stays that of the failed release, so that an unchanged input is not rendered again.
         return _with_facts(_rolled_back(old), replace(new, origin=old.origin))
     if old.release is new.release:
+        if old.noted(RENDER_AGAIN) and new.notes.get(RENDER_AGAIN) == old.run:
+            old = old.without_note(EARLY).without_note(RENDER_AGAIN)
         return _with_facts(_forgiven(old), new)
     previous, previous_commit = _last_good(old, new, was_healthy)
     objects = {ONCE + manifest.key.id for manifest in new.release.manifests}
@@ -41,7 +46,7 @@ def succeed(old: Entry | None, new: Entry, commit: str, now: float, was_healthy:
         commit=new.commit or commit,
         released_at=now,
         serial=old.serial + 1,
-        event="upgrade" if old.installed and new.event != "rollback" else new.event,
+        event=_next_event(old, new),
         previous=previous,
         previous_commit=previous_commit,
         notes={key: value for key, value in old.notes.items() if key.partition("#")[0] in objects},
@@ -54,6 +59,14 @@ def fallback_of(entry: Entry) -> Release | None:
     if entry.release and entry.previous is None and entry.event == "install":
         return make_release([], entry.release.settings)
     return entry.previous
+
+
+def _next_event(old: Entry, new: Entry) -> Literal["install", "upgrade", "rollback"]:
+    if new.event == "rollback":
+        return new.event
+    if old.noted(EARLY) and old.release:
+        return old.event  # It takes the place of one that never began.
+    return "upgrade" if old.installed else new.event
 
 
 def _reinstated(entry: Entry) -> Entry:
@@ -98,6 +111,8 @@ def _last_good(old: Entry, new: Entry, was_healthy: bool | None) -> tuple[Releas
         return old.release, old.commit
     # An atomic release notes its own health, so one without the note is known never to have had it.
     if old.previous and (was_healthy is False or old.release.settings.atomic):
+        return old.previous, old.previous_commit
+    if old.noted(EARLY):
         return old.previous, old.previous_commit
     if new.release.settings.atomic and old.installed:
         return old.release, old.commit  # Like Helm, it takes whatever was deployed last.

@@ -32,6 +32,7 @@ _LOOK_SECONDS = 0.5
 _SETTLE_SECONDS = {"deployed": 0, "failed": 5}
 _USUAL_SETTLE_SECONDS = 1
 _ATTEMPTS, _LONGEST_WAIT_SECONDS = 15, 300
+_ALREADY_SET = b"Cannot transition status"  # GitLab refuses a status that the commit has already.
 _TIMEOUT = aiohttp.ClientTimeout(total=15)
 
 
@@ -44,17 +45,19 @@ class Refusal(TransientError):
 class Notifier:
     def __init__(self, engine: Engine, survey: Survey) -> None:
         self._engine, self._survey = engine, survey
+        self._leading: Callable[[], bool] = lambda: False
         self._seen: dict[Subject, tuple[str, float]] = {}  # The outcome, and since when.
         self._sending: dict[Subject, asyncio.Task[None]] = {}
 
     async def run(self, leading: Callable[[], bool]) -> None:
+        self._leading = leading
         while True:
             started = time.monotonic()
             if leading() and self._engine.config.notifications:
-                await self._look(leading)
+                await self._look()
             await asyncio.sleep(min(10, max(_LOOK_SECONDS, 20 * (time.monotonic() - started))))
 
-    async def _look(self, leading: Callable[[], bool]) -> None:
+    async def _look(self) -> None:
         engine, clusters = self._engine, await self._survey.clusters()
         self._sending = {subject: task for subject, task in self._sending.items() if not task.done()}
         if {cluster.ref for cluster in engine.chosen_clusters()} - {cluster.ref for cluster in clusters}:
@@ -65,7 +68,7 @@ class Notifier:
             ]
             if wanted and (evidence := await self._gather(repository, clusters)):
                 for notification in wanted:
-                    self._consider(notification, repository.identity, evidence, leading)
+                    self._consider(notification, repository.identity, evidence)
 
     async def _gather(self, repository: Repository, clusters: Sequence[ClusterRows]) -> Evidence | None:
         engine, revision, identity = self._engine, repository.revision, repository.identity
@@ -87,17 +90,14 @@ class Notifier:
                 evidence.add(cluster, sheet.rows)
         return evidence
 
-    def _consider(
-        self, notification: Notification, repo: Identity, evidence: Evidence, leading: Callable[[], bool]
-    ) -> None:
+    def _consider(self, notification: Notification, repo: Identity, evidence: Evidence) -> None:
         subject = Subject(_NOTIFIED, repo.label, detail=cluster_name(notification.ref))
         told: Object = self._engine.decisions.get(subject) or {}
         outcome, now = judge(evidence, told.get("releases", {})), time.monotonic()
         if self._seen.get(subject, ("", 0))[0] != (name := outcome.commit + outcome.key):
             self._seen[subject] = name, now
-        if subject in self._sending or now - self._seen[subject][1] < _SETTLE_SECONDS.get(
-            outcome.kind, _USUAL_SETTLE_SECONDS
-        ):
+        settled_at = self._seen[subject][1] + _SETTLE_SECONDS.get(outcome.kind, _USUAL_SETTLE_SECONDS)
+        if subject in self._sending or now < settled_at:
             return
         per_commit = notification.spec.sets_statuses
         if per_commit and told.get("kind") in ("pending", "waiting") and told["commit"] != outcome.commit:
@@ -107,16 +107,14 @@ class Notifier:
             return
 
         async def announce() -> None:
-            if await self._deliver(notification, repo, outcome, leading):
+            if await self._deliver(notification, repo, outcome):
                 self._engine.decisions.set(subject, remember(outcome, told))
                 with contextlib.suppress(ReconcilerError):  # Housekeeping tries again.
                     await self._engine.decisions.save()
 
         self._sending[subject] = self._engine.tasks.start(announce(), f"notify {notification.name}")
 
-    async def _deliver(
-        self, notification: Notification, repo: Identity, outcome: Outcome, leading: Callable[[], bool]
-    ) -> bool:
+    async def _deliver(self, notification: Notification, repo: Identity, outcome: Outcome) -> bool:
         """Whether it is dealt with. After a change of leader or configuration, it is considered afresh."""
         spec, backoff = notification.spec, Backoff(1, _LONGEST_WAIT_SECONDS)
         if spec.events and outcome.kind not in spec.events:
@@ -133,19 +131,14 @@ class Notifier:
             except ReconcilerError as error:
                 last = attempt == _ATTEMPTS
                 metrics.NOTIFICATIONS.labels("dropped" if last else "failed").inc()
-                log.warning(
-                    "notification %s %s: %s",
-                    notification.name,
-                    "is dropped" if last else "will be retried",
-                    error,
-                )
-                due = time.monotonic() + max(
-                    backoff.next_delay(), error.seconds if isinstance(error, Refusal) else 0
-                )
+                fate = "is dropped" if last else "will be retried"
+                log.warning("notification %s %s: %s", notification.name, fate, error)
+                asked = error.seconds if isinstance(error, Refusal) else 0
+                due = time.monotonic() + max(backoff.next_delay(), asked)
             while not last and time.monotonic() < due:
                 await asyncio.sleep(_LOOK_SECONDS)
                 configured = self._engine.config.notifications.get(notification.ref)
-                if not leading() or (configured, self._secret(notification)) != (notification, secret):
+                if not self._leading() or (configured, self._secret(notification)) != (notification, secret):
                     return False
         return True
 
@@ -167,13 +160,9 @@ async def _post(message: Message) -> None:
             aiohttp.ClientSession(timeout=_TIMEOUT, trust_env=True) as session,
             session.post(message.url, data=message.body, headers=headers, allow_redirects=False) as response,
         ):
-            # GitLab refuses a status that the commit has already.
-            repeated = response.status == 400 and b"Cannot transition status" in await response.content.read(
-                4096
-            )
-            if response.status >= 300 and not repeated:
-                raise Refusal(
-                    f"the receiver answered {response.status}", response.headers.get("Retry-After", "")
-                )
+            complaint = await response.content.read(4096) if response.status == 400 else b""
+            if response.status >= 300 and _ALREADY_SET not in complaint:
+                retry_after = response.headers.get("Retry-After", "")
+                raise Refusal(f"the receiver answered {response.status}", retry_after)
     except (aiohttp.ClientError, TimeoutError, ValueError) as error:
         raise TransientError(f"the receiver cannot be reached ({type(error).__name__})") from None

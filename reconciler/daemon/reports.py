@@ -6,11 +6,12 @@ from operator import itemgetter
 import orjson
 from aiohttp import web
 
+from reconciler.converge.site import Drift
 from reconciler.daemon.access import Tokens
 from reconciler.daemon.guard import offers
 from reconciler.daemon.service import Service
 from reconciler.model.config import DEFAULT_WORKSPACE, Ref
-from reconciler.model.data import Json, digest_bytes
+from reconciler.model.data import Json, Object, digest_bytes
 from reconciler.pipeline import detail
 from reconciler.pipeline.aggregation import summarise_objects
 from reconciler.pipeline.explanation import explain
@@ -76,16 +77,18 @@ async def history(service: Service, request: web.Request) -> web.Response:
     query = _query(request)
     events = query.entries(service.engine.history.events)
     async for member in paced(list(service.engine.members.values())):
-        events += query.entries(
-            {"time": drift.at, "event": "repaired", "repo": drift.repo, "bundle": drift.bundle, "commit": ""}
-            | {
-                "clusters": [member.cluster.name],
-                "count": 1,
-                "message": f"{drift.key}, which was {drift.cause}",
-            }
-            for drift in member.site.drifts
-        )
+        events += query.entries(_repair(member.cluster.name, drift) for drift in member.site.drifts)
     return as_json({"events": sorted(events, key=itemgetter("time"))})
+
+
+def _repair(cluster: str, drift: Drift) -> Object:
+    fields = f": {', '.join(drift.fields)}" if drift.fields else ""
+    event = {"time": drift.at, "event": "repaired", "repo": drift.repo, "bundle": drift.bundle, "commit": ""}
+    return event | {
+        "clusters": [cluster],
+        "count": 1,
+        "message": f"{drift.key}, which was {drift.cause}{fields}",
+    }
 
 
 def _query(request: web.Request) -> Query:

@@ -52,7 +52,8 @@ async def describe_diffs(engine: Engine, label: str, bundle: str, ref: Ref) -> O
         raise ReconcilerError(f"this process is not connected to cluster {ref[1]}")
     entry = delivery.tenant.ledger.entries.get(bundle) or Entry(release=None)
     staged = _staged(delivery, bundle)
-    live = [each for each in await differences(delivery.tenant) if each.bundle == bundle]
+    offline = engine.members[ref].offline
+    live = [] if offline else [each for each in await differences(delivery.tenant) if each.bundle == bundle]
 
     def compare() -> Object:
         return {
@@ -66,7 +67,7 @@ async def describe_diffs(engine: Engine, label: str, bundle: str, ref: Ref) -> O
             "last": list(_between(entry.previous, entry.release)) if entry.previous else [],
         }
 
-    return await asyncio.to_thread(compare)
+    return await asyncio.to_thread(compare) | ({"live": None} if offline else {})
 
 
 def _staged(delivery: Delivery, bundle: str) -> Release | None:

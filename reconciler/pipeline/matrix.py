@@ -81,6 +81,7 @@ def _pauses(engine: Engine) -> list[Object]:
     """Operators' pauses, without those that a later, wider decision has overridden."""
     return [
         {
+            "id": subject.repo,
             "repo": engine.repositories[subject.repo].identity.name if subject.repo else "",
             "bundle": subject.bundle,
             "cluster": subject.cluster,

@@ -97,8 +97,8 @@ def judge(evidence: Evidence, deployed_before: Mapping[str, str]) -> Outcome:
 
 
 def _has_landed(row: Row, commit: str) -> bool:
-    """Drift that is only reported is no fault of the commit's."""
-    return row.state in ("Ready", "Modified") and row.commit == commit and not row.non_ready
+    """Reported drift is no fault of the commit's. After a restart, a paused target looks Ready until compared."""
+    return row.state in ("Ready", "Modified") and row.commit == commit and bool(row.released)
 
 
 def _deployed(evidence: Evidence, counts: Mapping[str, int], before: Mapping[str, str]) -> Outcome:

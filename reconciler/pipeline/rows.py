@@ -32,7 +32,7 @@ class Row(NamedTuple):
     state: State
     commit: str = ""
     message: str = ""
-    released: str = ""  # The commit that brought its present release.
+    released: str = ""  # The commit that brought its release. Empty until it has been compared with Git.
     degraded: bool = False
     modified: tuple[tuple[Key, str], ...] = ()
     non_ready: tuple[tuple[Key, str], ...] = ()

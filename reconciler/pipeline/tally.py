@@ -59,6 +59,7 @@ class Tally:
         for campaign in self._engine.rollouts.campaigns():
             if campaign.layout and (repository := self._engine.repositories.get(campaign.repo)):
                 yield {
+                    "id": campaign.repo,
                     "repo": repository.identity.name,
                     "bundle": campaign.bundle,
                     "finished": not campaign.board.behind,

@@ -24,7 +24,7 @@ class Target(NamedTuple):
     commit: str
     message: str
     report: Report = _NOTHING
-    released: str = ""  # The commit that brought its present release.
+    released: str = ""  # As in Row.
 
     @property
     def delivery(self) -> Delivery:
@@ -60,7 +60,8 @@ def targets_of(repository: Repository, member: Member) -> Iterator[Target]:
         entry = entries.get(name)
         report = tenant.runs[name].report if entry else _NOTHING
         state, message = report.state, report.message
-        at = released = entry.commit if entry else ""
+        at = entry.commit if entry else ""
+        released = at if desired else ""
         if name in unknown and unknown[name].withheld:
             reason = delivery.admission.withheld(name, unknown[name].withheld)
             state = target_state(state if entry else "Pending", held_back=True)

@@ -71,11 +71,11 @@ const OPERATIONS = {
   rollback: ["Roll back", "Rolling back", "The last healthy release comes back, and stays until a newer commit."],
 };
 
-function operation(name, scope) {
+function operation(name, scope, more) {
   const [verb, past, consequence] = OPERATIONS[name];
-  const body = { bundle: literal(scope.bundle ?? ""), repos: present([scope.repo]).map(literal), clusters: present([scope.cluster]) };
+  const body = { bundle: literal(scope.bundle ?? ""), repos: present([scope.id]), clusters: present([scope.cluster]) };
   const done = (answer) => `${past} ${answer.done.join(", ")}.`;
-  return decision(verb, name, body, { subject: scopeName(scope), consequence, done });
+  return decision(verb, name, body, { subject: scopeName(scope), consequence, done, ...more });
 }
 
 function approval(ids, subject, consequence, more) {

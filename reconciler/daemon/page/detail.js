@@ -74,9 +74,9 @@ function objectsView(target) {
 }
 
 function diffView(diffs) {
-  const sections = Object.entries(DIFF_TITLES).filter(([key]) => diffs[key].length);
+  const sections = Object.entries(DIFF_TITLES).filter(([key]) => diffs[key]?.length);
   return [
-    !diffs.live.length && quiet("The cluster equals its release."),
+    !diffs.live?.length && quiet(diffs.live ? "The cluster equals its release." : "The cluster is offline, so it cannot be compared."),
     sections.map(([key, title]) => [h("h3", {}, title), diffs[key].map(changeView)]),
   ];
 }

@@ -7,7 +7,7 @@ const STATES = {
   W: { name: "WaitApplied", sign: "▸", meaning: "It is being applied, or waits for a dependency" },
   M: { name: "Modified", sign: "≠", meaning: "The cluster differs from Git, or a removal is held" },
   N: { name: "NotReady", sign: "!", meaning: "It is applied but not healthy" },
-  O: { name: "OutOfSync", sign: "‖", meaning: "A newer release is held back" },
+  O: { name: "OutOfSync", sign: "↑", meaning: "A newer release is held back" },
   P: { name: "Pending", sign: "…", meaning: "It has not been started" },
   R: { name: "Ready", sign: "✓", meaning: "It is applied and healthy" },
 };

@@ -45,6 +45,7 @@ $("detail").onclose = () => {
   history.replaceState(null, "", location.pathname);
   $("matrix").querySelector('[tabindex="0"]')?.focus();
 };
+addEventListener("resize", () => fleet && drawMatrix());
 addEventListener("hashchange", () => fleet && followAddress());
 document.addEventListener("visibilitychange", refresh);
 document.addEventListener("keydown", (event) => {

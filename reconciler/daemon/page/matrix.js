@@ -1,5 +1,6 @@
 // Bundles by clusters. Only one page of each is in the document, so the size of the fleet hardly matters.
-const PAGE = { rows: 50, columns: 100 };
+// Columns fit the window, so that no trouble hides beyond its edge.
+const pageSize = (axis) => (axis === "rows" ? 50 : Math.max(10, Math.floor(($("matrix").clientWidth - 200) / 24)));
 const MOST_WORDED_COLUMNS = 8;
 const view = { state: "", rows: 0, columns: 0, cursor: "" };
 const RANKS = Object.fromEntries([...Object.keys(STATES), "."].map((letter, rank) => [letter, rank]));
@@ -40,7 +41,7 @@ const byName = new Intl.Collator("en", { numeric: true }).compare;
 
 // Trouble comes first when there are several pages. On one page, nothing moves under the pointer.
 function pageOf(entries, axis) {
-  const size = PAGE[axis];
+  const size = pageSize(axis);
   entries.sort((a, b) => (entries.length > size && a.rank - b.rank) || byName(a.name, b.name));
   view[axis] = Math.max(0, Math.min(view[axis], Math.ceil(entries.length / size) - 1));
   return entries.slice(view[axis] * size, (view[axis] + 1) * size);
@@ -54,7 +55,7 @@ function drawMatrix() {
   draw($("matrix"), [rows, columns], () =>
     rows.length && columns.length ? grid(rows, columns) : quiet(fleet.bundles.length ? "Nothing matches." : "No bundle is placed on a cluster yet."),
   );
-  draw($("pagers"), [down.length, across.length, view.rows, view.columns], () => [
+  draw($("pagers"), [down.length, across.length, view.rows, view.columns, columns.length], () => [
     pager(down, "rows"),
     pager(across, "columns"),
     h("span", { className: "quiet hint" }, "Arrow keys move, Enter opens"),
@@ -76,7 +77,7 @@ function narrow(change) {
 }
 
 function pager(entries, axis) {
-  const [size, noun] = [PAGE[axis], entries[0]?.cluster ? "cluster" : "bundle"];
+  const [size, noun] = [pageSize(axis), entries[0]?.cluster ? "cluster" : "bundle"];
   if (entries.length <= size) return entries.length && h("span", { className: "quiet" }, many(entries.length, noun));
   const [first, last] = [view[axis] * size, Math.min(entries.length, (view[axis] + 1) * size)];
   const turn = (label, name, step, ended) =>

@@ -8,7 +8,7 @@ function drawPanels() {
     repos.slice(0, FIRST_SHOWN).map((repo) => h("span", { title: repo.url }, repo.name, " ", commit(repo.commit))),
     repos.length > FIRST_SHOWN && `and ${repos.length - FIRST_SHOWN} more`,
   ]);
-  draw($("actions"), readOnly, () => (readOnly ? h("span", { className: "quiet" }, "Read-only") : operation("pause", {})));
+  draw($("actions"), readOnly, () => (readOnly ? h("span", { className: "quiet" }, "Read-only") : operation("pause", {}, { label: "Pause all" })));
   draw($("problems"), [configError, repos], () => [
     configError && problem(h("b", {}, "The configuration is refused, so the last good one stays: "), configError),
     repos.map((repo) => repo.error && problem(h("b", {}, `Repository ${repo.name}: `), repo.error)),
@@ -64,13 +64,13 @@ function partitionRow({ id, bundle, partition, clusters, commit: at }) {
   return [[h("b", {}, "release "), commit(at)], bundle, some(clusters), `partition ${partition} needs approval`, approve];
 }
 
-function rolloutLine({ repo, bundle, message, partitions }) {
+function rolloutLine({ id, bundle, message, partitions }) {
   return h(
     "div",
     { className: "rollout" },
     h("div", {}, h("b", {}, bundle), message && quiet(message)),
     h("ol", {}, partitions.map(partitionBar)),
-    h("div", { className: "buttons" }, operation("pause", { repo, bundle }), operation("rollback", { repo, bundle })),
+    h("div", { className: "buttons" }, operation("pause", { id, bundle }), operation("rollback", { id, bundle })),
   );
 }
 

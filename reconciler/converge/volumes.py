@@ -14,18 +14,23 @@ _UNCLAIMED = Health("Suspended", "it is bound once a Pod uses it")
 
 def is_pending_claim(item: Item) -> bool:
     own_checks = item.manifest.is_patch or item.manifest.policy.readiness
-    return item.key.type == _CLAIM and not own_checks and item.health.status == "Progressing"
+    changed = item.health is not item.examined
+    return item.key.type == _CLAIM and changed and not own_checks and item.health.status == "Progressing"
 
 
 async def excuse(link: Link, item: Item) -> None:
     """Interpreters see one object, and this depends on a second. The claim's next change undoes it."""
     health = item.health
     live = await link.client.get((await link.resource("v1", item.key.kind)).path_of(item.key))
-    if live and await _awaits_consumer(link, live) and item.health is health:
+    waits = await _awaits_consumer(link, live) if live else False
+    if waits and item.health is health:
         item.health = _UNCLAIMED
+    if waits is not None:
+        item.examined = health
 
 
-async def _awaits_consumer(link: Link, claim: Object) -> bool:
+async def _awaits_consumer(link: Link, claim: Object) -> bool | None:
+    """None while its class does not exist."""
     metadata, name = claim["metadata"], dig(claim, "spec", "storageClassName")
     under_way = _SIGNS_OF_PROVISIONING.intersection(metadata.get("annotations") or ())
     if not name or under_way or "deletionTimestamp" in metadata or dig(claim, "spec", "volumeName"):
@@ -36,4 +41,4 @@ async def _awaits_consumer(link: Link, claim: Object) -> bool:
         if error.status != 403:
             raise
         return True  # With any other class, a sign of provisioning follows at once.
-    return bool(dig(storage_class, "volumeBindingMode") == "WaitForFirstConsumer")
+    return storage_class.get("volumeBindingMode") == "WaitForFirstConsumer" if storage_class else None

@@ -13,6 +13,7 @@ from pathlib import Path
 from reconciler.model.errors import InputError, TransientError
 from reconciler.render import pipes
 
+_MOST_QUICK = 8  # A Pod counts its node's cores, and has not the memory for a helm on each.
 _SLOW_SECONDS = 2
 _MOST_SLOW = 4  # Each may grow to the memory limit of a render.
 _Pools = tuple[asyncio.Semaphore, asyncio.Semaphore]
@@ -25,7 +26,7 @@ async def slots() -> AsyncIterator[None]:
 
     A program that proves slow moves to a slot of another pool, so that quick ones do not queue behind it.
     """
-    pools = asyncio.Semaphore(os.cpu_count() or 1), asyncio.Semaphore(_MOST_SLOW)
+    pools = asyncio.Semaphore(min(os.cpu_count() or 1, _MOST_QUICK)), asyncio.Semaphore(_MOST_SLOW)
     held, slow = _pools.setdefault(asyncio.get_running_loop(), pools)
 
     async def step_aside() -> None:

@@ -9,10 +9,12 @@ from reconciler.cli import output
 from reconciler.cli.inputs import execute, inputs_from
 from reconciler.cli.remote import ask
 from reconciler.converge.report import is_applied, listing
+from reconciler.kube.kubeconfig import Address
 from reconciler.model.errors import ReconcilerError
 from reconciler.pipeline import passes, status
 from reconciler.pipeline import uninstall as uninstalling
 from reconciler.pipeline.engine import Engine, started
+from reconciler.replicas.options import ReplicaOptions
 from reconciler.telemetry.logs import printable
 
 _PROGRESS_SECONDS = 0.2
@@ -27,6 +29,17 @@ def run(args: Namespace) -> int:
         resync=args.resync,
         watch_timeout=args.watch_timeout,
         token_file=args.token_file,
+        read_token_file=args.read_token_file,
+        replicas=ReplicaOptions(
+            home=args.home or "",
+            address=Address(paths=args.home_kubeconfig or "", context=args.home_context or ""),
+            instance=args.instance,
+            shards=args.shards,
+            shard=args.shard or "",
+            shard_label=args.shard_label or "",
+            pull=args.pull or "",
+            lease_seconds=args.lease_duration,
+        ),
     )
     execute(daemon.run(inputs_from(args), options))
     return 0

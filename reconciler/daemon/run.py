@@ -6,19 +6,26 @@ import logging
 import os
 import signal
 import socket
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from aiohttp import web
 from yarl import URL
 
-from reconciler.daemon.access import load_token, publish
+from reconciler.daemon.access import load_tokens, publish
 from reconciler.daemon.http import application
 from reconciler.daemon.service import Service
 from reconciler.model.errors import UsageError
 from reconciler.pipeline.engine import Engine, started
 from reconciler.pipeline.inputs import Inputs
+from reconciler.replicas.options import ReplicaOptions
+
+if TYPE_CHECKING:
+    from reconciler.replicas.pull import Pull
+    from reconciler.replicas.replica import Replica
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +37,8 @@ class DaemonOptions:
     resync: float
     watch_timeout: float
     token_file: Path | None
+    read_token_file: Path | None
+    replicas: ReplicaOptions
 
 
 async def run(inputs: Inputs, options: DaemonOptions) -> None:
@@ -42,15 +51,17 @@ async def run(inputs: Inputs, options: DaemonOptions) -> None:
 
 
 async def _serve(inputs: Inputs, options: DaemonOptions) -> None:
-    token = load_token(inputs.state_dir, options.token_file)
+    tokens = load_tokens(inputs.state_dir, options.token_file, options.read_token_file, options.listen[0])
 
     def prepare(engine: Engine) -> None:
-        engine.extra_credentials.add(token.encode())
+        engine.extra_credentials |= {tokens.full.encode(), tokens.read.encode()}
+        if peer:
+            peer.attach(engine)
 
     async with contextlib.AsyncExitStack() as stack:
-        listener = stack.enter_context(
-            _bind(*options.listen)
-        )  # First, so that a busy port stops us before any write.
+        # First, so that a busy port stops us before any write.
+        listener = stack.enter_context(_bind(*options.listen))
+        peer = await stack.enter_async_context(_peer(options.replicas))
         engine = await stack.enter_async_context(
             started(inputs, "run", prepare, watch_idle_seconds=options.watch_timeout)
         )
@@ -58,17 +69,38 @@ async def _serve(inputs: Inputs, options: DaemonOptions) -> None:
         url = str(
             URL.build(scheme="http", host={"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port=port)
         )
-        announce = partial(publish, inputs.state_dir, url, None if options.token_file else token)
+        announce = partial(publish, inputs.state_dir, url, tokens)
         service = Service(engine, interval=options.interval, resync=options.resync, announce=announce)
-        runner = web.AppRunner(application(service, token), access_log=None, shutdown_timeout=1)
+        runner = web.AppRunner(application(service, tokens), access_log=None, shutdown_timeout=1)
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
         await web.SockSite(runner, listener).start()
+        if peer:
+            stack.push_async_callback(peer.stop)
+            await peer.start(service.survey)
         service.start()
         stack.callback(service.stop)
         announce()
         log.info("listening on %s", url)
         await asyncio.Future()
+
+
+@contextlib.asynccontextmanager
+async def _peer(options: ReplicaOptions) -> AsyncIterator["Replica | Pull | None"]:
+    """None for a process on its own, which loads none of this."""
+    if options.pull:
+        from reconciler.replicas.pull import Pull
+
+        async with contextlib.aclosing(Pull(options)) as pull:
+            yield pull
+    elif options.home:
+        from reconciler.replicas.replica import Replica
+
+        async with contextlib.aclosing(Replica(options)) as replica:
+            await replica.home.open()
+            yield replica
+    else:
+        yield None
 
 
 def _bind(host: str, port: int) -> socket.socket:

@@ -4,7 +4,8 @@ import asyncio
 import logging
 import math
 import random
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Set
 from datetime import UTC, datetime
 from functools import partial
 
@@ -12,8 +13,14 @@ from apscheduler.events import EVENT_JOB_SUBMITTED, JobSubmissionEvent
 from apscheduler.schedulers.asyncio import AsyncIOScheduler
 
 from reconciler.converge.worker import Worker
+from reconciler.daemon.notifier import Notifier
+from reconciler.model.decisions import Subject
 from reconciler.model.errors import ReconcilerError
+from reconciler.pipeline import approvals, operations
+from reconciler.pipeline.decisions import PUSH
 from reconciler.pipeline.engine import Engine
+from reconciler.pipeline.repository import Repository
+from reconciler.pipeline.survey import Survey
 from reconciler.telemetry import metrics
 
 log = logging.getLogger(__name__)
@@ -28,6 +35,7 @@ class Service:
     ) -> None:
         self.engine, self._interval, self._resync, self._announce = engine, interval, resync, announce
         self.config_error = ""
+        self.survey = Survey(engine)
         self._ready = False
         # Jobs only wake workers, so none overlaps itself, and none is dropped for being late.
         self._scheduler = AsyncIOScheduler(timezone=UTC, job_defaults={"misfire_grace_time": None})
@@ -41,7 +49,9 @@ class Service:
         self._every("housekeeping", _HOUSEKEEPING_SECONDS, self._keep_house)
         self._schedule_polls()
         self._scheduler.start()
+        self.engine.decisions.listeners.append(self._decided)
         self.engine.tasks.start(self.engine.configurer.watch(self._reloader.wake), "watch configuration")
+        self.engine.tasks.start(Notifier(self.engine, self.survey).run(lambda: self.engine.leading), "notify")
 
     def stop(self) -> None:
         self._scheduler.shutdown(wait=False)
@@ -59,6 +69,22 @@ class Service:
 
     def reload_soon(self) -> None:
         self._reloader.wake()
+
+    def pushed(self, repository: Repository) -> None:
+        self.engine.poll(repository)
+        if not self.engine.role.serves_all:
+            self.engine.decisions.set(Subject(PUSH, repository.identity.label), time.time())
+
+    async def approve(self, ids: Set[str]) -> list[str]:
+        """Held actions and waiting partitions. Returns the ids that were found."""
+        approved = await approvals.approve(self.engine, lambda target, held: target.request_id(held) in ids)
+        approved += await operations.approve_elsewhere(self.engine, self.survey.elsewhere(), ids)
+        return approved + await operations.approve_partitions(self.engine, ids)
+
+    def _decided(self, subject: Subject) -> None:
+        if subject.kind == PUSH:
+            self._poll(subject.repo)
+            self.reload_soon()
 
     def _every(self, name: str, seconds: float, work: Callable[[], None]) -> None:
         async def job() -> None:  # APScheduler would run a plain function in a thread.

@@ -10,6 +10,7 @@ from reconciler.converge.tenant import Tenant
 from reconciler.model.config import Cluster, Schedule
 from reconciler.model.decisions import Decision, Facts, Subject
 from reconciler.model.ledger import Desired, Entry, Unknown
+from reconciler.model.rollout import Strategy
 from reconciler.pipeline.decisions import PAUSE, ROLLBACK, cluster_name
 from reconciler.pipeline.repository import Repository
 from reconciler.pipeline.revision import Revision
@@ -44,6 +45,9 @@ class Admission:
         self._cluster: Cluster | None = None
         self._staged: dict[str, _Staged] = {}
         self._coordinated: set[str] = set()
+        self._moves: dict[str, str] = {}
+        self.token = ""  # Of the revision that was last judged.
+        self.departing: dict[str, Strategy] = {}
         self._first_staged: dict[
             str, tuple[str, str]
         ] = {}  # A waiting release, and the commit that brought it.
@@ -77,9 +81,10 @@ class Admission:
                 wanted[name] = verdict
 
         self._coordinated = {name for name in self._staged if _is_staged(revision, name, entries.get(name))}
-        standings = {name: self.standing(name, moves.get(name)) for name in self._coordinated}
-        strategies = {name: entry.strategy for name, entry in departing.items() if entry.strategy}
-        self._rollouts.report(self._label, cluster.ref, self._repository.token, standings, strategies)
+        self._moves, self.token = moves, self._repository.token
+        self.departing = {name: entry.strategy for name, entry in departing.items() if entry.strategy}
+        standings = {name: self.standing(name) for name in self._coordinated}
+        self._rollouts.report(self._label, cluster.ref, self.token, standings, self.departing)
         return replace(desired, wanted=wanted, unknown=unknown, moves=moves, decisions=self._facts)
 
     def _judge(
@@ -129,9 +134,13 @@ class Admission:
     def coordinates(self, name: str) -> bool:
         return name in self._coordinated
 
-    def standing(self, name: str, former_name: str | None = None) -> Standing:
+    def standings(self) -> dict[str, Standing]:
+        """Of every bundle, staged or not."""
+        return {name: self.standing(name) for name in sorted({*self._staged, *self._tenant.ledger.entries})}
+
+    def standing(self, name: str) -> Standing:
         staged, entries = self._staged.get(name, _Staged(None)), self._tenant.ledger.entries
-        name = name if name in entries else former_name or name
+        name = name if name in entries else self._moves.get(name, name)
         known = Standing(
             staged.release, ABSENT, frozen=bool(staged.frozen), failing=staged.failing, input=staged.input
         )

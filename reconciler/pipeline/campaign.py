@@ -2,10 +2,11 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import dataclass, field
 
 from reconciler.model.config import Ref
+from reconciler.model.data import Json
 from reconciler.model.decisions import Subject
 from reconciler.pipeline.decisions import Decisions, cluster_name
 from reconciler.plan.board import ABSENT, Board, Standing
@@ -28,12 +29,14 @@ class Campaign:
     bundle: str
     decisions: Decisions
     ask: Callable[["Campaign", Stage], None]  # Has a stage's query evaluated into `answers`.
+    leads: Callable[[], bool]  # Otherwise it only keeps up, to answer status and to take over.
     board: Board = field(default_factory=Board)
     grants: dict[Ref, str] = field(default_factory=dict)  # Until the cluster reports that it has the release.
     answers: dict[str, Answer] = field(default_factory=dict)
     layout: Layout | None = None
     last: Pass = field(default_factory=Pass)
     overdue: str = ""  # Why it has missed its progress deadline.
+    given_up: bool = False  # That has been acted on.
     wake_at: float = math.inf
 
     def put(self, cluster: Ref, standing: Standing) -> None:
@@ -42,7 +45,7 @@ class Campaign:
         if granted is not None and standing.staged in (granted, None) and not standing.current:
             if standing.offline or standing.frozen:
                 del self.grants[cluster]
-                self.decisions.set(self.subject(IN_FLIGHT, cluster), None)
+                self._decide(self.subject(IN_FLIGHT, cluster), None)
             else:
                 standing = standing._replace(
                     released=granted, available=False, proven=False, released_at=time.time()
@@ -50,7 +53,7 @@ class Campaign:
         else:
             self.grants.pop(cluster, None)
         if standing.available and standing.current and self.decisions.get(self.subject(IN_FLIGHT, cluster)):
-            self.decisions.set(self.subject(IN_FLIGHT, cluster), None)
+            self._decide(self.subject(IN_FLIGHT, cluster), None)
         self.board.put(cluster, standing)
 
     def subject(self, kind: str, cluster: Ref | None = None, detail: str = "") -> Subject:
@@ -64,15 +67,15 @@ class Campaign:
         self.last = next_pass(
             layout, self.board, approved=self._approved, unproven=lambda s: self._unproven(s, now)
         )
-        if self.overdue:
+        if self.overdue or not self.leads():
             return []
         for cluster in self.last.releases:
             standing = self.board.standings[cluster]
             self.grants[cluster] = standing.staged or ABSENT
             self.put(cluster, standing)
-            self.decisions.set(self.subject(APPROVAL, cluster), None)
+            self._decide(self.subject(APPROVAL, cluster), None)
             if self.budgeted:
-                self.decisions.set(self.subject(IN_FLIGHT, cluster), commit)
+                self._decide(self.subject(IN_FLIGHT, cluster), commit)
         return self.last.releases
 
     @property
@@ -110,6 +113,19 @@ class Campaign:
             else ""
         )
 
+    def shielded(self, stopped: Set[Ref]) -> set[Ref]:
+        """Members of later stages, if a gate stays shut for as long as `stopped` are behind."""
+        if self.layout is None or self.layout.tolerated_stages:
+            return set()
+        reached = self.layout.stages[: self.last.reached]
+        if not any(len(stage.members & stopped) > stage.tolerance for stage in reached):
+            return set()
+        return set(self.layout.members) - self._reached()
+
+    def _decide(self, subject: Subject, value: Json) -> None:
+        if self.leads():
+            self.decisions.set(subject, value)
+
     def _reached(self) -> set[Ref]:
         stages = self.layout.stages[: self.last.reached] if self.layout else ()
         return self.board.in_flight.union(*(stage.members for stage in stages))
@@ -137,7 +153,7 @@ class Campaign:
             behind = self.board.behind & stage.members
             known = (cluster for cluster in behind if self.board.standings[cluster].staged is not None)
             if sum(1 for _ in known) > stage.tolerance:
-                self.decisions.set(self.subject(SOAK, detail=stage.name), None)
+                self._decide(self.subject(SOAK, detail=stage.name), None)
 
     def _unproven(self, stage: Stage, now: float) -> str:
         rules, subject = stage.rules, self.subject(SOAK, detail=stage.name)
@@ -146,11 +162,11 @@ class Campaign:
         assert self.layout
         changed_at = max((self.board.standings[cluster].released_at for cluster in stage.members), default=0)
         if rules.soak and (self.decisions.get(subject) or 0) <= changed_at:
-            self.decisions.set(subject, max(now, changed_at + 1e-3))
+            self._decide(subject, max(now, changed_at + 1e-3))
         later = self.layout.stages[self.layout.stages.index(stage) + 1 :]
         if not any(self.board.pending & each.members for each in later):
             return ""
-        ends_at = self.decisions.get(subject) + rules.soak if rules.soak else changed_at
+        ends_at = (self.decisions.get(subject) or now) + rules.soak if rules.soak else changed_at
         if rules.query and (
             objection := self._objection(stage, now, ends_at if ends_at <= now else changed_at)
         ):
@@ -169,7 +185,7 @@ class Campaign:
         self.wake_at = min(self.wake_at, now + period)
         if answer and answer.objection:
             if stage.rules.soak:
-                self.decisions.set(self.subject(SOAK, detail=stage.name), now)
+                self._decide(self.subject(SOAK, detail=stage.name), now)
             changed_at = max(
                 (self.board.standings[cluster].released_at for cluster in stage.members), default=now
             )

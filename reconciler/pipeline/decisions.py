@@ -1,11 +1,10 @@
 """The record of decisions that span clusters. Those that bind a ledger are copied into it as well."""
 
 import asyncio
-import contextlib
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable, Set
 from pathlib import Path
 from typing import Protocol
 
@@ -21,43 +20,86 @@ log = logging.getLogger(__name__)
 
 FORMAT = 1
 PAUSE, ROLLBACK = "pause", "rollback"
+# Word for other processes: that a held action is approved, and that a webhook has come.
+RELEASE, PUSH = "release", "push"
 # Losing one of these could release something or move it, so ledgers keep copies. Losing any other only delays.
 BINDING = {PAUSE, ROLLBACK, "placement"}
+_WITHDRAWN_SECONDS = 24 * 3600
 
 
 def cluster_name(ref: Ref) -> str:
     return "/".join(ref)
 
 
+def ref_of(name: str) -> Ref:
+    workspace, _, cluster = name.partition("/")
+    return workspace, cluster
+
+
+def later(known: Facts, others: Facts) -> dict[Subject, Decision]:
+    """Those of `others` that stand."""
+    return {s: d for s, d in others.items() if s not in known or known[s].at < d.at}
+
+
+def worth_keeping(facts: Facts) -> dict[Subject, Decision]:
+    """A withdrawal stays until every process that shares the record must have seen it."""
+    since = time.time() - _WITHDRAWN_SECONDS
+    return {s: d for s, d in facts.items() if d.value is not None or s.kind in BINDING or d.at > since}
+
+
+def encode(facts: Facts) -> bytes:
+    return orjson.dumps({"format": FORMAT, "facts": stored(facts)})
+
+
+def decode(data: bytes) -> Facts:
+    try:
+        record = orjson.loads(data)
+        if record["format"] > FORMAT:
+            raise ReconcilerError(
+                f"the record of decisions has format {record['format']}; upgrade reconciler"
+            )
+        return restored(record["facts"])
+    except (ValueError, KeyError, TypeError):
+        log.warning("the record of decisions is damaged; it will be rebuilt from the ledgers")
+        return {}
+
+
 class Shelf(Protocol):
     """Where the record is kept."""
 
-    async def update(self, change: Callable[[bytes | None], bytes | None]) -> None:
-        """Calls `change` with what is stored, and stores its result unless that is None."""
+    async def load(self) -> Facts: ...
+
+    async def store(self, facts: Facts, changed: Set[Subject]) -> Facts:
+        """Merges, since other processes may share it. Returns what it has learnt from them."""
 
 
 class FileShelf:
     def __init__(self, path: Path) -> None:
         self._path = path
 
-    async def update(self, change: Callable[[bytes | None], bytes | None]) -> None:
-        data = None
-        with contextlib.suppress(OSError):
-            data = self._path.read_bytes()
-        if (data := change(data)) is not None:
-            try:
-                await asyncio.to_thread(write_atomically, self._path, data)
-            except OSError as error:
-                raise TransientError(f"cannot write {self._path}: {error.strerror}") from None
+    async def load(self) -> Facts:
+        try:
+            return decode(self._path.read_bytes())
+        except OSError:
+            return {}
+
+    async def store(self, facts: Facts, changed: Set[Subject]) -> Facts:
+        learnt = later(facts, await self.load())
+        try:
+            await asyncio.to_thread(write_atomically, self._path, encode(worth_keeping({**facts, **learnt})))
+        except OSError as error:
+            raise TransientError(f"cannot write {self._path}: {error.strerror}") from None
+        return learnt
 
 
 class Decisions:
     def __init__(self, shelf: Shelf) -> None:
-        self._shelf = shelf
+        self.shelf = shelf
         self._facts: dict[Subject, Decision] = {}
         self._binding: defaultdict[str, set[Subject]] = defaultdict(set)  # By cluster, or "" for any.
+        self._standing: defaultdict[str, set[Subject]] = defaultdict(set)  # By kind.
         self._saving = asyncio.Lock()
-        self.unsaved = False
+        self.unsaved: set[Subject] = set()
         self.listeners: list[Callable[[Subject], None]] = []
 
     def get(self, subject: Subject) -> Json:
@@ -72,24 +114,22 @@ class Decisions:
             self._put(subject, Decision(value, max(time.time(), last.at + 1e-3 if last else 0)))
 
     def about(self, kind: str) -> list[Subject]:
-        return [
-            subject
-            for subject, made in self._facts.items()
-            if subject.kind == kind and made.value is not None
-        ]
+        return sorted(self._standing[kind])
 
-    def merge(self, facts: Facts) -> None:
-        for subject, decision in facts.items():
-            if subject not in self._facts or self._facts[subject].at < decision.at:
-                self._put(subject, decision)
+    def facts(self, subjects: Iterable[Subject]) -> dict[Subject, Decision]:
+        return {subject: self._facts[subject] for subject in subjects}
+
+    def merge(self, facts: Facts, *, saved: bool = False) -> None:
+        for subject, decision in later(self._facts, facts).items():
+            self._put(subject, decision, saved=saved)
+
+    def concerning(self, cluster: Ref) -> dict[Subject, Decision]:
+        """The binding decisions, of any repository."""
+        return self.facts((*self._binding[""], *self._binding.get(cluster_name(cluster), ())))
 
     def binding(self, repo: str, cluster: Ref, bundles: Container[str]) -> dict[Subject, Decision]:
-        subjects = (*self._binding[""], *self._binding.get(cluster_name(cluster), ()))
-        return {
-            s: self._facts[s]
-            for s in subjects
-            if s.repo in ("", repo) and (not s.bundle or s.bundle in bundles)
-        }
+        facts = self.concerning(cluster).items()
+        return {s: d for s, d in facts if s.repo in ("", repo) and (not s.bundle or s.bundle in bundles)}
 
     def follow_move(self, repo: str, old: str, new: str) -> None:
         moved = {
@@ -98,39 +138,29 @@ class Decisions:
         self.merge(moved)
 
     async def load(self) -> None:
-        await self._shelf.update(self._absorb)
+        self.merge(await self.shelf.load(), saved=True)
 
     async def save(self) -> None:
-        """Merges first, since another process may share the record."""
-
-        def change(data: bytes | None) -> bytes:
-            self._absorb(data)
-            self.unsaved = False
-            self._facts = {s: d for s, d in self._facts.items() if d.value is not None or s.kind in BINDING}
-            return orjson.dumps({"format": FORMAT, "facts": stored(self._facts)})
-
         async with self._saving:
+            self._facts = worth_keeping(self._facts)
+            changed, self.unsaved = self.unsaved & self._facts.keys(), set()
             try:
-                await self._shelf.update(change)
-            except ReconcilerError:
-                self.unsaved = True
+                if changed:
+                    self.merge(await self.shelf.store(dict(self._facts), changed), saved=True)
+            except BaseException:  # A save that is cancelled is made up for at the stop.
+                self.unsaved |= changed
                 raise
 
-    def _absorb(self, data: bytes | None) -> None:
-        if data is None:
-            return
-        try:
-            record = orjson.loads(data)
-            if record["format"] > FORMAT:
-                raise ReconcilerError(
-                    f"the record of decisions has format {record['format']}; upgrade reconciler"
-                )
-            self.merge(restored(record["facts"]))
-        except (ValueError, KeyError, TypeError):
-            log.warning("the record of decisions is damaged; it will be rebuilt from the ledgers")
+    def note_loss(self) -> None:
+        """Some of the stored record has gone."""
+        self.unsaved |= self._facts.keys()
 
-    def _put(self, subject: Subject, decision: Decision) -> None:
-        self._facts[subject], self.unsaved = decision, True
+    def _put(self, subject: Subject, decision: Decision, *, saved: bool = False) -> None:
+        self._facts[subject] = decision
+        if not saved:
+            self.unsaved.add(subject)
+        standing = self._standing[subject.kind]
+        (standing.discard if decision.value is None else standing.add)(subject)
         if subject.kind in BINDING:
             self._binding[subject.cluster].add(subject)
         for listener in self.listeners:

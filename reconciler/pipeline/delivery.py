@@ -71,6 +71,8 @@ class Delivery:
         self._fresh_poll = repository.next_poll()  # The first that is newer than the ledger as it was read.
         self._stopped = False
         tenant.on_superseded = self._superseded
+        spec = repository.access.repo.spec
+        tenant.follows = (tenant.identity.url, spec.branch, spec.revision)
         if mode == "run":
             tenant.start()  # Drift is repaired from the ledger, even while the source is down.
 
@@ -146,6 +148,7 @@ class Delivery:
             self._backoff.reset()
             self._retry_at = math.inf
         self._to.note_reachability()
+        self._to.rollouts.stirred(self.resolver.cluster.ref)
         opens_in = self.admission.changes_at - time.time()
         if self._mode == "run":
             return min(self._retry_at, time.monotonic() + max(0, opens_in))

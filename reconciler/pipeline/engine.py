@@ -11,6 +11,7 @@ from reconciler.converge.site import Site, SiteOptions
 from reconciler.converge.tasks import Tasks
 from reconciler.converge.worker import Worker
 from reconciler.interpret.interpreters import Interpreters
+from reconciler.kube.kubeconfig import Address
 from reconciler.kube.watch import IDLE_SECONDS
 from reconciler.model.config import Cluster, Configuration, Ref, Schedule
 from reconciler.model.decisions import Subject
@@ -18,7 +19,7 @@ from reconciler.model.errors import InputError, InputErrors, ReconcilerError, Us
 from reconciler.pipeline.activity import Activity
 from reconciler.pipeline.addresses import address_of, twins
 from reconciler.pipeline.credentials import credential_values, own_secrets
-from reconciler.pipeline.decisions import BINDING, Decisions, FileShelf
+from reconciler.pipeline.decisions import BINDING, Decisions, FileShelf, ref_of
 from reconciler.pipeline.delivery import Delivery
 from reconciler.pipeline.history import History
 from reconciler.pipeline.inputs import Configurer, Inputs
@@ -29,6 +30,7 @@ from reconciler.pipeline.placer import Placer
 from reconciler.pipeline.releases import Releases
 from reconciler.pipeline.repository import PLACEMENT, Repository, identify
 from reconciler.pipeline.resolver import Resolver
+from reconciler.pipeline.role import Role
 from reconciler.pipeline.rollouts import KNOWN, Rollouts
 from reconciler.plan import tenancy
 from reconciler.plan.placement.deployers import Inventory, inventory
@@ -61,17 +63,26 @@ class Engine:
             self.tasks,
             self.activity,
             repositories=lambda: self.repositories,
-            granted=self._deliver_again,
+            granted=self.deliver_again,
         )
         self.deployers: Inventory = {}
         self.outlook = Outlook(self.members, self.rollouts.offline)
         self.placers: dict[Repository, Placer] = {}
         self.decisions.listeners.append(self._decided)
+        self.role = Role()
+        self.listeners: list[Callable[[], None]] = []  # Told of each new configuration and revision.
+        self._addresses: dict[Ref, Address] = {}
+        self._refusals: dict[Ref, ReconcilerError] = {}
+        self._seating = asyncio.Lock()
         self._untried: set[Ref] = set()
         self._follows = True
         self._workspaces: dict[str, Workspace] = {}
         self._pollers: dict[Repository, tuple[Worker, Tasks]] = {}
         self._secrets: tuple[frozenset[Ref], frozenset[bytes]] = frozenset(), frozenset()
+
+    @property
+    def leading(self) -> bool:
+        return self.role.leads()
 
     async def reload(self) -> bool:
         """Whether anything changed. On an error, everything stays as it was."""
@@ -79,11 +90,8 @@ class Engine:
         if config == self.config:
             return False
         chosen = self._chosen(config)
-        addresses = (
-            {}
-            if self.mode == "offline"
-            else {c.ref: address_of(c, config, self.inputs) for c in config.clusters.values()}
-        )
+        reached = () if self.mode == "offline" else filter(self.role.reaches, config.clusters.values())
+        addresses = {cluster.ref: address_of(cluster, config, self.inputs) for cluster in reached}
         refusals = await asyncio.to_thread(twins, addresses, config)
         try:
             deployers = inventory(config)
@@ -101,36 +109,51 @@ class Engine:
             getattr(config, f) != getattr(before, f) for f in ("clusters", "groups", "mappings", "namespaces")
         ):
             self._workspaces.clear()
+        self._addresses, self._refusals = addresses, refusals
         await self._configure_repositories()
-        for ref, member in list(self.members.items()):
-            cluster = chosen.get(ref)
-            if not cluster or (addresses[ref], cluster.spec.namespace) != (
-                member.address,
-                member.cluster.spec.namespace,
-            ):
-                await self.members.pop(ref).site.close()
-        self._untried &= chosen.keys()
-        self.rollouts.excluded = frozenset(config.clusters.keys() - chosen.keys())
-        concurrency = max(2, min(_REQUESTS_PER_CLUSTER, _REQUESTS_IN_ALL // len(chosen)))
-        options = SiteOptions(
-            state_dir=self.inputs.state_dir,
-            concurrency=concurrency,
-            activity=self.activity,
-            watch_idle_seconds=self._watch_idle_seconds,
+        self.rollouts.excluded = frozenset(
+            ref for ref, c in config.clusters.items() if ref not in chosen or not self.role.hears_of(c)
         )
-        for ref, cluster in chosen.items() if addresses else ():
-            resolver = self.resolver(cluster)
-            if ref not in self.members:
-                site = Site(cluster.name, addresses[ref], cluster.spec.namespace, self.interpreters, options)
-                self.members[ref] = Member(site, addresses[ref], resolver, self)
-            member = self.members[ref]
-            member.refusal = None if member.deliveries else refusals.get(ref)
-            if member.schedules != (schedules := self._schedules(cluster)):
-                member.schedules = schedules
-                self._deliver_again("", ref)
-            self._untried.add(ref)
-            member.configure(resolver, self.repositories_for(cluster))
+        await self.seat(reconfigured=True)
+        for listener in self.listeners:
+            listener()
         return True
+
+    async def seat(self, *, reconfigured: bool = False) -> None:
+        """Keeps a member for each cluster that this process serves."""
+        async with self._seating:
+            served = {
+                c.ref: c for c in self.chosen_clusters() if c.ref in self._addresses and self.role.serves(c)
+            }
+            places = {ref: (self._addresses[ref], cluster.spec.namespace) for ref, cluster in served.items()}
+            gone = [
+                r for r, m in self.members.items() if places.get(r) != (m.address, m.cluster.spec.namespace)
+            ]
+            self._untried &= served.keys()
+            await asyncio.gather(*(self.members.pop(ref).site.close() for ref in gone))
+            options = SiteOptions(
+                state_dir=self.inputs.state_dir,
+                concurrency=max(2, min(_REQUESTS_PER_CLUSTER, _REQUESTS_IN_ALL // max(1, len(served)))),
+                activity=self.activity,
+                watch_idle_seconds=self._watch_idle_seconds,
+                fence=self.role.fence,
+            )
+            for ref, cluster in served.items():
+                if reconfigured or ref not in self.members:
+                    self._configure_member(cluster, places[ref][0], options)
+
+    def _configure_member(self, cluster: Cluster, address: Address, options: SiteOptions) -> None:
+        ref, resolver = cluster.ref, self.resolver(cluster)
+        if ref not in self.members:
+            site = Site(cluster.name, address, cluster.spec.namespace, self.interpreters, options)
+            self.members[ref] = Member(site, address, resolver, self)
+        member = self.members[ref]
+        member.refusal = None if member.deliveries else self._refusals.get(ref)
+        if member.schedules != (schedules := self._schedules(cluster)):
+            member.schedules = schedules
+            self.deliver_again("", ref)
+        self._untried.add(ref)
+        member.configure(resolver, self.repositories_for(cluster))
 
     def without_repositories(self) -> None:
         """Reaches the clusters, and deploys nothing."""
@@ -186,11 +209,10 @@ class Engine:
         if subject.kind == PLACEMENT and (repository := self.repositories.get(subject.repo)):
             self.placers[repository].follow_record()
         if subject.kind in BINDING or subject.kind == KNOWN:
-            workspace, _, name = subject.cluster.partition("/")
-            for cluster in [(workspace, name)] if name else self.members:
-                self._deliver_again(subject.repo, cluster)
+            for cluster in [ref_of(subject.cluster)] if subject.cluster else self.members:
+                self.deliver_again(subject.repo, cluster)
 
-    def _deliver_again(self, repo: str, cluster: Ref) -> None:
+    def deliver_again(self, repo: str, cluster: Ref) -> None:
         """An empty `repo` means all."""
         for label, delivery in self.members[cluster].deliveries.items() if cluster in self.members else ():
             if repo in ("", label):
@@ -257,7 +279,9 @@ class Engine:
                 repository.configure(access, workspace)
             else:
                 repository = self._follow(
-                    Repository(identity, access, workspace, self.inputs.state_dir, self.decisions)
+                    Repository(
+                        identity, access, workspace, self.inputs.state_dir, self.decisions, self.inputs.opener
+                    )
                 )
             repository.refusal = tenancy.refusal(repo, restrictions)
             kept[identity.label] = repository
@@ -305,9 +329,11 @@ class Engine:
         self.rollouts.revised(label)
         self._note_all_tried()
         for cluster in self.members:
-            self._deliver_again(label, cluster)
+            self.deliver_again(label, cluster)
         if repository in self.placers and repository.revision and repository.revision.questions:
             self.placers[repository].wake()
+        for listener in self.listeners:
+            listener()
 
 
 @contextlib.asynccontextmanager

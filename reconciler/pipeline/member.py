@@ -16,6 +16,7 @@ from reconciler.kube.kubeconfig import Address
 from reconciler.model.config import Schedule
 from reconciler.model.errors import ReconcilerError, TransientError
 from reconciler.pipeline.delivery import Delivery
+from reconciler.pipeline.dependants import Dependants
 from reconciler.pipeline.modes import Mode
 from reconciler.pipeline.repository import Repository
 from reconciler.pipeline.resolver import Resolver
@@ -46,6 +47,7 @@ class Member:
         self._error: ReconcilerError | None = None
         self._resolver = resolver
         self._values = ValueSources(site, self._values_changed)
+        self._dependants = Dependants(site, self.deliveries)
         self._backoff = Backoff()
         self._check_due = False
         self._worker = Worker(f"connect to {site.name}", self._step, site.tasks, site.activity)
@@ -100,6 +102,7 @@ class Member:
         finally:
             self.note_reachability()
             self._fleet.member_tried(self)
+            self.rollouts.stirred(self.cluster.ref)
 
     async def _attend(self) -> float:
         if self.refusal:
@@ -136,8 +139,10 @@ class Member:
             delivery.values_changed()
 
     def _reported(self, tenant: Tenant, bundle: str, before: Report | None, after: Report | None) -> None:
+        self.rollouts.stirred(self.cluster.ref)
         if delivery := self.deliveries.get(tenant.identity.label):
             delivery.reported(bundle, before, after)
+        self._dependants.reported(tenant, bundle, before, after)
         if before is None or after is None or self.mode != "run":
             return
         if after.state == "ErrApplied" and after.message != before.message:

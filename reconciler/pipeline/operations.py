@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Collection, Iterator
+import time
+from collections.abc import Collection, Container, Iterable, Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -12,10 +13,11 @@ from pydantic import ConfigDict
 from reconciler.model.config import Ref
 from reconciler.model.data import Object, digest
 from reconciler.model.decisions import Subject
-from reconciler.model.errors import ReconcilerError
+from reconciler.model.errors import ReconcilerError, TransientError
 from reconciler.pipeline.campaign import APPROVAL, IN_FLIGHT, Campaign
-from reconciler.pipeline.decisions import PAUSE, cluster_name
+from reconciler.pipeline.decisions import PAUSE, RELEASE, cluster_name
 from reconciler.pipeline.engine import Engine
+from reconciler.pipeline.rows import ClusterRows
 from reconciler.plan.board import Standing
 
 log = logging.getLogger(__name__)
@@ -49,7 +51,7 @@ async def set_paused(engine: Engine, selection: Selection, paused: bool) -> list
         engine.history.add("paused" if paused else "resumed", name, bundle, message=where)
         done.append(f"{bundle or name or 'everything'} {where}")
     engine.rollouts.reconsider()
-    await _make_durable(engine)
+    await make_durable(engine)
     return done
 
 
@@ -66,7 +68,7 @@ async def roll_back(engine: Engine, selection: Selection) -> list[str]:
             )
         undone = engine.rollouts.roll_back(label, bundle, standings, "by an operator")
         done.append(f"{bundle} on {len(undone)} cluster{'s' * (len(undone) != 1)}")
-    await _make_durable(engine)
+    await make_durable(engine)
     return done
 
 
@@ -99,8 +101,24 @@ async def approve_partitions(engine: Engine, ids: Collection[str]) -> list[str]:
             "approved", description["repo"], campaign.bundle, commit=description["commit"], message=message
         )
     if chosen:
-        await _make_durable(engine)
+        await make_durable(engine)
     return [description["id"] for description, _, _ in chosen]
+
+
+async def approve_elsewhere(
+    engine: Engine, clusters: Iterable[ClusterRows], ids: Container[str]
+) -> list[str]:
+    """Held actions on clusters that other processes serve. Those find the approval in the record."""
+    chosen = [(cluster.ref, id) for cluster in clusters for id in held_ids(cluster) if id in ids]
+    for cluster, id in chosen:
+        engine.decisions.set(Subject(RELEASE, cluster=cluster_name(cluster), detail=id), time.time())
+    if chosen:
+        await make_durable(engine)
+    return [id for _, id in chosen]
+
+
+def held_ids(cluster: ClusterRows) -> set[str]:
+    return {held.id for sheet in cluster.sheets for row in sheet.rows for held in row.held}
 
 
 def _standings(engine: Engine, label: str, bundle: str) -> dict[Ref, Standing]:
@@ -112,6 +130,7 @@ def _standings(engine: Engine, label: str, bundle: str) -> dict[Ref, Standing]:
     }
     if campaign := engine.rollouts.campaign(label, bundle):
         return standings | campaign.board.standings
+    standings |= engine.rollouts.elsewhere(label, bundle)
     deliveries = (
         (ref, engine.members[ref].deliveries.get(label)) for ref in standings.keys() & engine.members.keys()
     )
@@ -139,7 +158,7 @@ def _bundles(engine: Engine, selection: Selection) -> list[tuple[str, str]]:
     found = []
     for label, repository in engine.repositories.items():
         if selection.repos and not any(
-            fnmatchcase(repository.identity.name, name) for name in selection.repos
+            name == label or fnmatchcase(repository.identity.name, name) for name in selection.repos
         ):
             continue
         names = (
@@ -161,11 +180,15 @@ def _bundles(engine: Engine, selection: Selection) -> list[tuple[str, str]]:
     return found
 
 
-async def _make_durable(engine: Engine) -> None:
+async def make_durable(engine: Engine) -> None:
     """In the record, and in the ledger of every cluster that answers soon."""
     try:
         await engine.decisions.save()
     except ReconcilerError as error:
+        if not engine.role.serves_all:
+            raise TransientError(
+                f"{error}; the decision may not have reached every cluster, so repeat it"
+            ) from None
         log.warning("%s; the decision is kept in memory and in the ledgers", error)
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(_LEDGER_SECONDS):

@@ -46,12 +46,15 @@ class Rollouts:
         *,
         repositories: Callable[[], Mapping[str, Repository]],
         granted: Callable[[str, Ref], None],
+        leads: Callable[[], bool] = lambda: True,
     ) -> None:
         self.decisions, self.history = decisions, history
         self._tasks, self._activity = tasks, activity
-        self._repositories, self._granted = repositories, granted
+        self._repositories, self._granted, self._leads = repositories, granted, leads
         self.offline: set[Ref] = set()
-        self.excluded: frozenset[Ref] = frozenset()  # Clusters that `--cluster` leaves out.
+        self.excluded: frozenset[Ref] = (
+            frozenset()
+        )  # Clusters that will never report, such as under `--cluster`.
         self._repos: dict[str, _Repo] = {}
         self._dirty: set[Campaign] = set()
         self._asking: set[tuple[Campaign, str]] = set()
@@ -85,9 +88,9 @@ class Rollouts:
         for bundle, standing in standings.items():
             if bundle not in state.campaigns:
                 state.campaigns[bundle] = Campaign(
-                    repo=repo, bundle=bundle, decisions=self.decisions, ask=self._ask
+                    repo=repo, bundle=bundle, decisions=self.decisions, ask=self._ask, leads=self._leads
                 )
-            self.update(repo, cluster, bundle, standing)
+            self._put(repo, cluster, bundle, standing)
         for bundle in state.campaigns.keys() - standings.keys():
             if cluster in (campaign := state.campaigns[bundle]).board.standings:
                 campaign.board.remove(cluster)
@@ -95,6 +98,16 @@ class Rollouts:
                 self._touch(campaign, reshaped=True)
 
     def update(self, repo: str, cluster: Ref, bundle: str, standing: Standing) -> None:
+        self._put(repo, cluster, bundle, standing)
+
+    def stirred(self, cluster: Ref) -> None:
+        """Anything about the cluster may have changed. Only other processes need to be told."""
+
+    def elsewhere(self, repo: str, bundle: str) -> dict[Ref, Standing]:
+        """Of clusters that other processes serve, even if the bundle is not staged."""
+        return {}
+
+    def _put(self, repo: str, cluster: Ref, bundle: str, standing: Standing) -> None:
         if (campaign := self.campaign(repo, bundle)) is None:
             return
         before = campaign.board.standings.get(cluster)
@@ -138,7 +151,10 @@ class Rollouts:
         if newest is None or repository.revision is None:
             return []
         undone = [c for c, s in taken.items() if s.commit == newest.commit or s.released == newest.released]
-        for cluster in {*undone, *(standings.keys() - taken.keys())}:
+        waiting = standings.keys() - taken.keys()
+        if campaign := self.campaign(repo, bundle):  # A decision would be a write to production's ledgers.
+            waiting -= campaign.shielded(waiting | {c for c in undone if standings[c].undoable})
+        for cluster in {*undone, *waiting}:
             standing = standings[cluster]
             verb = "stopped" if cluster in taken and not standing.undoable else "rolled back"
             decision = {
@@ -173,20 +189,20 @@ class Rollouts:
         started, now = time.monotonic(), time.time()
         due = self._dirty | {campaign for campaign in self.campaigns() if campaign.wake_at <= now}
         self._dirty = set()
-        granted = {(campaign.repo, cluster) for campaign in due for cluster in self._advance(campaign)}
-        for repo, cluster in granted:
-            self._granted(repo, cluster)
+        self._announce([(campaign, cluster) for campaign in due for cluster in self._advance(campaign)])
         await asyncio.sleep(min(_LONGEST_REST_SECONDS, 4 * (time.monotonic() - started)))
         return time.monotonic() + min((c.wake_at for c in self.campaigns()), default=math.inf) - time.time()
 
+    def _announce(self, granted: list[tuple[Campaign, Ref]]) -> None:
+        for repo, cluster in {(campaign.repo, cluster) for campaign, cluster in granted}:
+            self._granted(repo, cluster)
+
     def _advance(self, campaign: Campaign) -> Iterable[Ref]:
         repository, state = self._repositories().get(campaign.repo), self._repos[campaign.repo]
-        if (
-            repository is None
-            or repository.revision is None
-            or state.campaigns.get(campaign.bundle) is not campaign
-        ):
-            state.campaigns.pop(campaign.bundle, None)
+        if state.campaigns.get(campaign.bundle) is not campaign:
+            return ()
+        if repository is None or repository.revision is None:
+            del state.campaigns[campaign.bundle]
             return ()
         revision = repository.revision
         if campaign.layout is None or state.shaped_for.get(campaign.bundle) is not revision:
@@ -196,9 +212,9 @@ class Rollouts:
             del state.campaigns[campaign.bundle]
             state.departing.pop(campaign.bundle, None)
             return ()
-        was_overdue = campaign.overdue
         releases = campaign.advance(campaign.layout, revision.snapshot.commit, time.time())
-        if campaign.overdue and not was_overdue:
+        had_given_up, campaign.given_up = campaign.given_up, bool(campaign.overdue) and self._leads()
+        if campaign.given_up and not had_given_up:
             self._give_up(campaign, repository)
         if releases:
             self._touch(campaign)  # `maxNew` may have held some back.
@@ -255,8 +271,9 @@ class Rollouts:
         )
 
     def _ask(self, campaign: Campaign, stage: Stage) -> None:
+        access, asked_at = self._repositories()[campaign.repo].access, time.time()
+
         async def ask() -> None:
-            access, asked_at = self._repositories()[campaign.repo].access, time.time()
             try:
                 objection = await queries.objection(
                     stage.rules.query, access.repo.spec.prometheus, access.secrets

@@ -28,7 +28,7 @@ resync: 10m
 logFormat: json
 logLevel: info
 
-replicas: 2  # Of each shard.
+replicas: 2  # Of each shard. Pull mode runs one.
 shards: 1
 shardLabel: ""
 instance: ""  # Starts the names of Leases and ConfigMaps. The default is the StatefulSet's name.

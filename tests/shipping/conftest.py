@@ -4,7 +4,7 @@ import subprocess
 import pytest
 
 from tests.shipping.pods import Pod
-from tests.support.git_servers import HttpServer
+from tests.support.git_servers import HttpServer, program
 
 
 @pytest.fixture
@@ -37,6 +37,9 @@ def git(repo):
 @pytest.fixture
 def pods(server, tools, tmp_path):
     """Makes a workload's Pods, or only those with the given ordinals."""
+    probe = [program("bwrap", "bubblewrap"), "--unshare-user", "--ro-bind", "/", "/", "true"]
+    if refusal := subprocess.run(probe, capture_output=True, text=True).stderr:
+        pytest.skip(f"a Pod needs a private mount namespace: {refusal}")
     made = []
 
     def make(workload, ordinals=None):

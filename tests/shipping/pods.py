@@ -52,7 +52,7 @@ class Pod:
         self._pod = server.create(
             {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": template["spec"]}
         )
-        self.spec, self.folder, self.process = self._pod["spec"], folder / self.name, None
+        self.spec, self.folder, self.process = self._pod["spec"], folder / self.namespace / self.name, None
         self._containers = {
             c["name"]: c for c in self.spec.get("initContainers", []) + self.spec["containers"]
         }

@@ -12,6 +12,12 @@ from tests.shipping.pods import ROOT
 CHART = ROOT / "charts/reconciler"
 REPO = {"repo": "https://git.example.org/platform.git"}
 FLEET = {"config": {"existingSecret": "fleet"}}
+LEAKY = {
+    "apiVersion": "v1",
+    "kind": "GitRepo",
+    "metadata": {},
+    "spec": {"repo": "https://me:hunter2@a.test/a"},
+}
 
 
 @pytest.fixture
@@ -44,6 +50,7 @@ def test_the_chart_lints_and_renders_the_same_every_time(helm, render):
         (REPO | FLEET, "exactly one"),
         ({"repo": "--config=/etc"}, "/repo"),
         ({"repo": "https://me:hunter2@git.example.org/a.git"}, "git.existingSecret"),
+        ({"config": {"documents": [LEAKY]}}, "config.existingSecret"),
         (REPO | {"replica": 2}, "'replica' not allowed"),
         (REPO | {"interval": "often"}, "/interval"),
         (REPO | {"rbac": {"scope": "namespaced"}}, "/rbac/scope"),
@@ -100,3 +107,10 @@ def test_the_image_pins_every_dependency_and_names_no_host():
             f"{name} is missing; run `make requirements`"
         )
     assert "://" not in pinned
+
+
+def test_a_pulling_cluster_without_a_home_runs_alone(render):
+    spec = render(FLEET | {"pull": {"cluster": "edge"}})["StatefulSet", "gitops-reconciler"]["spec"]
+    arguments = spec["template"]["spec"]["containers"][0]["args"]
+    assert spec["replicas"] == 1
+    assert [word for word in arguments if word.startswith(("--pull", "--home"))] == ["--pull=edge"]

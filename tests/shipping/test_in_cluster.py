@@ -36,20 +36,22 @@ def test_a_repo_is_enough_and_uninstalling_leaves_what_was_deployed(
 ):
     shop = f"{restricted}-shop"
     role = o.manifest("rbac.authorization.k8s.io/v1", "ClusterRole", shop, rules=[])
-    repo.commit({"a.yaml": [role, o.config_map("settings", shop, colour="red")]})
+    repo.commit({"a.yaml": o.config_map("settings", shop, colour="red"), "b.yaml": [role, o.namespace(shop)]})
     release = ("reconciler", CHART, "--namespace", restricted, "--set", f"repo={git.url(repo)}")
     helm("install", *release)
     replicas = [pod.start() for pod in pods(server.get("StatefulSet", "reconciler", restricted))]
 
+    for pod in replicas:
+        pod.until_ready()
     until_colour(server, shop, "red")
     first = tokens(server, restricted)
-    assert [pod.until_ready().http("/api/status", first["token"]) for pod in replicas] == [200, 200]
+    assert [pod.http("/api/status", first["token"]) for pod in replicas] == [200, 200]
     assert replicas[0].http("/api/status", "not the token") == 401
     [target] = replicas[1].exec("reconciler", "status", "-o", "json")["targets"]
     assert target["bundle"] == "repo"
 
     mark = server.audit_mark()
-    repo.commit({"a.yaml": [role, o.config_map("settings", shop, colour="blue")]})
+    repo.commit({"a.yaml": o.config_map("settings", shop, colour="blue")})
     helm("upgrade", *release, "--set", "logLevel=debug")
     assert tokens(server, restricted) == first
     until_colour(server, shop, "blue")
@@ -110,6 +112,27 @@ def test_one_namespace_with_private_git_and_every_option(helm, pods, server, res
     until_colour(server, shop, "red")
     assert "forbidden" not in pod.log.lower()
 
+    # The backup of docs/operations.md.
+    pod.process.kill()
+    ledgers = ("secrets", "-n", shop, "-l", "reconciler.gitops/ledger")
+    backup = server.kubectl("get", *ledgers, "-o", "yaml")
+    server.kubectl("delete", *ledgers)
+    assert "created" in server.kubectl("create", "-f", "-", input=backup)
+
+
+def narrow_kubeconfig(server, home, cluster):
+    """With rights only to that cluster's own summary, orders and Lease."""
+    for verbs, kind, role in (
+        ("list,watch,create,patch", "configmaps", "summary"),
+        ("list,watch", "configmaps", "orders"),
+        ("get,create,update", "leases", "pull"),
+    ):
+        rule = f"--verb={verbs}", f"--resource={kind}", f"--resource-name=reconciler-{role}.default.{cluster}"
+        server.kubectl("-n", home, "create", "role", role, *rule)
+        server.kubectl("-n", home, "create", "rolebinding", role, f"--role={role}", f"--user={cluster}")
+    user = server.certificate_user(cluster, "edges")
+    return server.write_kubeconfig(server.folder / cluster, user=user).read_text()
+
 
 def test_shards_and_a_pulling_cluster_from_a_mounted_configuration(helm, pods, server, restricted, repo, git):
     """Three namespaces of one server stand for three clusters."""
@@ -123,24 +146,44 @@ def test_shards_and_a_pulling_cluster_from_a_mounted_configuration(helm, pods, s
     )
     git.logins = [basic("deploy", "a-long-password")]
     private = {"git.yaml": write_documents([o.secret("git", username="deploy", password="a-long-password")])}
-    common = {"config": {"documents": [*clusters, source], "existingSecret": "fleet"}, "replicas": 1}
+    common = {"config": {"documents": [*clusters, source], "existingSecret": "fleet"}}
 
     server.create(o.secret("fleet", restricted, data=private))
     helm(
-        "install", "reconciler", CHART, "-n", restricted, values=common | {"shards": 2, "shardLabel": "shard"}
+        "install",
+        "reconciler",
+        CHART,
+        "-n",
+        restricted,
+        values=common | {"shards": 2, "replicas": 1, "shardLabel": "shard"},
     )
     shards = pods(server.get("StatefulSet", "reconciler", restricted))
     server.create(o.secret("fleet", edge, data=private))
-    server.create(o.secret("home", edge, kubeconfig=server.kubeconfig.read_text()))
+    server.create(o.secret("home", edge, kubeconfig=narrow_kubeconfig(server, restricted, edge)))
     pull = {"cluster": edge, "homeSecret": "home", "homeNamespace": restricted}
     values = common | {"pull": pull, "instance": "reconciler", "rbac": {"scope": "namespace"}}
     helm("install", "reconciler", CHART, "-n", edge, values=values)
 
-    assert len(shards) == 2
-    for pod in (*shards, *pods(server.get("StatefulSet", "reconciler", edge))):
-        pod.start()
+    pulling = pods(server.get("StatefulSet", "reconciler", edge))
+    assert (len(shards), len(pulling)) == (2, 1)
+    for pod in [pod.start() for pod in shards + pulling]:
+        pod.until_ready()
     for cluster in (one, two, edge):
         until_colour(server, cluster, "red")
+
+    def served():
+        return [
+            [name for name in (one, two, edge) if f"{name}: bundle" in pod.log] for pod in shards + pulling
+        ]
+
+    until(lambda: served() == [[one], [two], [edge]], describe=served)
+
+    def reported():
+        targets = shards[0].exec("reconciler", "status", "-o", "json")["targets"]
+        return {target["cluster"] for target in targets if target["state"] == "Ready"}
+
+    until(lambda: reported() == {one, two, edge}, describe=reported)
+    assert not any("forbidden" in pod.log.lower() for pod in shards + pulling)
 
 
 def apply_sample(server, name, namespace, url=""):
@@ -155,7 +198,7 @@ def test_sidecars_do_not_fight_and_follow_the_rotating_token(pods, server, restr
     repo.commit({"a.yaml": o.config_map("settings", colour="red")})
     mark = server.audit_mark()
     leader, standby = pods(apply_sample(server, "native.yaml", restricted, git.url(repo)))
-    leader.start()
+    leader.start().until_ready()
     until_colour(server, restricted, "red")
     standby.start()
 
@@ -166,7 +209,7 @@ def test_sidecars_do_not_fight_and_follow_the_rotating_token(pods, server, restr
 
     requests = [each for each in server.requests(mark) if each.namespace == restricted]
     assert len([each for each in requests if each.is_write and each.name == "settings"]) == 2
-    assert [lease["spec"].get("leaseTransitions", 0) for lease in server.list("Lease", restricted)] == [0]
+    assert {lease["spec"].get("leaseTransitions", 0) for lease in server.list("Lease", restricted)} == {0}
     assert "forbidden" not in (leader.log + standby.log).lower()
 
 
@@ -179,7 +222,7 @@ def test_a_pod_follows_the_link_that_git_sync_swaps(pods, server, restricted):
         swap_link(volume / "platform", f".worktrees/{colour}")
 
     sync("red")
-    pod.start()
+    pod.start().until_ready()
     until_colour(server, restricted, "red")
     sync("blue")
     shutil.rmtree(volume / ".worktrees/red")

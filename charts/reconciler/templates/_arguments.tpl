@@ -6,7 +6,7 @@
   "listen" (eq $v.listenHost "::" | ternary "[::]:8080" "0.0.0.0:8080")
   "name" $v.name "branch" $v.branch "revision" $v.revision "config" $v.config.repo
   "interval" $v.interval "resync" $v.resync "log-format" $v.logFormat "log-level" $v.logLevel
-  "home" ($v.pull.homeNamespace | default .Release.Namespace)
+  "home" (empty $v.pull.cluster | ternary .Release.Namespace $v.pull.homeNamespace)
   "instance" ($v.instance | default (include "reconciler.name" .))
   "shard-label" $v.shardLabel "pull" $v.pull.cluster }}
 {{- if include "reconciler.mountsConfig" . }}

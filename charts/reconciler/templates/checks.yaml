@@ -5,7 +5,8 @@
 {{- if ne (len $sources) 1 }}
 {{- fail "set exactly one of repo, config.repo and a mounted configuration; for example, --set repo=URL" }}
 {{- end }}
-{{- if regexMatch "^(https?://[^/]*|[a-z]+://[^/@]*:[^/]*)@" $url }}
+{{- $withCredentials := "^(https?://[^/]*|[a-z]+://[^/@]*:[^/]*)@" }}
+{{- if regexMatch $withCredentials $url }}
 {{- fail "credentials in the URL would show in the pod's arguments; put them in git.existingSecret" }}
 {{- end }}
 {{- if and (not $url) (or .branch .revision .paths .git.existingSecret .git.caBundle) }}
@@ -18,8 +19,8 @@
 {{- fail "set branch or revision, not both" }}
 {{- end }}
 {{- range .config.documents }}
-{{- if eq .kind "Secret" }}
-{{- fail "config.documents are kept in a ConfigMap; put Secret documents in config.existingSecret" }}
+{{- if or (eq .kind "Secret") (dig "spec" "repo" "" . | toString | regexMatch $withCredentials) }}
+{{- fail "config.documents are kept in a ConfigMap; put Secrets, and URLs with credentials, in config.existingSecret" }}
 {{- end }}
 {{- end }}
 {{- if and .repo (or (gt (int .shards) 1) .pull.cluster (eq .rbac.scope "none")) }}

@@ -18,7 +18,11 @@ apiVersion: apps/v1
 kind: StatefulSet
 {{ include "reconciler.metadata" (list . "") }}
 spec:
+  {{- if .Values.pull.cluster }}{{/* It must work without the home cluster, so it holds no election. */}}
+  replicas: {{ min 1 .Values.replicas }}
+  {{- else }}
   replicas: {{ mul .Values.shards .Values.replicas }}
+  {{- end }}
   serviceName: {{ $name }}-pods
   podManagementPolicy: Parallel
   selector:

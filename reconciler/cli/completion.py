@@ -46,7 +46,9 @@ def _zsh(commands: Commands) -> Iterator[str]:
 
 
 def _zsh_specs(action: argparse.Action) -> Iterator[str]:
-    offer = f"({_words(action)})" if action.choices else "_files" if action.metavar in _PATHS else " "
+    offer = (
+        f"({_words(action)})" if action.choices else "_files" if action.metavar in _PATHS else '_guard "^-*"'
+    )
     value = "" if action.nargs == 0 else f":{action.dest}:{offer}"
     help = (action.help or "").replace("[", "(").replace("]", ")").replace(":", r"\:")
     yield from [f"*{flag}[{help}]{value}" for flag in action.option_strings] or [value]

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -175,6 +176,8 @@ class _Version(argparse.Action):
 def main(argv: Sequence[str] | None = None) -> Never:
     args = build_parser().parse_args(argv)
     arguments.read_variables(args.parser, args)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # YAML and JSON are UTF-8, whatever the locale.
     logs.configure(args.log_format, args.log_level)
     module, _, name = args.function.partition(":")
     try:

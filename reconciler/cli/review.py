@@ -48,6 +48,7 @@ def validate(args: Namespace) -> int:
 
 
 def _quieten(args: Namespace) -> None:
-    """The result says what the pipeline would log, and says it once."""
+    """The result says what the pipeline would log, and says it once. A bug still gets its traceback."""
     if args.log_level != "debug":
-        logging.getLogger("reconciler").setLevel(logging.ERROR)
+        for handler in logging.getLogger("reconciler").handlers:
+            handler.addFilter(lambda record: bool(record.exc_info))

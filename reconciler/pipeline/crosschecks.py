@@ -28,6 +28,7 @@ class Copy:
     tree: Tree
     clusters: frozenset[Ref]
     entry: Entry | None  # None if it failed.
+    confined_to: str  # The namespace of the cluster that it was rendered for.
 
     @property
     def name(self) -> str:
@@ -41,7 +42,7 @@ class Copy:
         return InputError(bundle.options_path or bundle.directory or ".", None, problem, remedy=remedy)
 
 
-Finding = tuple[str, Copy, InputError]  # Starts with its severity.
+Finding = tuple[Copy, InputError]
 
 
 def double_claims(copies: Sequence[Copy]) -> Iterator[Finding]:
@@ -50,17 +51,22 @@ def double_claims(copies: Sequence[Copy]) -> Iterator[Finding]:
         release = copy.entry and copy.entry.release
         for manifest in release.manifests if release and copy.clusters else ():
             if not manifest.is_patch and manifest.key.type != NAMESPACE:
-                claims[manifest.key].append((copy, manifest))
+                own = manifest.key.namespace == copy.confined_to  # Each cluster may have another.
+                claims[manifest.key._replace(namespace="") if own else manifest.key].append((copy, manifest))
     for key, claimed in claims.items():
         rivals = {(id(copy.variant.access), copy.name) for copy, _ in claimed}
         for (first, one), (second, other) in combinations(claimed if len(rivals) > 1 else (), 2):
             same_repo = first.variant.access is second.variant.access
             shared = same_repo and other.policy.shared and one.digest == other.digest
-            if not shared and (both := first.clusters & second.clusters):
+            if (
+                not shared
+                and not (same_repo and first.name == second.name)
+                and (both := first.clusters & second.clusters)
+            ):
                 problem = (
                     f"bundles {first.name} and {second.name} both declare {key}, as on cluster {min(both)[1]}"
                 )
-                yield "error", second, second.error((), problem, "remove it from one of them")
+                yield second, second.error((), problem, "remove it from one of them")
 
 
 def unmet_dependencies(
@@ -81,13 +87,13 @@ def unmet_dependencies(
                 )
                 remedy = f"did you mean {close[0]}?" if close else "add it, or remove the dependency"
                 error = copy.error(at, f"it depends on {wanted}, and there is none", remedy)
-                yield "error", copy, error
+                yield copy, error
             elif lacking and complete:
                 problem = f"it depends on {wanted}, which cluster {min(lacking)[1]} does not get"
-                yield "error", copy, copy.error(at, problem, "give the two the same targets")
+                yield copy, copy.error(at, problem, "give the two the same targets")
         if (cycle := find_cycle(copy, graph.needs)) and copy.name == min(each.name for each in cycle):
             problem = f"dependsOn forms a cycle: {' -> '.join(each.name for each in cycle)}"
-            yield "error", copy, copy.error(("dependsOn",), problem, "remove one link")
+            yield copy, copy.error(("dependsOn",), problem, "remove one link")
 
 
 class _Graph:

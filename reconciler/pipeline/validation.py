@@ -10,12 +10,20 @@ from typing import NamedTuple
 from reconciler.converge.tasks import together
 from reconciler.model.config import Cluster, Ref
 from reconciler.model.data import Object
-from reconciler.model.errors import InputErrors, ReconcilerError, UsageError
+from reconciler.model.errors import InputError, InputErrors, ReconcilerError, UsageError
 from reconciler.model.fleet import Customization
 from reconciler.model.ledger import Entry
+from reconciler.pipeline import placer
 from reconciler.pipeline.crosschecks import Copy, double_claims, unmet_dependencies
 from reconciler.pipeline.engine import Engine, started
-from reconciler.pipeline.forecast.side import Side, blind_spots, is_templated, needs_cluster, read_sides
+from reconciler.pipeline.forecast.side import (
+    Side,
+    blind_spots,
+    is_templated,
+    is_unknowable,
+    needs_cluster,
+    read_sides,
+)
 from reconciler.pipeline.forecast.timeline import working_tree_opener
 from reconciler.pipeline.inputs import Inputs
 from reconciler.pipeline.revision import Variant
@@ -50,7 +58,7 @@ async def find_problems(inputs: Inputs) -> list[Object]:
         try:
             engine = await stack.enter_async_context(started(whole, "offline"))
         except UsageError as error:
-            if not isinstance(cause := error.__context__, InputErrors) or not inputs.config:
+            if not isinstance(cause := error.__context__, InputError | InputErrors) or not inputs.config:
                 raise
             return [Problem("error", "", text).described() for text in _texts(cause)]
         problems = await _examine(engine)
@@ -69,7 +77,8 @@ def _warnings() -> Iterator[list[str]]:
 
     class Collector(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
-            if record.levelno == logging.WARNING:
+            # The placer's are about working offline, and no edit would end them.
+            if record.levelno == logging.WARNING and record.name != placer.__name__:
                 found.append(re.sub(r"^repository \S+: ", "", record.getMessage()))
 
     logger = logging.getLogger("reconciler.pipeline")
@@ -89,7 +98,9 @@ async def _examine(engine: Engine) -> list[Problem]:
     copies: list[Copy] = []
     for label, repository in engine.repositories.items():
         name = repository.identity.name
-        problems += [Problem("error", name, text) for text in repository.problems()]
+        problems += [
+            Problem("error", name, text) for text in repository.problems() if not is_unknowable(text)
+        ]
         if side := sides.get(label):
             scan = side.revision.scan
             problems += [Problem("warning", name, text) for text in scan.warnings]
@@ -101,11 +112,8 @@ async def _examine(engine: Engine) -> list[Problem]:
                 problems += found
     failed = {name for side in sides.values() for name in side.revision.scan.failures}
     complete = not engine.config.implied_cluster and len(sides) == len(engine.repositories)
-    for severity, copy, error in (
-        *double_claims(copies),
-        *unmet_dependencies(copies, failed, complete=complete),
-    ):
-        problems.append(Problem(severity, copy.variant.access.repo.name, str(error)))
+    for copy, error in (*double_claims(copies), *unmet_dependencies(copies, failed, complete=complete)):
+        problems.append(Problem("error", copy.variant.access.repo.name, str(error)))
     return problems
 
 
@@ -113,7 +121,8 @@ def _cases(side: Side, chosen: frozenset[Ref]) -> Iterator[tuple[Variant, Cluste
     """Each variant, with a cluster to render it for and the clusters that get the same."""
     revision = side.revision
     clusters = {ref: side.resolvers[ref].cluster for ref in chosen}
-    namespaces = split(chosen, lambda ref: clusters[ref].spec.namespace)
+    # Whether a cluster is confined matters, but to which namespace does not.
+    namespaces = split(chosen, lambda ref: bool(clusters[ref].spec.namespace))
     for name, bundle in revision.scan.bundles.items():
         used: set[int] = set()
         for variant, placed in side.placed([name]):
@@ -160,7 +169,7 @@ async def _render(
         doubt = "; ".join(blind_spots(variant)) if needs_cluster(variant, str(error)) else ""
         suffix = f" (but {doubt})" if doubt else " (but no such cluster is configured)" if guessed else ""
         problems = [Problem("warning" if suffix else "error", repo, text + suffix) for text in _texts(error)]
-    return Copy(variant, tree, refs, entry), problems
+    return Copy(variant, tree, refs, entry, cluster.spec.namespace), problems
 
 
 def _texts(error: ReconcilerError) -> list[str]:

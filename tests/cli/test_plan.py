@@ -2,6 +2,9 @@
 
 import base64
 import json
+import os
+import re
+import subprocess
 
 import pytest
 from hypothesis import given, settings
@@ -13,7 +16,7 @@ from reconciler.plan.classes import refine
 from reconciler.sources.git.checkout import Checkout
 from tests.support import objects as o
 from tests.support.fleets import document
-from tests.support.git_servers import HttpServer
+from tests.support.git_servers import HttpServer, program
 from tests.support.repo import write_files
 
 REMOTE = "https://git.example.org/shop.git"
@@ -225,6 +228,36 @@ def test_a_placement_rule_keeps_its_choice_and_federated_objects_differ_by_clust
 
     repo.commit({"apps/c/c.yaml": namespace({"clusterSelector": {"matchLabels": {"env": "prod"}}})})
     assert actions(pull_request("--base", "HEAD~1", "-o", "json"))["shop-apps-b", "dev-1"] == ["delete paint"]
+
+
+def test_placement_by_capacity_is_unknown_and_no_error(cli, repo, pull_request):
+    rule = document("PlacementRule", "roomy", replicas=1, advisors=[{"name": "capacity"}])
+    files = {"apps/a/fleet.yaml": {"placementRule": "roomy"}, "apps/a/a.yaml": o.config_map("a", v="1")}
+    repo.commit(files | configuration(LABELS, rule))
+    write_files(repo.path, {"apps/a/a.yaml": o.config_map("a", v="2")})
+
+    done = pull_request("--base", "HEAD")
+
+    assert (done.returncode, done.stderr) == (1, "")
+    assert all(words in done.stdout for words in ("on 3 clusters", "every candidate", '"1" -> "2"'))
+    assert cli("validate", "--config", repo.path / "fleet", "--strict").returncode == 0
+
+
+def test_what_was_decrypted_shows_no_value_even_once_it_is_plain(cli, tools, repo, tmp_path):
+    key = subprocess.run([program("age-keygen", "age")], capture_output=True, text=True, check=True).stdout
+    (tmp_path / "key").write_text(key)
+    command = ["sops", "--encrypt", "--input-type=json", "--output-type=yaml", "/dev/stdin"]
+    env = os.environ | {"SOPS_AGE_RECIPIENTS": re.search(r"age1\w+", key)[0]}
+    plain = json.dumps(o.config_map("a", url="marker"))
+    repo.commit(
+        {"a.yaml": subprocess.run(command, input=plain.encode(), env=env, capture_output=True).stdout}
+    )
+    repo.commit({"a.yaml": o.config_map("a", url="public")})
+
+    done = cli("plan", repo.url, "--base", "HEAD~1", "--age-key-file", "key")
+
+    assert "data.url: changed (hidden)" in done.stdout
+    assert "marker" not in done.stdout + done.stderr
 
 
 hostile = st.text("`\n\r@<>|~ aé\x1b\u2028", max_size=30) | st.sampled_from(

@@ -61,7 +61,7 @@ def test_every_problem_is_reported_at_once(cli, tools, repo):
         ("error", "apps/labels/fleet.yaml", None): "for cluster b",
     }
     found = problems(done)
-    assert done.returncode == 1
+    assert (done.returncode, done.stderr) == (1, "")
     assert found.keys() == expected.keys()
     assert all(words in found[place] for place, words in expected.items())
 

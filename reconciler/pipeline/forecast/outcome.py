@@ -69,6 +69,8 @@ async def _outcome(transition: Transition, name: str) -> Outcome:
     was, now = old.release if old else None, new.release if new else None
     if was is now:
         return outcome
+    if doubt := transition.head.doubts.get(name):
+        outcome.unknown.append(doubt)
     if was is None and (offer := transition.before.offer) and name in offer.unknown:
         outcome.unknown.append("it is not deployed from the base, so its objects may or may not exist")
     elif was is None or now is None:
@@ -170,8 +172,9 @@ def _change(
         after = bodies.get(new) or new.parse()
         before = (bodies.get(old) or old.parse()) if old else _identity(after)
         found = field_changes(before, after, secret=new.secret or bool(old and old.secret))
-        fields = [each.described() for each in found if not (old and UNKNOWN in (each.before, each.after))]
-        if old and (vague := sorted({*unknown_paths(before), *unknown_paths(after)})):
+        blurry = old is not None and (old in bodies or new in bodies)
+        fields = [each.described() for each in found if not (blurry and UNKNOWN in (each.before, each.after))]
+        if blurry and (vague := sorted({*unknown_paths(before), *unknown_paths(after)})):
             outcome.unknown.append(f"{new.key}: {', '.join(vague)} may change, being random or a time")
     if new.hook:
         events = [e for e in sorted(new.hook.events) if e.endswith("upgrade" if installed else "install")]

@@ -5,6 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
+from itertools import filterfalse
+from operator import itemgetter
 
 from reconciler.model.config import Configuration, Ref
 from reconciler.model.data import Object, encode
@@ -13,10 +15,10 @@ from reconciler.pipeline import passes
 from reconciler.pipeline.engine import Engine, started
 from reconciler.pipeline.forecast.comparison import Clusters, Comparison, place_of
 from reconciler.pipeline.forecast.outcome import Outcome
-from reconciler.pipeline.forecast.side import Side, read_sides
+from reconciler.pipeline.forecast.side import Side, is_unknowable, read_sides
 from reconciler.pipeline.forecast.timeline import Timeline
 from reconciler.pipeline.inputs import Inputs
-from reconciler.plan.partitions import DEFAULT_STRATEGY, in_order, is_staged, lay_out
+from reconciler.plan.partitions import DEFAULT_STRATEGY, is_staged, lay_out
 
 # Documents whose edit shows in no object, or not only there.
 _DOCUMENTS = ("repos", "groups", "schedules", "rules")
@@ -35,22 +37,39 @@ async def forecast(inputs: Inputs, base: str, head: str) -> Object:
             if not (inputs.config and await timeline.lacks(inputs.config)):
                 raise UsageError(f"at {base}: {error}") from None
             engine, before, config, unread = None, {}, Configuration(), {}
-        commits = {"base": await timeline.commit()}
+        base_commit = await timeline.commit()
         timeline.at_head = True
         engine = engine or await stack.enter_async_context(started(whole, "offline"))
-        engine.inputs = replace(whole, clusters=inputs.clusters)
-        await engine.reload()
-        for repository in engine.repositories.values():
-            engine.poll(repository)
-        after = {label: side for label, side in (await read_sides(engine)).items() if label not in unread}
+        after = await _read_again(engine, inputs.clusters)
+        after = {label: side for label, side in after.items() if label not in unread}
         bundles = await _bundles(engine, before, after)
-        notes = [*_configuration_notes(config, engine.config), *_ledger_notes(before, after, engine)]
-        notes += [
-            f"GitRepo {name} follows another branch or a fixed revision" for name in timeline.passed_over
-        ]
-        errors = [f"at {base}: {error}" for error in unread.values()] + list(_errors(engine, after, bundles))
-        commits["head"] = await timeline.commit()
-        return commits | {"summary": _summary(bundles), "bundles": bundles, "notes": notes, "errors": errors}
+        return {
+            "base": base_commit,
+            "head": await timeline.commit(),
+            "summary": _summary(bundles),
+            "bundles": bundles,
+            "notes": [
+                *_configuration_notes(config, engine.config),
+                *_ledger_notes(before, after, engine),
+                *(
+                    f"GitRepo {name} follows another branch or revision"
+                    for name in sorted(timeline.passed_over)
+                ),
+                *(f"at {base}: {error}" for side in before.values() for error in side.revision.scan.errors),
+            ],
+            "errors": [
+                *(f"at {base}: {error}" for error in unread.values()),
+                *_errors(engine, after, bundles),
+            ],
+        }
+
+
+async def _read_again(engine: Engine, clusters: tuple[str, ...]) -> dict[str, Side]:
+    engine.inputs = replace(engine.inputs, clusters=clusters)
+    await engine.reload()
+    for repository in engine.repositories.values():
+        engine.poll(repository)
+    return await read_sides(engine)
 
 
 async def _bundles(engine: Engine, before: Mapping[str, Side], after: Mapping[str, Side]) -> list[Object]:
@@ -85,7 +104,7 @@ def _union(outcomes: Iterable[Outcome]) -> Clusters:
 
 @lru_cache(maxsize=256)
 def _names(clusters: Clusters) -> list[str]:
-    return [name for _, name in in_order(clusters)]
+    return sorted(map(itemgetter(1), clusters))
 
 
 def _paused(name: str, changed: Clusters, head: Side) -> Clusters:
@@ -128,7 +147,7 @@ def _summary(bundles: Sequence[Object]) -> Object:
 
 
 def _errors(engine: Engine, after: Mapping[str, Side], bundles: Sequence[Object]) -> Iterator[str]:
-    yield from passes.problems(engine)
+    yield from filterfalse(is_unknowable, passes.problems(engine))
     for side in after.values():
         yield from (f"bundle {name}: {each.error}" for name, each in side.revision.scan.failures.items())
     yield from dict.fromkeys(

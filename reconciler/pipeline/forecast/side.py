@@ -23,6 +23,7 @@ class Side:
     """It stays valid after the engine has moved on."""
 
     revision: Revision
+    doubts: Mapping[str, str]  # By bundle, why its clusters are not certain.
     scope: str
     resolvers: Mapping[Ref, Resolver]
     paused: frozenset[Ref]
@@ -59,7 +60,8 @@ async def read_sides(engine: Engine) -> dict[str, Side]:
     paused = frozenset(ref for ref, cluster in engine.config.clusters.items() if cluster.spec.paused)
     sides = {
         label: Side(
-            revision=repo.revision,
+            revision=_with_undecided_anywhere(repo.revision),
+            doubts=_doubts(repo.revision),
             scope=digest(repo.scope),
             resolvers=resolvers,
             paused=paused,
@@ -77,6 +79,42 @@ async def read_sides(engine: Engine) -> dict[str, Side]:
         prepare(side, variant) for side in sides.values() for variant, _ in side.placed(side.revision.placed)
     )
     return sides
+
+
+def is_unknowable(trouble: str) -> bool:
+    """Whether placement failed only because this is a preview."""
+    return trouble.endswith("not contacted")
+
+
+def _undecided(revision: Revision) -> dict[str, str]:
+    awaited = {name: seating.awaits for name, seating in revision.seatings.items() if seating.awaits}
+    return {
+        name: why for name, topic in awaited.items() if is_unknowable(why := revision.troubles.get(topic, ""))
+    }
+
+
+def _with_undecided_anywhere(revision: Revision) -> Revision:
+    """Otherwise such a bundle would be on no cluster, and its changes and mistakes would not show."""
+    anywhere = {name: revision.targeted[name] for name in _undecided(revision)}
+    counts = {name: sum(len(clusters) for _, clusters in placed) for name, placed in anywhere.items()}
+    return replace(
+        revision,
+        placed={**revision.placed, **anywhere},
+        cluster_counts={**revision.cluster_counts, **counts},
+        seatings={name: seating for name, seating in revision.seatings.items() if name not in anywhere},
+    )
+
+
+def _doubts(revision: Revision) -> dict[str, str]:
+    sticky = {
+        name: f"{topic} keeps its earlier choices, so the real clusters may be others"
+        for topic, question in revision.questions.items()
+        for name in question.bundles
+        if topic.is_rule
+    }
+    return sticky | {
+        name: f"{why}, so every candidate is shown" for name, why in _undecided(revision).items()
+    }
 
 
 def is_templated(variant: Variant) -> bool:

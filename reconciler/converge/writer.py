@@ -50,7 +50,7 @@ async def update(
         if recreation.is_headless(live, item.identity.manager) and recreation.wants_an_address(body):
             await recreation.make_way(link, path, item, body, live, ["spec.clusterIP"])
             return None
-        if item.reads_live:  # Refuses a change since the values that we read.
+        if item.reads_live or adopting:  # Refuses a change since the values, or the owner, that we read.
             guard["resourceVersion"] = live["metadata"]["resourceVersion"]
     try:
         written: Object | None = await apply(link, path, item, _guarded(body, guard))

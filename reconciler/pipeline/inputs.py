@@ -136,7 +136,7 @@ class Configurer:
             "branch": inputs.branch,
             "revision": inputs.revision,
             "paths": list(inputs.paths),
-            "clientSecretName": _ACCESS,
+            "clientSecretName": _ACCESS if data.keys() - {"key.agekey"} else "",
             "caBundle": base64.b64encode(_read(inputs.ca_file)).decode() if inputs.ca_file else "",
             "decryption": {"secretName": _ACCESS} if inputs.age_key_file else None,
         }

@@ -1,22 +1,22 @@
 """What one repository wants on one cluster: every variant resolved, each at its own pace."""
 
 import asyncio
-import contextlib
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
 from reconciler.converge.tasks import Tasks
 from reconciler.model.errors import InputError, InputErrors, ReconcilerError
 from reconciler.model.ledger import Desired, Entry, Ledger, Unknown
+from reconciler.pipeline.renames import find_renames
 from reconciler.pipeline.resolver import Resolver
 from reconciler.pipeline.revision import Revision, Variant
 from reconciler.pipeline.rights import Awaited
 from reconciler.pipeline.staying import only_diffed, staying
 from reconciler.pipeline.tailoring import BORROWS
 from reconciler.plan.placement.federation import NotFederated
-from reconciler.plan.succession import approximate, find_moves
+from reconciler.plan.succession import approximate
 
 log = logging.getLogger(__name__)
 
@@ -81,7 +81,7 @@ class Wishes:
             self._scan = revision.scanned
             self.forget(lambda _, outcome: _borrows(outcome))
         unknown = staying(revision, resolver.cluster.ref, ledger, variants) | _scan_failures(revision, ledger)
-        moves, doubtful = await _moves(revision, variants, ledger, resolver, unknown)
+        moves, doubtful, counts = await find_renames(revision, variants, ledger, resolver, unknown)
         started = []
         for name in variants.keys() - self._wishes.keys():
             wish = self._wishes[name] = _Wish(variants[name])
@@ -113,7 +113,7 @@ class Wishes:
             scope=scope,
             wanted=wanted,
             unknown=unknown,
-            cluster_counts=revision.cluster_counts,
+            cluster_counts=counts,
             moves=moves,
             doubtful_moves=doubtful,
             scan_failed=bool(revision.scan.errors),
@@ -177,23 +177,3 @@ def _scan_failures(revision: Revision, ledger: Ledger) -> dict[str, Unknown]:
         )
         for name, failure in failures.items()
     }
-
-
-async def _moves(
-    revision: Revision,
-    variants: Mapping[str, Variant],
-    ledger: Ledger,
-    resolver: Resolver,
-    unknown: Mapping[str, Unknown],
-) -> tuple[dict[str, str], frozenset[str]]:
-    entries = ledger.entries
-    vanished = {
-        n: entries[n].origin
-        for n in entries.keys() - revision.placed.keys() - unknown.keys()
-        if entries[n].origin.recipe
-    }
-    appeared = {}
-    for name in variants.keys() - entries.keys() if vanished else ():
-        with contextlib.suppress(ReconcilerError):
-            appeared[name] = await resolver.origin(revision.snapshot.tree, variants[name])
-    return find_moves(vanished, appeared)

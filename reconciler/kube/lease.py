@@ -90,8 +90,7 @@ class Lease:
         if self._leases.holder(self.name) not in ("", self._identity):
             return False
         self._record, sent = self._leases.record(self.name), time.monotonic()
-        transitions = dig(self._record, "spec", "leaseTransitions")
-        spec = {"acquireTime": _now(), "leaseTransitions": 0 if transitions is None else transitions + 1}
+        spec = {"acquireTime": _now(), "leaseTransitions": _transitions(self._record) + 1}
         try:
             await self._put(spec, self._identity, self._seconds * DEADLINE)
         except ApiError as error:
@@ -120,11 +119,11 @@ class Lease:
                     await self._put({"leaseDurationSeconds": 1}, "", 1)
 
     async def _renew(self) -> None:
+        seen, sent = self._leases.record(self.name), time.monotonic()
+        if _transitions(seen) > _transitions(self._record):
+            self._deadline = -math.inf  # Someone has freed it by hand, and another has taken it.
         self.check()
-        sent = time.monotonic()
-        if _holder(seen := self._leases.record(self.name)) == self._identity and _is_newer(
-            seen, self._record
-        ):
+        if _holder(seen) == self._identity and _is_newer(seen, self._record):
             self._record = seen  # Someone has edited it, or the answer to a renewal was lost.
         await self._put({}, self._identity, min(self._deadline - sent, self._seconds * DEADLINE / 2))
         self.check()
@@ -151,6 +150,10 @@ class Lease:
 
 def _holder(record: Object) -> str:
     return str(dig(record, "spec", "holderIdentity") or "")
+
+
+def _transitions(record: Object) -> int:
+    return int(dig(record, "spec", "leaseTransitions") or 0)
 
 
 def _is_newer(one: Object, other: Object) -> bool:

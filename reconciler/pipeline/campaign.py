@@ -59,7 +59,7 @@ class Campaign:
     def subject(self, kind: str, cluster: Ref | None = None, detail: str = "") -> Subject:
         return Subject(kind, self.repo, self.bundle, cluster_name(cluster) if cluster else "", detail)
 
-    def advance(self, layout: Layout, commit: str, now: float) -> list[Ref]:
+    def advance(self, layout: Layout, now: float) -> list[Ref]:
         """The clusters that are granted their release by this pass."""
         self.layout, self.wake_at, self.overdue = layout, math.inf, ""
         self._check_deadline(layout, now)
@@ -74,8 +74,6 @@ class Campaign:
             self.grants[cluster] = standing.staged or ABSENT
             self.put(cluster, standing)
             self._decide(self.subject(APPROVAL, cluster), None)
-            if self.budgeted:
-                self._decide(self.subject(IN_FLIGHT, cluster), commit)
         return self.last.releases
 
     @property

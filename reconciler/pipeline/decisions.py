@@ -24,7 +24,6 @@ PAUSE, ROLLBACK = "pause", "rollback"
 RELEASE, PUSH = "release", "push"
 # Losing one of these could release something or move it, so ledgers keep copies. Losing any other only delays.
 BINDING = {PAUSE, ROLLBACK, "placement"}
-_WITHDRAWN_SECONDS = 24 * 3600
 
 
 def cluster_name(ref: Ref) -> str:
@@ -41,9 +40,8 @@ def later(known: Facts, others: Facts) -> dict[Subject, Decision]:
     return {s: d for s, d in others.items() if s not in known or known[s].at < d.at}
 
 
-def worth_keeping(facts: Facts) -> dict[Subject, Decision]:
-    """A withdrawal stays until every process that shares the record must have seen it."""
-    since = time.time() - _WITHDRAWN_SECONDS
+def worth_keeping(facts: Facts, withdrawn_seconds: float) -> dict[Subject, Decision]:
+    since = time.time() - withdrawn_seconds
     return {s: d for s, d in facts.items() if d.value is not None or s.kind in BINDING or d.at > since}
 
 
@@ -67,6 +65,8 @@ def decode(data: bytes) -> Facts:
 class Shelf(Protocol):
     """Where the record is kept."""
 
+    withdrawn_seconds: float  # For which it keeps a withdrawal, so that other processes see it.
+
     async def load(self) -> Facts: ...
 
     async def store(self, facts: Facts, changed: Set[Subject]) -> Facts:
@@ -74,6 +74,8 @@ class Shelf(Protocol):
 
 
 class FileShelf:
+    withdrawn_seconds = 0.0
+
     def __init__(self, path: Path) -> None:
         self._path = path
 
@@ -85,8 +87,9 @@ class FileShelf:
 
     async def store(self, facts: Facts, changed: Set[Subject]) -> Facts:
         learnt = later(facts, await self.load())
+        data = encode(worth_keeping({**facts, **learnt}, self.withdrawn_seconds))
         try:
-            await asyncio.to_thread(write_atomically, self._path, encode(worth_keeping({**facts, **learnt})))
+            await asyncio.to_thread(write_atomically, self._path, data)
         except OSError as error:
             raise TransientError(f"cannot write {self._path}: {error.strerror}") from None
         return learnt
@@ -142,14 +145,15 @@ class Decisions:
 
     async def save(self) -> None:
         async with self._saving:
-            self._facts = worth_keeping(self._facts)
-            changed, self.unsaved = self.unsaved & self._facts.keys(), set()
+            if not self.unsaved:
+                return
+            changed, self.unsaved = self.unsaved, set()
             try:
-                if changed:
-                    self.merge(await self.shelf.store(dict(self._facts), changed), saved=True)
+                self.merge(await self.shelf.store(dict(self._facts), changed), saved=True)
             except BaseException:  # A save that is cancelled is made up for at the stop.
                 self.unsaved |= changed
                 raise
+            self._facts = worth_keeping(self._facts, self.shelf.withdrawn_seconds) | self.facts(self.unsaved)
 
     def note_loss(self) -> None:
         """Some of the stored record has gone."""

@@ -130,7 +130,7 @@ class Engine:
                 r for r, m in self.members.items() if places.get(r) != (m.address, m.cluster.spec.namespace)
             ]
             self._untried &= served.keys()
-            await asyncio.gather(*(self.members.pop(ref).site.close() for ref in gone))
+            await asyncio.shield(asyncio.gather(*(self.members.pop(ref).site.close() for ref in gone)))
             options = SiteOptions(
                 state_dir=self.inputs.state_dir,
                 concurrency=max(2, min(_REQUESTS_PER_CLUSTER, _REQUESTS_IN_ALL // max(1, len(served)))),
@@ -244,6 +244,14 @@ class Engine:
         if missing := set(names) - {spelling for ref in chosen for spelling in (ref[1], "/".join(ref))}:
             known = ", ".join(sorted(cluster.name for cluster in config.clusters.values())[:10])
             raise UsageError(f"there is no cluster named {min(missing)}; the clusters include {known}")
+        if (
+            names
+            and self.mode != "offline"
+            and (aloof := [c for c in chosen.values() if not self.role.hears_of(c)])
+        ):
+            raise UsageError(
+                f"cluster {aloof[0].name} is served only by `reconciler run --pull`, from inside it"
+            )
         return chosen
 
     async def _load_interpreters(self, config: Configuration) -> None:

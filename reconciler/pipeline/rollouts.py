@@ -194,6 +194,9 @@ class Rollouts:
         return time.monotonic() + min((c.wake_at for c in self.campaigns()), default=math.inf) - time.time()
 
     def _announce(self, granted: list[tuple[Campaign, Ref]]) -> None:
+        for campaign, cluster in granted:
+            if campaign.budgeted and (revision := self._repositories()[campaign.repo].revision):
+                self.decisions.set(campaign.subject(IN_FLIGHT, cluster), revision.snapshot.commit)
         for repo, cluster in {(campaign.repo, cluster) for campaign, cluster in granted}:
             self._granted(repo, cluster)
 
@@ -212,7 +215,7 @@ class Rollouts:
             del state.campaigns[campaign.bundle]
             state.departing.pop(campaign.bundle, None)
             return ()
-        releases = campaign.advance(campaign.layout, revision.snapshot.commit, time.time())
+        releases = campaign.advance(campaign.layout, time.time())
         had_given_up, campaign.given_up = campaign.given_up, bool(campaign.overdue) and self._leads()
         if campaign.given_up and not had_given_up:
             self._give_up(campaign, repository)

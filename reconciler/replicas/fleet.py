@@ -125,7 +125,7 @@ class Fleet:
         )
         parts = {label: part for label, part in summary.parts.items() if label in known and _is_sound(part)}
         if cluster.spec.pull:
-            parts = {label: _about_itself(part) for label, part in parts.items()}
+            parts = {label: _not_ahead_of_time(part) for label, part in parts.items()}
         return summary._replace(rows=rows, parts=parts)
 
     def _keep_up(self, cluster: Cluster, summary: Summary) -> None:
@@ -159,8 +159,8 @@ def _is_sound(part: Part) -> bool:
     return part.standings.keys() >= set(part.staged)
 
 
-def _about_itself(part: Part) -> Part:
-    """A strategy would govern other clusters, and a time in the future would prolong their soak."""
+def _not_ahead_of_time(part: Part) -> Part:
+    """A time in the future would prolong the soak of others."""
     now = time.time()
     standings = {name: s._replace(released_at=min(now, s.released_at)) for name, s in part.standings.items()}
-    return part._replace(standings=standings, departing={})
+    return part._replace(standings=standings)

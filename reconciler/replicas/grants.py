@@ -11,7 +11,7 @@ from reconciler.model.data import digest
 from reconciler.plan.board import ABSENT, Standing
 from reconciler.replicas.summary import Summary
 
-MOST_PUBLISHED = 20_000  # So that they fit in one object. The rest follow as those are taken.
+MOST_PUBLISHED = 10_000  # So that they fit in one object. The rest follow as those are taken.
 
 
 class Grant(NamedTuple):

@@ -25,6 +25,8 @@ def page_of(subject: Subject) -> int:
 
 
 class HomeShelf:
+    withdrawn_seconds = 600.0
+
     def __init__(self, home: Home, decisions: Decisions) -> None:
         self._home, self._decisions = home, decisions
         self._names = [home.options.name(f"decisions-{page}") for page in range(PAGES)]
@@ -52,7 +54,7 @@ class HomeShelf:
             stored = self._read(name)
             if not (news := later(stored, facts)):
                 return None
-            packed = pack(encode(worth_keeping({**stored, **news})))
+            packed = pack(encode(worth_keeping({**stored, **news}, self.withdrawn_seconds)))
             try:
                 return await papers.write(self._home.client, name, papers[name]._replace(packed=packed))
             except ApiError as error:

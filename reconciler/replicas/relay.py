@@ -1,7 +1,7 @@
 """Rollouts among several processes. Clusters report through summaries, and use only grants that are published."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from reconciler.model.config import Ref
 from reconciler.model.rollout import Strategy
@@ -9,6 +9,7 @@ from reconciler.pipeline.campaign import Campaign
 from reconciler.pipeline.engine import Engine
 from reconciler.pipeline.rollouts import Rollouts
 from reconciler.plan.board import Standing
+from reconciler.plan.partitions import DEFAULT_STRATEGY
 from reconciler.replicas.grants import Grant, Grants
 from reconciler.replicas.summary import Summary
 
@@ -110,7 +111,13 @@ class FleetRollouts(Relay):
         for (label, bundle), grant in self.open.get(cluster, {}).items():
             if label == repo and bundle in standings:
                 standings[bundle] = grant.spent_on(standings[bundle])
-        Rollouts.report(self, repo, cluster, part.token, standings, _strategies(part.departing))
+        departing = {name: Strategy.model_validate(each) for name, each in part.departing.items()}
+        for name in departing if repository.workspace.clusters[cluster].spec.pull else ():
+            # A strategy governs other clusters, so its word counts only where there is no other.
+            layout = campaign.layout if (campaign := self.campaign(repo, name)) else None
+            if layout and layout.strategy is not DEFAULT_STRATEGY:
+                departing[name] = layout.strategy
+        Rollouts.report(self, repo, cluster, part.token, standings, departing)
 
     def _announce(self, granted: list[tuple[Campaign, Ref]]) -> None:
         now = time.time()
@@ -118,7 +125,3 @@ class FleetRollouts(Relay):
             grant = Grant(now, campaign.repo, campaign.bundle, campaign.grants.pop(cluster), cluster)
             self.open.setdefault(cluster, {})[grant.repo, grant.bundle] = grant
             self.on_grants()
-
-
-def _strategies(stored: Mapping[str, object]) -> dict[str, Strategy]:
-    return {name: Strategy.model_validate(each) for name, each in stored.items()}

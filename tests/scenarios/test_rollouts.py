@@ -176,7 +176,7 @@ def test_a_missed_deadline_rolls_back_until_a_newer_commit(fleet, daemon, cli, s
     until_says(running, "canary", "was rolled back")
     running.until_state("app", "OutOfSync")
     assert set(fleet.versions().values()) == {"1"}
-    assert [write for write in fleet.writes(mark, "prod-1") if write.resource == "configmaps"] == []
+    assert fleet.writes(mark, "prod-1") == []
 
     fleet.repo.commit({"app/app.yaml": gated("1"), "app/extra.yaml": plain("3", "extra")})
     until(lambda: set(fleet.versions("extra").values()) == {"3"}, describe=running.status)

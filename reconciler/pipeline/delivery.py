@@ -182,7 +182,10 @@ class Delivery:
         self._tell(desired)
         if self._mode == "preview":
             return tenant.preview(desired)
-        await tenant.offer(self.admission.admit(desired, revision, self.resolver.cluster, self._to.schedules))
+        admitted = self.admission.admit(desired, revision, self.resolver.cluster, self._to.schedules)
+        await tenant.offer(admitted)
+        if any(u.withheld == CHECKING and name not in tenant.landing for name, u in admitted.unknown.items()):
+            self.wake()  # Its report came during the write, before `reported` could know that we wait for it.
         tenant.start()
         self.admission.refresh()
 

@@ -1,7 +1,11 @@
 """What placement knows of clusters that other processes serve."""
 
+import asyncio
+import math
+import time
 from collections.abc import Collection
 
+from reconciler.converge.tasks import together
 from reconciler.kube.client import Client
 from reconciler.kube.credentials import Credentials
 from reconciler.model.config import Ref
@@ -15,6 +19,8 @@ from reconciler.plan.board import ABSENT
 from reconciler.replicas.fleet import Fleet
 from reconciler.replicas.relay import FleetRollouts
 from reconciler.replicas.summary import Part
+
+_CAPACITY_SECONDS = 30  # For which a reading is reused, and the longest that one may take.
 
 
 class FleetOutlook(Outlook):
@@ -47,19 +53,30 @@ class FleetOutlook(Outlook):
         summary = self._rollouts.summaries.get(cluster)
         return summary.parts.get(repo) if summary else None
 
-    def _contacts(self, cluster: Ref) -> bool:
-        """The leader has every shard's credentials."""
-        return True
+    async def capacities(self, clusters: Collection[Ref]) -> dict[Ref, Capacity]:
+        """The leader has every shard's credentials, so it asks their clusters itself."""
+        found = await together(self._capacity(cluster) for cluster in clusters)
+        known = {
+            cluster: each for cluster, each in zip(clusters, found, strict=True) if isinstance(each, Capacity)
+        }
+        if found and not known:
+            raise ReconcilerError(f"the nodes and Pods of no cluster can be read: {found[0]}")
+        return known
 
-    async def _measure(self, cluster: Ref) -> Capacity:
-        engine = self._engine
+    async def _capacity(self, cluster: Ref) -> Capacity | str:
+        read_at, _ = self._capacities.get(cluster, (-math.inf, None))
         if cluster in self._members:
-            return await super()._measure(cluster)
-        if cluster in self._rollouts.offline or not engine.role.reaches(engine.config.clusters[cluster]):
-            raise ReconcilerError(f"cluster {cluster[1]} is offline or in pull mode")
-        address = address_of(engine.config.clusters[cluster], engine.config, engine.inputs)
-        client = Client(Credentials(address), concurrency=2)
-        try:
-            return await read_capacity(client)
-        finally:
-            await client.close()
+            return await self._read(cluster) or self._capacities[cluster][1]
+        engine, declared = self._engine, self._engine.config.clusters.get(cluster)
+        if declared is None or declared.spec.pull or cluster in self._rollouts.offline:
+            return f"{cluster[1]} is offline or in pull mode"
+        if time.monotonic() - read_at > _CAPACITY_SECONDS:
+            client = Client(Credentials(address_of(declared, engine.config, engine.inputs)), concurrency=2)
+            try:
+                async with asyncio.timeout(_CAPACITY_SECONDS):
+                    self._capacities[cluster] = time.monotonic(), await read_capacity(client)
+            except (ReconcilerError, TimeoutError) as error:
+                return str(error) or "it took too long"
+            finally:
+                await client.close()
+        return self._capacities[cluster][1]

@@ -3,7 +3,7 @@
 from reconciler.model.config import Cluster
 from reconciler.replicas.options import ReplicaOptions
 from tests.support.fleets import Fleet, gated
-from tests.support.objects import deployment
+from tests.support.objects import deployment, manifest
 from tests.support.replicas import (
     Unhealthy,
     freeze,
@@ -84,7 +84,9 @@ def test_three_shards_run_one_gated_rollout_through_a_loss_and_a_change_to_four(
     assert unhealthy.most() == 1
 
 
-def test_clusters_leave_a_shard_that_is_gone_and_placement_spans_shards(server, tmp_path, repo, replicas):
+def test_clusters_leave_a_shard_that_is_gone_and_placement_spans_shards(
+    fresh_server, tmp_path, repo, replicas
+):
     def start(index):
         return replicas.start(
             "--config", fleet.path, "--shards", 2, "--shard", index, "--shard-label", "shard"
@@ -96,12 +98,18 @@ def test_clusters_leave_a_shard_that_is_gone_and_placement_spans_shards(server, 
         }
         return {name: each and each["spec"]["replicas"] for name, each in found.items()}
 
+    server = fresh_server()  # A Node would change other tests' clusters.
+    server.create(manifest("v1", "Node", "node"))
+    server.patch("Node", "node", None, {"spec": {"taints": None}})
+    status = {"allocatable": {"pods": 99}, "conditions": [{"type": "Ready", "status": "True"}]}
+    server.patch("Node", "node", None, {"status": status}, subresource="status")
     fleet = Fleet(server, tmp_path, repo, {"a": {"shard": "0"}, "b": {"shard": "1"}})
+    fleet.cluster_specs = {name: {"kubeconfig": str(server.kubeconfig)} for name in "ab"}
+    fleet.write()
+    by_room = {"weightPreference": {"dynamicWeight": "AvailableReplicas"}}
     web = deployment("web")
     web["spec"]["replicas"] = 4
-    repo.commit(
-        {"app/fleet.yaml": {"replicaScheduling": {"replicaSchedulingType": "Divided"}}, "app/web.yaml": web}
-    )
+    repo.commit({"app/fleet.yaml": {"replicaScheduling": by_room}, "app/web.yaml": web})
     first, second = start(0), start(1)
     until(lambda: shares() == {"a": 2, "b": 2}, describe=first.status)
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from reconciler.converge.scope import Blocked, Refused
+from reconciler.converge.step import Early
 from reconciler.converge.tenant import Tenant
 from reconciler.model.fleet import Dependency, State
 from reconciler.model.ledger import Entry
@@ -21,7 +22,8 @@ class Gates:
         for dependency in entry.depends_on if entry.release else ():
             if blocked := self._check((tenant, bundle), dependency):
                 self._waiting.setdefault(dependency.name, set()).add((tenant, bundle))
-                return blocked
+                early = _is_new_chart(tenant, bundle, entry) and not isinstance(blocked, Refused)
+                return Early(str(blocked), hopeful=blocked.hopeful) if early else blocked
         return None
 
     def changed(self, bundle: str | None = None) -> None:
@@ -64,6 +66,13 @@ class Gates:
         return (
             needed for each in (entry.depends_on if entry else ()) for needed in self._matches(node, each)
         )
+
+
+def _is_new_chart(tenant: Tenant, bundle: str, entry: Entry) -> bool:
+    """Only before its very first step. After that, a new render could replace a password that is in use."""
+    moved = tenant.desired is None or bundle in tenant.desired.moves
+    untouched = bundle in tenant.landing and bundle in tenant.brought and not moved
+    return untouched and bool(entry.origin.chart) and entry.event != "rollback"
 
 
 def _standing(tenant: Tenant, name: str) -> tuple[State, bool]:

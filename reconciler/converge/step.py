@@ -14,11 +14,15 @@ from reconciler.model.errors import ReconcilerError
 from reconciler.model.kinds import CRD, JOB
 from reconciler.model.ledger import Entry
 from reconciler.model.release import Manifest, Release
-from reconciler.plan.succession import ONCE
+from reconciler.plan.succession import EARLY, ONCE, RENDER_AGAIN
 
 
 class Outdated(Exception):
     """A newer release arrived during the step."""
+
+
+class Early(Blocked):
+    """A dependency holds back a chart that has only just been rendered, and so was rendered without it."""
 
 
 class Step:
@@ -32,6 +36,9 @@ class Step:
         self.error: ReconcilerError | None = None
 
     async def deploy(self, release: Release) -> None:
+        if not self.gate and self._entry.noted(EARLY):
+            self.gate = self._dependency_gate = Blocked("its dependencies are met, so it is rendered again")
+            await self._repo.note(self._name, self._entry, {RENDER_AGAIN: self._entry.run})
         groups = await order_of(release, self._repo.cluster.interpreters)
         self._check_current()
         waves = [[self._own(wave) for wave in group] for group in groups]
@@ -140,4 +147,6 @@ class Step:
         }
         if not release.settings.correct_drift and self.landed:
             notes[applier.APPLIED] = self._entry.run
+        if isinstance(self.gate, Early):
+            notes[EARLY] = self._entry.run
         await self._repo.note(self._name, self._entry, notes)

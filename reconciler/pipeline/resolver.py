@@ -26,7 +26,7 @@ from reconciler.pipeline.tailoring import HOSTING_DEPLOYER, Tailor
 from reconciler.plan.placement import deployers
 from reconciler.plan.placement.deployers import Forbidden, Offer
 from reconciler.plan.placement.federation import FederationError
-from reconciler.plan.succession import FAILED
+from reconciler.plan.succession import FAILED, RENDER_AGAIN
 from reconciler.plan.tenancy import BUNDLE_NAME_LABEL, REPO_NAME_LABEL, Restricted, restrictions_on
 from reconciler.render.job import Context
 from reconciler.render.release import declared_namespace, finish
@@ -134,7 +134,9 @@ class Resolver:
             else await self._is_upgrade(old, name, settings, recipe)
         )
         shared_as = (shared, capabilities, upgrade and recipe.uses_helm)
-        if old and last and unchanged and (old.origin.capabilities == capabilities or FAILED in old.notes):
+        again = {RENDER_AGAIN: old.run} if old and old.noted(RENDER_AGAIN) else {}
+        reusable = unchanged and not (again and per_cluster)
+        if old and last and reusable and (old.origin.capabilities == capabilities or FAILED in old.notes):
             input, release = old.origin.input, last if FAILED in old.notes else await tailor.again(last)
             if input == shared and not per_cluster and FAILED not in old.notes:
                 self.releases.note_use(shared_as, release)
@@ -167,6 +169,7 @@ class Resolver:
                 **({HOSTING_DEPLOYER: offer.key} if offer else {}),
             },
             depends_on=tuple(bundle.spec.depends_on),
+            notes=again,
             event="upgrade" if upgrade else "install",
         )
 
@@ -204,6 +207,8 @@ class Resolver:
         if self.link:
             scope = offer.confined_to if (offer := self.offer(variant)) else ""
             bound = self.link.confined_to or scope or variant.access.repo.spec.target_namespace
+            if variant.bundle.spec.depends_on:  # They may just have brought new APIs.
+                await self.link.discovery.refresh()
             view = GuardedView(
                 self.link.acting_as(settings.service_account),
                 await self.link.version(),

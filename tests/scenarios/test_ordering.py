@@ -1,7 +1,8 @@
 """`dependsOn` between bundles, and readiness groups within one."""
 
 from tests.support import objects as o
-from tests.support.bundles import Space, document, hook, raw, states, until_message
+from tests.support.bundles import Space, chart, document, hook, raw, states, until_message
+from tests.support.chart_servers import config_map
 from tests.support.repo import write_files
 from tests.support.wait import until
 
@@ -124,3 +125,28 @@ def test_a_claim_that_waits_for_its_first_consumer_holds_nothing_up(daemon, repo
     chosen = {"metadata": {"annotations": {"volume.kubernetes.io/selected-node": "node-1"}}}
     server.patch("PersistentVolumeClaim", "lazy", namespace, chosen)
     running.until_state("lazy", "NotReady")
+
+
+def test_a_chart_sees_the_apis_and_objects_that_its_dependency_brings(cli, repo, server, namespace):
+    space, api = Space(server, namespace), f"{namespace}.example"
+    served = f'.Capabilities.APIVersions.Has "{api}/v1"'
+    templates = {
+        "asks": config_map(f"seen: '{{{{ {served} }}}}'", "asks"),
+        "insists": f"{{{{ if not ({served}) }}}}{{{{ fail `no CRDs` }}}}{{{{ end }}}}\n"
+        + config_map("seen: 'true'", "insists"),
+        "looks": config_map(
+            "seen: '{{ not (empty (lookup `v1` `ConfigMap` .Release.Namespace `base`)) }}'", "looks"
+        ),
+        "plain": config_map("seen: '{{ .Release.IsInstall }}'", "plain"),
+    }
+    files = raw("base", o.crd("Gadget", api), o.config_map("base", namespace))
+    for name, template in templates.items():
+        fleet = {"defaultNamespace": namespace, "dependsOn": [{"name": "repo-base"}]}
+        files |= chart(name, {"map": template}, fleet=fleet, name=name)
+    repo.commit(files)
+
+    mark = server.audit_mark()
+    assert cli("sync", repo.url, "--timeout", "60s").returncode == 0
+    assert {name: space.data(name) for name in templates} == {name: {"seen": "true"} for name in templates}
+    written = [write.name for write in server.writes(mark) if write.resource == "configmaps"]
+    assert sorted(written) == sorted(["base", *templates])

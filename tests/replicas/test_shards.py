@@ -57,7 +57,7 @@ def test_three_shards_run_one_gated_rollout_through_a_loss_and_a_change_to_four(
     fleet.heal("2", "b")
     until(lambda: leads(shards[0]) or leads(shards[2]))
     until_says(shards[0], "c", "once b (offline) is healthy")
-    assert shards[2].targets("app", "b")[0]["offline"]
+    until(lambda: shards[2].targets("app", "b")[0]["offline"])
     until_versions(fleet, shards[0], "221111")
 
     shards[1] = start(1, of=4)

@@ -190,9 +190,13 @@ def add_daemon(parser: Parser) -> None:
     option(parser, "--webhook-secret-file", type=_path, metavar="FILE", help="turns on /webhook")
     group = parser.add_argument_group("replicas, shards and pull mode")
     option(group, "--home", metavar="NAMESPACE", help="elect a leader, and keep decisions, in this namespace")
-    option(group, "--home-kubeconfig", metavar="FILE", help="if that is not in the pod's or the default cluster")
+    option(
+        group, "--home-kubeconfig", metavar="FILE", help="if that is not in the pod's or the default cluster"
+    )
     option(group, "--home-context", metavar="NAME", help="instead of its current context")
-    option(group, "--instance", metavar="NAME", default="reconciler", help="starts the names of objects there")
+    option(
+        group, "--instance", metavar="NAME", default="reconciler", help="starts the names of objects there"
+    )
     timed(group, "--lease-duration", default="15s", help="after which a silent replica is replaced")
     option(group, "--shards", type=int, metavar="N", default="1", help="how many share the clusters")
     option(group, "--shard", metavar="INDEX", help="which this is: a number, or a StatefulSet pod's name")

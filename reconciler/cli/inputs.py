@@ -1,12 +1,14 @@
 """From parsed arguments to the pipeline's inputs, and the event loop that runs it."""
 
-import asyncio
 import contextlib
 import gc
 import resource
+import sys
 from argparse import Namespace
 from collections.abc import Coroutine
 from typing import Any, TypeVar
+
+import uvloop
 
 from reconciler.cli.arguments import labels
 from reconciler.model.errors import UsageError
@@ -45,13 +47,11 @@ def inputs_from(args: Namespace) -> Inputs:
 
 
 def execute(work: Coroutine[Any, Any, T]) -> T:
-    with contextlib.suppress(
-        ValueError, OSError
-    ):  # Each watch is a connection, and 1,024 files is a common limit.
-        resource.setrlimit(
-            resource.RLIMIT_NOFILE, (hard := resource.getrlimit(resource.RLIMIT_NOFILE)[1], hard)
-        )
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # Each watch is a connection.
     # Parsed JSON has no cycles, so the collector's frequent passes over it find nothing.
     gc.freeze()
     gc.set_threshold(20_000, 20, 20)
-    return asyncio.run(work)
+    sys.setswitchinterval(0.001)  # After each system call, a repair waits this long for a rendering thread.
+    return uvloop.run(work)

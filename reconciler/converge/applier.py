@@ -40,6 +40,8 @@ async def converge(repo: RepoScope, item: Item, *, gated: bool = False) -> None:
         if not current or not needs_work(item):
             return
         lens, attempt = item.lens, _Attempt(repo, item, gated)
+        # A Namespace is also written on behalf of other bundles, and then its own must hear of it.
+        item.attended = item.key.type != NAMESPACE
         try:
             await attempt.run()
             failure = None
@@ -51,8 +53,12 @@ async def converge(repo: RepoScope, item: Item, *, gated: bool = False) -> None:
             failure = failure_of(item, error, crd, wrote=attempt.wrote)
             if attempt.wrote and not failure.hopeful:
                 metrics.APPLIES.labels("failed").inc()
+        finally:
+            item.attended = False
         if item.lens == lens:
             item.failure = failure
+        if item.confirmed is not None and needs_work(item):
+            repo.wake(item.bundle)  # It has changed again already.
 
 
 class _Attempt:

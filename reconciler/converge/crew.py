@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from functools import partial
 
@@ -34,10 +35,25 @@ class Crew:
         self.landing: set[str] = set()  # Bundles that have had no step since their release changed.
         self.brought: set[str] = set()  # Bundles whose release this process has changed.
         self._workers: dict[str, Worker] = {}
+        self._queue: OrderedDict[str, None] = OrderedDict()
+        self._under_way: set[str] = set()
 
     def wake(self, bundle: str) -> None:
-        if self.running and bundle in self._workers:
+        if not self.running or bundle not in self._workers:
+            return
+        if bundle in self.landing and bundle not in self._under_way:
+            self._queue[bundle] = None
+            self._admit()
+        else:
             self._workers[bundle].wake()
+
+    def _admit(self) -> None:
+        """First steps wait here rather than for a connection: that saves memory, and lets repairs go first."""
+        while self._queue and len(self._under_way) < self._repo.cluster.link.client.concurrency:
+            name, _ = self._queue.popitem(last=False)
+            if name in self._workers:
+                self._under_way.add(name)
+                self._workers[name].wake()
 
     def follow(self, before: Mapping[str, Entry], affected: Collection[str], *, offered: bool) -> None:
         """After the ledger has changed from `before`."""
@@ -45,6 +61,7 @@ class Crew:
         for name in before.keys() - entries.keys():
             self._workers.pop(name).stop()
             self.landing.discard(name)
+            self._under_way.discard(name)
             self._reported(name, self.runs.pop(name).report, None)
         for name, entry in entries.items():
             old = before.get(name)
@@ -54,6 +71,7 @@ class Crew:
                 self._begin(name, entry, offered=offered)
             if old is not entry or name in affected or _waits_for_others(entry, offered=offered):
                 self.wake(name)
+        self._admit()
 
     def _hire(self, name: str) -> None:
         cluster, run = self._repo.cluster, BundleRun(self._repo, name)
@@ -78,6 +96,13 @@ class Crew:
         return self._repo.ledger.entries[run.name] if self.runs.get(run.name) is run else None
 
     async def _step(self, run: BundleRun) -> float:
+        try:
+            return await self._attend(run)
+        finally:
+            self._under_way.discard(run.name)
+            self._admit()
+
+    async def _attend(self, run: BundleRun) -> float:
         entry = self._entry_of(run)
         if entry is None or not self.running:
             return math.inf

@@ -53,9 +53,32 @@ class Failure:
 
 class Item:
     __slots__ = (
-        "absences", "assessed", "bundle", "checked_at", "confirmed", "created", "drift", "examined", "failure",
-        "fresh", "health", "identity", "intent", "key", "lens", "manifest", "overrides_due",
-        "overrides_sent", "reads_live", "repaired_at", "repairs", "retains", "settings", "status", "view",
+        "absences",
+        "assessed",
+        "attended",
+        "bundle",
+        "checked_at",
+        "confirmed",
+        "created",
+        "drift",
+        "examined",
+        "failure",
+        "fresh",
+        "health",
+        "identity",
+        "intent",
+        "key",
+        "lens",
+        "manifest",
+        "overrides_due",
+        "overrides_sent",
+        "reads_live",
+        "repaired_at",
+        "repairs",
+        "retains",
+        "settings",
+        "status",
+        "view",
     )  # fmt: skip
 
     def __init__(self, key: Key, identity: Identity) -> None:
@@ -68,6 +91,7 @@ class Item:
         self.repairs, self.repaired_at = 0, 0.0
         self.examined: Health | None = None  # For a claim: the verdict that was last looked into.
         self.absences = 0  # For a Patch: how many times in a row its target was missing.
+        self.attended = False  # An attempt is under way, which will take in what is seen meanwhile.
         self.created = False  # By this process, as opposed to found.
 
     def assign(

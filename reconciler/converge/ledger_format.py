@@ -7,7 +7,7 @@ from dataclasses import asdict
 
 import orjson
 
-from reconciler.model.data import Object
+from reconciler.model.data import Object, encode_to_keep
 from reconciler.model.fleet import Dependency
 from reconciler.model.kinds import Key
 from reconciler.model.ledger import Entry, Origin, Tombstone
@@ -40,7 +40,7 @@ def encode_entry(entry: Entry) -> bytes:
         "notes": entry.notes,
         "tombstones": [asdict(stone) | {"key": list(stone.key)} for stone in entry.tombstones.values()],
     }
-    return orjson.dumps(stored)
+    return encode_to_keep(stored)
 
 
 def decode_entries(stored: Object) -> dict[str, Entry]:

@@ -211,7 +211,7 @@ class Site:
             if item and item.manifest.api_version == resource.api_version:
                 ours = dig(live, "metadata", "labels", REPO_LABEL) == tenant.identity.label
                 tenant.settle_claims(key, dig(live, "metadata", "annotations", BUNDLE_MARK) if ours else None)
-                if self.observe(item, live):
+                if self.observe(item, live) and not (item.attended and len(tenant.index.claims[key]) == 1):
                     tenant.wake_claimants(key)
         for callback in self._callbacks.pop(key, {}).values():
             callback(live)

@@ -5,9 +5,12 @@ import contextlib
 import logging
 from collections.abc import AsyncIterator, Coroutine, Hashable, Iterable
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+
+_TURNS: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = WeakKeyDictionary()
 
 
 class Tasks:
@@ -47,6 +50,12 @@ async def together(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
         if isinstance(result, BaseException):
             raise result
     return results
+
+
+async def take_turn() -> None:
+    """Of all who call this before a burst of computing, one goes on in each turn of the event loop."""
+    async with _TURNS.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
+        await asyncio.sleep(0)
 
 
 class KeyLocks:

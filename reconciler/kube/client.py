@@ -41,7 +41,7 @@ class Reply(NamedTuple):
 
 class Client:
     def __init__(self, credentials: Credentials, *, concurrency: int, fence: Fence | None = None) -> None:
-        self._credentials, self._user = credentials, ""
+        self._credentials, self._user, self.concurrency = credentials, "", concurrency
         # Watches take no slot: each holds its connection for minutes.
         self._slots = asyncio.Semaphore(concurrency)
         self._session = aiohttp.ClientSession(

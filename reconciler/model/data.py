@@ -15,6 +15,11 @@ def encode(value: Json) -> bytes:
     return orjson.dumps(value, option=orjson.OPT_SORT_KEYS)
 
 
+def encode_to_keep(value: Json) -> bytes:
+    """Copied, because orjson's own result occupies at least 4 kB however short it is."""
+    return bytes(memoryview(encode(value)))
+
+
 def digest_bytes(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:40]
 

@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 import orjson
 
 from reconciler.model.annotations import Policy, read_policy
-from reconciler.model.data import Object, dig, digest, digest_bytes, encode
+from reconciler.model.data import Object, dig, digest, digest_bytes, encode_to_keep
 from reconciler.model.fleet import ComparePatch
 from reconciler.model.hooks import Hook, read_hook
 from reconciler.model.kinds import CRD, JOB, SECRET, Key, group_of
@@ -110,7 +110,7 @@ def restore_release(stored: Object) -> Release:
 
 
 def make_manifest(obj: Object, settings: Settings) -> Manifest:
-    key, api_version, body = Key.of(obj), obj["apiVersion"], encode(obj)
+    key, api_version, body = Key.of(obj), obj["apiVersion"], encode_to_keep(obj)
     if is_patch := key.type in PATCH_TYPES:
         api_version = obj["patch"]["apiVersion"]
         key = key._replace(group=group_of(api_version), kind=obj["patch"]["kind"])

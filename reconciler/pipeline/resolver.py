@@ -31,7 +31,6 @@ from reconciler.plan.tenancy import BUNDLE_NAME_LABEL, REPO_NAME_LABEL, Restrict
 from reconciler.render.job import Context
 from reconciler.render.release import declared_namespace, finish
 from reconciler.render.renderer import Recipe
-from reconciler.telemetry import metrics
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -145,7 +144,8 @@ class Resolver:
                 release_name=name, namespace=settings.namespace, values=values, upgrade=upgrade, cluster=view
             )
             make = partial(self._render, tree, variant, recipe, context, settings, added)
-            release = await (make() if per_cluster else self.releases.get(shared_as, make))
+            stored = not confined and (recipe.uses_helm or recipe.kustomization is not None)
+            release = await (make() if per_cluster else self.releases.get(shared_as, make, stored=stored))
             rendered = release
             release, input = await tailor.first(rendered, shared)
             variant.untailored = None if input == shared else rendered
@@ -233,17 +233,11 @@ class Resolver:
         settings: Settings,
         added: list[Object],
     ) -> Release:
-        renderer = "helm" if recipe.uses_helm else "kustomize" if recipe.kustomization else "raw"
-        try:
-            with metrics.RENDER_SECONDS.time():
-                rendered = await self.releases.renderer.render(tree, recipe, context)
-                release, warnings = await asyncio.to_thread(
-                    finish, rendered, added, settings, variant.bundle.options_path
-                )
-        except ReconcilerError:
-            metrics.RENDERS.labels(renderer, "failed").inc()
-            raise
-        metrics.RENDERS.labels(renderer, "ok").inc()
+        # Only a chart can tell which namespace it is rendered for.
+        shared = bool(self.cluster.spec.namespace) and not recipe.uses_helm and len(self.config.clusters) > 1
+        rendered = await self.releases.rendered(tree, recipe, context, shared=shared)
+        work = partial(finish, rendered, added, settings, variant.bundle.options_path)
+        release, warnings = work() if rendered.small else await asyncio.to_thread(work)
         for warning in warnings:
             self.releases.warn(warning)
         return release

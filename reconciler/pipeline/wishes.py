@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from reconciler.converge.tasks import Tasks
+from reconciler.converge.tasks import Tasks, take_turn
 from reconciler.model.errors import InputError, InputErrors, ReconcilerError
 from reconciler.model.ledger import Desired, Entry, Ledger, Unknown
 from reconciler.pipeline.renames import find_renames
@@ -19,6 +19,8 @@ from reconciler.plan.placement.federation import NotFederated
 from reconciler.plan.succession import approximate
 
 log = logging.getLogger(__name__)
+
+_AT_A_TIME = 50  # Bundles started in one turn of the event loop.
 
 
 @dataclass(slots=True, eq=False)
@@ -83,14 +85,21 @@ class Wishes:
         unknown = staying(revision, resolver.cluster.ref, ledger, variants) | _scan_failures(revision, ledger)
         moves, doubtful, counts = await find_renames(revision, variants, ledger, resolver, unknown)
         started = []
-        for name in variants.keys() - self._wishes.keys():
+        self._waiting = True
+        for count, name in enumerate(variants.keys() - self._wishes.keys()):
+            if count % _AT_A_TIME == 0:
+                await take_turn()
             wish = self._wishes[name] = _Wish(variants[name])
             old = ledger.entries.get(moves.get(name, name))
             wish.task = self._tasks.start(self._resolve(wish, revision, resolver, old), f"render {name}")
             self._activity(1)
             wish.task.add_done_callback(lambda _: self._activity(-1))
             started.append(wish.task)
-        await self._wait(started, patience)
+        if started:
+            await self._wait(started, patience)
+        else:  # Late results come close together, and had better share a write.
+            late = [wish.task for wish in self._wishes.values() if wish.task]
+            await self._wait(late, patience and patience / 4)
 
         wanted = {}
         for name, variant in variants.items():
@@ -120,7 +129,6 @@ class Wishes:
         )
 
     async def _wait(self, tasks: list[asyncio.Task[None]], patience: float | None) -> None:
-        self._waiting = True
         try:
             if tasks:
                 await asyncio.wait(tasks, timeout=patience)

@@ -8,6 +8,8 @@ from reconciler.model.config import GitRepo, SecretData
 from reconciler.model.data import Object
 from reconciler.model.yaml_reader import Document
 
+_FEW_OBJECTS, _SHORT_FILE = 8, 8192
+
 
 @dataclass(frozen=True, slots=True)
 class Access:
@@ -55,3 +57,9 @@ class Rendered:
     chart_crds: Sequence[Document] = ()  # From `crds/`, which Helm creates but never changes or deletes.
     warnings: Sequence[str] = ()
     sensitive: bool = False  # Decrypted or looked-up values may stand anywhere in it.
+
+    @property
+    def small(self) -> bool:
+        """Whether going through it costs less than handing it to a thread. A program's output has no size."""
+        few = len(self.objects) <= _FEW_OBJECTS and not self.chart_crds
+        return few and all(0 < len(document.text) <= _SHORT_FILE for document in self.objects)

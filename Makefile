@@ -22,7 +22,7 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 bench: $(READY)
-	$(BIN)/python -m benchmarks $(ARGS)
+	$(BIN)/python -m benchmarks --write docs/performance.md $(ARGS)
 
 chaos: $(READY)
 	$(BIN)/python -m tests.chaos.run --faults 1000 $(ARGS)

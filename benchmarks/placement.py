@@ -8,7 +8,7 @@ from benchmarks.table import Row
 from reconciler.model.config import Cluster, ClusterGroup, Configuration, GitRepo
 from reconciler.model.fleet import FleetFile
 from reconciler.model.placement import PlacementRuleSpec
-from reconciler.pipeline.advisors import by_expression
+from reconciler.pipeline.placing.advisors import by_expression
 from reconciler.plan import tenancy
 from reconciler.plan.options import options_for
 from reconciler.plan.placement.candidates import eligible, offered

@@ -8,12 +8,13 @@ from argparse import Namespace
 from reconciler.cli import output
 from reconciler.cli.inputs import execute, inputs_from
 from reconciler.cli.remote import ask
-from reconciler.converge.report import is_applied, listing
+from reconciler.converge.bundles.report import is_applied, listing
 from reconciler.kube.kubeconfig import Address
 from reconciler.model.errors import ReconcilerError
-from reconciler.pipeline import passes, status
-from reconciler.pipeline import uninstall as uninstalling
+from reconciler.pipeline.commands import passes
+from reconciler.pipeline.commands import uninstall as uninstalling
 from reconciler.pipeline.engine import Engine, started
+from reconciler.pipeline.reports import status
 from reconciler.replicas.options import ReplicaOptions
 from reconciler.telemetry.logs import printable
 

@@ -40,8 +40,8 @@ async def _files(args: Namespace) -> dict[str, str]:
 
     from reconciler.cli.inputs import inputs_from
     from reconciler.model.yaml_writer import write_documents
-    from reconciler.pipeline import discovery
     from reconciler.pipeline.engine import Engine, started
+    from reconciler.pipeline.resolving import discovery
     from reconciler.telemetry.logs import printable
 
     async with started(

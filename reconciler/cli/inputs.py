@@ -12,7 +12,7 @@ import uvloop
 
 from reconciler.cli.arguments import labels
 from reconciler.model.errors import UsageError
-from reconciler.pipeline.inputs import Inputs
+from reconciler.pipeline.configuration.inputs import Inputs
 
 T = TypeVar("T")
 

@@ -10,7 +10,7 @@ from reconciler.model.changes import unified
 from reconciler.model.errors import UsageError
 from reconciler.model.kinds import wave
 from reconciler.model.yaml_writer import write_documents
-from reconciler.pipeline import passes
+from reconciler.pipeline.commands import passes
 from reconciler.pipeline.engine import started
 from reconciler.telemetry.logs import printable
 

@@ -3,11 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from reconciler.converge import adoption, claimants, fields, patches, recreation, removal, writer
-from reconciler.converge.desired import desired_body, overridden_body
+from reconciler.concurrency.tasks import together
+from reconciler.converge import fields
+from reconciler.converge.applying import adoption, claimants, patches, recreation, writer
+from reconciler.converge.applying.desired import desired_body, overridden_body
 from reconciler.converge.item import Item, content
 from reconciler.converge.link import KindUnavailable, Link
-from reconciler.converge.tasks import together
+from reconciler.converge.pruning import removal
 from reconciler.converge.tenant import Tenant
 from reconciler.kube.errors import ApiError, describe
 from reconciler.model.annotations import MARKS, REPO_LABEL, asks_to_be_kept

@@ -5,7 +5,8 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from reconciler.converge import adoption, fields, recreation
+from reconciler.converge import fields
+from reconciler.converge.applying import adoption, recreation
 from reconciler.converge.health import assess
 from reconciler.converge.item import Item, View
 from reconciler.converge.scope import ClusterScope

@@ -4,11 +4,12 @@ import asyncio
 import copy
 import time
 
-from reconciler.converge.ledger_store import HOME_NAMESPACE, NAME_PREFIX
-from reconciler.converge.tasks import KeyLocks
+from reconciler.concurrency.tasks import KeyLocks
+from reconciler.converge.ledger.store import HOME_NAMESPACE, NAME_PREFIX
 from reconciler.kube.client import APPLY, JSON_PATCH, METADATA_LIST, Client
 from reconciler.kube.discovery import NAMESPACES, SECRETS, Catalog, Discovery, Resource
 from reconciler.kube.errors import ApiError
+from reconciler.model.annotations import is_the_daemons
 from reconciler.model.data import Object
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.kinds import SECRET, Key, group_of
@@ -27,6 +28,11 @@ class OutOfBounds(ReconcilerError):
 
 def _write_options(manager: str, dry_run: bool) -> dict[str, str]:
     return {"fieldManager": manager} | ({"dryRun": "All"} if dry_run else {})
+
+
+def refuse_own(live: Object | None) -> None:
+    if live and is_the_daemons(live["metadata"]):
+        raise OutOfBounds("it is one of the daemon's own records; rename it")
 
 
 class Link:

@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Collection, Iterator, Set
 from dataclasses import dataclass, replace
 
+from reconciler.concurrency.tasks import Tasks
 from reconciler.converge import fields
-from reconciler.converge.tasks import Tasks
 from reconciler.kube.client import Client
 from reconciler.kube.discovery import Resource
 from reconciler.kube.errors import ApiError

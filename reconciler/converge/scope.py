@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Protocol
 
+from reconciler.concurrency.tasks import Tasks
 from reconciler.converge.confirmations import Confirmations
 from reconciler.converge.index import Index
 from reconciler.converge.item import Item, Request
 from reconciler.converge.link import Link
 from reconciler.converge.observer import Observer
-from reconciler.converge.tasks import Tasks
 from reconciler.interpret.interpreters import Interpreters
 from reconciler.model.data import Object
 from reconciler.model.errors import ReconcilerError

@@ -8,16 +8,16 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from reconciler.concurrency.tasks import Tasks, together
+from reconciler.converge.bundles.gates import Gates
+from reconciler.converge.bundles.report import Report
 from reconciler.converge.confirmations import Confirmations
-from reconciler.converge.gates import Gates
 from reconciler.converge.inspector import Inspector
 from reconciler.converge.item import Item
-from reconciler.converge.ledger_store import Superseded, list_versions
+from reconciler.converge.ledger.store import Superseded, list_versions
 from reconciler.converge.link import Link
 from reconciler.converge.observer import Observer
-from reconciler.converge.report import Report
 from reconciler.converge.scope import Blocked, RepoScope
-from reconciler.converge.tasks import Tasks, together
 from reconciler.converge.tenant import Tenant
 from reconciler.interpret.interpreters import Interpreters
 from reconciler.kube.client import Client

@@ -6,16 +6,16 @@ from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
-from reconciler.converge import handover
-from reconciler.converge.bundle_run import BundleRun
-from reconciler.converge.crew import Crew
+from reconciler.converge.bundles import handover
+from reconciler.converge.bundles.bundle_run import BundleRun
+from reconciler.converge.bundles.crew import Crew
+from reconciler.converge.bundles.report import Report
 from reconciler.converge.index import Index
 from reconciler.converge.item import Request
-from reconciler.converge.journal import Journal
-from reconciler.converge.ledger_store import LedgerStore
-from reconciler.converge.report import Report
+from reconciler.converge.ledger.journal import Journal
+from reconciler.converge.ledger.store import LedgerStore
+from reconciler.converge.pruning.strays import Strays
 from reconciler.converge.scope import Blocked, ClusterScope, RepoScope
-from reconciler.converge.strays import Strays
 from reconciler.model.kinds import Key
 from reconciler.model.ledger import Desired, Entry, Identity, Ledger
 from reconciler.plan.removal import advance

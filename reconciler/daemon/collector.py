@@ -9,10 +9,10 @@ from prometheus_client.core import GaugeMetricFamily
 
 from reconciler.daemon.service import Service
 from reconciler.model.fleet import State
-from reconciler.pipeline.campaign import Campaign
 from reconciler.pipeline.engine import Engine
-from reconciler.pipeline.rows import ClusterRows, paced
-from reconciler.pipeline.tally import count_states
+from reconciler.pipeline.reports.rows import ClusterRows, paced
+from reconciler.pipeline.reports.tally import count_states
+from reconciler.pipeline.rollout.campaign import Campaign
 from reconciler.telemetry import metrics
 
 _NAMED_CLUSTERS = 50

@@ -15,7 +15,7 @@ from reconciler.daemon.guard import add_headers, guard
 from reconciler.daemon.reports import as_json
 from reconciler.daemon.service import Service
 from reconciler.model.data import dig
-from reconciler.pipeline import operations
+from reconciler.pipeline.commands import operations
 
 _MOST_BODY_BYTES = 16 * 1024 * 1024
 

@@ -15,7 +15,7 @@ from reconciler.model.config import Notification
 from reconciler.model.data import Object, digest
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.ledger import Identity
-from reconciler.pipeline.outcomes import Kind, Outcome
+from reconciler.pipeline.reports.outcomes import Kind, Outcome
 
 _APIS = {"github": "https://api.github.com", "gitlab": "https://gitlab.com/api/v4"}
 _STATES: Mapping[Kind, Mapping[str, str]] = {

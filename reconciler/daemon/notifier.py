@@ -9,8 +9,8 @@ from fnmatch import fnmatchcase
 
 import aiohttp
 
+from reconciler.concurrency.backoff import Backoff
 from reconciler.daemon.messages import Message, compose
-from reconciler.kube.backoff import Backoff
 from reconciler.model.config import Notification
 from reconciler.model.data import Object
 from reconciler.model.decisions import Subject
@@ -18,10 +18,10 @@ from reconciler.model.errors import ReconcilerError, TransientError
 from reconciler.model.ledger import Identity
 from reconciler.pipeline.decisions import ROLLBACK, cluster_name
 from reconciler.pipeline.engine import Engine
-from reconciler.pipeline.outcomes import Evidence, Outcome, is_news, judge, remember
+from reconciler.pipeline.reports.outcomes import Evidence, Outcome, is_news, judge, remember
+from reconciler.pipeline.reports.rows import ClusterRows, paced
+from reconciler.pipeline.reports.survey import Survey
 from reconciler.pipeline.repository import Repository
-from reconciler.pipeline.rows import ClusterRows, paced
-from reconciler.pipeline.survey import Survey
 from reconciler.telemetry import metrics
 
 log = logging.getLogger(__name__)
@@ -60,7 +60,7 @@ class Notifier:
     async def _look(self) -> None:
         engine, clusters = self._engine, await self._survey.clusters()
         self._sending = {subject: task for subject, task in self._sending.items() if not task.done()}
-        if {cluster.ref for cluster in engine.chosen_clusters()} - {cluster.ref for cluster in clusters}:
+        if engine.config.clusters.keys() - engine.rollouts.excluded - {cluster.ref for cluster in clusters}:
             return  # Some have yet to be heard of, and any of them may be failing.
         for repository in list(engine.repositories.values()):
             wanted = [

@@ -12,13 +12,13 @@ from reconciler.daemon.guard import offers
 from reconciler.daemon.service import Service
 from reconciler.model.config import DEFAULT_WORKSPACE, Ref
 from reconciler.model.data import Json, Object, digest_bytes
-from reconciler.pipeline import detail
-from reconciler.pipeline.aggregation import summarise_objects
-from reconciler.pipeline.explanation import explain
-from reconciler.pipeline.matrix import matrix
-from reconciler.pipeline.query import Query
-from reconciler.pipeline.rows import paced
-from reconciler.pipeline.status import Status
+from reconciler.pipeline.reports import detail
+from reconciler.pipeline.reports.aggregation import summarise_objects
+from reconciler.pipeline.reports.explanation import explain
+from reconciler.pipeline.reports.matrix import matrix
+from reconciler.pipeline.reports.query import Query
+from reconciler.pipeline.reports.rows import paced
+from reconciler.pipeline.reports.status import Status
 
 _MOST_AGGREGATED_TARGETS = 5000
 

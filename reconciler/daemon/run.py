@@ -19,8 +19,8 @@ from reconciler.daemon.access import load_tokens, publish
 from reconciler.daemon.http import application
 from reconciler.daemon.service import Service
 from reconciler.model.errors import UsageError
+from reconciler.pipeline.configuration.inputs import Inputs
 from reconciler.pipeline.engine import Engine, started
-from reconciler.pipeline.inputs import Inputs
 from reconciler.replicas.options import ReplicaOptions
 
 if TYPE_CHECKING:

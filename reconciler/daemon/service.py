@@ -12,15 +12,15 @@ from functools import partial
 from apscheduler.events import EVENT_JOB_SUBMITTED, JobSubmissionEvent
 from apscheduler.schedulers.asyncio import AsyncIOScheduler
 
-from reconciler.converge.worker import Worker
+from reconciler.concurrency.worker import Worker
 from reconciler.daemon.notifier import Notifier
 from reconciler.model.decisions import Subject
 from reconciler.model.errors import ReconcilerError
-from reconciler.pipeline import approvals, operations
+from reconciler.pipeline.commands import approvals, operations
 from reconciler.pipeline.decisions import PUSH
 from reconciler.pipeline.engine import Engine
+from reconciler.pipeline.reports.survey import Survey
 from reconciler.pipeline.repository import Repository
-from reconciler.pipeline.survey import Survey
 from reconciler.telemetry import metrics
 
 log = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from aiohttp import web
 
 from reconciler.daemon.service import Service
 from reconciler.model.config import Configuration, GitRepo, Ref, SecretData
-from reconciler.pipeline.credentials import GLOBAL_WEBHOOK_SECRET
+from reconciler.pipeline.configuration.credentials import GLOBAL_WEBHOOK_SECRET
 from reconciler.sources import webhooks
 from reconciler.telemetry import metrics
 

@@ -9,7 +9,7 @@ from typing import Protocol
 
 import orjson
 
-from reconciler.kube.backoff import Backoff
+from reconciler.concurrency.backoff import Backoff
 from reconciler.kube.client import JSON, METADATA, METADATA_LIST, Client, Query
 from reconciler.kube.errors import ApiError
 from reconciler.model.data import Object

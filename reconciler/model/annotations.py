@@ -21,6 +21,9 @@ BUNDLE_MARK = PREFIX + "bundle"
 INTENT_MARK = PREFIX + "applied"
 MARKS = (BUNDLE_MARK, INTENT_MARK)
 
+# Labels of the daemon's own objects, which no repository may declare, take over or patch.
+LEDGER_LABEL, INSTANCE_LABEL = PREFIX + "ledger", PREFIX + "instance"
+
 # (annotation, one of its comma-separated values) -> (our annotation, its value)
 _EQUIVALENTS = {
     ("helm.sh/resource-policy", "keep"): ("deletion-strategy", "orphan"),
@@ -163,6 +166,10 @@ def read_policy(metadata: Object) -> Policy:
     if fields.pop("use_default_reconcile_interval", False):
         fields.setdefault("reconcile_interval", 300.0)
     return Policy(readiness=tuple(sorted(checks.items())), **fields) if fields or checks else DEFAULT_POLICY
+
+
+def is_the_daemons(metadata: Object) -> bool:
+    return not {LEDGER_LABEL, INSTANCE_LABEL}.isdisjoint(metadata.get("labels") or ())
 
 
 def asks_to_be_kept(metadata: Object) -> bool:

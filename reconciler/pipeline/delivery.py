@@ -8,24 +8,24 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Protocol
 
-from reconciler.converge.ledger_store import Superseded
-from reconciler.converge.report import Report
+from reconciler.concurrency.backoff import Backoff
+from reconciler.concurrency.worker import Worker
+from reconciler.converge.bundles.report import Report
+from reconciler.converge.ledger.store import Superseded
 from reconciler.converge.site import Site
 from reconciler.converge.tenant import Tenant
-from reconciler.converge.worker import Worker
-from reconciler.kube.backoff import Backoff
 from reconciler.kube.errors import is_outage
 from reconciler.model.config import Schedule
 from reconciler.model.data import digest
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.ledger import Desired, Entry
-from reconciler.pipeline.admission import CHECKING, Admission
 from reconciler.pipeline.modes import Mode
-from reconciler.pipeline.propagation import with_dependencies
 from reconciler.pipeline.repository import Repository
-from reconciler.pipeline.resolver import Resolver
-from reconciler.pipeline.rollouts import Rollouts
-from reconciler.pipeline.wishes import Wishes
+from reconciler.pipeline.resolving.propagation import with_dependencies
+from reconciler.pipeline.resolving.resolver import Resolver
+from reconciler.pipeline.resolving.wishes import Wishes
+from reconciler.pipeline.rollout.admission import CHECKING, Admission
+from reconciler.pipeline.rollout.rollouts import Rollouts
 from reconciler.plan.succession import HEALTHY
 from reconciler.telemetry import metrics
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from reconciler.converge.report import Report
+from reconciler.converge.bundles.report import Report
 from reconciler.converge.site import Site
 from reconciler.converge.tenant import Tenant
 from reconciler.model.ledger import Entry

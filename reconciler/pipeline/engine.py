@@ -7,9 +7,9 @@ import math
 from collections.abc import AsyncIterator, Callable, Iterator
 from functools import partial
 
+from reconciler.concurrency.tasks import Tasks
+from reconciler.concurrency.worker import Worker
 from reconciler.converge.site import Site, SiteOptions
-from reconciler.converge.tasks import Tasks
-from reconciler.converge.worker import Worker
 from reconciler.interpret.interpreters import Interpreters
 from reconciler.kube.kubeconfig import Address
 from reconciler.kube.watch import IDLE_SECONDS
@@ -17,21 +17,21 @@ from reconciler.model.config import Cluster, Configuration, Ref, Schedule
 from reconciler.model.decisions import Subject
 from reconciler.model.errors import InputError, InputErrors, ReconcilerError, UsageError
 from reconciler.pipeline.activity import Activity
-from reconciler.pipeline.addresses import address_of, twins
-from reconciler.pipeline.credentials import credential_values, own_secrets
+from reconciler.pipeline.configuration.addresses import address_of, twins
+from reconciler.pipeline.configuration.credentials import credential_values, own_secrets
+from reconciler.pipeline.configuration.inputs import Configurer, Inputs
 from reconciler.pipeline.decisions import BINDING, Decisions, FileShelf, ref_of
 from reconciler.pipeline.delivery import Delivery
 from reconciler.pipeline.history import History
-from reconciler.pipeline.inputs import Configurer, Inputs
 from reconciler.pipeline.member import Member
 from reconciler.pipeline.modes import Mode
-from reconciler.pipeline.outlook import Outlook
-from reconciler.pipeline.placer import Placer
-from reconciler.pipeline.releases import Releases
+from reconciler.pipeline.placing.outlook import Outlook
+from reconciler.pipeline.placing.placer import Placer
 from reconciler.pipeline.repository import PLACEMENT, Repository, identify
-from reconciler.pipeline.resolver import Resolver
+from reconciler.pipeline.resolving.releases import Releases
+from reconciler.pipeline.resolving.resolver import Resolver
 from reconciler.pipeline.role import Role
-from reconciler.pipeline.rollouts import KNOWN, Rollouts
+from reconciler.pipeline.rollout.rollouts import KNOWN, Rollouts
 from reconciler.plan import tenancy
 from reconciler.plan.placement.deployers import Inventory, inventory
 from reconciler.plan.targets import Workspace, repo_targets

@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Protocol
 
-from reconciler.converge.report import Report
+from reconciler.concurrency.backoff import Backoff
+from reconciler.concurrency.worker import Worker
+from reconciler.converge.bundles.report import Report
 from reconciler.converge.site import Site
 from reconciler.converge.tenant import Tenant
-from reconciler.converge.worker import Worker
-from reconciler.kube.backoff import Backoff
 from reconciler.kube.kubeconfig import Address
 from reconciler.model.config import Schedule
 from reconciler.model.errors import ReconcilerError, TransientError
@@ -19,9 +19,9 @@ from reconciler.pipeline.delivery import Delivery
 from reconciler.pipeline.dependants import Dependants
 from reconciler.pipeline.modes import Mode
 from reconciler.pipeline.repository import Repository
-from reconciler.pipeline.resolver import Resolver
-from reconciler.pipeline.rollouts import Rollouts
-from reconciler.pipeline.value_sources import ValueSources
+from reconciler.pipeline.resolving.resolver import Resolver
+from reconciler.pipeline.resolving.value_sources import ValueSources
+from reconciler.pipeline.rollout.rollouts import Rollouts
 
 log = logging.getLogger(__name__)
 

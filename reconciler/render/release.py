@@ -7,7 +7,14 @@ from dataclasses import replace
 
 from reconciler.interpret.cel import override_expression, readiness_check
 from reconciler.model import limits
-from reconciler.model.annotations import MARKS, PREFIX, REPO_LABEL, AnnotationError, read_policy
+from reconciler.model.annotations import (
+    MARKS,
+    PREFIX,
+    REPO_LABEL,
+    AnnotationError,
+    is_the_daemons,
+    read_policy,
+)
 from reconciler.model.data import Json, Object, dig, without_nulls
 from reconciler.model.errors import InputError, InputErrors, ReconcilerError, location
 from reconciler.model.federation import Federated, is_federated
@@ -169,6 +176,9 @@ def _metadata(document: Document) -> Object:
         texts = _texts(document, ("metadata", section), metadata.pop(section, {}))
         if kept := {key: text for key, text in texts.items() if key not in _COPIED_FROM_A_CLUSTER}:
             metadata[section] = kept
+    if is_the_daemons(metadata):
+        problem = "these labels mark the daemon's own ledgers and records"
+        raise document.error(("metadata", "labels"), problem, remedy=f"remove those that start with {PREFIX}")
     for field in ("name", "namespace"):
         text = metadata.get(field, "")
         if not isinstance(text, str):

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from reconciler.model.config import Cluster, Ref
 from reconciler.model.rollout import Strategy
 from reconciler.pipeline.engine import Engine
-from reconciler.pipeline.rows import ClusterRows, Row, Sheet
+from reconciler.pipeline.reports.rows import ClusterRows, Row, Sheet
 from reconciler.replicas import grants
 from reconciler.replicas import summary as summaries
 from reconciler.replicas.home import Home

@@ -10,22 +10,22 @@ import time
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
-from reconciler.converge.tasks import Tasks
-from reconciler.converge.worker import Worker
-from reconciler.kube.backoff import Backoff
+from reconciler.concurrency.backoff import Backoff
+from reconciler.concurrency.tasks import Tasks
+from reconciler.concurrency.worker import Worker
 from reconciler.kube.client import Client
 from reconciler.kube.credentials import Credentials
 from reconciler.kube.errors import ApiError
 from reconciler.kube.fence import Fence
 from reconciler.kube.lease import LEASES, Lease, Leases
 from reconciler.kube.watch import Watch
+from reconciler.model.annotations import INSTANCE_LABEL
 from reconciler.model.errors import ReconcilerError, UsageError
 from reconciler.replicas.options import ReplicaOptions
 from reconciler.replicas.papers import Papers
 
 log = logging.getLogger(__name__)
 
-_INSTANCE_LABEL = "reconciler.gitops/instance"
 _REQUESTS = 8
 _GATHER_SECONDS = 0.03  # Changes that come together share a write.
 
@@ -35,8 +35,8 @@ class Home:
         self.options, self.tasks = options, Tasks()
         self.tick = options.lease_seconds / 30  # Between looks for a Lease that has run out.
         self._identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
-        self._labels = {_INSTANCE_LABEL: options.instance}
-        self._query = {"labelSelector": f"{_INSTANCE_LABEL}={options.instance}"}
+        self._labels = {INSTANCE_LABEL: options.instance}
+        self._query = {"labelSelector": f"{INSTANCE_LABEL}={options.instance}"}
         self._credentials, self._clients = Credentials(options.address), list[Client]()
         self.client = self.connect()
         self._lease_client = self.connect()  # So that a renewal waits behind nothing.

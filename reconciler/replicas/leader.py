@@ -2,15 +2,15 @@
 
 import asyncio
 
-from reconciler.converge.tasks import Tasks, together
+from reconciler.concurrency.tasks import Tasks, together
 from reconciler.kube.client import Client
 from reconciler.model.config import Ref
 from reconciler.model.decisions import Subject
 from reconciler.model.errors import ReconcilerError
+from reconciler.pipeline.commands.operations import held_ids
 from reconciler.pipeline.decisions import BINDING, RELEASE, cluster_name, ref_of
 from reconciler.pipeline.engine import Engine
-from reconciler.pipeline.operations import held_ids
-from reconciler.pipeline.rollouts import KNOWN
+from reconciler.pipeline.rollout.rollouts import KNOWN
 from reconciler.replicas import grants, orders
 from reconciler.replicas.fleet import Fleet
 from reconciler.replicas.home import Home

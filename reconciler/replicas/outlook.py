@@ -5,15 +5,15 @@ import math
 import time
 from collections.abc import Collection
 
-from reconciler.converge.tasks import together
+from reconciler.concurrency.tasks import together
 from reconciler.kube.client import Client
 from reconciler.kube.credentials import Credentials
 from reconciler.model.config import Ref
 from reconciler.model.errors import ReconcilerError
-from reconciler.pipeline.addresses import address_of
-from reconciler.pipeline.capacity import Capacity, read_capacity
+from reconciler.pipeline.configuration.addresses import address_of
 from reconciler.pipeline.engine import Engine
-from reconciler.pipeline.outlook import Outlook, Progress
+from reconciler.pipeline.placing.capacity import Capacity, read_capacity
+from reconciler.pipeline.placing.outlook import Outlook, Progress
 from reconciler.pipeline.revision import Variant
 from reconciler.plan.board import ABSENT
 from reconciler.replicas.fleet import Fleet

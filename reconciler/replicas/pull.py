@@ -3,15 +3,15 @@
 import asyncio
 import contextlib
 
-from reconciler.converge.tasks import Tasks
+from reconciler.concurrency.tasks import Tasks
 from reconciler.kube.watch import Watch
 from reconciler.model.config import Cluster, Ref
 from reconciler.model.decisions import Decision
 from reconciler.model.errors import ReconcilerError, UsageError
 from reconciler.pipeline.decisions import RELEASE, cluster_name
 from reconciler.pipeline.engine import Engine
+from reconciler.pipeline.reports.survey import Survey
 from reconciler.pipeline.role import Role
-from reconciler.pipeline.survey import Survey
 from reconciler.replicas import orders
 from reconciler.replicas.home import Home
 from reconciler.replicas.options import ReplicaOptions

@@ -6,7 +6,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Set
 
-from reconciler.converge.tasks import together
+from reconciler.concurrency.tasks import together
 from reconciler.kube.errors import ApiError
 from reconciler.model.decisions import Decision, Facts, Subject
 from reconciler.model.errors import ReconcilerError, TransientError

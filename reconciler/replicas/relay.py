@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 from reconciler.model.config import Ref
 from reconciler.model.rollout import Strategy
-from reconciler.pipeline.campaign import Campaign
 from reconciler.pipeline.engine import Engine
-from reconciler.pipeline.rollouts import Rollouts
+from reconciler.pipeline.rollout.campaign import Campaign
+from reconciler.pipeline.rollout.rollouts import Rollouts
 from reconciler.plan.board import Standing
 from reconciler.plan.partitions import DEFAULT_STRATEGY
 from reconciler.replicas.grants import Grant, Grants

@@ -2,12 +2,12 @@
 
 import contextlib
 
-from reconciler.converge.tasks import Tasks
+from reconciler.concurrency.tasks import Tasks
 from reconciler.model.config import Cluster
 from reconciler.model.errors import ReconcilerError
 from reconciler.pipeline.engine import Engine
+from reconciler.pipeline.reports.survey import Survey
 from reconciler.pipeline.role import Role
-from reconciler.pipeline.survey import Survey
 from reconciler.replicas.fleet import Fleet
 from reconciler.replicas.home import Home
 from reconciler.replicas.leader import Leader

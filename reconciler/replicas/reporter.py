@@ -5,17 +5,17 @@ import contextlib
 from collections.abc import Set
 from itertools import islice
 
-from reconciler.converge.tasks import Tasks, together
+from reconciler.concurrency.tasks import Tasks, together
 from reconciler.kube.client import Client
 from reconciler.model.config import Ref
 from reconciler.model.decisions import Subject
 from reconciler.model.errors import ReconcilerError
-from reconciler.pipeline import approvals
+from reconciler.pipeline.commands import approvals
+from reconciler.pipeline.commands.operations import held_ids
 from reconciler.pipeline.decisions import RELEASE, cluster_name, ref_of
 from reconciler.pipeline.engine import Engine
 from reconciler.pipeline.member import Member
-from reconciler.pipeline.operations import held_ids
-from reconciler.pipeline.survey import Survey
+from reconciler.pipeline.reports.survey import Survey
 from reconciler.replicas import summary as summaries
 from reconciler.replicas.home import Home
 from reconciler.replicas.relay import Relay

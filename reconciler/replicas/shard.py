@@ -8,7 +8,7 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Iterable
 
-from reconciler.converge.tasks import Tasks, together
+from reconciler.concurrency.tasks import Tasks, together
 from reconciler.kube.client import Client
 from reconciler.kube.lease import Lease
 from reconciler.model.config import Ref

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from pydantic import TypeAdapter, ValidationError
 
 from reconciler.model.data import Object
-from reconciler.pipeline.admission import ITS_TURN
 from reconciler.pipeline.member import Member
-from reconciler.pipeline.rows import ClusterRows, Row, Sheet
+from reconciler.pipeline.reports.rows import ClusterRows, Row, Sheet
+from reconciler.pipeline.rollout.admission import ITS_TURN
 from reconciler.plan.board import Standing
 from reconciler.replicas.papers import MOST_PACKED_BYTES, Paper, pack
 

@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 
 from reconciler.model.yaml_reader import read_documents
-from reconciler.pipeline import schemas
+from reconciler.pipeline.configuration import schemas
 from tests.support import objects as o
 from tests.support.fleets import document
 from tests.support.repo import write_files

@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from reconciler.converge import adoption, fields, patches, pod_specs, pointers
+from reconciler.converge import fields, pointers
+from reconciler.converge.applying import adoption, patches, pod_specs
 from reconciler.converge.scope import Refused
 from reconciler.model.data import clone
 from reconciler.model.kinds import Key

@@ -5,13 +5,13 @@ import json
 import threading
 from types import SimpleNamespace
 
+from reconciler.concurrency.tasks import Tasks
 from reconciler.converge import health, overriding
+from reconciler.converge.applying.desired import desired_body
 from reconciler.converge.confirmations import Confirmations
-from reconciler.converge.desired import desired_body
 from reconciler.converge.inspector import Inspector
 from reconciler.converge.item import Item
 from reconciler.converge.observer import Observer
-from reconciler.converge.tasks import Tasks
 from reconciler.interpret.interpreters import Interpreters
 from reconciler.kube.client import Client
 from reconciler.kube.credentials import Credentials

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from reconciler.converge.journal import Journal
-from reconciler.converge.ledger_store import LedgerStore, Superseded
-from reconciler.converge.tasks import Tasks
+from reconciler.concurrency.tasks import Tasks
+from reconciler.converge.ledger.journal import Journal
+from reconciler.converge.ledger.store import LedgerStore, Superseded
 from reconciler.kube.client import Client
 from reconciler.kube.credentials import Credentials
 from reconciler.kube.kubeconfig import Address

@@ -4,7 +4,7 @@ import orjson
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from reconciler.converge import ledger_format as form
+from reconciler.converge.ledger import codec as form
 from reconciler.model.fleet import Dependency
 from reconciler.model.kinds import Key
 from reconciler.model.ledger import HOLD_REASONS, Entry, Origin, Tombstone

@@ -8,7 +8,7 @@ import urllib3
 
 from reconciler.daemon.access import load_tokens
 from reconciler.model.errors import UsageError
-from reconciler.pipeline.rows import paced
+from reconciler.pipeline.reports.rows import paced
 from tests.support import objects as o
 from tests.support.fleets import Fleet
 from tests.support.shards import large_fleet, serving

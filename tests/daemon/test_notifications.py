@@ -12,7 +12,7 @@ from reconciler.daemon.messages import compose
 from reconciler.model.config import Notification
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.ledger import Identity
-from reconciler.pipeline.outcomes import Outcome
+from reconciler.pipeline.reports.outcomes import Outcome
 from tests.support import objects as o
 from tests.support.fleets import Fleet, document, gated
 from tests.support.wait import until

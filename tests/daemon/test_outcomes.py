@@ -4,8 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from reconciler.model.kinds import Key
-from reconciler.pipeline.outcomes import Evidence, is_news, judge, remember
-from reconciler.pipeline.rows import ClusterRows, Held, Row
+from reconciler.pipeline.reports.outcomes import Evidence, is_news, judge, remember
+from reconciler.pipeline.reports.rows import ClusterRows, Held, Row
 
 
 def outcome(commit, *rows, offline=(), **more):

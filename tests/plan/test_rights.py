@@ -19,8 +19,8 @@ from reconciler.model.config import (
 from reconciler.model.errors import InputError
 from reconciler.model.fleet import FleetFile, Options
 from reconciler.model.kinds import Key
-from reconciler.pipeline.addresses import twins
-from reconciler.pipeline.rights import bounded_settings
+from reconciler.pipeline.configuration.addresses import twins
+from reconciler.pipeline.resolving.rights import bounded_settings
 from reconciler.plan import tenancy
 from reconciler.plan.placement import deployers
 from reconciler.plan.targets import place

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from reconciler.model.config import Cluster, Configuration, Deployer, GitRepo
 from reconciler.model.errors import InputErrors, ReconcilerError
 from reconciler.model.placement import PlacementRuleSpec
-from reconciler.pipeline.advisors import by_capacity, by_expression
-from reconciler.pipeline.capacity import Capacity, Node
+from reconciler.pipeline.placing.advisors import by_capacity, by_expression
+from reconciler.pipeline.placing.capacity import Capacity, Node
 from reconciler.plan.placement.candidates import eligible, offered
 from reconciler.plan.placement.deployers import inventory
 from reconciler.plan.placement.rules import decide

@@ -132,11 +132,11 @@ def test_a_cluster_that_never_answers_delays_no_other_and_is_named(daemon, repo,
         running = daemon("--config", tmp_path / "config.yaml")
         for name in names:
             running.until_state("app", "Ready", repo.head, name)
-        until(lambda: 'reconciler_cluster_unreachable{cluster="hung"} 1' in running.metrics())
         for value in "123":
             commit = repo.commit({"a.yaml": o.config_map("a", key=value)})
             for name in names:
                 running.until_state("app", "Ready", commit, name, timeout=8)
+        until(lambda: 'reconciler_cluster_unreachable{cluster="hung"} 1' in running.metrics())
         assert len(proxy._writers) <= 4
         proxy.restore()
         proxy.cut()

@@ -206,3 +206,19 @@ def test_discovered_objects_are_only_diffed_and_then_adopted_in_place(cli, serve
     assert (adopted["metadata"]["uid"], adopted["spec"]) == (web["metadata"]["uid"], web["spec"])
     assert "reconciler.gitops/repo" in adopted["metadata"]["labels"]
     assert server.get("Service", "web", namespace)["spec"]["clusterIP"] == address
+
+
+def test_a_repository_cannot_write_the_daemons_own_records(cli, repo, server, namespace):
+    ours = {"reconciler.gitops/instance": "reconciler"}
+    before = server.create(o.config_map("reconciler-grants", namespace, labels=ours, holder="leader"))
+    ops = [{"op": "add", "path": "/data/holder", "value": "me"}]
+    patch = {"apiVersion": "v1", "kind": "ConfigMap", "ops": ops}
+    attempts = {
+        "own records": o.config_map("reconciler-grants", holder="me"),
+        "own records; rename": o.manifest("reconciler.gitops/v1", "Patch", "reconciler-grants", patch=patch),
+        "own ledgers and records": o.config_map("reconciler-decisions-1", labels=ours),
+    }
+    for words, attempt in attempts.items():
+        repo.commit({"a.yaml": attempt})
+        assert words in cli("sync", repo.url, "--namespace", namespace, "--approve").stderr
+    assert server.list("ConfigMap", namespace) == [{key: before[key] for key in ("metadata", "data")}]

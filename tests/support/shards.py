@@ -11,9 +11,9 @@ from reconciler.daemon.access import load_tokens
 from reconciler.daemon.http import application
 from reconciler.daemon.service import Service
 from reconciler.model.kinds import Key
+from reconciler.pipeline.configuration.inputs import Inputs
 from reconciler.pipeline.engine import Engine
-from reconciler.pipeline.inputs import Inputs
-from reconciler.pipeline.rows import ClusterRows, Held, Row, Sheet
+from reconciler.pipeline.reports.rows import ClusterRows, Held, Row, Sheet
 
 COMMIT = "c0ffee12" * 5
 

@@ -11,13 +11,13 @@ from operator import itemgetter
 from reconciler.model.config import Configuration, Ref
 from reconciler.model.data import Object, encode
 from reconciler.model.errors import UsageError
-from reconciler.pipeline import passes
+from reconciler.pipeline.commands import passes
+from reconciler.pipeline.configuration.inputs import Inputs
 from reconciler.pipeline.engine import Engine, started
 from reconciler.pipeline.forecast.comparison import Clusters, Comparison, place_of
 from reconciler.pipeline.forecast.outcome import Outcome
 from reconciler.pipeline.forecast.side import Side, is_unknowable, read_sides
 from reconciler.pipeline.forecast.timeline import Timeline
-from reconciler.pipeline.inputs import Inputs
 from reconciler.plan.partitions import DEFAULT_STRATEGY, is_staged, lay_out
 
 # Documents whose edit shows in no object, or not only there.

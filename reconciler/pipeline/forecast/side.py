@@ -4,17 +4,17 @@ import contextlib
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from reconciler.converge.tasks import Tasks, together
+from reconciler.concurrency.tasks import Tasks, together
 from reconciler.model.config import Ref
 from reconciler.model.data import digest
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.federation import is_federated
 from reconciler.model.ledger import Desired, Ledger
 from reconciler.pipeline.engine import Engine
-from reconciler.pipeline.propagation import with_dependencies
-from reconciler.pipeline.resolver import Resolver
+from reconciler.pipeline.resolving.propagation import with_dependencies
+from reconciler.pipeline.resolving.resolver import Resolver
+from reconciler.pipeline.resolving.wishes import Wishes
 from reconciler.pipeline.revision import Revision, Variant
-from reconciler.pipeline.wishes import Wishes
 from reconciler.render.helm import values as helm_values
 
 

@@ -1,0 +1,1 @@
+"""Tasks with an owner, workers that are woken, and delays between attempts."""

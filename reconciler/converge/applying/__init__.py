@@ -1,0 +1,1 @@
+"""Bringing one object to what its manifest says."""

@@ -1,0 +1,1 @@
+"""Taking one bundle through its hooks, groups and waves."""

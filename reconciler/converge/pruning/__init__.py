@@ -1,0 +1,1 @@
+"""Removing what has left Git, and everything that can stop that."""

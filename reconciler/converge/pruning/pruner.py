@@ -1,0 +1,180 @@
+"""Works through one bundle's tombstones: which are held, which must wait, and in what order the rest go."""
+
+import math
+from collections.abc import Awaitable, Callable, Collection
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+
+from reconciler.concurrency.tasks import together
+from reconciler.converge.item import Request
+from reconciler.converge.ledger.store import Superseded
+from reconciler.converge.observer import Feed, Seen
+from reconciler.converge.pruning import removal
+from reconciler.converge.pruning.doubts import Doubts
+from reconciler.converge.pruning.objections import Objection
+from reconciler.converge.scope import Blocked, RepoScope
+from reconciler.kube.errors import describe
+from reconciler.model.errors import ReconcilerError
+from reconciler.model.kinds import BUILT_IN_GROUPS, CRD, SECRET, Key, wave
+from reconciler.model.ledger import Entry, Tombstone
+
+_OPERATORS = {("apps", "Deployment"), ("apps", "StatefulSet")}
+
+
+@dataclass(slots=True)
+class Pruning:
+    """Where each tombstone stands after a pass."""
+
+    held: list[Request] = field(default_factory=list)
+    pending: dict[Key, str] = field(default_factory=dict)
+    errors: dict[Key, str] = field(default_factory=dict)
+    hopeful: bool = False
+    retry: bool = False
+
+
+class Pruner:
+    """One pass."""
+
+    def __init__(self, repo: RepoScope, bundle: str) -> None:
+        self._repo, self._bundle = repo, bundle
+        self._remover = removal.Remover(repo, self._wake_on)
+        self._doubts, self._outcome = Doubts(repo), Pruning()
+        self._feeds: dict[Key, Feed] = {}
+        self._changes: dict[Tombstone, Tombstone | None] = {}
+
+    async def run(self, entry: Entry, unsafe: str | None, before: Callable[[], Awaitable[None]]) -> Pruning:
+        """`unsafe` says why only approved removals may happen now. `before` runs the pre-delete hooks."""
+        stones = list(entry.tombstones.values())
+        verdicts = await together(self._is_due(stone, unsafe) for stone in stones)
+        due = {stone for stone, is_due in zip(stones, verdicts, strict=True) if is_due}
+        if not all(stone.keep for stone in due):
+            due = await self._after_hooks(due, before)
+        await self._remove_in_order(stones, due)
+        if self._changes:
+            await self._repo.amend(self._bundle, self._settle)
+        return self._outcome
+
+    def _settle(self, entry: Entry) -> Entry:
+        stones = (self._changes.get(stone, stone) for stone in entry.tombstones.values())
+        return replace(entry, tombstones={stone.key: stone for stone in stones if stone})
+
+    async def _is_due(self, stone: Tombstone, unsafe: str | None) -> bool:
+        """If it is not, the outcome says why."""
+        try:
+            feed = await removal.feed_for(self._repo, stone)
+        except ReconcilerError as error:
+            self._failed(stone, error)
+            return False
+        if feed is None:
+            self._changes[stone] = None
+            return False
+        self._feeds[stone.key] = feed
+        seen = self._seen(stone)
+        self._watch(stone, seen)
+        if moving := self._doubts.known_move(stone.key):
+            self._outcome.pending[stone.key] = moving  # No approval is meant for this.
+            return False
+        delay, doubt = self._doubts.delay, unsafe or self._doubts.possible_move(stone.key)
+        if stone.approved_uid or not (stone.hold or delay or doubt):
+            return True
+        if seen is None or seen.terminating or seen.repo != self._repo.identity.label:
+            await self._remove(stone, may_delete=False)  # There may be nothing left to hold.
+        elif stone.keep or (delay and not stone.hold):
+            self._outcome.pending[stone.key] = str(delay or doubt)
+        else:
+            self._hold(stone, ", and ".join(filter(None, (stone.reason, doubt))))
+        return False
+
+    def _seen(self, stone: Tombstone) -> Seen | None:
+        return self._feeds[stone.key].objects.get(self._repo.cluster.link.catalog.identify(stone.key))
+
+    def _watch(self, stone: Tombstone, seen: Seen | None) -> None:
+        """Our own reads show the object too. Waking on those would retry a refused deletion without pause."""
+
+        def shown(_: object) -> None:
+            if self._seen(stone) == seen:
+                self._watch(stone, seen)
+            else:
+                self._repo.wake(self._bundle)
+
+        key = self._repo.cluster.link.catalog.identify(stone.key)
+        self._repo.cluster.on_change(key, shown, slot=(self._repo, self._bundle))
+
+    def _wake_on(self, key: Key) -> None:
+        """For another bundle's object, which a Namespace or CRD of this one waits for."""
+        if not any(self._repo.cluster.link.catalog.identify(own) == key for own in self._feeds):
+            repo, bundle = self._repo, self._bundle
+            repo.cluster.on_change(key, lambda _: repo.wake(bundle), slot=(repo, bundle))
+
+    def _hold(self, stone: Tombstone, reason: str) -> None:
+        if seen := self._seen(stone):
+            self._outcome.held.append(Request(action="delete", key=stone.key, reason=reason, uid=seen.uid))
+
+    async def _after_hooks(self, due: set[Tombstone], hooks: Callable[[], Awaitable[None]]) -> set[Tombstone]:
+        """What is still due once they have had their turn."""
+        try:
+            await hooks()
+        except Superseded:
+            raise
+        except Blocked as running:
+            self._outcome.pending.update({stone.key: str(running) for stone in due})
+            self._outcome.hopeful = True
+            return set()
+        except ReconcilerError as error:
+            for stone in (stone for stone in due if stone.unopposed):
+                self._hold(stone, str(error))
+            return {stone for stone in due if not stone.unopposed}
+        return due
+
+    async def _remove_in_order(self, stones: Collection[Tombstone], due: set[Tombstone]) -> None:
+        """Each deletion group waits until the one before has gone. Within one, waves run in reverse."""
+        kinds = {stone.key.type for stone in stones}
+        # An operator must outlive its resources, whose finalizers only it can take off.
+        operator_leaves = CRD in kinds and not kinds.isdisjoint(_OPERATORS)
+        blocker: Tombstone | None = None
+        for _, members in groupby(sorted(stones, key=_rank), _rank):
+            batch = list(members)
+            if blocker:
+                self._wait_for(blocker, due.intersection(batch))
+                continue
+            await together(self._remove(stone) for stone in batch if stone in due)
+            for stone in (stone for stone in batch if self._changes.get(stone, stone) and not stone.keep):
+                if stone.group is not None or (operator_leaves and stone.key.group not in BUILT_IN_GROUPS):
+                    blocker = stone
+
+    def _wait_for(self, blocker: Tombstone, waiting: Collection[Tombstone]) -> None:
+        seen = self._seen(blocker) if blocker.key in self._feeds else None
+        for stone in waiting:
+            self._outcome.pending[stone.key] = f"waiting for {blocker.key} to go"
+            self._outcome.hopeful |= seen is not None and seen.terminating
+
+    async def _remove(self, stone: Tombstone, *, may_delete: bool = True) -> None:
+        seen, result = self._seen(stone), "terminating"
+        try:
+            if not (seen and seen.terminating):
+                result = await self._remover.remove(stone, self._feeds[stone.key], may_delete=may_delete)
+        except Superseded:
+            raise
+        except Objection as objection:
+            self._changes[stone] = replace(stone, hold="live", detail=str(objection), approved_uid=None)
+            return self._hold(stone, str(objection))
+        except ReconcilerError as error:
+            return self._failed(stone, error)
+        if result == "terminating":
+            self._outcome.pending[stone.key] = "it is being deleted, and waits for its finalizers"
+        elif result == "done":
+            self._changes[stone] = None
+
+    def _failed(self, stone: Tombstone, error: ReconcilerError) -> None:
+        self._outcome.retry = True
+        if isinstance(error, Blocked):
+            self._outcome.pending[stone.key] = str(error)
+            self._outcome.hopeful |= error.hopeful
+        else:
+            self._outcome.errors[stone.key] = describe(error, secret=stone.key.type == SECRET)
+
+
+def _rank(stone: Tombstone) -> tuple[float, int]:
+    # With no group, a Namespace or CRD goes last, or it would take the ordered objects with it.
+    ungrouped = math.inf if wave(stone.key) == 0 else -math.inf
+    return ungrouped if stone.group is None else stone.group, -wave(stone.key)

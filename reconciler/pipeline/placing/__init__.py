@@ -1,0 +1,1 @@
+"""Placement decisions that need more than labels."""

@@ -1,0 +1,1 @@
+"""How everything stands, as plain data for the API, the page and the command line."""

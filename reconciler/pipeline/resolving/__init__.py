@@ -1,0 +1,1 @@
+"""From a revision's bundles to the releases that one cluster should have."""

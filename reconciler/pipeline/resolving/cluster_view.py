@@ -1,0 +1,95 @@
+"""What `lookup` and `valuesFrom` may read of a cluster: objects, but none of the daemon's own Secrets."""
+
+import base64
+import contextlib
+import re
+from collections.abc import Collection, Sequence
+from functools import cache
+from pathlib import Path
+from urllib.parse import parse_qsl, urlsplit
+
+import orjson
+
+from reconciler.converge.ledger.store import HOME_NAMESPACE, NAME_PREFIX
+from reconciler.converge.link import Link
+from reconciler.kube.client import JSON
+from reconciler.model.data import Object
+from reconciler.render.job import Answer
+
+_POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+_NAME = r"(?!\.\.?(?:/|$))(?:[\w.:@~-]|%3[Aa]|%40)+"
+_ABOUT_THE_API = re.compile(rf"/version|/openapi(/{_NAME})+|/api(/v1)?|/apis(/{_NAME}){{0,2}}")
+# No subresources: through `log`, `proxy` and the like, a GET reaches far more than objects.
+_OBJECTS = re.compile(
+    rf"(?:/api/v1|/apis/{_NAME}/{_NAME})(?:/namespaces/(?P<namespace>{_NAME}))?"
+    rf"/(?!(?:watch|proxy)(?:/|$))(?P<plural>[a-z0-9-]+)(?:/{_NAME})?"
+)
+_QUERY = ("labelSelector", "fieldSelector", "limit", "continue", "hash")
+
+
+@cache
+def pod_namespace() -> str:
+    with contextlib.suppress(OSError):
+        return _POD_NAMESPACE.read_text().strip()
+    return ""
+
+
+class GuardedView:
+    def __init__(self, link: Link, version: str, bound: str, credentials: Collection[bytes]) -> None:
+        """`bound` is the one namespace that the repository is confined to, if it is."""
+        self._link, self._bound, self._credentials = link, bound, credentials
+        self.version = version
+        self.paths: set[str] = set()  # What has been asked for.
+
+    @property
+    def api_versions(self) -> Sequence[str]:
+        return self._link.catalog.api_versions
+
+    async def get(self, path_and_query: str, accept: str = JSON) -> Answer:
+        url = urlsplit(path_and_query)
+        query = {key: value for key, value in parse_qsl(url.query) if key in _QUERY}
+        about_the_api = _ABOUT_THE_API.fullmatch(url.path)
+        found = None if about_the_api else _OBJECTS.fullmatch(url.path)
+        if not (about_the_api or found):
+            return _refusal(403, "Forbidden", "a repository may only read objects")
+        self.paths.add(url.path)
+        secrets = found is not None and found["plural"] == "secrets"
+        reply = await self._link.client.exchange(
+            "GET", url.path, query=query, accept=JSON if secrets else accept
+        )
+        if not secrets or reply.status != 200:
+            return Answer(*reply)
+        body = orjson.loads(reply.body)
+        if "items" in body:
+            body["items"] = [secret for secret in body["items"] or () if not self._hidden(secret)]
+        elif self._hidden(body):
+            return _refusal(
+                403, "Forbidden", f"a repository may not read the Secret {body['metadata']['name']}"
+            )
+        return Answer(200, JSON, orjson.dumps(body))
+
+    def _hidden(self, secret: Object) -> bool:
+        namespace, name = secret["metadata"].get("namespace"), secret["metadata"]["name"]
+        if name.startswith(NAME_PREFIX) or (self._bound and namespace != self._bound):
+            return True
+        # A sidecar shares its namespace with the application, so there its Secrets are known by their values.
+        if namespace in (HOME_NAMESPACE, pod_namespace()) and (
+            namespace != self._link.confined_to or secret.get("type") == "kubernetes.io/service-account-token"
+        ):
+            return True
+        return any(
+            base64.b64decode(value).strip() in self._credentials
+            for value in (secret.get("data") or {}).values()
+        )
+
+
+def _refusal(code: int, reason: str, message: str) -> Answer:
+    status = {
+        "kind": "Status",
+        "apiVersion": "v1",
+        "status": "Failure",
+        "code": code,
+        "reason": reason,
+        "message": message,
+    }
+    return Answer(code, JSON, orjson.dumps(status))

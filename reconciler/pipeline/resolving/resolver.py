@@ -1,0 +1,253 @@
+"""A variant on one cluster, as a ledger entry. Renders only if the ledger and the caches cannot answer."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from reconciler.converge.link import Link
+from reconciler.interpret.interpreters import Interpreters
+from reconciler.model.config import Cluster, Configuration, Ref
+from reconciler.model.data import Object, dig, digest
+from reconciler.model.errors import InputErrors, ReconcilerError
+from reconciler.model.ledger import Desired, Entry, Ledger, Origin
+from reconciler.model.names import release_name
+from reconciler.model.release import Release, Settings
+from reconciler.model.tree import Tree
+from reconciler.model.yaml_reader import read_one
+from reconciler.pipeline.resolving import downstream, rights
+from reconciler.pipeline.resolving.cluster_view import GuardedView
+from reconciler.pipeline.resolving.discovery import check_unchanged
+from reconciler.pipeline.resolving.federated_namespaces import declared_namespaces
+from reconciler.pipeline.resolving.releases import Releases
+from reconciler.pipeline.resolving.tailoring import HOSTING_DEPLOYER, Tailor
+from reconciler.pipeline.revision import Revision, Variant
+from reconciler.plan.placement import deployers
+from reconciler.plan.placement.deployers import Forbidden, Offer
+from reconciler.plan.placement.federation import FederationError
+from reconciler.plan.succession import FAILED, RENDER_AGAIN
+from reconciler.plan.tenancy import BUNDLE_NAME_LABEL, REPO_NAME_LABEL, Restricted, restrictions_on
+from reconciler.render.job import Context
+from reconciler.render.release import declared_namespace, finish
+from reconciler.render.renderer import Recipe
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Resolver:
+    """With no link it works offline, and says what that leaves unknown."""
+
+    releases: Releases
+    config: Configuration
+    own_secrets: frozenset[Ref]
+    credentials: frozenset[bytes] = field(repr=False)
+    cluster: Cluster
+    interpreters: Interpreters
+    offers: Sequence[Offer] = ()
+    writes: bool = False
+    link: Link | None = None
+    follow: Callable[[str], None] = lambda path: None  # Told each object that `valuesFrom` reads.
+
+    def gives_the_same_as(self, other: "Resolver") -> bool:
+        def inputs(of: Resolver) -> object:
+            secrets = of.credentials, of.own_secrets, of.config.secrets
+            return (
+                of.cluster,
+                secrets,
+                of.config.config_maps,
+                of.config.restrictions,
+                of.offers,
+                of.interpreters,
+            )
+
+        return inputs(self) == inputs(other)
+
+    async def origin(self, tree: Tree, variant: Variant) -> Origin:
+        recipe = await variant.prepare(tree, self.releases.renderer)
+        chart = _chart_name(tree, variant) if recipe.uses_helm else ""
+        return Origin(directory=variant.bundle.directory, chart=chart, recipe=recipe.digest)
+
+    def offer(self, variant: Variant) -> Offer | None:
+        return deployers.chosen(self.offers, variant.access.repo, self.cluster.ref, variant.seat.deployer)
+
+    def permitted(self, desired: Desired, ledger: Ledger) -> Desired:
+        if not (self.offers and self.link):
+            return desired
+        return rights.without_forbidden_removals(desired, ledger, self.offers, self.link.catalog)
+
+    async def cleared(self, revision: Revision, variant: Variant, old: Entry | None) -> Entry:
+        """The entry, if the cluster may and can take it now."""
+        try:
+            entry = await self.entry(revision, variant, old)
+            if self.link and entry.release:
+                await self._check(variant, entry.release, old.release if old else None, self.link)
+        except (Forbidden, Restricted, FederationError) as error:
+            raise InputErrors([error]) from None  # Only an edit helps.
+        return entry
+
+    async def _check(self, variant: Variant, release: Release, present: Release | None, link: Link) -> None:
+        if offer := self.offer(variant):
+            await rights.check_writes(release, offer, link)
+        if release is present or variant.bundle.spec.discovery == "enabled":
+            return
+        restrictions = restrictions_on(self.config, variant.access.repo.workspace)
+        await rights.check_namespace(release.settings.namespace, restrictions, link)
+        if offer and self.writes:
+            await rights.check_operator(offer, link, self.interpreters)
+        if variant.bundle.spec.discovery == "completed":
+            await check_unchanged(release, present, link.acting_as(release.settings.service_account))
+
+    async def entry(self, revision: Revision, variant: Variant, old: Entry | None) -> Entry:
+        """`old` is the bundle's entry on the cluster, under its former name if it has moved."""
+        bundle, options, tree = variant.bundle, variant.options, revision.snapshot.tree
+        origin, recipe = await self.origin(tree, variant), await variant.prepare(tree, self.releases.renderer)
+        repo, offer = variant.access.repo, self.offer(variant)
+        settings = rights.bounded_settings(
+            options, repo, self.cluster, offer, restrictions_on(self.config, repo.workspace)
+        )
+        confined = self.cluster.spec.namespace or (offer and offer.confined_to)
+        added = [] if confined else declared_namespace(options, settings)
+        added += downstream.copies(variant, settings.namespace, self.config, self.own_secrets)
+        name = options.helm.release_name or (old and old.origin.release_name) or release_name(bundle.name)
+        values: Object = {}
+        view, per_cluster, capabilities = None, False, ""
+        if recipe.uses_helm:
+            values, view, per_cluster = await self._chart_inputs(variant, recipe, settings, added)
+            if any(source.secret_key_ref for source in options.helm.values_from):
+                settings = settings.model_copy(update={"sensitive": True})
+            # A new CRD on the cluster must not give a chart new random values.
+            capabilities = (
+                digest(view.version, self.link.catalog.digest)
+                if view and self.link and not per_cluster
+                else ""
+            )
+        named = name if recipe.uses_helm else ""
+        shared = digest(recipe.digest, settings.model_dump(exclude_defaults=True), added, named, values)
+        tailor = self._tailor(revision, variant, offer)
+
+        last = old and (old.release or old.previous)
+        unchanged = old is not None and await tailor.recognises(old.origin.input, shared)
+        upgrade = (
+            old.event != "install"
+            if old and unchanged
+            else await self._is_upgrade(old, name, settings, recipe)
+        )
+        shared_as = (shared, capabilities, upgrade and recipe.uses_helm)
+        again = {RENDER_AGAIN: old.run} if old and old.noted(RENDER_AGAIN) else {}
+        reusable = unchanged and not (again and per_cluster)
+        if old and last and reusable and (old.origin.capabilities == capabilities or FAILED in old.notes):
+            input, release = old.origin.input, last if FAILED in old.notes else await tailor.again(last)
+            if input == shared and not per_cluster and FAILED not in old.notes:
+                self.releases.note_use(shared_as, release)
+        else:
+            context = Context(
+                release_name=name, namespace=settings.namespace, values=values, upgrade=upgrade, cluster=view
+            )
+            make = partial(self._render, tree, variant, recipe, context, settings, added)
+            stored = not confined and (recipe.uses_helm or recipe.kustomization is not None)
+            release = await (make() if per_cluster else self.releases.get(shared_as, make, stored=stored))
+            rendered = release
+            release, input = await tailor.first(rendered, shared)
+            variant.untailored = None if input == shared else rendered
+        if old is None and release.hooks and not upgrade and self.link:
+            upgrade = bool(await self.link.has_helm_release(settings.namespace, name))
+        return Entry(
+            release=release,
+            origin=Origin(
+                directory=origin.directory,
+                chart=origin.chart,
+                release_name=named,
+                recipe=origin.recipe,
+                input=input,
+                capabilities=capabilities,
+            ),
+            labels={
+                **repo.metadata.labels,
+                REPO_NAME_LABEL: repo.name,
+                BUNDLE_NAME_LABEL: bundle.name,
+                **bundle.spec.labels,
+                **({HOSTING_DEPLOYER: offer.key} if offer else {}),
+            },
+            depends_on=tuple(bundle.spec.depends_on),
+            notes=again,
+            event="upgrade" if upgrade else "install",
+        )
+
+    def _tailor(self, revision: Revision, variant: Variant, offer: Offer | None) -> Tailor:
+        return Tailor(
+            cluster=self.cluster,
+            config=self.config,
+            interpreters=self.interpreters,
+            offer=offer,
+            shares=variant.shares,
+            search=partial(declared_namespaces, revision, self.releases.renderer),
+            seat=variant.seat._replace(cluster=self.cluster.ref).id,
+            source=variant.bundle.options_path or variant.bundle.directory or ".",
+        )
+
+    async def _is_upgrade(self, old: Entry | None, name: str, settings: Settings, recipe: Recipe) -> bool:
+        if old:
+            return old.installed or (
+                old.release is None and old.previous is not None and not old.noted("pre-delete")
+            )
+        # What Helm or Fleet installed is upgraded, so its install hooks do not run a second time.
+        return bool(
+            recipe.uses_helm and self.link and await self.link.has_helm_release(settings.namespace, name)
+        )
+
+    async def _chart_inputs(
+        self, variant: Variant, recipe: Recipe, settings: Settings, added: list[Object]
+    ) -> tuple[Object, GuardedView | None, bool]:
+        from reconciler.render.helm import values as helm_values
+
+        helm, view = variant.options.helm, None
+        values, path = helm.values, variant.bundle.options_path
+        if helm_values.varies(helm):
+            values = await asyncio.to_thread(helm_values.cluster_values, helm, self.cluster, path=path)
+        if self.link:
+            scope = offer.confined_to if (offer := self.offer(variant)) else ""
+            bound = self.link.confined_to or scope or variant.access.repo.spec.target_namespace
+            if variant.bundle.spec.depends_on:  # They may just have brought new APIs.
+                await self.link.discovery.refresh()
+            view = GuardedView(
+                self.link.acting_as(settings.service_account),
+                await self.link.version(),
+                bound,
+                self.credentials,
+            )
+            try:
+                values = await helm_values.values_from(values, helm, settings.namespace, view, added)
+            finally:
+                for read in view.paths:
+                    self.follow(read)
+        elif helm.values_from:
+            self.releases.warn(f"{path}: helm.valuesFrom is left out, because no cluster is contacted")
+        return values, view, recipe.per_cluster or helm_values.per_cluster_values(values)
+
+    async def _render(
+        self,
+        tree: Tree,
+        variant: Variant,
+        recipe: Recipe,
+        context: Context,
+        settings: Settings,
+        added: list[Object],
+    ) -> Release:
+        # Only a chart can tell which namespace it is rendered for.
+        shared = bool(self.cluster.spec.namespace) and not recipe.uses_helm and len(self.config.clusters) > 1
+        rendered = await self.releases.rendered(tree, recipe, context, shared=shared)
+        work = partial(finish, rendered, added, settings, variant.bundle.options_path)
+        release, warnings = work() if rendered.small else await asyncio.to_thread(work)
+        for warning in warnings:
+            self.releases.warn(warning)
+        return release
+
+
+def _chart_name(tree: Tree, variant: Variant) -> str:
+    """What stays the same when a chart is moved and edited at once."""
+    helm = variant.options.helm
+    with contextlib.suppress(ReconcilerError):
+        data = None if helm.repo else tree.read(f"{variant.bundle.directory}/{helm.chart}/Chart.yaml")
+        if data and (name := dig(read_one(data, "").value, "name")):
+            return str(name)
+    return digest(helm.repo, helm.chart.partition("?")[0])[:12]  # A URL may hold a password.

@@ -1,0 +1,139 @@
+"""What configuration lets a bundle do on a cluster, checked before anything is written or deleted."""
+
+import asyncio
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from reconciler.converge.ledger.store import HOME_NAMESPACE
+from reconciler.converge.link import KindUnavailable, Link
+from reconciler.interpret.interpreters import Interpreters
+from reconciler.kube.discovery import NAMESPACES, Catalog
+from reconciler.model.config import Cluster, GitRepo, GitRepoRestriction
+from reconciler.model.data import dig
+from reconciler.model.errors import TransientError
+from reconciler.model.fleet import Options
+from reconciler.model.kinds import NAMESPACE, Key
+from reconciler.model.ledger import Desired, Entry, Ledger, Unknown
+from reconciler.model.release import Manifest, Release, Settings
+from reconciler.pipeline.resolving.tailoring import HOSTING_DEPLOYER
+from reconciler.plan import tenancy
+from reconciler.plan.placement.deployers import Forbidden, Offer
+from reconciler.render.release import settings_for
+
+
+class Awaited(TransientError):
+    """Something that another bundle may yet put on the cluster."""
+
+
+def bounded_settings(
+    options: Options,
+    repo: GitRepo,
+    cluster: Cluster,
+    offer: Offer | None,
+    restrictions: Sequence[GitRepoRestriction],
+) -> Settings:
+    """The account that a repository names for itself counts only where configuration names none."""
+    scope = offer.confined_to if offer else ""
+    settings = settings_for(options, scope or cluster.spec.namespace)
+    account = repo.spec.service_account or (offer and offer.spec.service_account) or options.service_account
+    tenancy.check_account(account, restrictions)
+    if account and "/" not in account:
+        # Never the bundle's namespace, which the repository chooses.
+        account = f"{cluster.spec.namespace or HOME_NAMESPACE}/{account}"
+    if offer and scope not in ("", settings.namespace):
+        raise Forbidden(
+            f"namespace {settings.namespace} is outside the scope of Deployer {offer.key}; use {scope}"
+        )
+    may_create = not (
+        scope
+        or tenancy.namespace_selectors(restrictions)
+        or (offer and not offer.allows("create", Key(*NAMESPACE, "", settings.namespace), "namespaces"))
+    )
+    if may_create and not account:
+        return settings
+    return settings.model_copy(
+        update={"service_account": account, "create_namespace": may_create and settings.create_namespace}
+    )
+
+
+async def check_writes(release: Release, offer: Offer, link: Link) -> None:
+    plurals = {m.defines: dig(m.parse(), "spec", "names", "plural") for m in release.manifests if m.defines}
+    for manifest in (*release.manifests, *release.hooks):
+        plural = plurals.get(manifest.key.type) or _plural(manifest.key, link.catalog)
+        if not plural and offer.spec.capabilities is not None:
+            try:
+                plural = (await link.resource(manifest.api_version, manifest.key.kind)).plural
+            except KindUnavailable as error:
+                raise Awaited(str(error)) from None
+        for verb in _verbs(manifest):
+            offer.check(verb, link.catalog.identify(manifest.key), plural)
+
+
+def _verbs(manifest: Manifest) -> Iterator[str]:
+    yield from ("patch",) if manifest.is_patch else ("create", "patch")
+    if (
+        manifest.hook
+        or manifest.policy.recreate
+        or (manifest.is_patch and b"deletionTimestamp" in manifest.body)
+    ):
+        yield "delete"
+
+
+def _plural(key: Key, catalog: Catalog) -> str:
+    return resource.plural if (resource := catalog.preferred.get(key.type)) else ""
+
+
+def without_forbidden_removals(
+    desired: Desired, ledger: Ledger, offers: Sequence[Offer], catalog: Catalog
+) -> Desired:
+    """A bundle stays as it is while its change, or its removal, needs a deletion that its Deployer may not do."""
+    by_key, refused = {offer.key: offer for offer in offers}, {}
+    declared = {m.key for entry in desired.wanted.values() if entry.release for m in entry.release.manifests}
+    for name, old in ledger.entries.items():
+        if name in desired.unknown or (offer := by_key.get(old.labels.get(HOSTING_DEPLOYER, ""))) is None:
+            continue
+        try:
+            for key in _deleted(old, declared, whole=name not in desired.wanted):
+                offer.check("delete", catalog.identify(key), _plural(key, catalog))
+        except Forbidden as error:
+            refused[name] = Unknown(error=str(error))
+    wanted = {
+        name: entry for name, entry in desired.wanted.items() if desired.moves.get(name, name) not in refused
+    }
+    moves = {new: old for new, old in desired.moves.items() if old not in refused}
+    return (
+        replace(desired, wanted=wanted, unknown={**desired.unknown, **refused}, moves=moves)
+        if refused
+        else desired
+    )
+
+
+def _deleted(old: Entry, declared: set[Key], *, whole: bool) -> Iterator[Key]:
+    if old.release and not (whole and old.release.settings.keep_resources):
+        yield from (
+            m.key for m in old.release.manifests if not (m.key in declared or m.is_patch or m.policy.keep)
+        )
+
+
+async def check_operator(offer: Offer, link: Link, interpreters: Interpreters) -> None:
+    if (ref := offer.spec.operator_ref) is None:
+        return
+    resource = await link.resource(ref.api_version, ref.kind)
+    live = await link.client.get(resource.path(ref.namespace or offer.key.partition("/")[0], ref.name))
+    health = await asyncio.to_thread(interpreters.health, live) if live else None
+    if health is None or health.status != "Healthy":
+        state = health.status if health else "Missing"
+        raise Awaited(
+            f"it waits for {ref.kind} {ref.name}, the operator of Deployer {offer.key}, which is {state}"
+        )
+
+
+async def check_namespace(name: str, restrictions: Sequence[GitRepoRestriction], link: Link) -> None:
+    if selectors := tenancy.namespace_selectors(restrictions):
+        live = await link.client.get(NAMESPACES.path(name=name))
+        if live is None or not all(
+            selector.matches(dig(live, "metadata", "labels") or {}) for selector in selectors
+        ):
+            raise Awaited(
+                f"namespace {name} must exist and match the workspace's allowedTargetNamespaceSelector"
+            )

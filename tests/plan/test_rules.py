@@ -11,7 +11,7 @@ from reconciler.pipeline.placing.advisors import by_capacity, by_expression
 from reconciler.pipeline.placing.capacity import Capacity, Node
 from reconciler.plan.placement.candidates import eligible, offered
 from reconciler.plan.placement.deployers import inventory
-from reconciler.plan.placement.rules import decide
+from reconciler.plan.placement.rules import decide, unfit
 from reconciler.plan.placement.seats import Assignment, Candidate, Seat, succeeding
 from tests.support.documents import by_ref, cases, document, parsed, resource
 
@@ -170,3 +170,12 @@ def test_an_old_copy_outlasts_its_successors_arrival(chosen, leaving, now, offli
     new = succeeding(last, Assignment(chosen=seats(now)), offline=gone, replaced=replaced)
     assert new.leaving == seats(expected)
     assert Assignment.restored(new.stored()) == new
+
+
+def test_a_cluster_may_be_named_with_its_own_name_as_namespace_as_upstream_does():
+    named = [{"name": "a", "namespace": "a"}, {"namespace": "b"}, {"name": "c", "namespace": "a"}]
+    pool = candidates(a={}, b={}, c={})
+
+    vetoing = rule(advisors=[{"name": "veto", "rules": {"resources": named}}])
+    assert names(decide(vetoing, pool, set(), {}).decisions) == ["c"]
+    assert [each.name for each in pool if not unfit(rule(targets=named), each)] == ["a", "b"]

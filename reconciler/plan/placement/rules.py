@@ -105,4 +105,6 @@ def _consensus(rule: PlacementRuleSpec, verdict: Verdict) -> bool:
 
 
 def _names(entry: Reference, candidate: Candidate) -> bool:
-    return entry.name in ("", candidate.name) and entry.namespace in ("", candidate.namespace)
+    # Upstream keeps each cluster in a namespace that is named after it.
+    upstream = "" if candidate.seat.own_copy else candidate.name
+    return entry.name in ("", candidate.name) and entry.namespace in ("", candidate.namespace, upstream)

@@ -6,7 +6,7 @@ from argparse import Namespace
 
 from reconciler.cli import output
 from reconciler.cli.remote import ask
-from reconciler.cli.status import selected
+from reconciler.cli.status import fits, selected
 from reconciler.model.errors import ReconcilerError, UsageError
 from reconciler.telemetry.logs import printable
 
@@ -15,6 +15,8 @@ def approve(args: Namespace) -> int:
     """Sends the ids of what it has shown, so that nothing held in the meantime is covered."""
     status = ask(args, "/api/status", held=1)
     targets, partitions = selected(args, status["targets"]), selected(args, status["approvals"])
+    partitions = [p | {"clusters": [c for c in p["clusters"] if fits(c, args.cluster)]} for p in partitions]
+    only = sorted({name for p in partitions for name in p["clusters"]}) if args.cluster else []
     if args.id:
         targets = [target | {"held": [h for h in target["held"] if h["id"] in args.id]} for target in targets]
         partitions = [partition for partition in partitions if partition["id"] in args.id]
@@ -24,7 +26,7 @@ def approve(args: Namespace) -> int:
             raise ReconcilerError(f"nothing is held with the id {min(missing)}; see `reconciler status`")
         if ids:
             output.confirm(f"Approve these {len(ids)}?", assumed=args.yes)
-    answer = ask(args, "/api/approve", {"ids": ids})
+    answer = ask(args, "/api/approve", {"ids": ids, "clusters": only})
     if args.output == "json":
         output.print_json(answer)
     else:

@@ -3,7 +3,7 @@
 import sys
 import time
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -20,19 +20,16 @@ _CLEAR = "\x1b[H\x1b[2J"
 
 def selected(args: Namespace, entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """An entry that says nothing about a filter's subject passes it."""
-    filters = _filters(args) | {"clusters": args.cluster}
+    filters = _filters(args) | {"clusters": args.cluster, "bundles": [args.bundle] if args.bundle else ()}
+    return [e for e in entries if all(fits(e.get(key), patterns) for key, patterns in filters.items())]
 
-    def fits(value: Any, patterns: Sequence[str]) -> bool:
-        names = [
-            name for name in (value if isinstance(value, list) else [value]) if name and isinstance(name, str)
-        ]
-        return not names or any(
-            fnmatchcase(name.lower(), pattern.lower()) for name in names for pattern in patterns
-        )
 
-    return [
-        e for e in entries if all(fits(e.get(key), patterns) for key, patterns in filters.items() if patterns)
-    ]
+def fits(value: Any, patterns: Sequence[str]) -> bool:
+    """Whether a name, or any of a list of names, matches. No name and no pattern match anything."""
+    names = [name for name in (value if isinstance(value, list) else [value]) if name]
+    return not (names and patterns) or any(
+        fnmatchcase(name.lower(), pattern.lower()) for name in names for pattern in patterns
+    )
 
 
 def history(args: Namespace) -> int:
@@ -82,8 +79,8 @@ def _status(args: Namespace) -> Any:
 
 
 def _essence(answer: dict[str, Any]) -> object:
-    """Placements are left out, because their times move on by themselves."""
-    return {key: value for key, value in answer.items() if key != "placements"}
+    """The times and scores of placements move on by themselves."""
+    return answer | {"placements": list(map(_placement, answer.get("placements", ())))}
 
 
 def _show(args: Namespace, answer: dict[str, Any]) -> None:
@@ -94,7 +91,7 @@ def _show(args: Namespace, answer: dict[str, Any]) -> None:
     elif args.output == "json":
         output.print_json(answer)
     else:
-        _print_status(answer)
+        _print_status(answer | {"placements": selected(args, answer["placements"])})
 
 
 def _print_status(answer: dict[str, Any]) -> None:
@@ -106,6 +103,8 @@ def _print_status(answer: dict[str, Any]) -> None:
         for obj in answer["objects"]:
             clusters = output.counted(obj["clusters"], "cluster")
             print(printable(f"{output.name_of(obj)}: {obj['summary']} on {clusters}"))
+    for placement in answer["placements"]:
+        print(printable(_placement(placement)))
     for rollout in (rollout for rollout in answer["rollouts"] if not rollout["finished"]):
         steps = " > ".join(f"{p['name']} {p['upToDate']}/{p['count']}" for p in rollout["partitions"])
         print(printable(f"Rollout of {rollout['bundle']}: {steps}. {rollout['message']}".rstrip()))
@@ -113,6 +112,21 @@ def _print_status(answer: dict[str, Any]) -> None:
         print("Release them with `reconciler approve`.")
     for problem in _problems(answer):
         print(output.paint(printable(problem), output.RED))
+
+
+def _placement(placement: dict[str, Any]) -> str:
+    def names(seats: Iterable[str]) -> str:
+        return output.some([seat.removeprefix(f"{placement['workspace']}/") for seat in seats])
+
+    parts = [names(placement["decisions"]) or "nowhere"]
+    for workload, counts in placement["replicas"].items():
+        parts.append(f"{workload} as {names(f'{seat}={count}' for seat, count in counts.items())}")
+    if placement["shortfall"]:
+        parts.append(f"{placement['shortfall']} fewer than asked for")
+    if placement["leaving"]:
+        parts.append(f"leaving {names(placement['leaving'])}")
+    rule = placement["rule"] and f" by rule {placement['rule']}"
+    return f"Placement of {output.some(placement['bundles'])}{rule}: {'; '.join(parts)}."
 
 
 def _problems(answer: dict[str, Any]) -> Iterator[str]:

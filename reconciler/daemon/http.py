@@ -3,7 +3,6 @@
 from functools import partial
 from types import SimpleNamespace
 
-import orjson
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, REGISTRY, generate_latest
 from pydantic import TypeAdapter, ValidationError
@@ -14,7 +13,6 @@ from reconciler.daemon.collector import gauges
 from reconciler.daemon.guard import add_headers, guard
 from reconciler.daemon.reports import as_json
 from reconciler.daemon.service import Service
-from reconciler.model.data import dig
 from reconciler.pipeline.commands import operations
 
 _MOST_BODY_BYTES = 16 * 1024 * 1024
@@ -59,12 +57,12 @@ async def _metrics(service: Service, request: web.Request) -> web.Response:
 
 async def _approve(service: Service, request: web.Request) -> web.Response:
     try:
-        ids = set(dig(orjson.loads(await request.read()), "ids"))
-    except (orjson.JSONDecodeError, TypeError):
+        approval = TypeAdapter(operations.Approval).validate_json(await request.read())
+    except ValidationError:
         raise web.HTTPBadRequest(
             text='send {"ids": [...]}, with ids from the held entries of /api/status\n'
         ) from None
-    return as_json({"approved": await service.approve(ids)})
+    return as_json({"approved": await service.approve(approval.ids, approval.clusters)})
 
 
 async def _decide(service: Service, request: web.Request) -> web.Response:

@@ -75,11 +75,11 @@ class Service:
         if not self.engine.role.serves_all:
             self.engine.decisions.set(Subject(PUSH, repository.identity.label), time.time())
 
-    async def approve(self, ids: Set[str]) -> list[str]:
-        """Held actions and waiting partitions. Returns the ids that were found."""
+    async def approve(self, ids: Set[str], clusters: Set[str]) -> list[str]:
+        """Held actions and waiting partitions, which `clusters` narrows. Returns the ids that were found."""
         approved = await approvals.approve(self.engine, lambda target, held: target.request_id(held) in ids)
         approved += await operations.approve_elsewhere(self.engine, self.survey.elsewhere(), ids)
-        return approved + await operations.approve_partitions(self.engine, ids)
+        return approved + await operations.approve_partitions(self.engine, ids, clusters)
 
     def _decided(self, subject: Subject) -> None:
         if subject.kind == PUSH:

@@ -85,7 +85,7 @@ def advisor(answer):
             http.shutdown()
 
 
-def test_a_targets_rule_asks_an_advisor_and_keeps_its_decision_when_that_fails(daemon, fleet, repo):
+def test_a_targets_rule_asks_an_advisor_and_keeps_its_decision_when_that_fails(cli, daemon, fleet, repo):
     repo.commit({"app.yaml": o.config_map("app", version="1")})
     answer = {
         "open": threading.Event(),
@@ -108,6 +108,7 @@ def test_a_targets_rule_asks_an_advisor_and_keeps_its_decision_when_that_fails(d
         until(lambda: holders(fleet) == "b")
         assert sorted(each["name"] for each in answer["asked"]["candidates"]) == ["a", "b"]
         assert answer["token"] == "Bearer let-me-in"
+        assert "Placement of shop by rule one: b.\n" in cli("status").stdout
 
         answer["open"].clear()
         repo.commit({"app.yaml": o.config_map("app", version="2")})

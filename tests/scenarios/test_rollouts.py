@@ -228,6 +228,11 @@ def test_an_operator_rolls_back_only_the_newest_change(fleet, daemon, cli):
         "app", "Ready", fleet.repo.commit({"app/overlays/canary/other.yaml": plain("2", "other")})
     )
 
+    head = fleet.repo.commit({"new/fleet.yaml": {}, "new/new.yaml": plain("1", "new")})
+    running.until_state("new", "Ready", head)
+    assert "shop-new has no earlier healthy release" in cli("rollback", "shop-*").stderr
+    assert "rolled back" not in cli("history").stdout
+
     assert cli("rollback", "shop-app").stdout == "Rolling back shop-app on 1 cluster.\n"
 
     until(lambda: fleet.versions("other")["canary"] == "1")
@@ -246,6 +251,11 @@ def test_an_approval_covers_only_the_release_that_was_shown(fleet, daemon, cli):
     running.until_state("app", "Ready", fleet.repo.commit({"app/app.yaml": plain("2")}), cluster="canary")
     until(lambda: [len(waiting["clusters"]) for waiting in running.status()["approvals"]] == [2])
     assert cli("approve", "--id", shown["id"]).returncode == 1
+    assert fleet.versions()["prod-1"] is None
+
+    assert "prod-1" not in cli("approve", "shop-app", "--cluster", "prod-2").stdout
+    running.until_state("app", "Ready", fleet.repo.head, cluster="prod-2")
+    assert [waiting["clusters"] for waiting in running.status()["approvals"]] == [["prod-1"]]
     assert fleet.versions()["prod-1"] is None
 
     assert cli("approve", "shop-app").returncode == 0

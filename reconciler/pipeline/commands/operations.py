@@ -36,6 +36,14 @@ class Selection:
     __pydantic_config__ = ConfigDict(extra="forbid")  # A misspelt key must not widen it to everything.
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Approval:
+    ids: frozenset[str]
+    clusters: frozenset[str] = frozenset()  # Names. None means the whole of each partition.
+
+    __pydantic_config__ = ConfigDict(extra="forbid")
+
+
 async def set_paused(engine: Engine, selection: Selection, paused: bool) -> list[str]:
     """Says what was paused or resumed."""
     clusters = _clusters(engine, selection)
@@ -56,16 +64,25 @@ async def set_paused(engine: Engine, selection: Selection, paused: bool) -> list
 
 
 async def roll_back(engine: Engine, selection: Selection) -> list[str]:
-    """Says what was rolled back."""
+    """Says what was rolled back: every bundle that a pattern names, or none."""
     chosen, done = set(_clusters(engine, selection)), []
     if not selection.bundle:
         raise ReconcilerError("name the bundle to roll back")
-    for label, bundle in _bundles(engine, selection):
-        standings = {c: s for c, s in _standings(engine, label, bundle).items() if not chosen or c in chosen}
+    found = {
+        each: {c: s for c, s in _standings(engine, *each).items() if not chosen or c in chosen}
+        for each in _bundles(engine, selection)
+    }
+    if not any(found.values()):
+        raise ReconcilerError(
+            f"bundle {selection.bundle} is not on any such cluster; see `reconciler status`"
+        )
+    found = {each: standings for each, standings in found.items() if standings}
+    for (_, bundle), standings in found.items():
         if not any(standing.current and standing.undoable for standing in standings.values()):
             raise ReconcilerError(
                 f"bundle {bundle} has no earlier healthy release to go back to; revert it in Git"
             )
+    for (label, bundle), standings in found.items():
         undone = engine.rollouts.roll_back(label, bundle, standings, "by an operator")
         done.append(f"{bundle} on {len(undone)} cluster{'s' * (len(undone) != 1)}")
     await make_durable(engine)
@@ -91,12 +108,18 @@ def awaiting_approval(engine: Engine) -> Iterator[tuple[Object, Campaign, list[R
             yield description, campaign, clusters
 
 
-async def approve_partitions(engine: Engine, ids: Collection[str]) -> list[str]:
-    chosen = [waiting for waiting in awaiting_approval(engine) if waiting[0]["id"] in ids]
+async def approve_partitions(engine: Engine, ids: Collection[str], only: Collection[str] = ()) -> list[str]:
+    """`only` has the names of clusters, if the rest of their partitions are to keep waiting."""
+    chosen = [
+        (description, campaign, meant)
+        for description, campaign, clusters in awaiting_approval(engine)
+        if description["id"] in ids and (meant := [ref for ref in clusters if not only or ref[1] in only])
+    ]
     for description, campaign, clusters in chosen:
         for cluster in clusters:
             engine.decisions.set(campaign.subject(APPROVAL, cluster), campaign.board.standings[cluster].input)
         message = f"partition {description['partition']}"
+        message += f", on {', '.join(name for _, name in clusters)}" if only else ""
         engine.history.add(
             "approved", description["repo"], campaign.bundle, commit=description["commit"], message=message
         )

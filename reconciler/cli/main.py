@@ -135,7 +135,7 @@ def build_parser() -> Parser:
         timed(sub, "--timeout", default="10m", help="after which to give up")
     for sub in (approve, uninstall):
         switch(sub, "--yes", help="do not ask on a terminal")
-    for sub in (sync, diff, validate, explain, *asking):
+    for sub in (sync, diff, validate, explain, uninstall, *asking):
         arguments.add_output(sub)
 
     summary = "write live objects out as a bundle"

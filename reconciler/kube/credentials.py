@@ -17,15 +17,14 @@ from types import SimpleNamespace
 
 from kubernetes.aio.config import incluster_config
 from kubernetes.aio.config.config_exception import ConfigException
-from kubernetes.aio.config.exec_provider import ExecProvider
-from kubernetes.aio.config.kube_config import ConfigNode, KubeConfigLoader
+from kubernetes.aio.config.kube_config import KubeConfigLoader
 
+from reconciler.kube import plugin
 from reconciler.kube.kubeconfig import Address, Context, select
 from reconciler.model.data import Object
-from reconciler.model.errors import ReconcilerError, TransientError, UsageError
+from reconciler.model.errors import ReconcilerError, UsageError
 
 _REREAD_SECONDS = 60  # Token files and certificates rotate.
-_PLUGIN_SECONDS = 60
 _EXPIRY_MARGIN_SECONDS = 10
 
 
@@ -96,8 +95,9 @@ def _in_cluster() -> Context:
 async def _log_in(context: Context) -> Login:
     cluster, user = context.cluster, context.user
     certificate, key = _pem(user, "client-certificate"), _pem(user, "client-key")
+    authority = _pem(cluster, "certificate-authority")
     if user.get("exec"):
-        issued = await _run_plugin(user["exec"])
+        issued = await plugin.issue(user["exec"], cluster, authority)
         authorization = f"Bearer {issued['token']}" if issued.get("token") else None
         certificate, key = issued.get("clientCertificateData", certificate), issued.get("clientKeyData", key)
         stamp = issued.get("expirationTimestamp")
@@ -112,7 +112,7 @@ async def _log_in(context: Context) -> Login:
     verify = not cluster.get("insecure-skip-tls-verify")
     return Login(
         server=server,
-        tls=_tls(_pem(cluster, "certificate-authority"), certificate, key, verify),
+        tls=_tls(authority, certificate, key, verify),
         server_name=cluster.get("tls-server-name"),
         proxy=cluster.get("proxy-url") or _proxy_for(server),
         headers=(*headers, *_impersonation(user)),
@@ -127,17 +127,6 @@ def _impersonation(user: Object) -> Iterator[tuple[str, str]]:
     yield from (("Impersonate-Group", group) for group in user.get("as-groups") or [])
     for key, values in (user.get("as-user-extra") or {}).items():
         yield from ((f"Impersonate-Extra-{urllib.parse.quote(key, safe='')}", value) for value in values)
-
-
-async def _run_plugin(config: Object) -> Object:
-    """Called directly, because the library's loader logs a failure and carries on anonymously."""
-    try:
-        async with asyncio.timeout(_PLUGIN_SECONDS):
-            issued: Object = await ExecProvider(ConfigNode("exec", config)).run()
-    except (ConfigException, TimeoutError):
-        problem = f"the credential plugin {Path(config['command']).name} failed"
-        raise TransientError(f"{problem}; run kubectl with the same kubeconfig to see why") from None
-    return issued
 
 
 async def _static_authorization(user: Object) -> str | None:

@@ -1,6 +1,7 @@
 """Kubeconfigs and credentials, checked against who the real server says we are."""
 
 import asyncio
+import base64
 import json
 import os
 import sys
@@ -13,7 +14,9 @@ from reconciler.kube.credentials import Credentials
 from reconciler.kube.errors import ApiError
 from reconciler.kube.kubeconfig import Address, select
 from reconciler.model.errors import ReconcilerError, UsageError
+from tests.support.processes import alive
 from tests.support.repo import write_files
+from tests.support.wait import until
 
 EXEC = "client.authentication.k8s.io/v1"
 
@@ -97,6 +100,31 @@ def test_a_failing_plugin_runs_once_for_all_who_wait_and_is_not_quoted(server, t
     errors = asyncio.run(main())
     assert all(isinstance(error, ReconcilerError) and "s3cr3t" not in str(error) for error in errors)
     assert (tmp_path / "runs").read_text() == "x"
+
+
+def test_a_plugin_that_asks_is_told_its_cluster(server, tmp_path):
+    answer = json.dumps({"apiVersion": EXEC, "kind": "ExecCredential", "status": {"token": server.token}})
+    told = tmp_path / "told"
+    user = plugin(
+        f"import os; open({str(told)!r}, 'w').write(os.environ['KUBERNETES_EXEC_INFO']); print({answer!r})"
+    )
+    assert who_am_i(as_user(server, tmp_path, user))["username"] == "admin"
+    assert json.loads(told.read_text())["spec"].keys() == {"interactive"}
+
+    user["exec"]["provideClusterInfo"] = True
+    who_am_i(as_user(server, tmp_path, user))
+    cluster = json.loads(told.read_text())["spec"]["cluster"]
+    assert cluster["server"] == server.url
+    assert base64.b64decode(cluster["certificate-authority-data"]) == server.authority.certificate
+
+
+def test_a_plugin_that_hangs_is_stopped_with_its_children(server, tmp_path, monkeypatch):
+    monkeypatch.setattr("reconciler.kube.plugin._SECONDS", 0.5)
+    script = f"sleep 30 & echo $$ $! > {tmp_path}/pids; wait"
+    user = {"exec": {"apiVersion": EXEC, "command": "sh", "args": ["-c", script]}}
+    with pytest.raises(ReconcilerError, match="plugin sh was stopped"):
+        who_am_i(as_user(server, tmp_path, user))
+    until(lambda: not any(map(alive, (tmp_path / "pids").read_text().split())), 5)
 
 
 def test_a_pod_uses_its_service_account(server, tmp_path, monkeypatch):

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby
 
 from reconciler.concurrency.tasks import together
-from reconciler.converge.item import Request
+from reconciler.converge.item import Item, Request
 from reconciler.converge.ledger.store import Superseded
 from reconciler.converge.observer import Feed, Seen
-from reconciler.converge.pruning import removal
+from reconciler.converge.pruning import addresses, removal
 from reconciler.converge.pruning.doubts import Doubts
 from reconciler.converge.pruning.objections import Objection
 from reconciler.converge.scope import Blocked, RepoScope
@@ -52,7 +52,20 @@ class Pruner:
         await self._remove_in_order(stones, due)
         if self._changes:
             await self._repo.amend(self._bundle, self._settle)
+            self._retry_refused(unsafe)
         return self._outcome
+
+    def _refused(self) -> list[Item]:
+        return [item for item in self._repo.index.items.values() if item.failure and item.failure.refused]
+
+    def _retry_refused(self, unsafe: str | None) -> None:
+        """What has gone may have held the port, host name or quota for which another object was refused."""
+        gone = {stone.key.type for stone, left in self._changes.items() if left is None}
+        if (gone and unsafe) or addresses.SERVICE in gone:
+            for item in self._refused():
+                if item.failure and item.failure.retry_at < math.inf:
+                    item.failure = None
+                    self._repo.wake(item.bundle)
 
     def _settle(self, entry: Entry) -> Entry:
         stones = (self._changes.get(stone, stone) for stone in entry.tombstones.values())
@@ -74,6 +87,10 @@ class Pruner:
         if moving := self._doubts.known_move(stone.key):
             self._outcome.pending[stone.key] = moving  # No approval is meant for this.
             return False
+        if unsafe and stone.key.type == addresses.SERVICE:
+            refused = [item for item in self._refused() if item.bundle == self._bundle]
+            if await addresses.makes_way(self._repo, feed.resource.path_of(stone.key), refused):
+                unsafe = None
         delay, doubt = self._doubts.delay, unsafe or self._doubts.possible_move(stone.key)
         if stone.approved_uid or not (stone.hold or delay or doubt):
             return True

@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
+import logging
 import sys
 from argparse import Namespace
 
 from reconciler.cli import output
 from reconciler.cli.inputs import execute, inputs_from
 from reconciler.cli.remote import ask
-from reconciler.converge.bundles.report import is_applied, listing
+from reconciler.converge.bundles.report import is_applied
 from reconciler.kube.kubeconfig import Address
 from reconciler.model.errors import ReconcilerError
 from reconciler.pipeline.commands import passes
@@ -68,9 +69,12 @@ async def _sync(args: Namespace) -> int:
 
 
 async def _show_progress(engine: Engine) -> None:
-    from tqdm import tqdm
+    from tqdm.contrib.logging import tqdm_logging_redirect
 
-    with tqdm(total=0, unit=" objects", desc="applying", leave=False) as bar:
+    loggers = [logging.getLogger("reconciler")]  # Their lines go above the bar, not through it.
+    with tqdm_logging_redirect(
+        total=0, unit=" objects", desc="applying", leave=False, loggers=loggers
+    ) as bar:
         while True:
             items = [
                 item for delivery in engine.deliveries() for item in delivery.tenant.index.items.values()
@@ -85,29 +89,26 @@ def uninstall(args: Namespace) -> int:
 
 
 async def _uninstall(args: Namespace) -> int:
+    as_json = args.output == "json"
     async with started(inputs_from(args), "sync", Engine.without_repositories) as engine:
         installation = await uninstalling.find(engine, args.repo)
         for tenant in installation.tenants:
             _refuse_while_followed(args, tenant.identity.label)
-            print(
-                printable(
-                    f"{tenant.cluster.name}: {len(tenant.index.items)} objects of {tenant.identity.label}"
-                )
-            )
+            objects = output.counted(len(tenant.index.items), "object")
+            summary = f"{tenant.cluster.name}: {objects} of {tenant.identity.label}"
+            print(printable(summary), file=sys.stderr if as_json else sys.stdout)
         if installation.tenants:
-            output.confirm("Delete them?", assumed=args.yes)
+            with contextlib.redirect_stdout(sys.stderr):  # The question is no part of the result.
+                output.confirm("Delete them?", assumed=args.yes)
         await uninstalling.remove(engine, installation, approve=args.approve, seconds=args.timeout)
-        for tenant in installation.tenants:
-            for report in (run.report for run in tenant.runs.values()):
-                held = {
-                    request.key: f"held, because {request.reason}; pass --approve" for request in report.held
-                }
-                for key, reason in (held | dict(report.removing)).items():
-                    print(printable(f"{tenant.cluster.name}: {key}: {reason}"))
-                if report.state == "ErrApplied" or report.hopeful:
-                    installation.errors.append(
-                        f"{tenant.cluster.name}: {report.message or listing(report.removing)}"
-                    )
+        remaining = list(uninstalling.remaining(installation))
+        if as_json:
+            clusters = [tenant.cluster.name for tenant in installation.tenants]
+            left = [{"cluster": name, **key._asdict(), "message": why} for name, key, why in remaining]
+            output.print_json({"clusters": clusters, "remaining": left, "errors": installation.errors})
+        else:
+            for name, key, why in remaining:
+                print(printable(f"{name}: {key}: {why}"))
         return int(output.complain(installation.errors))
 
 

@@ -1,5 +1,7 @@
 """Taking a GitRepo or a Cluster out of the configuration deletes nothing. `uninstall` does."""
 
+import json
+
 from tests.support import objects as o
 from tests.support.bundles import raw
 from tests.support.fleets import Fleet
@@ -92,6 +94,10 @@ def test_uninstall_removes_one_repository_and_its_ledger_without_git(
     repo.path.rename(tmp_path / "gone")
     assert cli("uninstall", "typo", *here).returncode == 2
     assert "data: held" in cli("uninstall", "repo", *here).stdout
+    result = json.loads(cli("uninstall", "repo", *here, "-o", "json").stdout)
+    assert [(each["kind"], each["name"]) for each in result["remaining"]] == [
+        ("PersistentVolumeClaim", "data")
+    ]
     assert alive(server, "ConfigMap", namespace).keys() == {"kept", "neighbour"}
     assert alive(server, "PersistentVolumeClaim", namespace).keys() == {"data"}
 

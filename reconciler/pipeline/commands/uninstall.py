@@ -2,15 +2,18 @@
 
 import asyncio
 import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from reconciler.concurrency.tasks import together
+from reconciler.converge.bundles.report import listing
 from reconciler.converge.ledger.codec import UNREADABLE
 from reconciler.converge.ledger.store import NAME_PREFIX, list_versions, read_head
 from reconciler.converge.tenant import Tenant
 from reconciler.kube.discovery import SECRETS
 from reconciler.model.errors import ReconcilerError, UsageError
+from reconciler.model.kinds import Key
 from reconciler.model.ledger import Desired, Identity
 from reconciler.pipeline.engine import Engine
 from reconciler.pipeline.member import Member
@@ -63,8 +66,6 @@ async def _identities(member: Member, installation: Installation) -> list[Identi
 
 
 async def remove(engine: Engine, installation: Installation, *, approve: bool, seconds: float) -> None:
-    """Whatever is left afterwards is in the tenants' reports."""
-
     def finished() -> bool:
         return not any(run.report.hopeful for tenant in installation.tenants for run in tenant.runs.values())
 
@@ -84,3 +85,19 @@ async def remove(engine: Engine, installation: Installation, *, approve: bool, s
             ]
             await together(tenant.approve(run.name, run.report.held) for tenant, run in held)
             await engine.activity.until(finished)
+    installation.errors += [
+        f"{tenant.cluster.name}: {run.report.message or listing(run.report.removing)}"
+        for tenant in installation.tenants
+        for run in tenant.runs.values()
+        if run.report.state == "ErrApplied" or run.report.hopeful
+    ]
+
+
+def remaining(installation: Installation) -> Iterator[tuple[str, Key, str]]:
+    """Each object that `remove` has left, with its cluster and the reason."""
+    for tenant in installation.tenants:
+        for report in (run.report for run in tenant.runs.values()):
+            held = {request.key: f"held, because {request.reason}; pass --approve" for request in report.held}
+            yield from (
+                (tenant.cluster.name, key, why) for key, why in (held | dict(report.removing)).items()
+            )

@@ -99,13 +99,14 @@ def print_held(targets: Sequence[dict[str, Any]], partitions: Sequence[dict[str,
     ]
     for waiting in partitions:
         reason = f"commit {waiting['commit'][:8]} has reached partition {waiting['partition']}"
-        rows.append(
-            (waiting["id"], some(waiting["clusters"]), "release", f"bundle {waiting['bundle']}", reason)
-        )
+        leaving = set(waiting["leaving"])
+        for action, leaves in (("release", False), ("remove", True)):
+            if names := [name for name in waiting["clusters"] if (name in leaving) == leaves]:
+                rows.append((waiting["id"], some(names), action, f"bundle {waiting['bundle']}", reason))
     if rows:
         print("\nHeld until approved:")
         print_table(("ID", "CLUSTER", "ACTION", "OBJECT", "REASON"), rows)
-    return [row[0] for row in rows]
+    return list(dict.fromkeys(row[0] for row in rows))
 
 
 def complain(problems: Iterable[str]) -> bool:

@@ -1,10 +1,11 @@
 """Asks the running daemon. Only the standard library, so that these commands start quickly."""
 
+import contextlib
 import http.client
 import json
 from argparse import Namespace
 from typing import Any
-from urllib.parse import urlencode, urlsplit
+from urllib.parse import SplitResult, urlencode, urlsplit
 
 from reconciler.model.errors import ReconcilerError, UsageError
 
@@ -13,7 +14,7 @@ _SECONDS = 60
 
 def ask(args: Namespace, path: str, body: Any = None, **query: Any) -> Any:
     path += f"?{urlencode(query, doseq=True)}" if query else ""
-    url = urlsplit(_address(args))
+    url = _address(args)
     token_file = args.token_file or args.state_dir / "token"
     try:
         token = token_file.read_text(encoding="utf-8-sig", errors="replace").strip()
@@ -42,15 +43,23 @@ def ask(args: Namespace, path: str, body: Any = None, **query: Any) -> Any:
     raise ReconcilerError(content.decode(errors="replace").strip()[:1000])
 
 
-def _address(args: Namespace) -> str:
+def _address(args: Namespace) -> SplitResult:
     if args.server:
-        if "@" in args.server:
-            raise UsageError("--server takes no user or password; pass the token with --token-file")
-        return str(args.server) if "://" in args.server else f"http://{args.server}"
+        return _given(args.server)
     try:
-        return str(json.loads((args.state_dir / "server.json").read_text())["url"])
+        return urlsplit(str(json.loads((args.state_dir / "server.json").read_text())["url"]))
     except (OSError, ValueError, KeyError):
         problem = f"no daemon has run with the state directory {args.state_dir}"
         raise ReconcilerError(
             f"{problem}; start one with `reconciler run`, or pass --state-dir or --server"
         ) from None
+
+
+def _given(server: str) -> SplitResult:
+    if "@" in server:
+        raise UsageError("--server takes no user or password; pass the token with --token-file")
+    with contextlib.suppress(ValueError):
+        url = urlsplit(server if "://" in server else f"http://{server}")
+        if url.scheme in ("http", "https") and url.hostname and url.port != 0:  # Reading it checks its range.
+            return url
+    raise UsageError("--server should be an address such as http://127.0.0.1:8080")

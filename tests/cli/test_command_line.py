@@ -127,3 +127,12 @@ def test_completion_offers_commands_options_and_choices(cli, shell, tmp_path):
     assert offers("reconciler plan --bas") == {"--base"}
     assert offers("reconciler plan . -o ") == {"text", "json", "markdown"}
     assert offers("reconciler schema ") == {"fleet", "config"}
+
+
+@pytest.mark.parametrize("address", ["http://[x", "127.0.0.1:99999", "ftp://127.0.0.1", "http://"])
+def test_a_malformed_server_is_refused_before_the_token_is_read(cli, address):
+    done = cli("status", "--server", address)
+    assert (done.returncode, done.stderr) == (
+        2,
+        "error: --server should be an address such as http://127.0.0.1:8080\n",
+    )

@@ -263,6 +263,12 @@ def test_an_approval_covers_only_the_release_that_was_shown(fleet, daemon, cli):
     fleet.repo.commit({"app/app.yaml": plain("3")})
     until_says(running, "prod-1", "needs approval")
 
+    fleet.cluster_specs["prod-2"] = {"taints": [{"key": "retired", "effect": "NoExecute"}]}
+    fleet.write()
+    until(lambda: [waiting["leaving"] for waiting in running.status()["approvals"]] == [["prod-2"]])
+    held = [line.split()[1:3] for line in cli("status").stdout.splitlines() if "has reached" in line]
+    assert held == [["prod-1", "release"], ["prod-2", "remove"]]
+
 
 def test_a_soak_and_a_query_hold_the_gate(fleet, daemon):
     answer, queries = ["0"], []

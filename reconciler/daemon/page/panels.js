@@ -58,10 +58,14 @@ function heldRow(held) {
   return [h("b", {}, change), held.bundle, held.cluster, held.message, approval([held.id], `${change} on ${held.cluster}`, consequence)];
 }
 
-function partitionRow({ id, bundle, partition, clusters, commit: at }) {
-  const consequence = `Commit ${at.slice(0, 8)} is released to ${many(clusters.length, "cluster")}.`;
+function partitionRow({ id, bundle, partition, clusters, leaving, commit: at }) {
+  const taking = clusters.length - leaving.length;
+  const consequence = [
+    taking && `Commit ${at.slice(0, 8)} is released to ${many(taking, "cluster")}.`,
+    leaving.length && `The bundle is removed from ${many(leaving.length, "cluster")}.`,
+  ].filter(Boolean).join(" ");
   const approve = approval([id], `${bundle} for partition ${partition}`, consequence);
-  return [[h("b", {}, "release "), commit(at)], bundle, some(clusters), `partition ${partition} needs approval`, approve];
+  return [[h("b", {}, taking ? "release " : "remove "), commit(at)], bundle, some(clusters), `partition ${partition} needs approval`, approve];
 }
 
 function rolloutLine({ id, bundle, message, partitions }) {

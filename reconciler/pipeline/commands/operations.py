@@ -18,7 +18,7 @@ from reconciler.pipeline.decisions import PAUSE, RELEASE, cluster_name
 from reconciler.pipeline.engine import Engine
 from reconciler.pipeline.reports.rows import ClusterRows
 from reconciler.pipeline.rollout.campaign import APPROVAL, IN_FLIGHT, Campaign
-from reconciler.plan.board import Standing
+from reconciler.plan.board import ABSENT, Standing
 
 log = logging.getLogger(__name__)
 
@@ -93,9 +93,8 @@ def awaiting_approval(engine: Engine) -> Iterator[tuple[Object, Campaign, list[R
     """Each partition that waits for approval. Its id covers exactly the releases that are staged now."""
     for campaign in engine.rollouts.campaigns():
         for stage, clusters in campaign.last.unapproved.items():
-            inputs = [
-                (cluster, campaign.board.standings.get(cluster, Standing()).input) for cluster in clusters
-            ]
+            standings = campaign.board.standings
+            inputs = [(cluster, standings.get(cluster, Standing()).input) for cluster in clusters]
             repository = engine.repositories.get(campaign.repo)
             description = {
                 "id": digest(campaign.repo, campaign.bundle, inputs)[:10],
@@ -104,6 +103,7 @@ def awaiting_approval(engine: Engine) -> Iterator[tuple[Object, Campaign, list[R
                 "partition": stage,
                 "commit": repository.revision.snapshot.commit if repository and repository.revision else "",
                 "clusters": [name for _, name in clusters],
+                "leaving": [ref[1] for ref in clusters if standings.get(ref, Standing()).staged == ABSENT],
             }
             yield description, campaign, clusters
 

@@ -2,9 +2,11 @@
 
 import difflib
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
-from reconciler.model.data import Json, Object, dig
+from reconciler.model.data import Json, Object, dig, digest
 from reconciler.model.errors import InputError
+from reconciler.model.hooks import ARGO_HOOK, HELM_HOOK, is_hook
 from reconciler.model.yaml_reader import Document, read_documents
 
 _LFS_POINTER = "version https://git-lfs.github.com/spec/"
@@ -66,6 +68,7 @@ def _expand(document: Document) -> Iterator[Document]:
         remedy = f"name the file kustomization.yaml, {_OR_IGNORE}"
         raise document.error((), "a kustomization cannot be applied to a cluster", remedy=remedy)
     if "items" not in value and value["kind"] != "List":
+        document = _named_if_hook(document)
         _require(document, "metadata", "name")
         yield document
         return
@@ -74,6 +77,21 @@ def _expand(document: Document) -> Iterator[Document]:
     for index, item in enumerate(items):
         line = document.locate(("items", index))[0]
         yield from _expand(Document(_typed(item, value), document.path, line))
+
+
+def _named_if_hook(document: Document) -> Document:
+    """Helm and Argo CD give a hook with `generateName` a new name each run. We replace the last run's."""
+    metadata = document.value.get("metadata")
+    prefix, annotations = dig(metadata, "generateName"), dig(metadata, "annotations")
+    if not (prefix and isinstance(prefix, str) and isinstance(annotations, dict)):
+        return document
+    if metadata.get("name") or not is_hook(metadata):
+        return document
+    key = f"{HELM_HOOK if HELM_HOOK in annotations else ARGO_HOOK}-delete-policy"
+    policy = f"{annotations.get(key) or ''},before-hook-creation".lstrip(",")
+    name = prefix[:58] + digest(document.value)[:5]  # As long as the server would make it.
+    named = metadata | {"name": name, "annotations": annotations | {key: policy}}
+    return replace(document, value=document.value | {"metadata": named})
 
 
 def _typed(item: Json, holder: Object) -> Object:

@@ -1,6 +1,7 @@
 import pytest
 
 from reconciler.model.errors import InputError
+from reconciler.model.hooks import read_hook
 from reconciler.render.objects import read_objects
 
 HEAD = "apiVersion: v1\nkind: ConfigMap\n"
@@ -56,3 +57,19 @@ def test_lists_are_expanded_and_their_items_keep_their_lines():
         ("ConfigMap", "a", 4),
         ("ConfigMap", "b", 5),
     ]
+
+
+@pytest.mark.parametrize(
+    "annotations",
+    [
+        "{helm.sh/hook: pre-upgrade, helm.sh/hook-delete-policy: hook-succeeded}",
+        "{argocd.argoproj.io/hook: PreSync, argocd.argoproj.io/hook-delete-policy: HookSucceeded}",
+    ],
+)
+def test_a_hook_with_generate_name_gets_a_steady_name_and_can_run_again(annotations):
+    text = f"{HEAD}metadata: {{generateName: seed-, annotations: {annotations}}}\n"
+    found = read_objects(f"{text}---\n{text}---\n{text}data: {{a: b}}".encode(), "a.yaml")
+    first, same, other = (document.value["metadata"] for document in found)
+    assert first["name"] == same["name"] != other["name"]
+    assert first["name"][:-5] == "seed-"
+    assert read_hook(first).delete_before and read_hook(first).delete_on_success

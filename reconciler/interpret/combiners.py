@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from reconciler.interpret import quantities
 from reconciler.model.data import Json, Object
+from reconciler.model.durations import parse_duration
 
 
 class Report(NamedTuple):
@@ -107,10 +108,12 @@ def worst_of(order: Sequence[str]) -> Combiner:
 
 COMBINERS: dict[str, Combiner] = {
     "sum": _of_values(sum, 0),
+    "count": _of_values(lambda values: sum(values) or None),
     "merge": _of_values(_merge),
     "quantity": _of_values(quantities.add),
     "min": _of_values(min),
     "max": _of_values(max),
+    "longest": _of_values(lambda values: max(values, key=parse_duration)),
     "first": _of_values(lambda values: values[0]),
     "last": _of_values(lambda values: values[-1]),
     "text": _of_values(lambda values: values[-1], ""),

@@ -16,8 +16,7 @@ _OURS = re.compile(rf"kind\W+({'|'.join(DOCUMENT_KINDS)})\b".encode())
 def load_interpreters(paths: Sequence[Path]) -> Interpreters:
     documents: list[Document] = []
     scripts: dict[str, bytes] = {}
-    # By real path, because paths may overlap and a ConfigMap volume shows each file twice.
-    for file in {file.resolve(): file for path in paths for file in _files(path)}.values():
+    for file in {_identity(file): file for path in paths for file in _files(path)}.values():
         if file.name == "health.lua":
             scripts[file.absolute().as_posix()] = read_file(file)
         elif file.suffix in (".yaml", ".yml", ".json") or file in paths:
@@ -30,6 +29,11 @@ def read_file(path: Path) -> bytes:
         return path.read_bytes()
     except OSError as error:
         raise InputError(str(path), None, str(error.strerror).lower(), remedy="check the path") from None
+
+
+def _identity(file: Path) -> tuple[Path, tuple[str, ...]]:
+    """Paths may overlap, and a ConfigMap volume shows each file twice. Kinds may link to one script."""
+    return file.resolve(), file.absolute().parts[-3:] if file.name == "health.lua" else ()
 
 
 def _files(path: Path) -> list[Path]:

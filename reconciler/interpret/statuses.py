@@ -7,7 +7,7 @@ from pydantic import PlainValidator
 
 from reconciler.interpret.combiners import COMBINERS, Combiner, Report, worst_of
 from reconciler.interpret.empties import restore_empties
-from reconciler.interpret.values import Writable
+from reconciler.interpret.values import Readable, Writable
 from reconciler.model.data import Json, Object, clone, dig
 from reconciler.model.schema import Spec
 
@@ -34,6 +34,7 @@ def _combiner(given: Json) -> Combiner:
 
 class StatusRule(Spec):
     fields: dict[Writable, Annotated[Combiner, PlainValidator(_combiner)]]
+    accompany: dict[Writable, Readable] = {}
     reflect_all: bool = False
     generations: bool = False
     copy_single: bool = False
@@ -42,7 +43,7 @@ class StatusRule(Spec):
         status = obj.get("status")
         if not isinstance(status, dict):
             return {}
-        names = status if self.reflect_all else [path.steps[0] for path in self.fields]
+        names = status if self.reflect_all else [path.steps[0] for path in (*self.fields, *self.accompany)]
         kept = {name: status.get(name) for name in names}
         if self.generations:
             template = str(dig(obj, "metadata", "annotations", _TEMPLATE_GENERATION))
@@ -61,6 +62,10 @@ class StatusRule(Spec):
         for path, combine in self.fields.items():
             value = combine([Report(cluster, path.first(status)) for cluster, status in statuses])
             if value is not None:
+                path.put(combined, value)
+        for path, leader in self.accompany.items():
+            agreeing = (status for _, status in statuses if leader.first(status) == leader.first(combined))
+            if (value := path.first(next(agreeing, None))) is not None:
                 path.put(combined, value)
         if self.generations:
             generation = dig(obj, "metadata", "generation") or 0

@@ -62,3 +62,16 @@ def test_a_folder_holds_documents_scripts_and_other_files(interpret, tmp_path):
 def test_a_missing_path_is_bad_usage(interpret, tmp_path):
     with pytest.raises(UsageError, match="absent: no such file"):
         interpret("health", kiln(), interpreters=[tmp_path / "absent"])
+
+
+def test_kinds_may_link_to_one_script_and_it_may_measure_time(interpret, tmp_path):
+    folder = tmp_path / "pottery.example"
+    for kind in ("Kiln", "Wheel"):
+        (folder / kind).mkdir(parents=True)
+    (folder / "Kiln" / "health.lua").write_text(
+        "local hour = os.difftime(os.time{year = '1970', month = '01', day = '01', hour = '01'}, 0)\n"
+        "return {status = 'Missing', message = hour .. ' ' .. tostring(os.time{} < 0)}"
+    )
+    (folder / "Wheel" / "health.lua").symlink_to("../Kiln/health.lua")
+    _, lines = interpret("health", kiln(), thing("pottery.example/v1", "Wheel"), interpreters=[folder])
+    assert [line["result"] for line in lines] == [{"status": "Missing", "message": "3600 true"}] * 2

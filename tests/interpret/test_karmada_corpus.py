@@ -22,7 +22,6 @@ DIFFERENT = {
     "kubeflow.org_v1_Notebook": (1, 2, 13),
     "kubeflow.org_v1_PyTorchJob": (1,),
     "kubeflow.org_v1_TFJob": (1, 2),
-    "kubeflow.org_v2beta1_MPIJob": (1,),
     # Karmada leaves out observedGeneration, which its own aggregation then waits for.
     "source.toolkit.fluxcd.io_v1beta2_HelmChart": (8, 9),
 }

@@ -167,9 +167,22 @@ def test_retention_of_built_in_kinds():
             [having("Complete", completionTime="2"), having("Complete", completionTime="3")],
             having("Complete", active=0, succeeded=0, failed=0, completionTime="3"),
         ),
+        (
+            "ray.io/v1 RayJob",
+            [{"jobDeploymentStatus": word, "message": f"it is {word}"} for word in ("Waiting", "Failed")],
+            {"jobDeploymentStatus": "Failed", "message": "it is Failed"},
+        ),
+        (
+            "batch.volcano.sh/v1alpha1 Job",
+            [
+                {"runningDuration": "1h", "failed": 0, "state": {"phase": "Aborted", "reason": "by hand"}},
+                {"runningDuration": "9m", "running": 2, "state": {"phase": "Running"}},
+            ],
+            {"runningDuration": "1h", "running": 2, "state": {"phase": "Aborted", "reason": "by hand"}},
+        ),
     ],
 )
-def test_aggregation_of_built_in_kinds(name, statuses, combined):
+def test_aggregation_of_shipped_kinds(name, statuses, combined):
     assert SHIPPED.aggregate(thing(*name.split()), items(*statuses))["status"] == combined
 
 

@@ -17,17 +17,18 @@ spec:
   status:
     copySingle: true
     fields:
-      minAvailable: merge
-      pending: merge
-      running: merge
-      succeeded: merge
-      failed: merge
-      terminating: merge
-      unknown: merge
-      retryCount: merge
+      minAvailable: count
+      pending: count
+      running: count
+      succeeded: count
+      failed: count
+      terminating: count
+      unknown: count
+      retryCount: count
       taskStatusCount: merge
       controlledResources: merge
       version: max
-      runningDuration: last
+      runningDuration: longest
       state.phase: [Failed, Terminated, Aborted, Running]
       conditions: concat
+    accompany: {state: state.phase}

@@ -62,4 +62,13 @@ spec:
   status:
     copySingle: true
     fields:
-      {replicaStatuses: merge, conditions: newestConditions, startTime: min, completionTime: finish, lastReconcileTime: max}
+      replicaStatuses.Launcher.active: sum
+      replicaStatuses.Launcher.succeeded: sum
+      replicaStatuses.Launcher.failed: sum
+      replicaStatuses.Worker.active: sum
+      replicaStatuses.Worker.succeeded: sum
+      replicaStatuses.Worker.failed: sum
+      conditions: newestConditions
+      startTime: min
+      completionTime: finish
+      lastReconcileTime: max

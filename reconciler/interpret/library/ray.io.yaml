@@ -65,8 +65,7 @@ spec:
       jobDeploymentStatus:
         [Failed, ValidationFailed, Retrying, Suspending, Suspended, Waiting, Initializing, Running, Complete]
       jobStatus: [FAILED, STOPPED, PENDING, RUNNING, SUCCEEDED]
-      reason: first
-      message: first
+    accompany: {reason: jobDeploymentStatus, message: jobDeploymentStatus}
 ---
 apiVersion: reconciler.gitops/v1
 kind: Interpreter

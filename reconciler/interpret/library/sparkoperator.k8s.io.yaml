@@ -12,7 +12,9 @@ spec:
   status:
     copySingle: true
     fields:
-      applicationState.state: [FAILED, SUBMISSION_FAILED, FAILING, INVALIDATING, RUNNING, SUCCEEDING, SUSPENDED]
+      applicationState.state:
+        [FAILED, SUBMISSION_FAILED, FAILING, INVALIDATING, RUNNING, RESUMING, SUCCEEDING, SUSPENDING, SUSPENDED,
+         PENDING_RERUN, SUBMITTED, UNKNOWN]
       executorState: merge
       executionAttempts: sum
       submissionAttempts: sum
@@ -21,3 +23,4 @@ spec:
       driverInfo: none
       sparkApplicationId: none
       submissionID: none
+    accompany: {applicationState: applicationState.state}

@@ -108,7 +108,17 @@ for _, name in ipairs(kube_names) do
   end
 end
 
-local libraries = { kube = kube, math = math, os = { date = os.date, time = os.time }, string = string, table = table }
+-- A date that a script failed to parse has no fields. That is no error, but a time long past.
+local function time(date)
+  if not date then return os.time() end
+  return os.time({
+    year = date.year or -1, month = date.month or -1, day = date.day or -1,
+    hour = date.hour, min = date.min, sec = date.sec,
+  })
+end
+
+local clock = { clock = os.clock, date = os.date, difftime = os.difftime, time = time }
+local libraries = { kube = kube, math = math, os = clock, string = string, table = table }
 
 local base = {
   _VERSION = _VERSION, assert = assert, error = error, ipairs = ipairs, next = next, pairs = ordered_pairs,

@@ -255,6 +255,8 @@ def test_argo_folders_and_wildcards(using):
     for status in ("Healthy", "Progressing", "Degraded", "Suspended", "Missing", "Unknown"):
         assert rules.health(kiln({"say": status})) == (status, "")
     assert rules.health(kiln({"say": "Fine"})) == ("Unknown", "Lua returned an invalid health status")
+    assert rules.health(kiln({})) == ("Healthy", "")
+    assert rules.health(kiln({}, {"conditions": [{"type": "Ready"}]})).status == "Progressing"
     assert rules.health(thing("a.b.example/v9", "Wheel")) == ("Missing", "Wheel")
     assert rules.health(thing("glass.example/v1", "Oven")).status == "Unknown"
     assert rules.health(thing("v1", "Service")).status == "Suspended"

@@ -67,7 +67,7 @@ def test_a_script_sees_no_files_processes_or_python(using):
         local _, failure = pcall(require('kube').accuratePodRequirements, 1)
         return {status = 'Healthy', message = ('%s %s %s %s'):format(
           table.concat(found, ','), type(failure), getmetatable(''), ('').dump)}"""
-    assert using(argo={KILN: script}).health(kiln()) == ("Healthy", "date,time string nil nil")
+    assert using(argo={KILN: script}).health(kiln()) == ("Healthy", "clock,date,difftime,time string nil nil")
 
 
 def test_a_call_leaves_nothing_for_the_next(using):

@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 from typing import get_args
 
 from reconciler.interpret.errors import InterpreterError
-from reconciler.interpret.health import Health, Status
+from reconciler.interpret.health import Health, Status, standard_health
 from reconciler.interpret.pool import Pool, Script
 from reconciler.interpret.rules import Rule
 from reconciler.model.data import Object
@@ -44,6 +44,8 @@ def _key(path: str) -> str:
 
 def _health(script: Script, obj: Object) -> Health:
     result = script.call(None, obj)[0]
+    if result in (None, {}):  # To Argo CD that is no opinion, and holds nothing up.
+        return standard_health(obj)
     if not isinstance(result, dict):
         raise InterpreterError("the script should return a table with a status")
     fields = {name.lower(): value for name, value in sorted(result.items())}  # Go's JSON ignores case.

@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
+CRASHED: set[str] = set()  # Tasks that a bug has ended. A single pass must not take that for success.
 _TURNS: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = WeakKeyDictionary()
 
 
@@ -38,6 +39,7 @@ class Tasks:
         self._running.discard(task)
         if not task.cancelled() and (error := task.exception()):
             log.error("internal error in %s", task.get_name(), exc_info=error)
+            CRASHED.add(task.get_name())
 
 
 async def together(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:

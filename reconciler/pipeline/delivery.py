@@ -187,7 +187,7 @@ class Delivery:
         if any(u.withheld == CHECKING and name not in tenant.landing for name, u in admitted.unknown.items()):
             self.wake()  # Its report came during the write, before `reported` could know that we wait for it.
         tenant.start()
-        self.admission.refresh()
+        self.admission.recorded()
 
     async def record_decisions(self) -> None:
         """Copies the decisions that bind the ledger into it, whether or not the source can be read."""

@@ -35,7 +35,7 @@ class Dependants:
         delivery, run = self._deliveries.get(node[0]), (entry.run, entry.released_at)
         if delivery and self._asked.get(node) != run:
             self._asked[node] = run
-            delivery.wishes.forget(lambda variant, _: variant.bundle.name == node[1])
+            delivery.wishes.forget(among={node[1]})
             delivery.wake()
 
     def _retry(self, delivery: Delivery, bundle: str, entry: Entry) -> bool:
@@ -53,7 +53,7 @@ class Dependants:
                 found.append(name)
             return name in found
 
-        delivery.wishes.forget(is_due)
+        delivery.wishes.forget(is_due, delivery.wishes.dependants(bundle))
         if found:
             delivery.wake()
         return bool(found)

@@ -1,6 +1,5 @@
 """Where one bundle stands on each of its clusters, kept as sets so that a pass is set arithmetic."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from reconciler.model.config import Ref
@@ -40,35 +39,43 @@ class Board:
         self.promising: set[Ref] = set()  # Should become known or healthy by itself.
 
     def put(self, cluster: Ref, standing: Standing) -> None:
-        self.standings[cluster] = s = standing
-        unwell = not s.available and (s.released != ABSENT or s.staged == ABSENT)
-        # An offline cluster keeps a slot only if it took the release, which may be what cut it off.
-        down = unwell and (s.current or not s.offline)
-        pending = s.staged is not None and not s.current
-        memberships = (
-            not (s.current and s.available),
-            down,
-            down and (s.current or s.released is None or s.staged is None),
-            pending,
-            pending and s.released is not None and not (s.frozen or s.offline),
-            s.released == ABSENT,
-            (s.staged is None or s.released is None or (down and s.current)) and not (s.failing or s.offline),
-        )
-        for members, belongs in zip(self._sets(), memberships, strict=True):
-            (members.add if belongs else members.discard)(cluster)
+        before, self.standings[cluster] = self.standings.get(cluster), standing
+        self._move(cluster, _memberships(before), _memberships(standing))
 
     def remove(self, cluster: Ref) -> None:
-        self.standings.pop(cluster, None)
-        for members in self._sets():
-            members.discard(cluster)
+        self._move(cluster, _memberships(self.standings.pop(cluster, None)), _memberships(None))
 
-    def _sets(self) -> Iterator[set[Ref]]:
-        yield from (
-            self.behind,
-            self.down,
-            self.in_flight,
-            self.pending,
-            self.releasable,
-            self.new,
-            self.promising,
-        )
+    def _move(self, cluster: Ref, before: tuple[bool, ...], after: tuple[bool, ...]) -> None:
+        if before != after:
+            sets = (
+                self.behind,
+                self.down,
+                self.in_flight,
+                self.pending,
+                self.releasable,
+                self.new,
+                self.promising,
+            )
+            for members, was, belongs in zip(sets, before, after, strict=True):
+                if was != belongs:
+                    (members.add if belongs else members.discard)(cluster)
+
+
+def _memberships(standing: Standing | None) -> tuple[bool, ...]:
+    """Of each of the board's sets, in order."""
+    if standing is None:
+        return (False,) * 7
+    staged, released, available, offline, frozen, failing = standing[:6]
+    current, unknown = standing.current, staged is None or released is None
+    # An offline cluster keeps a slot only if it took the release, which may be what cut it off.
+    down = not available and (released != ABSENT or staged == ABSENT) and (current or not offline)
+    pending = staged is not None and not current
+    return (
+        not (current and available),
+        down,
+        down and (current or unknown),
+        pending,
+        pending and released is not None and not (frozen or offline),
+        released == ABSENT,
+        (unknown or (down and current)) and not (failing or offline),
+    )

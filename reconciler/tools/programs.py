@@ -5,9 +5,11 @@ import contextlib
 import os
 import shutil
 import signal
+import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 from reconciler.model import limits
 from reconciler.model.errors import ReconcilerError
@@ -55,14 +57,14 @@ async def run(
     seconds: float = limits.RENDER_SECONDS,
 ) -> Finished:
     """Runs a program that sees `env` and nothing of the daemon's environment but PATH."""
-    process = await asyncio.create_subprocess_exec(
-        find(name),
-        *arguments,
+    # Not the event loop's own subprocesses: uvloop's have sockets for pipes, so /dev/stdout cannot be opened.
+    process = subprocess.Popen(
+        [find(name), *arguments],
         cwd=cwd,
         env={"PATH": os.environ.get("PATH", os.defpath), "HOME": str(cwd), **(env or {})},
-        stdin=asyncio.subprocess.PIPE,
-        stdout=asyncio.subprocess.PIPE,
-        stderr=asyncio.subprocess.PIPE,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
         start_new_session=True,
     )
     assert process.stdin and process.stdout and process.stderr
@@ -70,38 +72,42 @@ async def run(
         async with asyncio.timeout(seconds), asyncio.TaskGroup() as tasks:
             guard = tasks.create_task(_guard_memory(name, process.pid))
             tasks.create_task(_feed(process.stdin, stdin))
-            stdout = tasks.create_task(_drain(name, process.stdout))
-            stderr = tasks.create_task(_drain(name, process.stderr))
-            status = await process.wait()
+            output = [tasks.create_task(_drain(name, pipe)) for pipe in (process.stdout, process.stderr)]
+            await asyncio.wait(output)
             guard.cancel()
+            status = await asyncio.to_thread(process.wait)
     except TimeoutError:
         raise ProgramError(f"{name} was stopped after {seconds:g} seconds") from None
     except ExceptionGroup as group:
         raise group.exceptions[0] from None
     finally:
-        # A child that outlives the program keeps its output open.
-        if process.returncode is None or not (process.stdout.at_eof() and process.stderr.at_eof()):
+        if (
+            process.returncode is None
+        ):  # The whole group, since a child that outlives it keeps its output open.
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
-            await process.communicate()
-    return Finished(status, stdout.result(), stderr.result())
+            await asyncio.to_thread(process.wait)
+    return Finished(status, *(task.result() for task in output))
 
 
-async def _feed(stream: asyncio.StreamWriter, data: bytes) -> None:
-    with contextlib.suppress(ConnectionError):  # The program need not read it all.
-        stream.write(data)
-        await stream.drain()
-    stream.close()
+async def _feed(pipe: IO[bytes], data: bytes) -> None:
+    transport, _ = await asyncio.get_running_loop().connect_write_pipe(asyncio.Protocol, pipe)
+    transport.write(data)
+    transport.close()  # Once it is all written, or the program has stopped reading.
 
 
-async def _drain(name: str, stream: asyncio.StreamReader) -> bytes:
-    output = bytearray()
-    while chunk := await stream.read(limits.MIB):
-        output += chunk
-        if len(output) > limits.BUNDLE_BYTES:
-            raise ProgramError(
-                f"{name} was stopped: it wrote more than {limits.BUNDLE_BYTES // limits.MIB} MiB"
-            )
+async def _drain(name: str, pipe: IO[bytes]) -> bytes:
+    stream, output = asyncio.StreamReader(), bytearray()
+    transport, _ = await asyncio.get_running_loop().connect_read_pipe(
+        lambda: asyncio.StreamReaderProtocol(stream), pipe
+    )
+    with contextlib.closing(transport):
+        while chunk := await stream.read(limits.MIB):
+            output += chunk
+            if len(output) > limits.BUNDLE_BYTES:
+                raise ProgramError(
+                    f"{name} was stopped: it wrote more than {limits.BUNDLE_BYTES // limits.MIB} MiB"
+                )
     return bytes(output)
 
 

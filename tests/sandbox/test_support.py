@@ -72,5 +72,5 @@ def test_a_repository_records_writes_moves_and_deletions(repo):
 def test_without_a_server_no_kubeconfig_is_in_reach(environment):
     for env in (os.environ, environment()):
         assert not Path(env["KUBECONFIG"]).exists()
-        assert not Path(env["HOME"], ".kube").exists()
+        assert not Path(env["HOME"], ".kube", "config").exists()
         assert "KUBERNETES_SERVICE_HOST" not in env

@@ -221,4 +221,4 @@ def test_a_repository_cannot_write_the_daemons_own_records(cli, repo, server, na
     for words, attempt in attempts.items():
         repo.commit({"a.yaml": attempt})
         assert words in cli("sync", repo.url, "--namespace", namespace, "--approve").stderr
-    assert server.list("ConfigMap", namespace) == [{key: before[key] for key in ("metadata", "data")}]
+    assert server.list("ConfigMap", namespace) == [before]

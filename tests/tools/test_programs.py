@@ -1,8 +1,8 @@
-import asyncio
 import sys
 import time
 
 import pytest
+import uvloop
 
 from reconciler.model import limits
 from reconciler.tools import programs
@@ -13,7 +13,7 @@ from tests.support.wait import until
 
 @pytest.fixture
 def shell(tmp_path):
-    return lambda script, **options: asyncio.run(programs.run("sh", ["-c", script], cwd=tmp_path, **options))
+    return lambda script, **options: uvloop.run(programs.run("sh", ["-c", script], cwd=tmp_path, **options))
 
 
 def test_input_output_and_status_pass_through(shell):
@@ -27,7 +27,7 @@ def test_a_program_need_not_read_its_input(shell):
 
 def test_a_program_sees_nothing_of_our_environment(tmp_path, monkeypatch):
     monkeypatch.setenv("CLOUD_TOKEN", "hunter2")
-    output = asyncio.run(programs.run("env", [], cwd=tmp_path, env={"GIVEN": "1"})).stdout.decode()
+    output = uvloop.run(programs.run("env", [], cwd=tmp_path, env={"GIVEN": "1"})).stdout.decode()
     seen = dict(line.split("=", 1) for line in output.splitlines())
     assert (seen.keys(), seen["HOME"]) == ({"PATH", "HOME", "GIVEN"}, str(tmp_path))
 
@@ -53,7 +53,7 @@ def test_a_program_that_takes_too_much_memory_is_stopped(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "RENDER_MEMORY_BYTES", 64 * limits.MIB)
     hog = "import time; held = b'x' * 2**27; time.sleep(20)"
     with pytest.raises(ProgramError, match="used over 64 MiB"):
-        asyncio.run(programs.run(sys.executable, ["-c", hog], cwd=tmp_path))
+        uvloop.run(programs.run(sys.executable, ["-c", hog], cwd=tmp_path))
 
 
 def test_a_missing_program_says_how_to_get_it(tmp_path, monkeypatch):
@@ -68,3 +68,9 @@ def test_a_missing_program_says_how_to_get_it(tmp_path, monkeypatch):
 def test_installed_programs_are_found_without_being_on_path(tools, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     assert programs.find("helm") == str(tools / "helm")
+
+
+def test_standard_streams_can_be_opened_by_name_and_a_large_input_need_not_be_read(tmp_path):
+    copying = programs.run("sh", ["-c", "cat /dev/stdin >/dev/stdout"], cwd=tmp_path, stdin=b"x" * 1_000_000)
+    assert len(uvloop.run(copying).stdout) == 1_000_000
+    assert uvloop.run(programs.run("true", [], cwd=tmp_path, stdin=b"x" * 1_000_000)).status == 0

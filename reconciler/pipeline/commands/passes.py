@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Iterator
 
-from reconciler.concurrency.tasks import together
+from reconciler.concurrency.tasks import CRASHED, together
 from reconciler.converge.diff import Difference, differences
 from reconciler.model.config import Cluster
 from reconciler.model.errors import ReconcilerError
@@ -71,6 +71,7 @@ def _awaited(target: Target) -> bool:
 
 def problems(engine: Engine) -> Iterator[str]:
     """Failures of whole repositories and clusters."""
+    yield from (f"internal error in {name}; see the log" for name in sorted(CRASHED))
     for repository in engine.repositories.values():
         yield from (f"repository {repository.identity.name}: {problem}" for problem in repository.problems())
     for member in engine.members.values():

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -35,6 +35,7 @@ class Wishes:
         """`resolved` is called when a bundle that outlasted the patience has finished."""
         self._tasks, self._resolved, self._activity = tasks, resolved, activity
         self._wishes: dict[str, _Wish] = {}
+        self._dependants: dict[str, set[str]] = {}  # By the name that they wait for, or "" for a selector.
         self._waiting = False
         self._scan: object = None
 
@@ -45,12 +46,22 @@ class Wishes:
         wish = self._wishes.get(variant.bundle.name)
         return wish.outcome if wish and wish.variant is variant else None
 
+    def dependants(self, bundle: str) -> set[str]:
+        """The bundles that may depend on this one."""
+        return self._dependants.get(bundle, set()) | self._dependants.get("", set())
+
     def forget(
-        self, which: Callable[[Variant, Entry | ReconcilerError | None], object] = lambda *_: True
+        self,
+        which: Callable[[Variant, Entry | ReconcilerError | None], object] = lambda *_: True,
+        among: Set[str] | None = None,
     ) -> None:
-        for name in [name for name, wish in self._wishes.items() if which(wish.variant, wish.outcome)]:
-            if task := self._wishes.pop(name).task:
-                task.cancel()
+        wishes = self._wishes if among is None else {n: self._wishes[n] for n in among if n in self._wishes}
+        for name in [name for name, wish in wishes.items() if which(wish.variant, wish.outcome)]:
+            wish = self._wishes.pop(name)
+            for dependency in wish.variant.bundle.spec.depends_on:
+                self._dependants[dependency.name].discard(name)
+            if wish.task:
+                wish.task.cancel()
 
     def forget_outages(self) -> None:
         self.forget(lambda _, outcome: _is_outage(outcome))
@@ -90,6 +101,8 @@ class Wishes:
             if count % _AT_A_TIME == 0:
                 await take_turn()
             wish = self._wishes[name] = _Wish(variants[name])
+            for dependency in wish.variant.bundle.spec.depends_on:
+                self._dependants.setdefault(dependency.name, set()).add(name)
             old = ledger.entries.get(moves.get(name, name))
             wish.task = self._tasks.start(self._resolve(wish, revision, resolver, old), f"render {name}")
             self._activity(1)
@@ -145,7 +158,7 @@ class Wishes:
             wish.outcome = ReconcilerError("internal error while rendering; see the log")
         wish.task = None
         if self._scan is not revision.scanned and _borrows(wish.outcome):
-            self.forget(lambda variant, _: variant is wish.variant)
+            self.forget(among={wish.variant.bundle.name})
             return self._resolved()
         if not self._waiting:
             self._resolved()

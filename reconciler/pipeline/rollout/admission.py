@@ -34,6 +34,9 @@ class _Staged(NamedTuple):
     failing: bool = False
 
 
+_UNKNOWN = _Staged(None)
+
+
 class Admission:
     def __init__(
         self, rollouts: Rollouts, repository: Repository, tenant: Tenant, *, observes_first: bool
@@ -48,9 +51,8 @@ class Admission:
         self._moves: dict[str, str] = {}
         self.token = ""  # Of the revision that was last judged.
         self.departing: dict[str, Strategy] = {}
-        self._first_staged: dict[
-            str, tuple[str, str]
-        ] = {}  # A waiting release, and the commit that brought it.
+        # A waiting release, and the commit that brought it.
+        self._first_staged: dict[str, tuple[str, str]] = {}
         self._facts: Facts = {}
         self._window, self._window_changes_at = "", math.inf
         self.changes_at = math.inf  # When a window that holds something back may open.
@@ -131,6 +133,11 @@ class Admission:
         for name in self._coordinated:
             self.changed(name)
 
+    def recorded(self) -> None:
+        """After the offer. A moved bundle's standing was that of its old name until now."""
+        for name in self._moves:
+            self.changed(name)
+
     def coordinates(self, name: str) -> bool:
         return name in self._coordinated
 
@@ -139,25 +146,28 @@ class Admission:
         return {name: self.standing(name) for name in sorted({*self._staged, *self._tenant.ledger.entries})}
 
     def standing(self, name: str) -> Standing:
-        staged, entries = self._staged.get(name, _Staged(None)), self._tenant.ledger.entries
-        name = name if name in entries else self._moves.get(name, name)
-        known = Standing(
-            staged.release, ABSENT, frozen=bool(staged.frozen), failing=staged.failing, input=staged.input
-        )
+        staged, entries = self._staged.get(name, _UNKNOWN), self._tenant.ledger.entries
+        name, frozen = name if name in entries else self._moves.get(name, name), bool(staged.frozen)
         if (entry := entries.get(name)) is None:
-            return known._replace(available=True)
+            return Standing(
+                staged.release, ABSENT, True, frozen=frozen, failing=staged.failing, input=staged.input
+            )
         run = self._tenant.runs[name]
         report = run.report
         failing = staged.failing or report.degraded or (report.state == "ErrApplied" and not report.hopeful)
         if entry.release is None:
-            return known._replace(available=not (report.hopeful or report.removing), failing=failing)
+            gone = not (report.hopeful or report.removing)
+            return Standing(staged.release, ABSENT, gone, frozen=frozen, failing=failing, input=staged.input)
         unread = run.was_healthy is None and name not in self._tenant.brought
-        return known._replace(
+        return Standing(
+            staged=staged.release,
             released=None if unread else entry.release.id,
             available=report.ready and FAILED not in entry.notes,
+            frozen=frozen,
             failing=failing,
             proven=bool(run.was_healthy) or entry.noted(HEALTHY),
             undoable=entry.previous is not None,
+            input=staged.input,
             released_at=entry.released_at,
             commit=entry.commit,
         )
@@ -240,10 +250,6 @@ def _undone(entry: Entry) -> Entry:
 
 
 def _withheld(reason: str, staged: Entry | None) -> Unknown:
-    keys = (
-        frozenset(manifest.key for manifest in staged.release.manifests)
-        if staged and staged.release
-        else frozenset()
-    )
-    names = {key.name for key in keys}
+    manifests = staged.release.manifests if staged and staged.release else ()
+    keys, names = frozenset(m.key for m in manifests), {m.key.name for m in manifests}
     return Unknown(withheld=reason, staged=keys, may_contain=names.__contains__)

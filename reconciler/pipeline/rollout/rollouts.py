@@ -52,9 +52,7 @@ class Rollouts:
         self._tasks, self._activity = tasks, activity
         self._repositories, self._granted, self._leads = repositories, granted, leads
         self.offline: set[Ref] = set()
-        self.excluded: frozenset[Ref] = (
-            frozenset()
-        )  # Clusters that will never report, such as under `--cluster`.
+        self.excluded = frozenset[Ref]()  # Clusters that will never report, such as under `--cluster`.
         self._repos: dict[str, _Repo] = {}
         self._dirty: set[Campaign] = set()
         self._asking: set[tuple[Campaign, str]] = set()
@@ -113,7 +111,11 @@ class Rollouts:
         before = campaign.board.standings.get(cluster)
         if not self._is_current(repo, cluster):
             standing = standing._replace(staged=None)
-        campaign.put(cluster, standing._replace(offline=cluster in self.offline))
+        if standing.offline != (cluster in self.offline):
+            standing = standing._replace(offline=not standing.offline)
+        if standing == before and cluster not in campaign.grants:
+            return
+        campaign.put(cluster, standing)
         if campaign.board.standings[cluster] != before:
             self._touch(
                 campaign, reshaped=before is None or (standing.staged == ABSENT and before.staged != ABSENT)
@@ -211,7 +213,7 @@ class Rollouts:
         if campaign.layout is None or state.shaped_for.get(campaign.bundle) is not revision:
             campaign.layout = self._shape(campaign, revision, state)
             state.shaped_for[campaign.bundle] = revision
-        if not campaign.board.standings.keys() & state.tokens.keys():
+        if campaign.board.standings.keys().isdisjoint(state.tokens.keys()):
             del state.campaigns[campaign.bundle]
             state.departing.pop(campaign.bundle, None)
             return ()

@@ -1,7 +1,7 @@
 """The `spec` of KubeFed's `Federated<Kind>`: a template, where it goes, and how it differs there."""
 
 from collections.abc import Mapping
-from typing import ClassVar, Literal, Self
+from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -44,11 +44,11 @@ class Override(Spec):
 
 class FederatedSpec(Spec):
     closed = True  # A misspelt placement would select nothing.
-    inert: ClassVar[Mapping[str, str]] = {"retainReplicas": "leave replicas out of the template instead"}
 
     template: Object = Field(default={}, repr=False)
     placement: Placement = Placement()
     overrides: list[Override] = []
+    retain_replicas: bool = False
 
     @model_validator(mode="after")
     def _overrides_are_distinct(self) -> Self:

@@ -129,7 +129,7 @@ def make_manifest(obj: Object, settings: Settings) -> Manifest:
         is_patch=is_patch,
         ignored=tuple(filter(None, pointers)),
         may_vanish=expires or any(operation.op == "ignore" for operation in operations),
-        secret=settings.sensitive or key.type == SECRET,
+        secret=settings.sensitive or key.type == SECRET or key.kind == "FederatedSecret",
         defines=(dig(obj, "spec", "group"), dig(obj, "spec", "names", "kind")) if key.type == CRD else None,
     )
 

@@ -98,9 +98,7 @@ def finish(
     for obj in added:
         _add(objects, obj, Document(obj, source, 0), warnings)
     update = {
-        "sensitive": settings.sensitive
-        or rendered.sensitive
-        or any(document.value["kind"] == "FederatedSecret" for document in documents),
+        "sensitive": settings.sensitive or rendered.sensitive,
         "added_objects": len(objects) - from_files,
     }
     release = make_release([obj for obj, _ in objects.values()], settings.model_copy(update=update))

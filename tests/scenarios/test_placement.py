@@ -270,6 +270,32 @@ def test_federated_objects_are_unwrapped_for_each_cluster(cli, fleet, repo, serv
     assert holders(fleet) == "bc"
 
 
+def test_retained_replicas_are_left_alone_and_a_federated_secret_hides_only_itself(cli, fleet, repo, server):
+    def commit(image):
+        version, everywhere = "types.kubefed.io/v1beta1", {"placement": {"clusterSelector": {}}}
+        pinned = [{"clusterName": "b", "clusterOverrides": [{"path": "/spec/replicas", "value": 5}]}]
+        template = {"spec": o.deployment("web", image=image)["spec"] | {"replicas": 2}}
+        web = {"template": template, "retainReplicas": True, "overrides": pinned}
+        secret = {"template": {"stringData": {"key": f"hush-{image}"}}}
+        kinds = {"FederatedDeployment": web, "FederatedSecret": secret}
+        repo.commit(
+            {"app.yaml": [o.manifest(version, k, "web", spec=s | everywhere) for k, s in kinds.items()]}
+        )
+        assert cli("sync", "--config", fleet.path).returncode == 0
+
+    commit("web:1")
+    for cluster in "ab":
+        server.patch("Deployment", "web", fleet.namespaces[cluster], {"spec": {"replicas": 9}})
+    commit("web:2")
+    live = [server.get("Deployment", "web", fleet.namespaces[cluster]) for cluster in "abc"]
+    assert [each["spec"]["replicas"] for each in live] == [9, 5, 2]
+
+    shown = cli("plan", repo.url, "--namespace", "shop", "--base", "HEAD~1").stdout
+    assert '"web:1" -> "web:2"' in shown
+    assert "data.key: changed (hidden)" in shown
+    assert "hush" not in shown
+
+
 def test_a_federated_namespace_in_another_bundle_narrows_and_its_loss_deletes_nothing(daemon, fleet, repo):
     def namespaces(*clusters):
         spec = {"placement": {"clusters": [{"name": name} for name in clusters]}}

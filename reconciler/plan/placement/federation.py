@@ -25,6 +25,7 @@ _KINDS = {
     "storage.k8s.io/v1": "StorageClass",
 }
 _API_VERSIONS = {kind: version for version, kinds in _KINDS.items() for kind in kinds.split()}
+_LIVE_REPLICAS = '[{"path": "self.spec.replicas", "valueExpression": "self.spec.replicas"}]'
 
 
 class FederationError(ReconcilerError):
@@ -71,7 +72,8 @@ def overridden(federated: Federated, cluster: str) -> Object:
     obj = template(federated)
     identity = _identity(obj)
     overrides = (each for each in federated.spec.overrides if each.cluster_name == cluster)
-    for change in (change for override in overrides for change in override.cluster_overrides):
+    changes = [change for override in overrides for change in override.cluster_overrides]
+    for change in changes:
         try:
             obj = jsonpatch.apply_patch(obj, [change.model_dump()], in_place=True)
         except (jsonpatch.JsonPatchException, JsonPointerException, TypeError):  # They quote the object.
@@ -79,6 +81,8 @@ def overridden(federated: Federated, cluster: str) -> Object:
             raise FederationError(federated, problem) from None
     if _identity(obj) != identity or not isinstance(obj.get("apiVersion"), str):
         raise FederationError(federated, "an override changes the kind, name or namespace; remove it")
+    if federated.spec.retain_replicas and all(change.path != "/spec/replicas" for change in changes):
+        _annotate(obj["metadata"], "overrides", _LIVE_REPLICAS)
     return obj
 
 
@@ -94,11 +98,14 @@ def template(federated: Federated) -> Object:
         raise FederationError(federated, "spec.template.metadata should be a map of keys; correct it")
     metadata |= {key: federated.metadata[key] for key in ("name", "namespace") if key in federated.metadata}
     if dig(federated.metadata, "annotations", "kubefed.io/orphan") == "true":
-        keep = {"reconciler.gitops/deletion-strategy": "orphan"}
-        metadata["annotations"] = (
-            keep | found if isinstance(found := metadata.get("annotations"), dict) else keep
-        )
+        _annotate(metadata, "deletion-strategy", "orphan")
     return obj | {"apiVersion": api_version, "kind": kind, "metadata": metadata}
+
+
+def _annotate(metadata: Object, name: str, value: str) -> None:
+    """The template's own annotation wins."""
+    own = metadata.get("annotations")
+    metadata["annotations"] = {f"reconciler.gitops/{name}": value} | (own if isinstance(own, dict) else {})
 
 
 def _identity(obj: Object) -> object:

@@ -49,7 +49,13 @@ async def find_renames(
         name: by_folder[folders[name]] for name in suspects if not counts[name] and folders[name] in by_folder
     }
     former |= find_moves(leaving, await _origins(revision, suspects, resolver))[0]
-    return Renames(moves, doubtful, {**counts, **{old: counts[new] for new, old in former.items()}})
+    return Renames(moves, doubtful, {**counts, **{old: _reach(revision, new) for new, old in former.items()}})
+
+
+def _reach(revision: Revision, name: str) -> int:
+    """On how many clusters a bundle is, counting the copies that Deployers have of it."""
+    copies = revision.copies(name) if name in revision.seatings else ()
+    return max(revision.cluster_counts[name], sum(len(clusters) for _, clusters in copies))
 
 
 def _folder(directory: str) -> str:

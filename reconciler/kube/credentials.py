@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import contextlib
 import os
 import ssl
 import tempfile
@@ -107,17 +108,29 @@ async def _log_in(context: Context) -> Login:
     else:
         authorization, expires = await _static_authorization(user), time.time() + _REREAD_SECONDS
     headers = [("Authorization", authorization.strip())] if authorization else []
-    server = cluster["server"].rstrip("/")
-    server = server if "://" in server else f"https://{server}"
+    headers += _impersonation(user)
+    if not all(value.isprintable() for _, value in headers):
+        raise UsageError("the kubeconfig's token or user has a line break or control character; remove it")
+    server = _url(cluster.get("server") or "", "server")
+    proxy = cluster.get("proxy-url")
     verify = not cluster.get("insecure-skip-tls-verify")
     return Login(
         server=server,
         tls=_tls(authority, certificate, key, verify),
         server_name=cluster.get("tls-server-name"),
-        proxy=cluster.get("proxy-url") or _proxy_for(server),
-        headers=(*headers, *_impersonation(user)),
+        proxy=_url(proxy, "proxy-url") if proxy else _proxy_for(server),
+        headers=tuple(headers),
         expires=max(expires, time.time() + 1),
     )
+
+
+def _url(text: str, name: str) -> str:
+    url = (text if "://" in text else f"https://{text}").strip().rstrip("/")
+    with contextlib.suppress(ValueError):
+        parts = urllib.parse.urlsplit(url)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return url
+    raise UsageError(f"the kubeconfig's {name} is not an address such as https://host:6443; correct it")
 
 
 def _impersonation(user: Object) -> Iterator[tuple[str, str]]:

@@ -115,6 +115,10 @@ class Discovery:
 
     async def _ask(self, path: str) -> bytes:
         reply = await self._client.exchange("GET", path, accept=_ACCEPT, seconds=_ANSWER_SECONDS)
+        if reply.status in (400, 404):
+            raise ReconcilerError(
+                f"the server answers HTTP {reply.status}; check its address in the kubeconfig"
+            )
         if reply.status not in (200, 406):
             raise ApiError(reply.status, reply.body)
         if b"APIGroupDiscoveryList" not in reply.body[:200] or reply.status == 406:

@@ -46,6 +46,8 @@ class ApiError(ReconcilerError):
         super().__init__(self.message)
 
     def __str__(self) -> str:
+        if self.status == 401:
+            return f"{self.reason}: the cluster refuses the kubeconfig's credentials; renew them"
         if len(self.message) <= _LONGEST_MESSAGE:
             return self.message
         # A refusal that quotes a whole pod template gives its reason at the end.

@@ -44,6 +44,8 @@ async def issue(config: Object, cluster: Object, authority: str) -> Object:
             return status
     except TimeoutError:
         problem = f"was stopped after {_SECONDS:g} seconds"
+    except OSError as error:
+        problem = f"cannot be started ({error.strerror})"
     except orjson.JSONDecodeError:
         pass
     raise TransientError(

@@ -16,6 +16,7 @@ from reconciler.model.data import Object
 from reconciler.model.errors import ReconcilerError
 
 IDLE_SECONDS = 70.0  # Servers send a bookmark about once a minute.
+_PATIENCE = 5
 
 
 class Follower(Protocol):
@@ -62,7 +63,9 @@ class Watch:
                     return
                 if status not in (None, 429):
                     self._version = None  # Too old, or too new after a restore: either way, list again.
-                self.error = None if status == 410 else error
+                # The server throttles the watches of a CRD for a moment each time that it changes.
+                passing = status == 410 or (status == 429 and backoff.attempts < _PATIENCE)
+                self.error = None if passing else error
             if self.error is None and time.monotonic() - started > 1:
                 backoff.reset()
             else:

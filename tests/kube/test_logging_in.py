@@ -143,3 +143,16 @@ def test_a_wrong_token_and_a_file_that_is_no_kubeconfig_are_errors(server, tmp_p
         who_am_i(as_user(server, tmp_path, {"token": "wrong"}))
     with pytest.raises(UsageError, match="not a kubeconfig"):
         select(Address(content=b"clusters: [1]"))
+
+
+@pytest.mark.parametrize(
+    ("user", "url", "words"),
+    [
+        ({"token": "two\nlines"}, None, "line break"),
+        ({"token": "t"}, "https://127.0.0.1:99999", "server is not an address"),
+        ({"exec": {"apiVersion": EXEC, "command": "absent-plugin"}}, None, "absent-plugin cannot be started"),
+    ],
+)
+def test_a_slip_in_the_kubeconfig_is_named(server, tmp_path, user, url, words):
+    with pytest.raises(ReconcilerError, match=words):
+        who_am_i(as_user(server, tmp_path, user, url))

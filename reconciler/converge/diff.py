@@ -9,10 +9,12 @@ from reconciler.converge.applying import adoption, claimants, patches, recreatio
 from reconciler.converge.applying.desired import desired_body, overridden_body
 from reconciler.converge.item import Item, content
 from reconciler.converge.link import KindUnavailable, Link
+from reconciler.converge.observer import Unlistable
 from reconciler.converge.pruning import removal
+from reconciler.converge.pruning.objections import Objection, Objections
 from reconciler.converge.tenant import Tenant
 from reconciler.kube.errors import ApiError, describe
-from reconciler.model.annotations import MARKS, REPO_LABEL, asks_to_be_kept
+from reconciler.model.annotations import MARKS, REPO_LABEL
 from reconciler.model.data import Object, deep_merge
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.kinds import NAMESPACE, Key
@@ -42,8 +44,9 @@ async def differences(tenant: Tenant) -> list[Difference]:
         if not i.manifest.policy.disable_reconciliation
     ]
     found = await together(_compare(tenant, item) for item in items)
+    objections = Objections(tenant, lambda _: None)
     found += await together(
-        _leaving(tenant, n, s) for n, entry in entries.items() for s in entry.tombstones.values()
+        _leaving(tenant, objections, n, s) for n, entry in entries.items() for s in entry.tombstones.values()
     )
     found += [
         Difference(
@@ -100,10 +103,25 @@ async def _states(tenant: Tenant, item: Item) -> tuple[Object | None, Object | N
         return live, live and await patches.preview(tenant, item, path, live, ops), ""
     if live is None:
         done = tenant.ledger.entries[item.bundle].notes.get(ONCE + item.key.id) == manifest.digest
-        return None, None if done else await overridden_body(item, None), ""
+        return (
+            _SAME
+            if done
+            else (None, await overridden_body(item, None), await _refusal(tenant, link, path, item))
+        )
     if manifest.policy.disable_updates:
         return _SAME
     return live, *await _updated(tenant, link, path, item, live)
+
+
+async def _refusal(tenant: Tenant, link: Link, path: str, item: Item) -> str:
+    """Of a new object, for a fault of its own: its namespace, account or schema may be yet to come."""
+    body = await desired_body(item, None, tenant.cluster.interpreters)
+    try:
+        await writer.apply(link, path, item, body, dry_run=True)
+    except ApiError as error:
+        if error.permanent and tenant.cluster.crd_for(item.key) is None:
+            return f"it would be refused: {describe(error, secret=item.manifest.secret)}"
+    return ""
 
 
 async def _updated(tenant: Tenant, link: Link, path: str, item: Item, live: Object) -> tuple[Object, str]:
@@ -145,20 +163,34 @@ async def _without_inherited(
     )
 
 
-async def _leaving(tenant: Tenant, bundle: str, stone: Tombstone) -> Difference | None:
+async def _leaving(
+    tenant: Tenant, objections: Objections, bundle: str, stone: Tombstone
+) -> Difference | None:
     try:
         feed = await removal.feed_for(tenant, stone)
         live = feed and await tenant.cluster.link.client.get(feed.resource.path_of(stone.key))
+    except Unlistable as error:
+        return Difference(
+            bundle=bundle, key=stone.key, action="hold", note=f"it cannot be looked for: {error}"
+        )
     except ReconcilerError as error:
         return Difference(bundle=bundle, key=stone.key, action="error", note=str(error))
     if not live or not removal.is_ours(tenant, live):
         return None
-    if stone.keep or asks_to_be_kept(live["metadata"]):
+    key = tenant.cluster.link.catalog.identify(stone.key)
+    if stone.keep or removal.must_stay(tenant, key, live):
         return Difference(
             bundle=bundle, key=stone.key, action="keep", note="it stays, and is no longer tracked"
         )
     # No body: nothing records whether the release that made it put secrets in it.
     note = stone.reason if stone.hold else ""
+    if not note:
+        try:
+            await objections.check(stone, key, live)
+        except Objection as objection:
+            note = str(objection)
+        except ReconcilerError:
+            pass  # It would only have to wait.
     return Difference(bundle=bundle, key=stone.key, action="hold" if note else "delete", note=note)
 
 

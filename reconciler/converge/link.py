@@ -12,7 +12,7 @@ from reconciler.kube.errors import ApiError
 from reconciler.model.annotations import is_the_daemons
 from reconciler.model.data import Object
 from reconciler.model.errors import ReconcilerError
-from reconciler.model.kinds import SECRET, Key, group_of
+from reconciler.model.kinds import BUILT_IN_GROUPS, SECRET, Key, group_of
 from reconciler.model.release import Settings
 
 _HELM_CACHE_SECONDS = 2
@@ -69,13 +69,23 @@ class Link:
             return resource
         if group_of(api_version) in self.catalog.failing_groups:
             raise KindUnavailable(f"the API {api_version} is failing; see `kubectl get apiservices`")
-        if other := self.catalog.preferred.get((group_of(api_version), kind)):
+        if other := self.catalog.preferred.get((group_of(api_version), kind)) or self._namesake(
+            api_version, kind
+        ):
             raise KindUnavailable(
                 f"the cluster does not serve {kind} as {api_version}; use {other.api_version}"
+                + ("" if other.kind == kind else f" and {other.kind}")
             )
         raise KindUnavailable(
             f"the cluster has no kind {kind} in {api_version}; install its CRD, or correct the name"
         )
+
+    def _namesake(self, api_version: str, kind: str) -> Resource | None:
+        """For a slip of case, or a built-in kind that has left the `extensions` group."""
+        group = group_of(api_version)
+        groups = BUILT_IN_GROUPS if group in ("", "extensions") else {group}
+        resources = self.catalog.preferred.values()
+        return next((r for r in resources if r.group in groups and r.kind.lower() == kind.lower()), None)
 
     def check_bounds(self, key: Key, settings: Settings) -> None:
         """Checked here, beside the write, because only the cluster knows which kinds have a namespace."""

@@ -19,6 +19,10 @@ from reconciler.model.kinds import Key
 Listener = Callable[[Key, Resource, Object | None], None]
 
 
+class Unlistable(ReconcilerError):
+    """The daemon has no right to list a kind."""
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Seen:
     uid: str
@@ -173,10 +177,10 @@ class Observer:
         try:
             await feed.watch.list()
         except ReconcilerError as error:
-            forbidden = isinstance(error, ApiError) and error.status == 403
-            if forbidden and resource.namespaced and not self._namespace:
-                return ReconcilerError(f"{error}; grant it, or confine the cluster with --namespace")
-            return error
+            if not (isinstance(error, ApiError) and error.status == 403):
+                return error
+            too_wide = resource.namespaced and not self._namespace
+            return Unlistable(f"{error}; grant it{', or confine the cluster with --namespace' * too_wide}")
         finally:
             del self._starting[resource]
         self.feeds[resource] = feed

@@ -54,6 +54,20 @@ def test_a_namespaced_role_is_enough_and_a_missing_right_is_named(app, tmp_path)
     assert app.get("ConfigMap", "a", "data") == {"key": "newer"}
 
 
+def test_reverting_what_could_never_be_applied_ends_the_error(app, tmp_path):
+    user = {"token": account_token(app, "deployer")}
+    app.source += ("--kubeconfig", app.server.write_kubeconfig(tmp_path / "config", user=user))
+    impossible = [o.namespace("beyond"), o.manifest("v1", "Binding", "unlistable"), o.service("forbidden")]
+    printed = app.sync(o.config_map("a"), *impossible, status=1)
+    assert "beyond" in printed
+
+    printed = app.sync(o.config_map("a"))
+    assert "forbidden: held until approved" in printed
+    assert "beyond" not in printed
+    assert "unlistable" not in printed
+    assert "Ready" in app.cli("sync", "--approve")
+
+
 @pytest.mark.parametrize("supply", ["plugin", "file"])
 def test_a_token_that_stops_working_is_renewed_once_and_watches_resume(app, tmp_path, supply):
     token = tmp_path / "token"

@@ -8,7 +8,7 @@ from itertools import groupby
 from reconciler.concurrency.tasks import together
 from reconciler.converge.item import Item, Request
 from reconciler.converge.ledger.store import Superseded
-from reconciler.converge.observer import Feed, Seen
+from reconciler.converge.observer import Feed, Seen, Unlistable
 from reconciler.converge.pruning import addresses, removal
 from reconciler.converge.pruning.doubts import Doubts
 from reconciler.converge.pruning.objections import Objection
@@ -19,6 +19,7 @@ from reconciler.model.kinds import BUILT_IN_GROUPS, CRD, SECRET, Key, wave
 from reconciler.model.ledger import Entry, Tombstone
 
 _OPERATORS = {("apps", "Deployment"), ("apps", "StatefulSet")}
+_UNSEEN = "unseen"  # In place of a UID, so that the approval can delete nothing.
 
 
 @dataclass(slots=True)
@@ -75,6 +76,9 @@ class Pruner:
         """If it is not, the outcome says why."""
         try:
             feed = await removal.feed_for(self._repo, stone)
+        except Unlistable as error:
+            self._out_of_sight(stone, error)
+            return False
         except ReconcilerError as error:
             self._failed(stone, error)
             return False
@@ -101,6 +105,15 @@ class Pruner:
         else:
             self._hold(stone, ", and ".join(filter(None, (stone.reason, doubt))))
         return False
+
+    def _out_of_sight(self, stone: Tombstone, error: Unlistable) -> None:
+        """It may never have been applied, for want of the same right. Only an operator can tell."""
+        if stone.approved_uid == _UNSEEN:
+            self._changes[stone] = None
+        else:
+            reason = f"it cannot be looked for: {error}, or approve to stop tracking it"
+            self._outcome.held.append(Request(action="delete", key=stone.key, reason=reason, uid=_UNSEEN))
+            self._outcome.retry = True
 
     def _seen(self, stone: Tombstone) -> Seen | None:
         return self._feeds[stone.key].objects.get(self._repo.cluster.link.catalog.identify(stone.key))

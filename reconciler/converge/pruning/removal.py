@@ -25,10 +25,12 @@ _RACES = 5
 
 
 async def feed_for(repo: RepoScope, stone: Tombstone) -> Feed | None:
-    """None if the cluster no longer has the kind, and so has no such object."""
+    """None if there can be no such object of ours, as when the cluster no longer has the kind."""
     link, key = repo.cluster.link, stone.key
     if key.type not in link.catalog.preferred:
         await link.discovery.refresh()
+    if link.confined_to and link.catalog.identify(key).namespace != link.confined_to:
+        return None  # It was never ours to write.
     resource = link.catalog.served.get((stone.api_version, key.kind)) or link.catalog.preferred.get(key.type)
     if resource is None:
         if key.group in link.catalog.failing_groups:
@@ -36,6 +38,8 @@ async def feed_for(repo: RepoScope, stone: Tombstone) -> Feed | None:
         if await _is_defined(link, key):
             raise Blocked("its CRD is not being served, so nothing is known of the object")
         return None
+    if not resource.listable:
+        return None  # Nothing is applied before its kind has been listed.
     try:
         return await repo.cluster.observer.feed(resource)
     except ApiError as error:
@@ -77,8 +81,6 @@ class Remover:
     async def remove(self, stone: Tombstone, feed: Feed, *, may_delete: bool) -> Result:
         """Raises Objection if it is to be held after all."""
         key = self._link.catalog.identify(stone.key)
-        if self._link.confined_to and key.namespace != self._link.confined_to:
-            return "done"  # It was never ours to write.
         async with self._link.locks.hold(key):
             for _ in range(_RACES):
                 try:
@@ -100,7 +102,7 @@ class Remover:
         if ours and not may_delete:
             return "spared"
         link, path = self._link.acting_as(stone.service_account), feed.resource.path_of(key)
-        if not ours or stone.keep or _must_stay(repo, key, live):
+        if not ours or stone.keep or must_stay(repo, key, live):
             feed.answered(key, await _let_go(repo, link, path, live))
             metrics.PRUNES.labels("kept").inc()
             log.info("%s: %s is kept, and no longer tracked", repo.cluster.name, key)
@@ -143,7 +145,7 @@ def _is_alias(repo: RepoScope, key: Key, live: Object) -> bool:
     return False
 
 
-def _must_stay(repo: RepoScope, key: Key, live: Object) -> bool:
+def must_stay(repo: RepoScope, key: Key, live: Object) -> bool:
     if asks_to_be_kept(live["metadata"]) or repo.cluster.wanted(key):
         return True
     if key.type != NAMESPACE:

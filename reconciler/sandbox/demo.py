@@ -146,13 +146,14 @@ class _Tour:
         self._until(self._all_ready, "the revert to land")
 
     def explain(self, stay: bool) -> None:
+        _heading("The daemon's web page" + ("" if stay else ", which lasts only with `--stay`"))
+        _say(f"{self._daemon.url}/#token={self._daemon.token}")
         where = (
             "in another terminal"
             if stay
             else "after starting `reconciler demo --stay`, which prints fresh paths"
         )
         _heading(f"Try a commit and an edit yourself, {where}")
-        _say(f"The daemon's web page: {self._daemon.url}/#token={self._daemon.token}\n ")
         paths = {
             "kubeconfig": self._kubeconfig,
             "programs": tools_prefix() / "bin",

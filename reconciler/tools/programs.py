@@ -6,7 +6,7 @@ import os
 import shutil
 import signal
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -15,6 +15,7 @@ from reconciler.model import limits
 from reconciler.model.errors import ReconcilerError
 
 _MEMORY_CHECK_SECONDS = 0.05
+_PIPE_BYTES = 65536
 
 
 class ProgramError(ReconcilerError):
@@ -91,24 +92,33 @@ async def run(
 
 
 async def _feed(pipe: IO[bytes], data: bytes) -> None:
-    transport, _ = await asyncio.get_running_loop().connect_write_pipe(asyncio.Protocol, pipe)
-    transport.write(data)
-    transport.close()  # Once it is all written, or the program has stopped reading.
+    loop, rest = asyncio.get_running_loop(), memoryview(data)
+    with pipe, contextlib.suppress(BrokenPipeError):  # The program need not read it all.
+        os.set_blocking(pipe.fileno(), False)
+        while rest:
+            await _ready(pipe, loop.add_writer, loop.remove_writer)
+            rest = rest[os.write(pipe.fileno(), rest) :]
 
 
 async def _drain(name: str, pipe: IO[bytes]) -> bytes:
-    stream, output = asyncio.StreamReader(), bytearray()
-    transport, _ = await asyncio.get_running_loop().connect_read_pipe(
-        lambda: asyncio.StreamReaderProtocol(stream), pipe
-    )
-    with contextlib.closing(transport):
-        while chunk := await stream.read(limits.MIB):
+    loop, output = asyncio.get_running_loop(), bytearray()
+    with pipe:
+        while len(output) <= limits.BUNDLE_BYTES:
+            await _ready(pipe, loop.add_reader, loop.remove_reader)
+            if not (chunk := os.read(pipe.fileno(), _PIPE_BYTES)):
+                return bytes(output)
             output += chunk
-            if len(output) > limits.BUNDLE_BYTES:
-                raise ProgramError(
-                    f"{name} was stopped: it wrote more than {limits.BUNDLE_BYTES // limits.MIB} MiB"
-                )
-    return bytes(output)
+    raise ProgramError(f"{name} was stopped: it wrote more than {limits.BUNDLE_BYTES // limits.MIB} MiB")
+
+
+async def _ready(pipe: IO[bytes], watch: Callable[..., None], unwatch: Callable[[int], object]) -> None:
+    """Not a pipe transport: uvloop's closes its descriptor twice, and a thread may own it by then."""
+    ready = asyncio.Event()
+    watch(pipe.fileno(), ready.set)
+    try:
+        await ready.wait()
+    finally:
+        unwatch(pipe.fileno())
 
 
 async def _guard_memory(name: str, pid: int) -> None:

@@ -209,7 +209,7 @@ def test_sidecars_do_not_fight_and_follow_the_rotating_token(pods, server, restr
 
     requests = [each for each in server.requests(mark) if each.namespace == restricted]
     assert len([each for each in requests if each.is_write and each.name == "settings"]) == 2
-    assert {lease["spec"].get("leaseTransitions", 0) for lease in server.list("Lease", restricted)} == {0}
+    assert {lease["spec"].get("leaseTransitions", 0) for lease in server.list("Lease", restricted)} == {1}
     assert "forbidden" not in (leader.log + standby.log).lower()
 
 

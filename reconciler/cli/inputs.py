@@ -52,6 +52,9 @@ def execute(work: Coroutine[Any, Any, T]) -> T:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # Each watch is a connection.
     # Parsed JSON has no cycles, so the collector's frequent passes over it find nothing.
     gc.freeze()
-    gc.set_threshold(20_000, 20, 20)
+    gc.set_threshold(50_000, 50, 50)
     sys.setswitchinterval(0.001)  # After each system call, a repair waits this long for a rendering thread.
-    return uvloop.run(work)
+    try:
+        return uvloop.run(work)
+    finally:
+        gc.freeze()  # Spares the exit a last pass over everything.

@@ -5,6 +5,7 @@ import contextlib
 import copy
 import random
 from collections.abc import AsyncIterator, Mapping
+from functools import lru_cache
 from typing import NamedTuple
 from urllib.parse import urlencode
 
@@ -160,7 +161,7 @@ class Client:
         data: bytes | None,
         timeout: aiohttp.ClientTimeout,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        target = f"{path}?{urlencode(query)}" if query else path
+        target = f"{path}?{_encoded(tuple(query.items()))}" if query else path
 
         async def request(login: Login) -> aiohttp.ClientResponse:
             identity = login.headers
@@ -195,6 +196,7 @@ class Client:
 
 
 _Headers = list[tuple[str, str]]
+_encoded = lru_cache(maxsize=1024)(urlencode)  # Nearly every write has the same query.
 
 
 class _Dropped(TransientError):

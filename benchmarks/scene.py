@@ -71,9 +71,11 @@ class Scene:
         """From the webhook until a watch shows the new image."""
         self._edits += 1
         image = f"nginx:commit-{self._edits}"
-        self.load.repository.edit(self.load.path(app(name)[0]), self._images[name], image)
-        self._images[name] = image
-        with self._watch(name) as until_image:
+        with self._watch(
+            name
+        ) as until_image:  # Before the commit, which a poll may find ahead of the webhook.
+            self.load.repository.edit(self.load.path(app(name)[0]), self._images[name], image)
+            self._images[name] = image
             started = time.perf_counter()
             self.push()
             until_image(image)

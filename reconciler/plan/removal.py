@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import cache
 
 from reconciler.model.kinds import Key
 from reconciler.model.ledger import FAREWELL, Desired, Entry, Ledger, Tombstone
@@ -63,7 +64,7 @@ def _departed(entry: Entry) -> Entry:
 def _buried(before: Entries, after: Entries, ledger: Ledger, desired: Desired, identify: Identify) -> Entries:
     """The entries whose tombstones may change, with those that they have now."""
     names = [name for name, old in before.items() if old.tombstones or old.release is not after[name].release]
-    declared, borrowed = _claimed(after, identify) if names else (set(), set())
+    claimed_by_all = cache(lambda: _claimed(after, identify))
     buried = {}
     for name in names:
         old, new = before[name], after[name]
@@ -72,6 +73,9 @@ def _buried(before: Entries, after: Entries, ledger: Ledger, desired: Desired, i
             hold = holds.bundle_hold(name, old, new, ledger, desired)
             stones += holds.tombstones(old, new, hold, desired.commit)
         # What is declared again, here or elsewhere, is thereby handed over.
+        declared, borrowed = _claimed({name: new}, identify)
+        if any(identify(stone.key) not in declared for stone in stones):
+            declared, borrowed = claimed_by_all()
         leaving = {
             stone.key: _spared(stone) if identify(stone.key) in borrowed else stone
             for stone in stones

@@ -1,10 +1,12 @@
 import argparse
+import compileall
 import importlib
 import os
 import platform
 import re
 from pathlib import Path
 
+import reconciler
 from benchmarks.table import HEADER
 
 NAMES = (
@@ -24,6 +26,7 @@ def main() -> None:
     if unknown := set(options.names) - set(NAMES):
         parser.error(f"no benchmark is named {', '.join(sorted(unknown))}")
 
+    compileall.compile_dir(Path(reconciler.__file__).parent, quiet=1)  # As an installation does.
     print(
         f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}"
     )

@@ -185,7 +185,7 @@ class Repository:
         name = self.identity.name
         if last is None or last.snapshot.commit != snapshot.commit:
             log.info(
-                "repository %s is at %s, with %d bundles",
+                "repository %s is at %s; bundles: %d",
                 name,
                 snapshot.commit[:10],
                 len(scan.bundles) + len(scan.failures),

@@ -167,7 +167,7 @@ def test_a_chart_gives_the_same_objects_as_helm_install_and_upgrade(
 
     repo.commit({"shop": None} | raw("other", o.config_map("other", namespace)))
     assert cli("sync", repo.url, "--approve").returncode == 0
-    assert not server.list("Gadget", namespace)
+    assert not server.list("Gadget.parity.example", namespace)
     assert (
         "deletionTimestamp"
         not in server.get("CustomResourceDefinition", "gadgets.parity.example")["metadata"]
@@ -176,7 +176,7 @@ def test_a_chart_gives_the_same_objects_as_helm_install_and_upgrade(
 
 def contents(server, namespace):
     """Without each tool's marks, and what a server makes up."""
-    kinds = ("ConfigMap", "Deployment", "Service", "Job", "Gadget")
+    kinds = ("ConfigMap", "Deployment", "Service", "Job", "Gadget.parity.example")
     live = [obj for kind in kinds for obj in server.list(kind, namespace)]
     found = {}
     for obj in (*live, server.get("CustomResourceDefinition", "gadgets.parity.example")):

@@ -3,6 +3,7 @@ import errno
 import os
 import shutil
 import time
+import tracemalloc
 
 import pytest
 
@@ -124,3 +125,17 @@ def test_a_long_unused_cache_is_removed(follow, make_repo, git_cache):
     cache._remove_unused.cache_clear()
     follow(new.url)()
     assert cache_file(git_cache) != unused
+
+
+def test_memory_does_not_grow_with_each_commit_to_a_wide_folder(follow, repo):
+    repo.commit({f"file-{number}": "same" for number in range(500)})
+    poll, held = follow(repo.url), []
+    tracemalloc.start()
+    try:
+        for number in range(12):
+            repo.commit({"file-0": str(number)})
+            assert len(poll().tree.listing("")) == 500
+            held.append(tracemalloc.get_traced_memory()[0])
+    finally:
+        tracemalloc.stop()
+    assert held[-1] - held[1] < 400_000  # Ten listings take over 1 MB.

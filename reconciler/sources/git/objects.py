@@ -61,7 +61,7 @@ def walk(tip: str, visit: Callable[[str], Iterator[str]]) -> None:
 class GitObjects:
     caches: tuple[Cache, ...]  # The repository's, then those of its submodules.
     submodules: Mapping[str, str | ReconcilerError]  # Folder id -> its tree, or why there is none.
-    listings: dict[str, Listing] = field(compare=False, repr=False)  # Shared between commits.
+    listings: dict[str, Listing] = field(compare=False, repr=False)  # Shared, so that old commits hold none.
 
     def listing(self, id: str) -> Listing:
         if id.startswith(SUBMODULE):

@@ -41,8 +41,12 @@ class Submodules:
         self._failures: dict[_Key, ReconcilerError] = {}
         self._slots = asyncio.Semaphore(_AT_ONCE)
         self._listings: dict[str, Listing] = {}
+        self._listed_commit = ""
 
     async def join(self, address: urls.Address, commit: Commit, credentials: Credentials) -> GitObjects:
+        if commit.id != self._listed_commit:
+            self._listed_commit = commit.id
+            self._listings.clear()  # Or every version of a wide folder would stay in memory.
         joined = _Joined(credentials)
         await self._add(address, commit, joined)
         self._keep_only(joined.used)

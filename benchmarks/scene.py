@@ -71,9 +71,8 @@ class Scene:
         """From the webhook until a watch shows the new image."""
         self._edits += 1
         image = f"nginx:commit-{self._edits}"
-        with self._watch(
-            name
-        ) as until_image:  # Before the commit, which a poll may find ahead of the webhook.
+        # The watch opens before the commit, which a poll may find ahead of the webhook.
+        with self._watch(name) as until_image:
             self.load.repository.edit(self.load.path(app(name)[0]), self._images[name], image)
             self._images[name] = image
             started = time.perf_counter()

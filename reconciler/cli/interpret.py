@@ -52,6 +52,8 @@ def _result(interpreters: Interpreters, operation: str, obj: Object, case: Objec
             return interpreters.revise(obj, _needed(case, "replicas", int, "the new count"))
         case "retain":
             return interpreters.retain(obj, _needed(case, "observed", dict, "the live object"))
+        case "holdsData":
+            return interpreters.holds_data(obj)
         case "aggregate":
             return interpreters.aggregate(obj, case.get("statusItems"))
     return getattr(interpreters, operation)(obj)

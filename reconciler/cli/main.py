@@ -15,7 +15,17 @@ from reconciler.cli.completion import SHELLS
 from reconciler.model.errors import ReconcilerError, UsageError
 from reconciler.telemetry import logs
 
-_OPERATIONS = ("health", "replicas", "components", "revise", "retain", "dependencies", "status", "aggregate")
+_OPERATIONS = (
+    "health",
+    "replicas",
+    "components",
+    "revise",
+    "retain",
+    "dependencies",
+    "status",
+    "aggregate",
+    "holdsData",
+)
 _EXAMPLE = "https://git.example.org/platform.git"
 
 

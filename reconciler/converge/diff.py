@@ -44,7 +44,7 @@ async def differences(tenant: Tenant) -> list[Difference]:
         if not i.manifest.policy.disable_reconciliation
     ]
     found = await together(_compare(tenant, item) for item in items)
-    objections = Objections(tenant, lambda _: None)
+    objections = Objections(tenant)
     found += await together(
         _leaving(tenant, objections, n, s) for n, entry in entries.items() for s in entry.tombstones.values()
     )
@@ -178,7 +178,7 @@ async def _leaving(
     if not live or not removal.is_ours(tenant, live):
         return None
     key = tenant.cluster.link.catalog.identify(stone.key)
-    if stone.keep or removal.must_stay(tenant, key, live):
+    if stone.keep or removal.must_stay(tenant, key, live) or tenant.cluster.wanted(key):
         return Difference(
             bundle=bundle, key=stone.key, action="keep", note="it stays, and is no longer tracked"
         )

@@ -18,8 +18,10 @@ class Index:
         self.items: dict[Key, Item] = {}
         self.claims: dict[Key, dict[str, Manifest]] = {}  # By bundle. Only a Namespace may have several.
         self.patches: dict[tuple[str, Manifest], Item] = {}
+        self.dependants: list[str] = []  # The bundles that have `dependsOn`, also those that are leaving.
         self._crds: set[Key] = set()
         self._releases: dict[str, Release] = {}
+        self._entries: Mapping[str, Entry] = {}
         self._catalog = Catalog()
         self._interpreters: Interpreters | None = None
 
@@ -44,6 +46,8 @@ class Index:
                     touched.add(key := self._catalog.identify(manifest.key))
                     self.claims[key].pop(name, None)
         self._releases, self._catalog, self._interpreters = releases, catalog, interpreters
+        self._entries = entries
+        self.dependants = [name for name, entry in entries.items() if entry.depends_on]
         for name in names & releases.keys():
             for manifest in releases[name].manifests:
                 key = catalog.identify(manifest.key)
@@ -94,7 +98,11 @@ class Index:
             self._interpreters.blocks(manifest.api_version, key.kind)
             or self._interpreters.retains(manifest.parse())
         )
-        item = self.items[key] = item or Item(key, self._identity)
+        if item is None:
+            item = self.items[key] = Item(key, self._identity)
+            item.introduced = fresh
+        origin = self._entries[holder].origin
+        item.release_name = origin.release_name if origin.unpinned else ""
         item.assign(holder, manifest, settings, retains=retains, fresh=fresh)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from reconciler.converge import fields, pointers
 from reconciler.converge.overriding import apply_overrides
 from reconciler.interpret.interpreters import Health
-from reconciler.model.annotations import BUNDLE_MARK, INTENT_MARK, REPO_LABEL
+from reconciler.model.annotations import BUNDLE_MARK, INTENT_MARK, RELEASE_NAME_MARK, REPO_LABEL
 from reconciler.model.data import Json, Object, dig, digest, encode
 from reconciler.model.kinds import NAMESPACE, Key
 from reconciler.model.ledger import Identity
@@ -47,6 +47,7 @@ class Failure:
     retry_at: float
     attempts: int
     hopeful: bool = False  # Worth waiting for in `sync`.
+    outage: bool = False  # The same request may succeed later.
     refused: bool = False  # A write failed, so what it replaces must not be pruned yet.
     request: Request | None = None
 
@@ -67,12 +68,14 @@ class Item:
         "health",
         "identity",
         "intent",
+        "introduced",
         "key",
         "lens",
         "manifest",
         "overrides_due",
         "overrides_sent",
         "reads_live",
+        "release_name",
         "repaired_at",
         "repairs",
         "retains",
@@ -93,6 +96,8 @@ class Item:
         self.absences = 0  # For a Patch: how many times in a row its target was missing.
         self.attended = False  # An attempt is under way, which will take in what is seen meanwhile.
         self.created = False  # By this process, as opposed to found.
+        self.introduced = False  # A commit that this process recorded brought it into the ledger.
+        self.release_name = ""  # Its chart's, if Git does not give it. A mark then preserves it.
 
     def assign(
         self, bundle: str, manifest: Manifest, settings: Settings, *, retains: bool, fresh: bool
@@ -174,6 +179,8 @@ class Item:
         metadata = obj["metadata"]
         metadata["labels"] = {**(metadata.get("labels") or {}), REPO_LABEL: self.identity.label}
         marks = {BUNDLE_MARK: self.bundle, INTENT_MARK: intent or self.intent}
+        if self.release_name:
+            marks[RELEASE_NAME_MARK] = self.release_name
         metadata["annotations"] = {**(metadata.get("annotations") or {}), **marks}
 
     def is_shared(self, live: Object | None) -> bool:

@@ -12,7 +12,7 @@ from reconciler.kube.errors import ApiError
 from reconciler.model.annotations import is_the_daemons
 from reconciler.model.data import Object
 from reconciler.model.errors import ReconcilerError
-from reconciler.model.kinds import BUILT_IN_GROUPS, SECRET, Key, group_of
+from reconciler.model.kinds import BUILT_IN_GROUPS, NAMESPACE, SECRET, Key, group_of
 from reconciler.model.release import Settings
 
 _HELM_CACHE_SECONDS = 2
@@ -89,7 +89,10 @@ class Link:
 
     def check_bounds(self, key: Key, settings: Settings) -> None:
         """Checked here, beside the write, because only the cluster knows which kinds have a namespace."""
-        for bound in (self.confined_to, settings.namespace if settings.namespace_forced else ""):
+        # Options such as `namespaceLabels` declare the very Namespace that the bundle is forced into.
+        own_namespace = key == Key(*NAMESPACE, "", settings.namespace) and settings.added_objects > 0
+        forced_into = settings.namespace if settings.namespace_forced and not own_namespace else ""
+        for bound in (self.confined_to, forced_into):
             if bound and key.namespace != bound:
                 raise OutOfBounds(f"it is outside namespace {bound}, to which the bundle is confined")
         if key.type == SECRET and key.name.startswith(NAME_PREFIX):

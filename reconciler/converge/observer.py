@@ -10,7 +10,7 @@ from reconciler.kube.client import Client
 from reconciler.kube.discovery import Resource
 from reconciler.kube.errors import ApiError
 from reconciler.kube.watch import Watch
-from reconciler.model.annotations import BUNDLE_MARK, INTENT_MARK, REPO_LABEL
+from reconciler.model.annotations import BUNDLE_MARK, INTENT_MARK, RELEASE_NAME_MARK, REPO_LABEL
 from reconciler.model.data import Object
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.kinds import Key
@@ -30,6 +30,7 @@ class Seen:
     repo: str
     bundle: str
     intent: str
+    release_name: str
     terminating: bool
     genuine: bool  # Applied by us. Controllers copy labels onto objects of their own.
 
@@ -45,6 +46,7 @@ class Seen:
             repo=repo,
             bundle=annotations.get(BUNDLE_MARK, ""),
             intent=annotations.get(INTENT_MARK, ""),
+            release_name=annotations.get(RELEASE_NAME_MARK, ""),
             terminating="deletionTimestamp" in metadata,
             genuine=any(entry.get("manager") == manager for entry in fields.entries(obj)),
         )

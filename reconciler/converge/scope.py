@@ -1,6 +1,6 @@
 """What the steps of converging need to know of the repository and cluster they work for."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Protocol
 
 from reconciler.concurrency.tasks import Tasks
@@ -13,7 +13,7 @@ from reconciler.interpret.interpreters import Interpreters
 from reconciler.model.data import Object
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.kinds import Key
-from reconciler.model.ledger import Desired, Entry, Identity, Ledger
+from reconciler.model.ledger import Desired, Entry, Identity, Ledger, Provenance
 
 
 class Blocked(ReconcilerError):
@@ -46,6 +46,12 @@ class ClusterScope(Protocol):
     def wanted(self, key: Key) -> "list[tuple[RepoScope, Item]]":
         """Every repository of this process that declares the object."""
 
+    def repos(self) -> "Iterable[RepoScope]":
+        """Every repository of this process on the cluster."""
+
+    def wake_on_any_ledger(self, repo: "RepoScope", bundle: str) -> None:
+        """Wakes the bundle once, when any ledger on the cluster next changes or any bundle reports anew."""
+
     def wanted_keys(self) -> Iterable[Key]: ...
 
     def crd_for(self, key: Key) -> Item | None:
@@ -63,11 +69,12 @@ class ClusterScope(Protocol):
     def record_drift(self, item: Item, manager: str, fields: tuple[str, ...]) -> None: ...
 
 
-class RepoScope(Protocol):
+class RepoScope(Hashable, Protocol):
     identity: Identity
     index: Index
     ledger: Ledger
     approved: set[tuple[Key, str]]  # Takeovers and deleting Patches, each for one UID.
+    landing: set[str]  # Bundles that have had no step since their release changed.
 
     @property
     def cluster(self) -> ClusterScope: ...
@@ -84,6 +91,9 @@ class RepoScope(Protocol):
 
     async def note(self, bundle: str, entry: Entry, notes: Mapping[str, str]) -> None:
         """Records what has been done for `entry`."""
+
+    async def record_provenance(self, bundle: str, keys: Mapping[Key, Provenance]) -> None:
+        """Records that the bundle's release did not create these objects, if a rollback would delete them."""
 
     async def reconsider(self) -> None:
         """Advances the ledger to the last offer again."""

@@ -15,6 +15,7 @@ from reconciler.converge.confirmations import Confirmations
 from reconciler.converge.inspector import Inspector
 from reconciler.converge.item import Item
 from reconciler.converge.ledger.store import Superseded, list_versions
+from reconciler.converge.ledger.writer_lock import Challenges
 from reconciler.converge.link import Link
 from reconciler.converge.observer import Observer
 from reconciler.converge.scope import Blocked, RepoScope
@@ -22,12 +23,13 @@ from reconciler.converge.tenant import Tenant
 from reconciler.interpret.interpreters import Interpreters
 from reconciler.kube.client import Client
 from reconciler.kube.credentials import Credentials
-from reconciler.kube.discovery import Resource
+from reconciler.kube.discovery import SECRETS, Resource
 from reconciler.kube.fence import Fence
 from reconciler.kube.kubeconfig import Address
-from reconciler.kube.watch import IDLE_SECONDS
-from reconciler.model.annotations import BUNDLE_MARK, REPO_LABEL
+from reconciler.kube.watch import IDLE_SECONDS, Watch
+from reconciler.model.annotations import BUNDLE_MARK, CHALLENGER_LABEL, REPO_LABEL
 from reconciler.model.data import Object, dig, digest
+from reconciler.model.errors import ReconcilerError
 from reconciler.model.kinds import BUILT_IN_GROUPS, Key
 from reconciler.model.ledger import Entry, Identity
 
@@ -75,6 +77,8 @@ class Site:
         self.on_report: Reported = lambda *_: None
         self._gates = Gates(self.tenants)
         self._callbacks: dict[Key, dict[object, Callable[[Object | None], None]]] = {}
+        self._waiting_removals: set[tuple[RepoScope, str]] = set()
+        self._challenges: Watch | None = None
         self._unsaved = False
         self._inspector = Inspector(self, self._judged)
 
@@ -89,6 +93,25 @@ class Site:
         for tenant in new:
             self.confirmations.load(tenant.identity.label, digest(*place, tenant.identity.label))
         self.tenants.update({tenant.identity.label: tenant for tenant in new})
+
+    def answer_challenges(self) -> None:
+        """From now on, tells a writer that disagrees with this process that it is still running."""
+        if self._challenges is None:
+            path, query = SECRETS.path(self.link.ledger_namespace), {"labelSelector": CHALLENGER_LABEL}
+            follower = Challenges(self._challenged)
+            self._challenges = Watch(self.link.client, path, query, follower, metadata_only=True)
+            self.tasks.start(self._challenges.run(self._options.watch_idle_seconds), "watch for challenges")
+
+    def _challenged(self, head_name: str) -> None:
+        async def defend(tenant: Tenant) -> None:
+            try:
+                await tenant.lock.defend()
+            except ReconcilerError as error:
+                log.warning("%s: cannot answer another writer of %s: %s", self.name, head_name, error)
+
+        for tenant in self.tenants.values():
+            if tenant.journal.head_name == head_name:
+                self.tasks.start(defend(tenant), f"defend {head_name}")
 
     def forget(self, label: str) -> None:
         """Leaves the repository's objects and ledger as they are."""
@@ -108,6 +131,8 @@ class Site:
         for tenant in list(self.tenants.values()):
             with contextlib.suppress(Superseded):
                 await tenant.journal.audit(versions)
+        if self._challenges and self._challenges.error:
+            log.warning("%s: a second writer would go unanswered: %s", self.name, self._challenges.error)
         await self.link.refresh_capabilities()
         self.observer.distrust({item.key for item in self._items() if item.health.status == "Unknown"})
         await self.observer.relist(set(self._kinds_in_use()))
@@ -162,6 +187,17 @@ class Site:
     def wanted(self, key: Key) -> list[tuple[RepoScope, Item]]:
         return [(tenant, item) for tenant in self.tenants.values() if (item := tenant.index.items.get(key))]
 
+    def repos(self) -> Iterable[RepoScope]:
+        return self.tenants.values()
+
+    def wake_on_any_ledger(self, repo: RepoScope, bundle: str) -> None:
+        self._waiting_removals.add((repo, bundle))
+
+    def ledger_changed(self) -> None:
+        waiting, self._waiting_removals = self._waiting_removals, set()
+        for repo, bundle in waiting:
+            repo.wake(bundle)
+
     def wanted_keys(self) -> Iterator[Key]:
         return (key for tenant in self.tenants.values() for key in tenant.index.items)
 
@@ -183,6 +219,8 @@ class Site:
     def reported(self, tenant: Tenant, bundle: str, before: Report | None, after: Report | None) -> None:
         if before is None or after is None or _standing(before) != _standing(after):
             self._gates.changed(bundle)
+        if before is None or after is None or (before.state, before.message) != (after.state, after.message):
+            self.ledger_changed()
         if after and after.hopeful and (after.message or after.removing):
             self.observer.start_watching()
         self.on_report(tenant, bundle, before, after)

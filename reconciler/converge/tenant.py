@@ -9,16 +9,21 @@ from typing import Protocol
 from reconciler.converge.bundles import handover
 from reconciler.converge.bundles.bundle_run import BundleRun
 from reconciler.converge.bundles.crew import Crew
+from reconciler.converge.bundles.order import needed_by
 from reconciler.converge.bundles.report import Report
 from reconciler.converge.index import Index
 from reconciler.converge.item import Request
 from reconciler.converge.ledger.journal import Journal
+from reconciler.converge.ledger.lockout import write_despite_own_admission
 from reconciler.converge.ledger.store import LedgerStore
+from reconciler.converge.ledger.writer_lock import Contested, WriterLock
 from reconciler.converge.pruning.strays import Strays
 from reconciler.converge.scope import Blocked, ClusterScope, RepoScope
 from reconciler.model.kinds import Key
-from reconciler.model.ledger import Desired, Entry, Identity, Ledger
+from reconciler.model.ledger import Desired, Entry, Identity, Ledger, Provenance
+from reconciler.model.release import Manifest
 from reconciler.plan.removal import advance
+from reconciler.plan.succession import added_since_fallback
 
 
 class Host(ClusterScope, Protocol):
@@ -33,6 +38,8 @@ class Host(ClusterScope, Protocol):
 
     def offered(self) -> None: ...
 
+    def ledger_changed(self) -> None: ...
+
 
 class Tenant:
     def __init__(self, cluster: Host, identity: Identity) -> None:
@@ -46,6 +53,7 @@ class Tenant:
         link = cluster.link
         store = LedgerStore(link.client, link.ledger_namespace, identity, self._make_ledger_namespace)
         self.journal = Journal(store, cluster.tasks, cluster.activity, self._follow)
+        self.lock = WriterLock(self.journal, lambda: self.ledger)
         self._strays = Strays(self, self.journal)
         self._crew = Crew(
             self, self._step, partial(cluster.reported, self), self._strays.hold_soon_after_a_loss
@@ -96,9 +104,17 @@ class Tenant:
 
     async def offer(self, desired: Desired) -> None:
         """Records a commit in the ledger, after which the workers bring it about."""
+        advanced = partial(self._advance, desired=desired)
         self._offers += 1
         try:
-            await self.journal.change(lambda ledger: self._advance(ledger, desired))
+            signs = await self.lock.acquire(advanced, desired.commit)
+            change = (lambda ledger: self.lock.signed(advanced(ledger))) if signs else advanced
+            await write_despite_own_admission(self, partial(self.journal.change, change), advanced)
+            if signs:
+                self.lock.written()
+        except Contested:
+            self.stop()
+            raise
         finally:
             self._offers -= 1
 
@@ -118,6 +134,20 @@ class Tenant:
             return replace(now, notes={**now.notes, **notes}) if now.run == entry.run else now
 
         if not notes.items() <= entry.notes.items():
+            await self.amend(bundle, change)
+
+    async def record_provenance(self, bundle: str, keys: Mapping[Key, Provenance]) -> None:
+        entry = self.ledger.entries.get(bundle)
+        unrecorded = keys.keys() - entry.provenance.keys() if entry else set()
+        if not (entry and unrecorded):
+            return
+        found = {key: keys[key] for key in unrecorded & added_since_fallback(entry)}
+
+        def change(now: Entry) -> Entry:
+            handed = added_since_fallback(now) & found.keys()
+            return replace(now, provenance={**{key: found[key] for key in handed}, **now.provenance})
+
+        if found:
             await self.amend(bundle, change)
 
     async def check_ledger(self) -> None:
@@ -148,13 +178,25 @@ class Tenant:
         def was_healthy(name: str) -> bool | None:
             return self.runs[name].was_healthy if name in self.runs else None
 
+        def needs(manifest: Manifest) -> list[Key]:
+            interpreters = self.cluster.interpreters
+            # A script would hold up the event loop. The pruner still waits for such a kind's Pods.
+            return (
+                []
+                if interpreters.blocks(manifest.api_version, manifest.key.kind)
+                else needed_by(manifest, interpreters)
+            )
+
         identify = self.cluster.link.catalog.identify
-        return advance(ledger, desired, identify=identify, was_healthy=was_healthy, now=time.time())
+        return advance(
+            ledger, desired, identify=identify, was_healthy=was_healthy, needs=needs, now=time.time()
+        )
 
     def _follow(self, ledger: Ledger, loaded: bool) -> None:
         before, self.ledger = self.ledger, ledger
         offered = not loaded and ledger.offer is not before.offer
         self._crew.follow(before.entries, self._reindex(fresh=not loaded), offered=offered)
+        self.cluster.ledger_changed()
         if offered:
             handover.hand_over_early(self)
             self.cluster.offered()
@@ -163,7 +205,7 @@ class Tenant:
                     sibling.wake(name)
         if loaded:
             self._strays.searched = False
-        if loaded and self.running:
+        if loaded and (self.running or self.lock.refusal):
             self.on_superseded()
 
     @property

@@ -49,7 +49,7 @@ class HealthCase(Spec):
 
 def _truth(value: Json) -> bool:
     if value is not None and not isinstance(value, bool):
-        raise InterpreterError("`when` should give true or false")
+        raise InterpreterError("`when` and `holdsData` should give true or false")
     return bool(value)
 
 
@@ -145,6 +145,7 @@ class Operations(Spec):
     retain: list[Retained] | None = None
     dependencies: Dependencies | None = None
     status: StatusRule | None = None
+    holds_data: Expression | None = None
 
     def rules(self) -> Iterator[tuple[str, Rule]]:
         if self.health is not None:
@@ -165,6 +166,8 @@ class Operations(Spec):
         if self.status:
             yield "status", Rule(self.status.reflect)
             yield "aggregate", Rule(self.status.aggregate)
+        if (holds_data := self.holds_data) is not None:
+            yield "holdsData", Rule(lambda obj: _truth(holds_data(obj)))
 
     def _health(self, obj: Object) -> Health:
         early, found = unsettled(obj), conditions(obj.get("status"))

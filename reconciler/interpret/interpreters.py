@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from reconciler.interpret import results
+from reconciler.interpret.data_kinds import holds_data_otherwise
 from reconciler.interpret.errors import InterpreterError
 from reconciler.interpret.health import Health, standard_health
 from reconciler.interpret.pool import Pool
@@ -32,8 +33,8 @@ class Replicas(NamedTuple):
 class Interpreters:
     """Immutable and safe to share among threads.
 
-    No method changes its arguments, though a result may share parts with them. All but `health` and
-    `summarise` raise InterpreterError when a rule fails, and a failure never falls to the next layer.
+    No method changes its arguments, though a result may share parts with them. All but `health`,
+    `holds_data` and `summarise` raise InterpreterError when a rule fails, and a failure never falls to the next layer.
     """
 
     def __init__(self, documents: Sequence[Document] = (), argo_scripts: Mapping[str, bytes] = {}) -> None:
@@ -82,6 +83,13 @@ class Interpreters:
     def dependencies(self, obj: Object) -> list[Object]:
         rules = self._for(obj, "dependencies")
         return _guarded("dependencies", obj, lambda: results.references(rule.run(obj) for rule in rules))
+
+    def holds_data(self, obj: Object) -> bool:
+        """Whether deleting the object destroys what Git cannot bring back. A rule that fails says that it does."""
+        try:
+            return self._ask("holdsData", obj, otherwise=holds_data_otherwise)
+        except InterpreterError:
+            return True
 
     def status(self, obj: Object) -> Object | None:
         def check(answer: Json) -> Object | None:

@@ -11,7 +11,17 @@ from reconciler.model.data import Json, Object
 from reconciler.model.schema import Spec, matching
 from reconciler.model.yaml_reader import Document, Path
 
-OPERATIONS = ("health", "replicas", "components", "revise", "retain", "dependencies", "status", "aggregate")
+OPERATIONS = (
+    "health",
+    "replicas",
+    "components",
+    "revise",
+    "retain",
+    "dependencies",
+    "status",
+    "aggregate",
+    "holdsData",
+)
 
 _EXACT = 1 << 16
 

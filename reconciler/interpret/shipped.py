@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from reconciler.interpret import declarative
+from reconciler.interpret import data_kinds, declarative
 from reconciler.interpret.builtin_health import BUILTIN_HEALTH
 from reconciler.interpret.clustered_kinds import CLUSTERED_KINDS
 from reconciler.interpret.rules import Rule, Target
@@ -18,6 +18,9 @@ LIBRARY = Path(__file__).with_name("library")
 
 def shipped_rule(api_version: str, kind: str, operation: str) -> Rule | None:
     group = api_version.rpartition("/")[0]
+    if operation == "holdsData":
+        condition = data_kinds.shipped_condition(group, kind)
+        return Rule(condition) if condition else None
     code = (
         BUILTIN_HEALTH.get((group, kind))
         if operation == "health"

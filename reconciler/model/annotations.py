@@ -19,10 +19,12 @@ _ARGO = "argocd.argoproj.io/"
 REPO_LABEL = PREFIX + "repo"
 BUNDLE_MARK = PREFIX + "bundle"
 INTENT_MARK = PREFIX + "applied"
-MARKS = (BUNDLE_MARK, INTENT_MARK)
+RELEASE_NAME_MARK = PREFIX + "release-name"  # Only where a chart keeps the name of a former folder.
+MARKS = (BUNDLE_MARK, INTENT_MARK, RELEASE_NAME_MARK)
 
 # Labels of the daemon's own objects, which no repository may declare, take over or patch.
 LEDGER_LABEL, INSTANCE_LABEL = PREFIX + "ledger", PREFIX + "instance"
+CHALLENGER_LABEL = PREFIX + "challenger"  # On a ledger's head, while another writer asks to take it over.
 
 # (annotation, one of its comma-separated values) -> (our annotation, its value)
 _EQUIVALENTS = {

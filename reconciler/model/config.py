@@ -127,6 +127,7 @@ class GitRepoSpec(Spec):
     helm_secret_name: str = ""
     helm_secret_name_for_paths: str = ""
     helm_repo_url_regex: str = Field(default="", alias="helmRepoURLRegex")
+    helm_enable_dns: bool = Field(default=False, alias="helmEnableDNS")
     targets: list[RepoTarget] = []
     service_account: ServiceAccount = ""
     paused: bool = False

@@ -1,6 +1,6 @@
 """Decisions that Git does not hold, such as a pause. Of two about one subject, the later stands."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from reconciler.model.data import Json
@@ -28,5 +28,5 @@ def stored(facts: Facts) -> list[Json]:
     return [[list(subject), *decision] for subject, decision in sorted(facts.items())]
 
 
-def restored(rows: list[Json]) -> dict[Subject, Decision]:
+def restored(rows: Iterable[Json]) -> dict[Subject, Decision]:
     return {Subject(*subject): Decision(value, float(at)) for subject, value, at in rows}

@@ -41,6 +41,8 @@ JOB = ("batch", "Job")
 
 # Deleting one of these destroys what Git cannot bring back.
 HOLDS_DATA = frozenset({NAMESPACE, CRD, ("", "PersistentVolumeClaim"), ("", "PersistentVolume")})
+# Pods cannot start or keep their identity without these.
+MOUNTED = frozenset({SECRET, ("", "ConfigMap"), ("", "ServiceAccount")})
 
 # Every built-in group, with its cluster-scoped kinds.
 _CLUSTER_SCOPED = {

@@ -9,12 +9,20 @@ from reconciler.model.fleet import Dependency
 from reconciler.model.kinds import Key
 from reconciler.model.release import Release
 from reconciler.model.rollout import Strategy
+from reconciler.model.tree import Lineage
 
 Hold = Literal[
-    "data", "asked", "empty", "no-bundles", "clusters", "many", "scope", "scan", "move", "stray", "live"
-]
+    "data", "asked", "empty", "no-bundles", "clusters", "many", "scope", "scan", "move", "stray", "live",
+    "unedited", "handed",
+]  # fmt: skip
+# How a release came by an object that it did not create. An adopted one was on the cluster without our
+# marks. A handed one had them already, from another bundle, an earlier release or a ledger that was lost.
+Provenance = Literal["adopted", "handed"]
 
-FAREWELL = "farewell"  # A note: the bundle has left, and its delete hooks have yet to finish.
+# A note: the bundle has left, and its delete hooks have yet to finish. Its value is "due" at first, and
+# BEGUN once the objects are known to be going.
+FAREWELL = "farewell"
+BEGUN = "begun"
 
 HOLD_REASONS: Mapping[Hold, str] = {
     "data": "deleting this kind destroys data",
@@ -23,12 +31,15 @@ HOLD_REASONS: Mapping[Hold, str] = {
     "no-bundles": "the repository yields no bundle",
     "clusters": "its bundle lost more than half of its clusters",
     "many": "the change removes more than half of the repository's objects",
-    "scope": "the repository's branch or paths, or the cluster's name, changed",
+    "scope": "the repository's origin, branch or paths, or the cluster's name, changed",
     "scan": "part of the repository could not be found or read",
     "move": "its bundle may have been moved; if so, set helm.releaseName to the old name",
     "stray": "it carries this repository's mark, but the ledger has no record of it",
     "live": "something on the cluster speaks against it",
+    "unedited": "it is no longer rendered, but no edit removed it",
+    "handed": "the release that was rolled back did not create it",
 }
+DESTROYS_DATA = "deleting it destroys data, or something outside the cluster"  # Said of a custom resource.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -51,6 +62,19 @@ class Identity:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Writer:
+    """A process that records commits in a ledger."""
+
+    process: str  # Random, and new for each connection to a cluster.
+    host: str
+    cluster: str  # The name by which the process knows the cluster.
+    ref: str  # What it follows, in words, such as "branch main".
+    settings: (
+        str  # A digest of the configuration that decides what it deploys. Two writers agree if it is equal.
+    )
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Tombstone:
     """An object that has left Git, and may still be on the cluster."""
 
@@ -64,6 +88,7 @@ class Tombstone:
     approved_uid: str | None = None  # The one object that an operator agreed to lose.
     group: int | None = None
     service_account: str = ""
+    used_by: tuple[Key, ...] = ()  # The workloads that named it. It outlasts their old Pods.
 
     @property
     def unopposed(self) -> bool:
@@ -82,9 +107,15 @@ class Origin:
     directory: str = ""
     chart: str = ""
     release_name: str = ""
-    recipe: str = ""
-    input: str = ""
+    unpinned: bool = False  # The release name is that of a former folder, and Git does not state it.
+    style: str = ""  # Which of raw files, helm and kustomize read the folder.
+    folder: str = ""  # The id of the folder's tree.
+    recipe: str = ""  # A digest of the files and the options that affect a render.
+    content: str = ""  # A digest of the files, values, release name and namespace, without any other option.
+    tailored: bool = False  # Placement or federation has fitted the release to this cluster.
+    input: str = ""  # A digest of all that the release is made from, apart from the cluster's answers.
     capabilities: str = ""
+    answers: Mapping[str, str] = field(default_factory=dict)  # What a chart asked the cluster, and was told.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -106,6 +137,10 @@ class Entry:
     previous_commit: str = ""
     notes: Mapping[str, str] = field(default_factory=dict)  # What has been done once and must not repeat.
     tombstones: Mapping[Key, Tombstone] = field(default_factory=dict)
+    # The objects that a rollback would take away although this release did not create them.
+    provenance: Mapping[Key, Provenance] = field(default_factory=dict)
+    # Only in a wanted entry, and never stored: why each object that it lacks was not removed by an edit.
+    unedited: Mapping[Key, str] = field(default_factory=dict, compare=False)
 
     @property
     def run(self) -> str:
@@ -135,6 +170,9 @@ class Ledger:
     entries: Mapping[str, Entry] = field(default_factory=dict)
     commit: str = ""
     scope: str = ""  # A digest of branch, paths and cluster name.
+    lineage: Lineage = field(default_factory=Lineage)
+    writer: Writer | None = None
+    challenger: str = ""  # A token from a writer that disagrees, and asks whether `writer` still runs.
     size: int = 0  # Objects after the last change that was known in full: the base for "more than half".
     decisions: Facts = field(default_factory=dict)  # Those that bind it, in case their record is lost.
     # What it was last advanced to. Never stored, so a ledger that was read back prunes nothing unapproved.
@@ -167,10 +205,13 @@ class Desired:
     commit: str
     scope: str
     wanted: Mapping[str, Entry]
+    lineage: Lineage = field(default_factory=Lineage)
     unknown: Mapping[str, Unknown] = field(default_factory=dict)
     cluster_counts: Mapping[str, int] = field(default_factory=dict)  # For every bundle in Git.
     moves: Mapping[str, str] = field(default_factory=dict)  # New name -> old name.
     doubtful_moves: frozenset[str] = frozenset()  # Old names.
+    # For the bundles that have left: why each of their objects was not removed by an edit.
+    unedited: Mapping[Key, str] = field(default_factory=dict)
     scan_failed: bool = False
     uninstall: bool = False
     committed_at: float | None = None

@@ -56,6 +56,7 @@ class Manifest:
     may_vanish: bool = False  # Created once, and not missed afterwards.
     secret: bool = False
     defines: tuple[str, str] | None = None  # For a CRD, the group and kind.
+    account: Key | None = None  # For a token Secret. Kubernetes deletes one whose ServiceAccount is missing.
 
     def parse(self) -> Object:
         obj: Object = orjson.loads(self.body)
@@ -78,6 +79,15 @@ class Release:
             "settings": self.settings.model_dump(exclude_defaults=True),
             "objects": objects,
         }
+
+    def declared(self) -> set[Key]:
+        """The objects that it declares. It does not own the target of a Patch, nor a hook."""
+        return {manifest.key for manifest in self.manifests if not manifest.is_patch}
+
+    @property
+    def from_files(self) -> tuple[Manifest, ...]:
+        """The manifests without those that options add, which come last."""
+        return self.manifests[: len(self.manifests) - self.settings.added_objects]
 
     @property
     def secret(self) -> bool:
@@ -119,6 +129,7 @@ def make_manifest(obj: Object, settings: Settings) -> Manifest:
     pointers = [pointer for patch in exceptions for pointer in patch.json_pointers]
     pointers += [operation.path for operation in operations if operation.op not in ("ignore", "test")]
     expires = key.type == JOB and dig(obj, "spec", "ttlSecondsAfterFinished") is not None
+    account = dig(obj, "metadata", "annotations", "kubernetes.io/service-account.name")
     return Manifest(
         key=key,
         api_version=api_version,
@@ -131,6 +142,7 @@ def make_manifest(obj: Object, settings: Settings) -> Manifest:
         may_vanish=expires or any(operation.op == "ignore" for operation in operations),
         secret=settings.sensitive or key.type == SECRET or key.kind == "FederatedSecret",
         defines=(dig(obj, "spec", "group"), dig(obj, "spec", "names", "kind")) if key.type == CRD else None,
+        account=Key("", "ServiceAccount", key.namespace, account) if account and key.type == SECRET else None,
     )
 
 

@@ -2,7 +2,7 @@
 
 import posixpath
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
 from reconciler.model.errors import InputError
@@ -67,6 +67,13 @@ class Tree:
         return self.objects.listing(found[1].id) if found and found[1].kind == "dir" else {}
 
 
+class Lineage(NamedTuple):
+    """Which history a source's name stood for. An empty part is unknown or, like a tag's branch, absent."""
+
+    origin: str = ""  # For a checkout: its remote's URL, or else its first commit.
+    branch: str = ""
+
+
 @dataclass(frozen=True, slots=True)
 class Snapshot:
     """What a source held at one moment."""
@@ -74,6 +81,7 @@ class Snapshot:
     tree: Tree
     commit: str  # For a plain folder, the tree's id.
     committed_at: float | None = None
+    lineage: Lineage = field(default_factory=Lineage)
 
 
 def _escapes(path: str) -> InputError:

@@ -12,13 +12,14 @@ from reconciler.concurrency.backoff import Backoff
 from reconciler.concurrency.worker import Worker
 from reconciler.converge.bundles.report import Report
 from reconciler.converge.ledger.store import Superseded
+from reconciler.converge.ledger.writer_lock import Contested, new_process_id, this_host
 from reconciler.converge.site import Site
 from reconciler.converge.tenant import Tenant
 from reconciler.kube.errors import is_outage
 from reconciler.model.config import Schedule
 from reconciler.model.data import digest
 from reconciler.model.errors import ReconcilerError
-from reconciler.model.ledger import Desired, Entry
+from reconciler.model.ledger import Desired, Entry, Writer
 from reconciler.pipeline.modes import Mode
 from reconciler.pipeline.repository import Repository
 from reconciler.pipeline.resolving.propagation import with_dependencies
@@ -34,6 +35,12 @@ log = logging.getLogger(__name__)
 # How long quick bundles wait for slow ones, so that a commit is usually one ledger write.
 _PATIENCE_SECONDS = 1.0
 _ATTEMPTS = 3
+_MOST_RACES = 5
+# The fields of a GitRepo that decide what it deploys. Processes that differ in one would undo each other's work.
+_DECIDING_FIELDS = {
+    "branch", "revision", "paths", "bundles", "targets", "service_account", "target_namespace",
+    "keep_resources", "delete_namespace", "correct_drift", "force_sync_generation", "helm_enable_dns",
+}  # fmt: skip
 
 
 class Destination(Protocol):
@@ -73,6 +80,8 @@ class Delivery:
         tenant.on_superseded = self._superseded
         spec = repository.access.repo.spec
         tenant.follows = (tenant.identity.url, spec.branch, spec.revision)
+        tenant.lock.me = self._writer()
+        self._races = 0  # Offers in a row that another process's write has overtaken.
         if mode == "run":
             tenant.start()  # Drift is repaired from the ledger, even while the source is down.
 
@@ -116,6 +125,24 @@ class Delivery:
         self.wishes.forget(lambda variant, _: variant.options.helm.values_from)
         self.wake()
 
+    def _writer(self) -> Writer:
+        """This process, as the ledger names it."""
+        revision, cluster, before = self.repository.revision, self.resolver.cluster, self.tenant.lock.me
+        spec = (revision.access if revision else self.repository.access).repo.spec
+        ref = f"revision {spec.revision}" if spec.revision else f"branch {spec.branch}" if spec.branch else ""
+        settings = digest(
+            spec.model_dump(include=_DECIDING_FIELDS, exclude_defaults=True),
+            cluster.metadata.model_dump(exclude_defaults=True),
+            cluster.spec.template_values,
+        )
+        return Writer(
+            process=before.process if before else new_process_id(),
+            host=this_host(),
+            cluster=cluster.name,
+            ref=ref or "the default branch",
+            settings=settings[:20],
+        )
+
     def _superseded(self) -> None:
         """The other process may have seen a newer commit, which ours must not undo."""
         self._first_poll = self.repository.next_poll()
@@ -132,16 +159,23 @@ class Delivery:
             return math.inf
         if time.monotonic() >= self._retry_at:
             self.wishes.forget_outages()
+        if self._races > _MOST_RACES and time.monotonic() < self._retry_at:
+            return self._retry_at if self._mode == "run" or self.retrying else math.inf
         try:
             await self._deliver()
             self.error = None
-        except Superseded:
-            return math.inf
+            self._races = 0
+        except Superseded as error:
+            self._races += 1
+            if self._races <= _MOST_RACES:  # The ledger has been read again, and a poll will wake us.
+                self._superseded()
+                return math.inf
+            self._fail(error)
         except ReconcilerError as error:
-            if str(error) != str(self.error):
-                log.error("%s: repository %s: %s", self._site.name, self.tenant.identity.name, error)
-            self.error = error
-        if self.error or (self._mode == "run" and self.wishes.troubled):
+            self._fail(error)
+        if isinstance(self.error, Contested):
+            self._retry_at = self.error.retry_at
+        elif self.error or (self._mode == "run" and self.wishes.troubled):
             if not time.monotonic() < self._retry_at < math.inf:
                 self._retry_at = time.monotonic() + self._backoff.next_delay()
         else:
@@ -155,6 +189,11 @@ class Delivery:
         if opens_in <= 0:
             self.wake()
         return self._retry_at if self.retrying else math.inf
+
+    def _fail(self, error: ReconcilerError) -> None:
+        if str(error) != str(self.error):
+            log.error("%s: repository %s: %s", self._site.name, self.tenant.identity.name, error)
+        self.error = error
 
     def _may_be_behind_the_ledger(self) -> bool:
         """Another process may have recorded a newer commit after our poll, and ours would prune what it added."""
@@ -183,6 +222,7 @@ class Delivery:
         if self._mode == "preview":
             return tenant.preview(desired)
         admitted = self.admission.admit(desired, revision, self.resolver.cluster, self._to.schedules)
+        tenant.lock.me = self._writer()
         await tenant.offer(admitted)
         if any(u.withheld == CHECKING and name not in tenant.landing for name, u in admitted.unknown.items()):
             self.wake()  # Its report came during the write, before `reported` could know that we wait for it.
@@ -193,6 +233,8 @@ class Delivery:
         """Copies the decisions that bind the ledger into it, whether or not the source can be read."""
         decisions, label = self._to.rollouts.decisions, self.tenant.identity.label
         cluster = self.resolver.cluster.ref
+        if self.tenant.lock.refusal:
+            return
         await self.tenant.journal.change(
             lambda ledger: replace(ledger, decisions=decisions.binding(label, cluster, ledger.entries))
         )

@@ -42,6 +42,12 @@ log = logging.getLogger(__name__)
 
 _REQUESTS_PER_CLUSTER = 32
 _REQUESTS_IN_ALL = 256  # Shared out in advance, so that a hanging cluster can hold only its own.
+_FLEET = (
+    "clusters",
+    "groups",
+    "mappings",
+    "namespaces",
+)  # The parts of a configuration that workspaces read.
 
 
 class Engine:
@@ -93,24 +99,28 @@ class Engine:
         reached = () if self.mode == "offline" else filter(self.role.reaches, config.clusters.values())
         addresses = {cluster.ref: address_of(cluster, config, self.inputs) for cluster in reached}
         refusals = await asyncio.to_thread(twins, addresses, config)
+        same_fleet = all(getattr(config, part) == getattr(self.config, part) for part in _FLEET)
+        workspaces = self._workspaces if same_fleet else {}
         try:
             deployers = inventory(config)
-            await self._load_interpreters(config)
+            repositories = self._repositories_in(config, workspaces)
+            interpreters = await self._interpreters_in(config)
         except (InputError, InputErrors) as error:
             raise UsageError(str(error)) from None
-        before, self.config, self.deployers = self.config, config, deployers
+
+        # Nothing has changed so far, and nothing below may refuse the configuration.
+        before, self.config = self.config, config
+        self.deployers = deployers
+        self._workspaces = workspaces
+        self._use_interpreters(interpreters)
         self._secrets = (
             frozenset(own_secrets(config)),
             frozenset(credential_values(config) | self.extra_credentials),
         )
         for warning in (warning for warning in config.warnings if warning not in before.warnings):
             log.warning("%s", warning)
-        if any(
-            getattr(config, f) != getattr(before, f) for f in ("clusters", "groups", "mappings", "namespaces")
-        ):
-            self._workspaces.clear()
         self._addresses, self._refusals = addresses, refusals
-        await self._configure_repositories()
+        await self._use_repositories(repositories)
         self.rollouts.excluded = frozenset(
             ref for ref, c in config.clusters.items() if ref not in chosen or not self.role.hears_of(c)
         )
@@ -254,13 +264,17 @@ class Engine:
             )
         return chosen
 
-    async def _load_interpreters(self, config: Configuration) -> None:
+    async def _interpreters_in(self, config: Configuration) -> Interpreters:
         def content(of: Configuration) -> object:
             return [document.value for document in of.interpreters], of.health_scripts
 
         if content(config) == content(self.config):
+            return self.interpreters
+        return await asyncio.to_thread(Interpreters, config.interpreters, config.health_scripts)
+
+    def _use_interpreters(self, fresh: Interpreters) -> None:
+        if fresh is self.interpreters:
             return
-        fresh = await asyncio.to_thread(Interpreters, config.interpreters, config.health_scripts)
         self.interpreters.close()
         self.interpreters = fresh
         for member in self.members.values():
@@ -272,27 +286,35 @@ class Engine:
             self._workspaces[name] = tenancy.workspace(self.config, name)
         return self._workspaces[name]
 
-    async def _configure_repositories(self) -> None:
-        config, kept = self.config, {}
-        for repo in config.repos.values() if self._follows else ():
-            restrictions = tenancy.restrictions_on(config, repo.workspace)
-            repo = tenancy.with_defaults(repo, restrictions)
+    def _repositories_in(
+        self, config: Configuration, workspaces: dict[str, Workspace]
+    ) -> list[tuple[Repository, Access]]:
+        """A Repository for each GitRepo, which is the present one where that can serve. It starts nothing."""
+        found = []
+        for declared in config.repos.values() if self._follows else ():
+            repo = tenancy.with_defaults(declared, tenancy.restrictions_on(config, declared.workspace))
             identity = identify(repo, with_paths=config.paths_identify)
-            access, workspace = (
-                Access(repo, config.secrets_of(repo.workspace)),
-                self._workspace(repo.workspace),
-            )
+            access = Access(repo, config.secrets_of(repo.workspace))
+            if repo.workspace not in workspaces:
+                workspaces[repo.workspace] = tenancy.workspace(config, repo.workspace)
             repository = self.repositories.get(identity.label)
-            if repository and repository.serves(repo):
-                repository.configure(access, workspace)
-            else:
-                repository = self._follow(
-                    Repository(
-                        identity, access, workspace, self.inputs.state_dir, self.decisions, self.inputs.opener
-                    )
+            if repository is None or not repository.serves(repo):
+                workspace, inputs = workspaces[repo.workspace], self.inputs
+                repository = Repository(
+                    identity, access, workspace, inputs.state_dir, self.decisions, inputs.opener
                 )
-            repository.refusal = tenancy.refusal(repo, restrictions)
-            kept[identity.label] = repository
+            found.append((repository, access))
+        return found
+
+    async def _use_repositories(self, repositories: list[tuple[Repository, Access]]) -> None:
+        kept = {}
+        for repository, access in repositories:
+            repo, workspace = access.repo, self._workspace(access.repo.workspace)
+            repository.configure(access, workspace)
+            if repository not in self._pollers:
+                self._follow(repository)
+            repository.refusal = tenancy.refusal(repo, tenancy.restrictions_on(self.config, repo.workspace))
+            kept[repository.identity.label] = repository
             if not repo_targets(repo.spec, workspace):
                 remedy = (
                     "check its targets"
@@ -308,7 +330,7 @@ class Engine:
         for repository in kept.values():
             self.poll(repository)
 
-    def _follow(self, repository: Repository) -> Repository:
+    def _follow(self, repository: Repository) -> None:
         tasks, name = Tasks(), repository.identity.name
         self._pollers[repository] = (
             Worker(f"poll {name}", partial(self._refresh, repository), tasks, self.activity),
@@ -318,7 +340,6 @@ class Engine:
         repository.on_revised = partial(self._revised, repository)
         if self.mode == "run":
             tasks.start(repository.source.watch(partial(self.poll, repository)), f"watch {name}")
-        return repository
 
     async def _retire(self, repository: Repository) -> None:
         del self.placers[repository]

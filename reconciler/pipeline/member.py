@@ -66,7 +66,7 @@ class Member:
     def configure(self, resolver: Resolver, repositories: Mapping[str, Repository]) -> None:
         follow = self._values.follow if self.mode == "run" else resolver.follow
         before, self.cluster, self.repositories = self._resolver, resolver.cluster, repositories
-        self._resolver = replace(resolver, link=self.site.link, follow=follow)
+        self._resolver = replace(resolver, link=self.site.link, observer=self.site.observer, follow=follow)
         for label, delivery in list(self.deliveries.items()):
             if repositories.get(label) is not delivery.repository:
                 self.deliveries.pop(label).stop()
@@ -133,6 +133,8 @@ class Member:
             repository, tenant = self.repositories[label], self.site.tenants[label]
             self.deliveries[label] = Delivery(repository, tenant, self._resolver, self)
             self.deliveries[label].wake()
+        if self.mode == "run":
+            self.site.answer_challenges()
 
     def _values_changed(self) -> None:
         for delivery in self.deliveries.values():
@@ -143,7 +145,11 @@ class Member:
         if delivery := self.deliveries.get(tenant.identity.label):
             delivery.reported(bundle, before, after)
         self._dependants.reported(tenant, bundle, before, after)
-        if before is None or after is None or self.mode != "run":
+        if before is None or after is None:
+            return
+        if after.outage not in ("", before.outage):
+            log.warning("%s: bundle %s will be tried again: %s", self.site.name, bundle, after.outage)
+        if self.mode != "run":
             return
         if after.state == "ErrApplied" and after.message != before.message:
             log.error("%s: bundle %s: %s", self.site.name, bundle, after.message)

@@ -1,16 +1,23 @@
 """The next ledger: each bundle's release, and a tombstone for every object that no bundle declares any more."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache
 
-from reconciler.model.kinds import Key
+from reconciler.model.kinds import MOUNTED, Key
 from reconciler.model.ledger import FAREWELL, Desired, Entry, Ledger, Tombstone
+from reconciler.model.release import Manifest
+from reconciler.model.tree import Lineage
 from reconciler.plan import holds
-from reconciler.plan.succession import succeed
+from reconciler.plan.succession import added_since_fallback, succeed
 
 Entries = Mapping[str, Entry]
 Identify = Callable[[Key], Key]
+Needs = Callable[[Manifest], Iterable[Key]]
+
+POST_DELETE_FAILED = "post-delete:failed"  # A note: why the hook failed.
+FAILED_AT = "post-delete:failed-at"  # A note: the ledger's commit at that time.
 
 
 def advance(
@@ -19,17 +26,22 @@ def advance(
     *,
     identify: Identify = lambda key: key,
     was_healthy: Callable[[str], bool | None] = lambda bundle: None,
+    needs: Needs = lambda manifest: (),
     now: float = 0,
 ) -> Ledger:
-    """`identify` drops the namespace of a kind that the cluster knows to have none."""
+    """`identify` drops the namespace of a kind that the cluster knows to have none.
+
+    `needs` gives the objects that a manifest names, such as the ConfigMaps that its Pods mount.
+    """
     before = _follow_moves(ledger.entries, desired.moves)
     entries = {
         name: succeed(before.get(name), new, desired.commit, now, was_healthy(desired.moves.get(name, name)))
         for name, new in desired.wanted.items()
     }
     for name in before.keys() - entries.keys():
-        entries[name] = before[name] if name in desired.unknown else _departed(before[name])
-    entries |= _buried(before, entries, ledger, desired, identify)
+        entries[name] = before[name] if name in desired.unknown else _departed(before[name], desired)
+    entries |= _with_provenance(before, entries, identify)
+    entries |= _buried(before, entries, ledger, desired, identify, needs)
 
     known_in_full = all(unknown.error and not unknown.withheld for unknown in desired.unknown.values())
     if removed := _unweighed(entries):
@@ -37,11 +49,13 @@ def advance(
         hold = not desired.uninstall and holds.too_many(removed, _size_before(ledger))
         entries = {name: _weighed(entry, hold=hold, final=known_in_full) for name, entry in entries.items()}
     # While a bundle has yet to meet a change of scope, the ledger matches neither the old scope nor the new.
-    between_scopes = ledger.scope != desired.scope and not desired.unknown.keys().isdisjoint(before)
-    return Ledger(
+    between_scopes = not holds.same_source(ledger, desired) and not desired.unknown.keys().isdisjoint(before)
+    return replace(
+        ledger,
         entries={name: entry for name, entry in entries.items() if not entry.finished},
         commit=desired.commit,
         scope="" if between_scopes else desired.scope,
+        lineage=Lineage(desired.lineage.origin, desired.lineage.branch or ledger.lineage.branch),
         size=_size(entries) if known_in_full else ledger.size,
         decisions=ledger.decisions if desired.decisions is None else desired.decisions,
         offer=desired,
@@ -53,25 +67,53 @@ def _follow_moves(entries: Entries, moves: Mapping[str, str]) -> Entries:
     return {renamed.get(name, name): entry for name, entry in entries.items()} if renamed else entries
 
 
-def _departed(entry: Entry) -> Entry:
+def _departed(entry: Entry, desired: Desired) -> Entry:
     if entry.release is None:
+        # The bundle has left Git, so no commit can mend a failed hook. The failure shows until the next one.
+        outdated = desired.uninstall or entry.notes.get(FAILED_AT, desired.commit) != desired.commit
+        if POST_DELETE_FAILED in entry.notes and outdated:
+            return entry.without_note(FAREWELL).without_note(POST_DELETE_FAILED)
         return entry
     events = {event for manifest in entry.release.hooks if manifest.hook for event in manifest.hook.events}
     farewell = {FAREWELL: "due"} if events & {"pre-delete", "post-delete"} else {}
-    return replace(entry, release=None, previous=entry.release, notes={**entry.notes, **farewell})
+    return replace(
+        entry, release=None, previous=entry.release, notes={**entry.notes, **farewell}, provenance={}
+    )
 
 
-def _buried(before: Entries, after: Entries, ledger: Ledger, desired: Desired, identify: Identify) -> Entries:
+def _with_provenance(before: Entries, after: Entries, identify: Identify) -> Entries:
+    """The entries whose new release is handed objects that the ledger tracked already."""
+
+    @cache
+    def tracked() -> set[Key]:
+        buried = {identify(key) for entry in before.values() for key in entry.tombstones}
+        return _claimed(before, identify)[0] | buried
+
+    changed = {}
+    for name, entry in after.items():
+        if name in before and before[name].release is entry.release:
+            continue
+        if handed := [key for key in added_since_fallback(entry) if identify(key) in tracked()]:
+            earlier = before[name].provenance if name in before else {}
+            provenance = {key: earlier.get(key, "handed") for key in sorted(handed)}
+            changed[name] = replace(entry, provenance=provenance)
+    return changed
+
+
+def _buried(
+    before: Entries, after: Entries, ledger: Ledger, desired: Desired, identify: Identify, needs: Needs
+) -> Entries:
     """The entries whose tombstones may change, with those that they have now."""
     names = [name for name, old in before.items() if old.tombstones or old.release is not after[name].release]
     claimed_by_all = cache(lambda: _claimed(after, identify))
+    users = cache(lambda: _users(before, after, needs))
     buried = {}
     for name in names:
         old, new = before[name], after[name]
+        change = holds.Change(name, old, new, ledger, desired)
         stones = [holds.reconsidered(stone, new) for stone in old.tombstones.values()]
         if old.release is not new.release:
-            hold = holds.bundle_hold(name, old, new, ledger, desired)
-            stones += holds.tombstones(old, new, hold, desired.commit)
+            stones += [_with_users(stone, users) for stone in holds.tombstones(change)]
         # What is declared again, here or elsewhere, is thereby handed over.
         declared, borrowed = _claimed({name: new}, identify)
         if any(identify(stone.key) not in declared for stone in stones):
@@ -81,11 +123,35 @@ def _buried(before: Entries, after: Entries, ledger: Ledger, desired: Desired, i
             for stone in stones
             if identify(stone.key) not in declared
         }
-        lives_on = len(leaving) < len(stones) or (stones and all(stone.keep for stone in leaving.values()))
-        if new.release is None and lives_on and FAREWELL in new.notes:
+        if new.release is None and FAREWELL in new.notes and _lives_on(change, stones, leaving):
             new = new.without_note(FAREWELL)  # Delete hooks would tear down what stays.
         buried[name] = _with_tombstones(new, leaving)
     return buried
+
+
+def _lives_on(change: holds.Change, stones: list[Tombstone], leaving: Mapping[Key, Tombstone]) -> bool:
+    """Whether the objects of a bundle that has left are not about to go."""
+    if not stones:  # It has only hooks, so there is nothing that could be held in their place.
+        return holds.doubt(change) is not None
+    return len(leaving) < len(stones) or all(stone.keep for stone in leaving.values())
+
+
+def _with_users(stone: Tombstone, users: Callable[[], Mapping[Key, list[Key]]]) -> Tombstone:
+    if stone.keep or stone.key.type not in MOUNTED:
+        return stone
+    return replace(stone, used_by=tuple(users().get(stone.key, ())))
+
+
+def _users(before: Entries, after: Entries, needs: Needs) -> dict[Key, list[Key]]:
+    """For each object, those that named it in the releases that are being replaced."""
+    users = defaultdict(list)
+    for name, old in before.items():
+        if old.release is None or old.release is after[name].release:
+            continue
+        for manifest in old.release.manifests:
+            for needed in needs(manifest):
+                users[needed].append(manifest.key)
+    return users
 
 
 def _claimed(entries: Entries, identify: Identify) -> tuple[set[Key], set[Key]]:

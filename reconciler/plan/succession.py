@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Literal
 
+from reconciler.model.kinds import Key
 from reconciler.model.ledger import FAREWELL, Entry, Origin
 from reconciler.model.release import Release, make_release
 
@@ -14,7 +15,6 @@ FAILURE = "failure"  # A note: why it did.
 HEALTHY = "healthy"
 EARLY = "early"  # A note: the chart was rendered before its dependencies were met, and none of it is applied.
 RENDER_AGAIN = "render-again"  # A note: now they are. A wanted entry repeats it to say that this is done.
-ADOPTED = "adopted:"  # Notes that start so name objects that a rollback must not delete.
 ONCE = "once:"  # Notes that start so belong to an object, and outlive the release.
 
 _FACTS = ("origin", "labels", "depends_on", "clusters", "strategy", "paused")  # They change with no release.
@@ -30,7 +30,7 @@ def succeed(old: Entry | None, new: Entry, commit: str, now: float, was_healthy:
     """`old` itself if nothing differs, so that callers can compare by identity."""
     assert new.release
     if old is None:
-        return replace(new, commit=commit, released_at=now)
+        return replace(new, commit=commit, released_at=now, unedited={})
     old = _reinstated(old)
     if FAILED in old.notes and (old.notes[FAILED] == new.release.id or old.origin.input == new.origin.input):
         # The origin stays that of the failed release, so that an unchanged input is not rendered again.
@@ -51,6 +51,8 @@ def succeed(old: Entry | None, new: Entry, commit: str, now: float, was_healthy:
         previous_commit=previous_commit,
         notes={key: value for key, value in old.notes.items() if key.partition("#")[0] in objects},
         tombstones=old.tombstones,
+        provenance={},
+        unedited={},
     )
 
 
@@ -59,6 +61,15 @@ def fallback_of(entry: Entry) -> Release | None:
     if entry.release and entry.previous is None and entry.event == "install":
         return make_release([], entry.release.settings)
     return entry.previous
+
+
+def added_since_fallback(entry: Entry) -> set[Key]:
+    """The objects that a rollback of the entry's release would take away. Empty if there can be none."""
+    release = entry.release
+    if release is None or (entry.previous is None and not release.settings.atomic):
+        return set()
+    fallback = fallback_of(entry)
+    return release.declared() - fallback.declared() if fallback else set()
 
 
 def _next_event(old: Entry, new: Entry) -> Literal["install", "upgrade", "rollback"]:
@@ -92,6 +103,7 @@ def _rolled_back(entry: Entry) -> Entry:
         previous_commit="",
         serial=entry.serial + 1,
         event="rollback",
+        provenance={},
     )
 
 
@@ -99,7 +111,7 @@ def _forgiven(entry: Entry) -> Entry:
     """Git now asks for the very release that `atomic` went back to."""
     if FAILED not in entry.notes:
         return entry
-    notes = {k: v for k, v in entry.notes.items() if k not in (FAILED, FAILURE) and not k.startswith(ADOPTED)}
+    notes = {k: v for k, v in entry.notes.items() if k not in (FAILED, FAILURE)}
     return replace(entry, notes=notes)
 
 

@@ -8,6 +8,9 @@ from reconciler.model.config import GitRepo, SecretData
 from reconciler.model.data import Object
 from reconciler.model.yaml_reader import Document
 
+# What a chart may ask besides API versions. ANY_API stands for one that it puts together while rendering.
+KUBE_VERSION, IS_UPGRADE, ANY_API = "KubeVersion", "IsUpgrade", "*"
+
 _FEW_OBJECTS, _SHORT_FILE = 8, 8192
 
 

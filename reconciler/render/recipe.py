@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class Recipe:
     digest: str  # Of every file and option that can affect the output, wherever the bundle is.
+    files: str  # A digest of the files alone.
     footprint: Footprint
     manifests: Raw | None
     chart: "Chart | None"
@@ -33,6 +34,10 @@ class Recipe:
     def uses_helm(self) -> bool:
         """Whether values and capabilities matter."""
         return self.chart is not None
+
+    @property
+    def style(self) -> str:
+        return "raw" if self.manifests else "helm" if self.chart else "kustomize"
 
     @property
     def per_cluster(self) -> bool:

@@ -60,18 +60,24 @@ class Renderer:
             kustomization = await kustomize.prepare(
                 reads, chosen.kustomization, self._remotes, access, after_helm=chart is not None
             )
+        manifests = chosen.manifests and chosen.manifests.digest
+        # A name that a chart resolves can carry data out, so only the configuration can allow that.
+        resolves_names = chart is not None and access.repo.spec.helm_enable_dns and not helm.disable_dns
+        dns = ["dns"] if resolves_names else []
         return Recipe(
             digest=digest(
-                chosen.manifests and chosen.manifests.digest,
+                manifests,
                 chart and (chart.digest, helm.skip_schema_validation, helm.disable_dns, bundle.sensitive),
                 kustomization and kustomization.digest,
                 keys.digest if encrypted or (kustomization and kustomization.encrypted) else None,
+                *dns,
             ),
+            files=digest(manifests, chart and chart.digest, kustomization and kustomization.digest, *dns),
             footprint=reads.footprint(floating=any(part.floating for part in (chart, kustomization) if part)),
             manifests=chosen.manifests,
             chart=chart,
             kustomization=kustomization,
-            helm=helm,
+            helm=helm.model_copy(update={"disable_dns": not resolves_names}) if chart else helm,
             keys=keys,
             encrypted_manifests=encrypted,
             encrypted_values=bundle.sensitive and chart is not None,

@@ -20,9 +20,10 @@ RELEASES = st.none() | st.builds(
     st.lists(st.builds(o.config_map, TEXT.filter(bool), data=TEXTS), max_size=3),
     st.builds(Settings, keep_resources=st.booleans(), namespace=st.sampled_from(["default", "shop"])),
 )
+KEYS = st.builds(Key, TEXT, TEXT, TEXT, TEXT)
 STONES = st.builds(
     Tombstone,
-    key=st.builds(Key, TEXT, TEXT, TEXT, TEXT),
+    key=KEYS,
     api_version=TEXT,
     commit=TEXT,
     keep=st.booleans(),
@@ -32,12 +33,14 @@ STONES = st.builds(
     approved_uid=st.none() | TEXT,
     group=st.none() | st.integers(-(10**18), 10**18),
     service_account=TEXT,
+    used_by=st.lists(KEYS, max_size=2).map(tuple),
 )
 ENTRIES = st.builds(
     Entry,
     release=RELEASES,
     previous=RELEASES,
-    origin=st.builds(Origin, directory=TEXT, input=TEXT),
+    origin=st.builds(Origin, directory=TEXT, input=TEXT, content=TEXT, unpinned=st.booleans(), answers=TEXTS),
+    provenance=st.dictionaries(KEYS, st.sampled_from(["adopted", "handed"]), max_size=2),
     commit=TEXT,
     labels=TEXTS,
     notes=TEXTS,
@@ -52,14 +55,34 @@ SIZES = st.lists(st.sampled_from([10, 5_000, 30_000, 100_000, 400_000]), max_siz
 
 
 @seeded
-@given(st.dictionaries(TEXT, ENTRIES, max_size=3))
-def test_entries_come_back_as_they_were(entries):
-    data = form.compress(form.embed({name: form.encode_entry(entry) for name, entry in entries.items()}))
-    assert form.decode_entries(form.expand(data)) == entries
+@given(ENTRIES)
+def test_an_entry_comes_back_as_it_was(entry):
+    assert form.decode_entry(orjson.loads(form.encode_entry(entry, {})), None, set()) == entry
 
 
 def test_every_field_of_an_entry_is_stored():
-    assert orjson.loads(form.encode_entry(Entry(release=None))).keys() == Entry.__dataclass_fields__.keys()
+    stored = orjson.loads(form.encode_entry(Entry(release=None), {}))
+    assert stored.keys() == Entry.__dataclass_fields__.keys() - {"unedited"}
+
+
+@seeded
+@given(st.integers(0, 599), st.sampled_from(["edit", "remove", "add"]))
+def test_a_change_to_one_object_of_a_large_release_makes_at_most_two_new_chunks(position, change):
+    objects = [o.config_map(f"item-{number}", text="x" * (500 + number * 7)) for number in range(600)]
+    changed = list(objects)
+    changed[position : position + (change != "add")] = {
+        "edit": [o.config_map(f"item-{position}", text="y" * (500 + position * 7))],
+        "remove": [],
+        "add": [o.config_map("new", text="y")],
+    }[change]
+    before, after = {}, {}
+    entry = Entry(release=make_release(changed, Settings()))
+    form.encode_entry(Entry(release=make_release(objects, Settings())), before)
+
+    stored = orjson.loads(form.encode_entry(entry, after))
+
+    assert len(before) > 5 and len(after.keys() - before.keys()) <= 2
+    assert form.decode_entry(stored, lambda id: form.expand(form.encode_chunk(after[id])), set()) == entry
 
 
 @seeded

@@ -14,7 +14,7 @@ from reconciler.converge.link import refuse_own
 from reconciler.converge.observer import Feed
 from reconciler.converge.scope import Blocked, RepoScope
 from reconciler.kube.errors import ApiError
-from reconciler.model.annotations import INTENT_MARK
+from reconciler.model.annotations import INTENT_MARK, REPO_LABEL
 from reconciler.model.data import Object, dig
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.kinds import NAMESPACE, Key
@@ -149,6 +149,7 @@ class _Attempt:
             return
         body = await self._body(None)
         await self._make_namespace()
+        self._wait_for_account()
         self.wrote = True
         with metrics.APPLY_SECONDS.time():
             try:
@@ -191,12 +192,28 @@ class _Attempt:
         if item.settings.create_namespace and item.key.namespace == item.settings.namespace:
             await self._link.ensure_namespace(item.key.namespace)
 
+    def _wait_for_account(self) -> None:
+        """A token Secret's ServiceAccount may be in another bundle."""
+        account = self._manifest.account
+        if account is None:
+            return
+        declared = [item for _, item in self._cluster.wanted(account)]
+        if declared and not any(
+            item.view or item.manifest.policy.disable_reconciliation for item in declared
+        ):
+            retry_on_change(self._repo, self._item, account)
+            attempts = self._item.failure.attempts if self._item.failure else 0
+            raise Blocked(f"it waits for {account}", hopeful=attempts < _RACES)
+
     async def _check_writable(self, live: Object) -> None:
         refuse_own(live)
         if "deletionTimestamp" in live["metadata"]:
             message = "it is being deleted, and will be created again once it has gone"
             raise Blocked(message, hopeful=self._manifest.policy.recreate)
         await claimants.require_handover(self._repo, self._item, live)
+        if dig(live, "metadata", "labels", REPO_LABEL) != self._repo.identity.label:
+            # Once it has our marks, only the ledger can tell it from an object that this release created.
+            await self._repo.record_provenance(self._item.bundle, {self._manifest.key: "adopted"})
 
     async def _update(self, uid: str, live: Object | None, *, applied_before: bool) -> None:
         item = self._item
@@ -271,7 +288,9 @@ class _Attempt:
     def _settle(self, fingerprint: str) -> None:
         item = self._item
         item.confirmed, item.overrides_sent = fingerprint, self._overrides_outcome
-        item.checked_at, item.drift = time.monotonic(), ""
+        item.drift = ""
+        # The watch may have shown the object's deletion before this answer came. Then it is still to be made.
+        item.checked_at = time.monotonic() if item.view else None
 
 
 def _namespace(key: Key) -> Key:

@@ -25,6 +25,8 @@ async def require_handover(repo: RepoScope, item: Item, live: Object) -> None:
     uid = live["metadata"]["uid"]
     if item.key.type == NAMESPACE or (item.key, uid) in repo.approved:
         return
+    if _is_given_up(repo, item.key, dig(live, "metadata", "labels", REPO_LABEL)):
+        return
     opted_in = item.manifest.policy.adopt or item.settings.take_ownership
     if opted_in and dig(live, "metadata", "labels", REPO_LABEL) is None:
         return
@@ -33,6 +35,16 @@ async def require_handover(repo: RepoScope, item: Item, live: Object) -> None:
         raise Blocked(
             f"{claim}. To hand it over, run `reconciler approve` or `sync --approve`", request=request
         )
+
+
+def _is_given_up(repo: RepoScope, key: Key, owner: str | None) -> bool:
+    """Whether the object's owner is a repository of this process, which is about to delete it."""
+    identify = repo.cluster.link.catalog.identify
+    for other in repo.cluster.repos():
+        if other is not repo and other.identity.label == owner:
+            stones = (stone for entry in other.ledger.entries.values() for stone in entry.tombstones.values())
+            return any(identify(stone.key) == key and stone.hold in (None, "data") for stone in stones)
+    return False
 
 
 async def claimant(live: Object, link: Link, repo: str) -> str | None:

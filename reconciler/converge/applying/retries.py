@@ -29,7 +29,13 @@ def failure_of(item: Item, error: ReconcilerError, crd: Item | None, *, wrote: b
         retry_at = math.inf if request else error.until or retry_at
     message = describe(error, secret=item.manifest.secret)
     return Failure(
-        message=message, retry_at=retry_at, attempts=attempts, hopeful=hopeful, refused=wrote, request=request
+        message=message,
+        retry_at=retry_at,
+        attempts=attempts,
+        hopeful=hopeful,
+        outage=is_outage(error),
+        refused=wrote,
+        request=request,
     )
 
 

@@ -1,8 +1,8 @@
 """One bundle on one cluster. A step does all that can be done now and returns; events bring the next."""
 
-import logging
 import math
 import time
+from functools import partial
 
 from reconciler.concurrency.backoff import Backoff
 from reconciler.converge.bundles import rechecks
@@ -16,11 +16,10 @@ from reconciler.converge.pruning.pruner import Pruner, Pruning
 from reconciler.converge.scope import Blocked, Refused, RepoScope
 from reconciler.kube.errors import is_outage
 from reconciler.model.errors import ReconcilerError
-from reconciler.model.ledger import FAREWELL, Entry
+from reconciler.model.ledger import BEGUN, FAREWELL, Entry
 from reconciler.model.release import Release
+from reconciler.plan.removal import FAILED_AT, POST_DELETE_FAILED
 from reconciler.plan.succession import FAILURE
-
-log = logging.getLogger(__name__)
 
 _PATIENCE = 3  # Outages in a row that are still reported as a wait.
 
@@ -73,6 +72,7 @@ class BundleRun:
             error=(entry.release and entry.notes.get(FAILURE)) or (str(error) if error else None),
             waiting=str(gate) if gate else None,
             stuck=gate is not None and not gate.hopeful,
+            outage=str(step.error) if step.error and is_outage(step.error) else "",
         )
 
     def _schedule(self, step: Step, pruning: Pruning) -> float:
@@ -94,24 +94,30 @@ class BundleRun:
         if step.gate and (step.gate.hopeful or not step.error):
             reason = "it goes once the new objects have landed"
             return Pruning(pending=dict.fromkeys(entry.tombstones, reason))
-        farewell = entry.previous if FAREWELL in entry.notes else None
-
-        async def before() -> None:
-            if farewell:
-                await self._hooks.run(entry, farewell, "pre-delete")
-
-        pruning = await Pruner(self._repo, self.name).run(entry, _why_pruning_is_unsafe(step), before)
-        gone = not (pruning.pending or pruning.errors) and (not pruning.held or entry.noted("pre-delete"))
-        if farewell and gone:
-            await self._take_leave(entry, farewell)
+        departed = entry.previous if FAREWELL in entry.notes else None
+        pre_delete = partial(self._hooks.run, entry, departed, "pre-delete") if departed else None
+        pruning = await Pruner(self._repo, self.name, entry).run(_why_pruning_is_unsafe(step), pre_delete)
+        entry = self._repo.ledger.entries.get(self.name)
+        if departed and entry and FAREWELL in entry.notes and not (pruning.pending or pruning.errors):
+            step.error = await self._run_post_delete(entry, departed, pruning)
         return pruning
 
-    async def _take_leave(self, entry: Entry, release: Release) -> None:
+    async def _run_post_delete(
+        self, entry: Entry, release: Release, pruning: Pruning
+    ) -> ReleaseFailed | None:
+        if pruning.held and not entry.noted("pre-delete"):
+            return None
+        # Objects that ceased to be ours in any other way live on, and a hook would tear down what they use.
+        were_deleted = entry.notes[FAREWELL] == BEGUN or entry.noted("pre-delete") or not release.declared()
         try:
-            await self._hooks.run(entry, release, "post-delete")
-        except ReleaseFailed as failure:  # The bundle has left Git, so no commit could clear this.
-            log.error("%s: bundle %s is removed, but %s", self._repo.cluster.name, self.name, failure)
+            if were_deleted:
+                await self._hooks.run(entry, release, "post-delete")
+        except ReleaseFailed as failure:
+            failed_at = entry.notes.get(FAILED_AT, self._repo.ledger.commit)
+            await self._repo.note(self.name, entry, {POST_DELETE_FAILED: str(failure), FAILED_AT: failed_at})
+            return ReleaseFailed(f"the bundle is removed, but {failure}")
         await self._repo.amend(self.name, lambda now: now.without_note(FAREWELL))
+        return None
 
 
 def _why_pruning_is_unsafe(step: Step) -> str | None:

@@ -10,7 +10,7 @@ from reconciler.converge.item import Item
 from reconciler.converge.scope import Blocked, RepoScope
 from reconciler.model.ledger import Entry
 from reconciler.model.release import Release
-from reconciler.plan.succession import ADOPTED, FAILED, FAILURE, HEALTHY, fallback_of
+from reconciler.plan.succession import FAILED, FAILURE, HEALTHY, fallback_of
 
 _ATOMIC_SECONDS = 300  # Helm's default.
 
@@ -24,9 +24,6 @@ class Deadline:
         self._over = not self._seconds or entry.noted(HEALTHY) or entry.event == "rollback"
         self._progress = -1
         self._ends_at = math.inf
-        # What an earlier release made, perhaps in another bundle, is not this one's to undo.
-        keys = () if self._over else (repo.cluster.link.catalog.identify(m.key) for m in release.manifests)
-        self._made_earlier = {key for key in keys if (item := repo.index.items.get(key)) and item.created}
 
     @property
     def due_at(self) -> float:
@@ -50,7 +47,7 @@ class Deadline:
         if failure := self._failure(step, late):
             step.error, step.gate = ReleaseFailed(failure), step.gate and Blocked(failure)
             if atomic:
-                await self._roll_back(entry, step, failure)
+                await self._roll_back(entry, failure)
         elif atomic:  # Either way it ends by itself, so `sync` stays for it.
             step.gate = Blocked(str(step.gate or "waiting to be ready, or else to roll back"), hopeful=True)
 
@@ -65,16 +62,9 @@ class Deadline:
         culprits = ", ".join(str(item.key) for item in late if is_applied(item) or item.failure)
         return f"not ready after {self._seconds} seconds: {culprits or step.gate}"
 
-    async def _roll_back(self, entry: Entry, step: Step, failure: str) -> None:
-        fallback = fallback_of(entry)
-        before = {manifest.key for manifest in fallback.manifests} if fallback else set()
-        found = {
-            ADOPTED + item.manifest.key.id: "kept"
-            for item in step.items
-            if (not item.created or item.key in self._made_earlier) and item.manifest.key not in before
-        }
-        outcome = "rolled back" if fallback else "failed with no earlier release to go back to"
-        notes = {FAILED: self._release.id, FAILURE: f"{outcome}, because {failure}", **found}
+    async def _roll_back(self, entry: Entry, failure: str) -> None:
+        outcome = "rolled back" if fallback_of(entry) else "failed with no earlier release to go back to"
+        notes = {FAILED: self._release.id, FAILURE: f"{outcome}, because {failure}"}
         await self._repo.note(self._bundle, entry, notes)
         await self._repo.reconsider()
         raise Outdated

@@ -5,13 +5,14 @@ from typing import Literal
 from reconciler.converge.applying import writer
 from reconciler.converge.applying.desired import desired_body
 from reconciler.converge.item import Item
+from reconciler.converge.pruning.dependents import holds_data
 from reconciler.converge.scope import Blocked, RepoScope
-from reconciler.kube.errors import ApiError, describe
+from reconciler.kube.errors import ApiError, describe, is_outage
 from reconciler.model.annotations import BUNDLE_MARK, INTENT_MARK, REPO_LABEL, asks_to_be_kept
 from reconciler.model.data import Object, dig, digest
-from reconciler.model.errors import ReconcilerError
+from reconciler.model.errors import ReconcilerError, TransientError
 from reconciler.model.hooks import Hook, is_hook
-from reconciler.model.kinds import HOLDS_DATA, JOB, wave
+from reconciler.model.kinds import JOB, wave
 from reconciler.model.ledger import Entry
 from reconciler.model.release import Manifest, Release
 
@@ -51,7 +52,13 @@ class Hooks:
                 outcome = await self._advance(entry, item, hook, event)
             except ApiError as error:
                 words = describe(error, secret=item.manifest.secret)
-                failed = ReleaseFailed if error.permanent else ReconcilerError
+                failed = (
+                    ReleaseFailed
+                    if error.permanent
+                    else TransientError
+                    if is_outage(error)
+                    else ReconcilerError
+                )
                 raise failed(f"the {event} hook {item.key}: {words}") from None
             if outcome == "running":
                 raise Blocked(f"waiting for the {event} hook {item.key}", hopeful=True)
@@ -119,7 +126,7 @@ class Hooks:
             raise ReleaseFailed(
                 f"the hook {item.key} would replace an object that is no hook of ours; rename it"
             )
-        if old and not _may_delete(item, old):
+        if old and not await self._may_delete(old):
             return await self._link.apply(path, body, item.identity.manager)
         if old and ("deletionTimestamp" in old["metadata"] or await self._make_way(item, hook, path, old)):
             return None
@@ -154,16 +161,15 @@ class Hooks:
         for item in reversed(items):
             path = (await self._link.resource(item.manifest.api_version, item.key.kind)).path_of(item.key)
             live = await self._link.client.get(path)
-            if live and (_mark_of(live) or "").startswith(HOOK_INTENT) and _may_delete(item, live):
+            if live and (_mark_of(live) or "").startswith(HOOK_INTENT) and await self._may_delete(live):
                 await self._link.delete(path, live)
+
+    async def _may_delete(self, live: Object) -> bool:
+        return not (asks_to_be_kept(live["metadata"]) or await holds_data(self._repo.cluster, live))
 
 
 def _disposable(items: list[Item]) -> list[Item]:
     return [item for item in items if item.manifest.hook and item.manifest.hook.delete_on_success]
-
-
-def _may_delete(item: Item, live: Object) -> bool:
-    return item.key.type not in HOLDS_DATA and not asks_to_be_kept(live["metadata"])
 
 
 def _mark_of(live: Object | None) -> str | None:

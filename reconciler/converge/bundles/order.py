@@ -28,6 +28,7 @@ async def order_of(release: Release, interpreters: Interpreters) -> Groups:
 def _order(release: Release, interpreters: Interpreters) -> Groups:
     waves = {manifest.key: wave(manifest.key) for manifest in release.manifests if not manifest.is_patch}
     needs = [(m.key, key) for m in release.manifests for key in needed_by(m, interpreters) if key in waves]
+    needs += [(m.key, m.account) for m in release.manifests if m.account in waves]
     for _ in range(_LONGEST_CHAIN):  # Bounded, because rules may name each other.
         late = [(key, needed) for key, needed in needs if key != needed and waves[key] <= waves[needed]]
         if not late:

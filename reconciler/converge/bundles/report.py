@@ -24,6 +24,9 @@ class Report:
     ready: bool = False  # Everything is applied, present and healthy.
     degraded: bool = False  # Something has failed, as opposed to not being ready yet.
     hopeful: bool = True  # It is waiting for something that should happen by itself.
+    outage: str = (
+        ""  # What is being tried again after a failure that may pass, such as a webhook that is down.
+    )
 
 
 def is_applied(item: Item) -> bool:
@@ -52,6 +55,7 @@ def compose(
     error: str | None,
     waiting: str | None,
     stuck: bool,
+    outage: str,
 ) -> Report:
     failing = [(item, item.failure) for item in items if item.failure and not _tolerated(item)]
     errors = {item.key: failure.message for item, failure in failing if not failure.hopeful}
@@ -87,6 +91,7 @@ def compose(
         ready=state in ("Ready", "Modified") and not unavailable,
         degraded=any(item.health.status == "Degraded" for item in unavailable),
         hopeful=bool(retrying or pruning.hopeful or ((waiting or state == "WaitApplied") and not stuck)),
+        outage=outage or listing({item.key: failure.message for item, failure in failing if failure.outage}),
     )
 
 

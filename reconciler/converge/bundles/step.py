@@ -151,3 +151,6 @@ class Step:
         if isinstance(self.gate, Early):
             notes[EARLY] = self._entry.run
         await self._repo.note(self._name, self._entry, notes)
+        # These had our marks although the ledger did not know them, as after its loss.
+        found = (item for item in self.items if item.introduced and item.view and not item.created)
+        await self._repo.record_provenance(self._name, {item.manifest.key: "handed" for item in found})

@@ -2,30 +2,174 @@
 
 import gzip
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import asdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Literal
 
 import orjson
+from pydantic import BaseModel, ConfigDict
 
-from reconciler.model.data import Object, encode_to_keep
+from reconciler.model import decisions
+from reconciler.model.data import Json, Object, digest, digest_bytes, encode_to_keep
+from reconciler.model.errors import ReconcilerError
 from reconciler.model.fleet import Dependency
 from reconciler.model.kinds import Key
-from reconciler.model.ledger import Entry, Origin, Tombstone
-from reconciler.model.release import restore_release
+from reconciler.model.ledger import Entry, Identity, Ledger, Origin, Provenance, Tombstone, Writer
+from reconciler.model.release import Manifest, Release, restore_release
 from reconciler.model.rollout import Strategy
+from reconciler.model.tree import Lineage
 
-FORMAT = 1
+FORMAT = 2
 PAGE_BYTES = 128 * 1024  # Before compression. A change rewrites one page, so they are kept small.
 INLINE_BYTES = 48 * 1024
+CHUNK_BYTES = 256 * 1024  # Before compression. A larger release is stored in chunks of about half this size.
 SLICE_BYTES = 768 * 1024  # After compression. A Secret holds 1 MiB.
 
-UNREADABLE = (KeyError, TypeError, ValueError, AttributeError, EOFError, OSError, zlib.error)
+UNREADABLE = (LookupError, TypeError, ValueError, AttributeError, EOFError, OSError, zlib.error)
+
+Chunks = dict[str, Sequence[Manifest]]  # By a digest of their content.
 
 
-def encode_entry(entry: Entry) -> bytes:
+class _Stored(BaseModel):
+    """Checks types as it reads, so that damage is found at once. A default is what format 1 implies."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class Blob(_Stored):
+    """Compressed JSON that is spread over immutable Secrets."""
+
+    slices: list[str]
+    digest: str
+
+
+class Head(_Stored):
+    format: int
+    repo: Identity
+    commit: str
+    scope: str
+    lineage: Lineage = Lineage()
+    writer: Writer | None = None
+    size: int
+    decisions: list[tuple[list[str], Json, float]]
+    pages: list[Blob]
+    chunks: dict[str, Blob] = {}
+    entries: Object
+
+
+class _Entry(_Stored):
+    release: Object | None
+    previous: Object | None
+    origin: Origin
+    commit: str
+    previous_commit: str
+    released_at: float
+    strategy: Object | None
+    paused: bool
+    labels: dict[str, str]
+    depends_on: list[Object]
+    clusters: int
+    serial: int
+    event: Literal["install", "upgrade", "rollback"]
+    notes: dict[str, str]
+    tombstones: list[Tombstone]
+    provenance: list[tuple[Key, Provenance]] | None = None
+
+
+@dataclass(slots=True)
+class Contents:
+    """What could be read of a stored ledger."""
+
+    ledger: Ledger
+    pages: list[tuple[Blob, frozenset[str]]]  # Each with the names of its bundles.
+    chunks: dict[str, Blob]
+    chunks_of: dict[str, set[str]]  # By bundle.
+    whole: bool
+
+
+def read_head(data: bytes) -> Head:
+    """Raises one of UNREADABLE, or ReconcilerError if the format is too new."""
+    stored = expand(data)
+    if stored["format"] > FORMAT:
+        raise ReconcilerError(f"has format {stored['format']}; upgrade reconciler to read it")
+    return Head.model_validate(stored)
+
+
+def decode(head: Head, slices: Mapping[str, bytes]) -> Contents:
+    """Leaves out each entry that cannot be read. Raises one of UNREADABLE if the head itself is damaged."""
+
+    def read(blob: Blob) -> Json:
+        data = b"".join(slices[name] for name in blob.slices)
+        if digest_bytes(data) != blob.digest:
+            raise ValueError("a slice has been changed")
+        return expand(data)
+
+    entries: dict[str, Entry] = {}
+    ledger = Ledger(
+        entries=entries,
+        commit=head.commit,
+        scope=head.scope,
+        lineage=head.lineage,
+        writer=head.writer,
+        size=head.size,
+        decisions=decisions.restored(head.decisions),
+    )
+    contents = Contents(ledger, pages=[], chunks={}, chunks_of={}, whole=True)
+
+    def read_entries(page: Object) -> bool:
+        for name, stored in page.items():
+            used: set[str] = set()
+            try:
+                entries[name] = decode_entry(stored, lambda id: read(head.chunks[id]), used)
+            except UNREADABLE:
+                continue
+            if used:
+                contents.chunks_of[name] = used
+                contents.chunks.update({id: head.chunks[id] for id in used})
+        return page.keys() <= entries.keys()
+
+    contents.whole = read_entries(head.entries)
+    for blob in head.pages:
+        try:
+            page = dict(read(blob))
+        except UNREADABLE:
+            contents.whole = False
+            continue
+        if read_entries(page):
+            contents.pages.append((blob, frozenset(page)))
+        else:
+            contents.whole = False
+    return contents
+
+
+def encode_head(
+    ledger: Ledger,
+    identity: Identity,
+    pages: Iterable[Blob],
+    chunks: Mapping[str, Blob],
+    inline: Mapping[str, bytes],
+) -> bytes:
+    head = {
+        "format": FORMAT,
+        "repo": identity,
+        "commit": ledger.commit,
+        "scope": ledger.scope,
+        "lineage": list(ledger.lineage),
+        "writer": ledger.writer,
+        "size": ledger.size,
+        "decisions": decisions.stored(ledger.decisions),
+        "pages": [dict(blob) for blob in pages],
+        "chunks": {id: dict(blob) for id, blob in chunks.items()},
+        "entries": embed(inline),
+    }
+    return compress(head)
+
+
+def encode_entry(entry: Entry, chunks: Chunks) -> bytes:
+    """Adds to `chunks` those that the result names."""
     stored = {
-        "release": entry.release and entry.release.stored(),
-        "previous": entry.previous and entry.previous.stored(),
+        "release": entry.release and _encode_release(entry.release, chunks),
+        "previous": entry.previous and _encode_release(entry.previous, chunks),
         "origin": entry.origin,
         "commit": entry.commit,
         "previous_commit": entry.previous_commit,
@@ -38,47 +182,116 @@ def encode_entry(entry: Entry) -> bytes:
         "serial": entry.serial,
         "event": entry.event,
         "notes": entry.notes,
-        "tombstones": [asdict(stone) | {"key": list(stone.key)} for stone in entry.tombstones.values()],
+        "tombstones": [_encode_tombstone(tombstone) for tombstone in entry.tombstones.values()],
+        "provenance": [[list(key), how] for key, how in entry.provenance.items()],
     }
     return encode_to_keep(stored)
 
 
-def decode_entries(stored: Object) -> dict[str, Entry]:
-    return {name: _decode_entry(entry) for name, entry in stored.items()}
+def _encode_tombstone(tombstone: Tombstone) -> Object:
+    keys = {"key": list(tombstone.key), "used_by": [list(key) for key in tombstone.used_by]}
+    return asdict(tombstone) | keys
 
 
-def _decode_entry(stored: Object) -> Entry:
-    stones = [Tombstone(**stone | {"key": Key(*stone["key"])}) for stone in stored["tombstones"]]
+def _encode_release(release: Release, chunks: Chunks) -> Object:
+    stored = release.stored()
+    manifests = (*release.manifests, *release.hooks)
+    if sum(len(manifest.body) for manifest in manifests) > CHUNK_BYTES:
+        parts = [(digest([manifest.digest for manifest in part]), part) for part in split(manifests)]
+        chunks.update(parts)
+        del stored["objects"]
+        stored["chunks"] = [id for id, _ in parts]
+    return stored
+
+
+def split(manifests: Iterable[Manifest]) -> Iterator[list[Manifest]]:
+    """Cuts a release into chunks, so that an edit, addition or removal leaves the other chunks as they were.
+
+    Whether a chunk ends after a manifest depends on that manifest's key and size, and not on its position.
+    """
+    chunk: list[Manifest] = []
+    size = 0
+    for manifest in manifests:
+        if chunk and size + len(manifest.body) > CHUNK_BYTES:
+            yield chunk
+            chunk, size = [], 0
+        chunk.append(manifest)
+        size += len(manifest.body)
+        if int(digest(manifest.key.id)[:8], 16) % (CHUNK_BYTES // 2) < len(manifest.body):
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
+
+
+def encode_chunk(manifests: Iterable[Manifest]) -> bytes:
+    return compress([orjson.Fragment(manifest.body) for manifest in manifests])
+
+
+def decode_entry(value: Json, read_chunk: Callable[[str], list[Object]], used: set[str]) -> Entry:
+    """Adds to `used` the chunks that the entry names. Raises one of UNREADABLE."""
+
+    def release_from(release: Object | None) -> Release | None:
+        if release is None:
+            return None
+        if "chunks" not in release:
+            return restore_release(release)
+        used.update(release["chunks"])
+        objects = [obj for id in release["chunks"] for obj in read_chunk(id)]
+        return restore_release(release | {"objects": objects})
+
+    stored = _Entry.model_validate(value)
+    release = release_from(stored.release)
+    previous = release_from(stored.previous)
+    notes = stored.notes
+    if stored.provenance is None:
+        provenance = _provenance_in_format_1(release, previous, notes)
+        notes = {key: note for key, note in notes.items() if not key.startswith(_ADOPTED_IN_FORMAT_1)}
+    else:
+        provenance = dict(stored.provenance)
     return Entry(
-        release=stored["release"] and restore_release(stored["release"]),
-        previous=stored["previous"] and restore_release(stored["previous"]),
-        origin=Origin(**stored["origin"]),
-        commit=stored["commit"],
-        previous_commit=stored["previous_commit"],
-        released_at=stored["released_at"],
-        strategy=None if stored["strategy"] is None else Strategy.model_validate(stored["strategy"]),
-        paused=stored["paused"],
-        labels=stored["labels"],
-        depends_on=tuple(map(Dependency.model_validate, stored["depends_on"])),
-        clusters=stored["clusters"],
-        serial=stored["serial"],
-        event=stored["event"],
-        notes=stored["notes"],
-        tombstones={stone.key: stone for stone in stones},
+        release=release,
+        previous=previous,
+        origin=stored.origin,
+        commit=stored.commit,
+        previous_commit=stored.previous_commit,
+        released_at=stored.released_at,
+        strategy=None if stored.strategy is None else Strategy.model_validate(stored.strategy),
+        paused=stored.paused,
+        labels=stored.labels,
+        depends_on=tuple(map(Dependency.model_validate, stored.depends_on)),
+        clusters=stored.clusters,
+        serial=stored.serial,
+        event=stored.event,
+        notes=notes,
+        tombstones={tombstone.key: tombstone for tombstone in stored.tombstones},
+        provenance=provenance,
     )
+
+
+_ADOPTED_IN_FORMAT_1 = "adopted:"  # The start of a note that an atomic rollback wrote before it began.
+
+
+def _provenance_in_format_1(
+    release: Release | None, previous: Release | None, notes: Mapping[str, str]
+) -> dict[Key, Provenance]:
+    """Format 1 does not say which objects a release created, so a rollback may delete none unasked."""
+    if release is None or not (previous or release.settings.atomic):
+        return {}
+    added = release.declared() - (previous.declared() if previous else set())
+    return {key: "adopted" if _ADOPTED_IN_FORMAT_1 + key.id in notes else "handed" for key in sorted(added)}
 
 
 def embed(encoded: Mapping[str, bytes]) -> Object:
     return {name: orjson.Fragment(entry) for name, entry in encoded.items()}
 
 
-def compress(value: Object) -> bytes:
+def compress(value: Json) -> bytes:
     return gzip.compress(orjson.dumps(value), compresslevel=3, mtime=0)
 
 
-def expand(data: bytes) -> Object:
-    value: Object = orjson.loads(gzip.decompress(data))
-    return value
+def expand(data: bytes) -> Json:
+    return orjson.loads(gzip.decompress(data))
 
 
 def cut(data: bytes) -> list[bytes]:

@@ -7,17 +7,17 @@ import logging
 import re
 import secrets
 from collections.abc import Awaitable, Callable, Collection, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from reconciler.concurrency.tasks import together
-from reconciler.converge.ledger import codec as form
+from reconciler.converge.ledger import codec
+from reconciler.converge.ledger.codec import Blob
 from reconciler.kube.client import METADATA, METADATA_LIST, Client
 from reconciler.kube.discovery import SECRETS
 from reconciler.kube.errors import ApiError
-from reconciler.model import decisions
-from reconciler.model.annotations import LEDGER_LABEL
-from reconciler.model.data import Object, digest_bytes
+from reconciler.model.annotations import CHALLENGER_LABEL, LEDGER_LABEL
+from reconciler.model.data import Object, dig, digest_bytes
 from reconciler.model.errors import ReconcilerError, TransientError
 from reconciler.model.ledger import Entry, Identity, Ledger
 
@@ -34,15 +34,36 @@ class Superseded(TransientError):
         super().__init__("another process changed this repository's ledger at the same time")
 
 
-@dataclass(frozen=True, slots=True)
-class _Page:
-    bundles: frozenset[str]
-    slices: list[str]
-    digest: str
+class Unwritable(ReconcilerError):
+    """The API server refused a write to the ledger."""
+
+    def __init__(self, namespace: str, refusal: ApiError) -> None:
+        super().__init__(f"cannot write the ledger in namespace {namespace}: {refusal.discreet()}")
+        self.refusal = refusal
+
+
+class _UnwritableForNow(Unwritable, TransientError):
+    pass
+
+
+@dataclass(slots=True)
+class _Layout:
+    """Where the parts of a ledger are stored, apart from the entries that fit in its head."""
+
+    pages: list[tuple[Blob, frozenset[str]]] = field(default_factory=list)  # Each with its bundles' names.
+    chunks: dict[str, Blob] = field(default_factory=dict)
+    chunks_of: dict[str, set[str]] = field(default_factory=dict)  # By bundle.
+
+    def slices(self) -> set[str]:
+        blobs = [*(blob for blob, _ in self.pages), *self.chunks.values()]
+        return {name for blob in blobs for name in blob.slices}
 
 
 class LedgerStore:
-    """Not safe for concurrent calls: its owner takes turns."""
+    """Reads and writes the Secrets of one ledger. A save is atomic, because only the head is ever changed.
+
+    It is not safe for concurrent calls: its Journal makes one at a time.
+    """
 
     def __init__(
         self,
@@ -56,25 +77,36 @@ class LedgerStore:
         self.head_name = NAME_PREFIX + identity.label
         self._saved = Ledger()
         self._version: str | None = None  # The head's resourceVersion.
-        self._pages: list[_Page] = []
+        self._layout = _Layout()
         self._litter: set[str] = set()  # Slices that no head can name once we have switched it.
         self._garbage: set[str] = set()  # Slices that no head can name.
         self._stale = False  # The cluster may not hold what `_saved` says.
         self.condition: Literal["missing", "damaged", "whole"] = "missing"  # As the last load found it.
 
     async def load(self) -> Ledger:
+        """What cannot be read is unknown: it is rendered again, and nothing of it is ever pruned unasked."""
         query = {"labelSelector": f"{LEDGER_LABEL}={self._identity.label}"}
         listed = await self._client.list(SECRETS.path(self._namespace), query)
         found = {secret["metadata"]["name"]: secret for secret in listed}
-        if head := found.get(self.head_name):
-            self._saved, self._pages, whole = await asyncio.to_thread(self._read, head, found)
-            self._version, self._stale = head["metadata"]["resourceVersion"], not whole
-            self.condition = "whole" if whole else "damaged"
+        # Someone may have edited a label, so a Secret that the list lacks is also asked for by its name.
+        head = found.get(self.head_name) or await self._get(self.head_name)
+        contents = await self._read(head, found) if head else None
+        if contents:
+            self._layout = _Layout(contents.pages, contents.chunks, contents.chunks_of)
+            self._saved = replace(
+                contents.ledger, challenger=dig(head, "metadata", "labels", CHALLENGER_LABEL) or ""
+            )
         else:
-            self._saved, self._pages, self._version, self.condition = Ledger(), [], None, "missing"
+            self._layout = _Layout()
+            self._saved = Ledger()
+        self._version = dig(head, "metadata", "resourceVersion")
+        self.condition = "missing" if head is None else "whole" if contents and contents.whole else "damaged"
+        if self.condition == "damaged":
+            log.warning("the ledger %s is damaged; what is lost will be rebuilt from Git", self.head_name)
+        self._stale = self.condition == "damaged" or (head is not None and self.head_name not in found)
         # Someone's backup of a Secret has the label too.
         self._litter = {name for name in found if _SLICE_SUFFIX.fullmatch(name.removeprefix(self.head_name))}
-        self._litter -= self._slices()
+        self._litter -= self._layout.slices()
         return self._saved
 
     async def head_version(self) -> str | None:
@@ -85,26 +117,31 @@ class LedgerStore:
         return await list_versions(self._client, self._namespace)
 
     def matches(self, versions: Mapping[str, str]) -> bool:
-        return versions.get(self.head_name) == self._version and self._slices() <= versions.keys()
+        return versions.get(self.head_name) == self._version and self._layout.slices() <= versions.keys()
 
     def superseded_by(self, version: str | None) -> bool:
         return version not in (None, self._version)
 
     def note_survivors(self, names: Collection[str]) -> None:
         """Whatever someone has deleted is written again by the next save."""
+
+        def survives(blob: Blob) -> bool:
+            return all(name in names for name in blob.slices)
+
         if self.head_name not in names:
             self._version = None
-        lost = [page for page in self._pages if not all(name in names for name in page.slices)]
-        self._pages = [page for page in self._pages if page not in lost]
-        self._litter.update(name for page in lost for name in page.slices)
+        layout, before = self._layout, self._layout.slices()
+        layout.pages = [(blob, bundles) for blob, bundles in layout.pages if survives(blob)]
+        layout.chunks = {id: blob for id, blob in layout.chunks.items() if survives(blob)}
+        lost = before - layout.slices()
+        self._litter |= lost
         self._stale = self._stale or bool(lost) or self._version is None
 
     async def save(self, ledger: Ledger) -> None:
-        """Atomic, and free when nothing that matters has changed. Raises Superseded."""
-        before = self._saved.entries
-        changed = {n for n, entry in ledger.entries.items() if _matters(before.get(n), entry)}
-        changed |= before.keys() - ledger.entries.keys()
-        stale, self._stale = self._stale, True  # A write whose answer is lost may have landed.
+        """Atomic, and free when nothing that matters has changed. Raises Superseded or Unwritable."""
+        changed = _changed_bundles(self._saved, ledger)
+        stale = self._stale
+        self._stale = True  # A write whose answer is lost may have landed.
         try:
             if not ledger.entries:
                 await self._erase()
@@ -113,11 +150,10 @@ class LedgerStore:
         except ApiError as error:
             if error.status == 409:
                 raise Superseded from None
-            kind = ReconcilerError if error.status < 429 else TransientError
-            raise kind(
-                f"cannot write the ledger in namespace {self._namespace}: {error.discreet()}"
-            ) from None
-        self._saved, self._stale = ledger, False
+            kind = Unwritable if error.status < 429 else _UnwritableForNow
+            raise kind(self._namespace, error) from None
+        self._saved = ledger
+        self._stale = False
 
     async def sweep(self) -> None:
         """Separate from `save`, so that applies need not wait for it."""
@@ -127,37 +163,24 @@ class LedgerStore:
                 if reply.status < 429:
                     self._garbage.remove(name)
 
-    def _slices(self) -> set[str]:
-        return {name for page in self._pages for name in page.slices}
+    async def _get(self, name: str) -> Object | None:
+        return await self._client.get(SECRETS.path(self._namespace, name))
 
-    def _read(self, head_secret: Object, slices: Mapping[str, Object]) -> tuple[Ledger, list[_Page], bool]:
-        """What cannot be read is unknown: it is rendered again, and nothing of it is ever pruned unasked."""
+    async def _read(self, head_secret: Object, found: Mapping[str, Object]) -> codec.Contents | None:
         try:
-            head = read_head(head_secret)
-            entries, stored_pages = form.decode_entries(head["entries"]), list(head["pages"])
-            ledger = Ledger(
-                entries=entries,
-                commit=head["commit"],
-                scope=head["scope"],
-                size=head["size"],
-                decisions=decisions.restored(head["decisions"]),
-            )
-        except form.UNREADABLE:
-            log.warning("the ledger %s is damaged, and will be rebuilt from Git", self.head_name)
-            return Ledger(), [], False
-        pages = []
-        for stored in stored_pages:
-            try:
-                data = b"".join(_content(slices[name]) for name in stored["slices"])
-                if digest_bytes(data) != stored["digest"]:
-                    raise ValueError
-                page = form.decode_entries(form.expand(data))
-            except form.UNREADABLE:
-                log.warning("part of the ledger %s is lost, and will be rebuilt from Git", self.head_name)
-                continue
-            entries |= page
-            pages.append(_Page(frozenset(page), stored["slices"], stored["digest"]))
-        return ledger, pages, len(pages) == len(stored_pages)
+            head = await asyncio.to_thread(read_head, head_secret)
+        except codec.UNREADABLE:
+            return None
+        names = {name for blob in (*head.pages, *head.chunks.values()) for name in blob.slices}
+        unlisted = await together(self._get(name) for name in names - found.keys())
+        slices = {
+            secret["metadata"]["name"]: _content(secret)
+            for secret in (*found.values(), *filter(None, unlisted))
+        }
+        try:
+            return await asyncio.to_thread(codec.decode, head, slices)
+        except codec.UNREADABLE:
+            return None
 
     async def _write_again_if_deleted(self, ledger: Ledger, changed: set[str]) -> None:
         try:
@@ -169,53 +192,58 @@ class LedgerStore:
             await self._write(ledger, changed)
 
     async def _write(self, ledger: Ledger, changed: set[str]) -> None:
-        kept = [page for page in self._pages if page.bundles.isdisjoint(changed)]
-        pages, contents, inline = await asyncio.to_thread(self._encode, ledger, kept)
-        head = {
-            "format": form.FORMAT,
-            "repo": asdict(self._identity),
-            "commit": ledger.commit,
-            "scope": ledger.scope,
-            "size": ledger.size,
-            "decisions": decisions.stored(ledger.decisions),
-            "pages": [{"slices": page.slices, "digest": page.digest} for page in (*kept, *pages)],
-            "entries": form.embed(inline),
-        }
+        layout, slices, head = await asyncio.to_thread(self._encode, ledger, changed)
         if self._version is None:
             await self._make_namespace()
-        names = {name for name, _ in contents}
-        self._garbage |= names  # Or each attempt that fails would leave its slices behind.
-        for start in range(0, len(contents), _SLICES_AT_ONCE):
-            await together(self._put(*piece) for piece in contents[start : start + _SLICES_AT_ONCE])
-        self._garbage -= names  # From here on the head may name them, even if we never hear so.
-        self._litter |= names
-        written = await self._put(self.head_name, form.compress(head), self._version)
-        self._switch(written["metadata"]["resourceVersion"], [*kept, *pages])
+        self._garbage |= slices.keys()  # Or each attempt that fails would leave its slices behind.
+        pieces = list(slices.items())
+        for start in range(0, len(pieces), _SLICES_AT_ONCE):
+            await together(self._put(name, data) for name, data in pieces[start : start + _SLICES_AT_ONCE])
+        self._garbage -= slices.keys()  # From here on the head may name them, even if we never hear so.
+        self._litter |= slices.keys()
+        written = await self._put(self.head_name, head, self._version, challenger=ledger.challenger)
+        self._switch(written["metadata"]["resourceVersion"], layout)
 
-    def _encode(
-        self, ledger: Ledger, kept: list[_Page]
-    ) -> tuple[list[_Page], list[tuple[str, bytes]], Mapping[str, bytes]]:
-        placed = frozenset[str]().union(*(page.bundles for page in kept))
-        loose = {name: form.encode_entry(e) for name, e in ledger.entries.items() if name not in placed}
-        rewritten = [
-            {n: loose.pop(n) for n in sorted(page.bundles) if n in loose}
-            for page in self._pages
-            if page not in kept
-        ]
-        layout, inline = form.lay_out(rewritten, loose)
-        pages, contents = [], []
-        for page in layout:
-            data = form.compress(form.embed(page))
+    def _encode(self, ledger: Ledger, changed: set[str]) -> tuple[_Layout, dict[str, bytes], bytes]:
+        """The next layout, the slices that it adds, and the head that names it."""
+        old, slices = self._layout, {}
+
+        def store(data: bytes) -> Blob:
             # Random names: a slice that one writer sweeps away is never one that another is about to name.
-            pieces = [(f"{self.head_name}.{secrets.token_hex(6)}", piece) for piece in form.cut(data)]
-            pages.append(_Page(frozenset(page), [name for name, _ in pieces], digest_bytes(data)))
-            contents += pieces
-        return pages, contents, inline
+            pieces = {f"{self.head_name}.{secrets.token_hex(6)}": piece for piece in codec.cut(data)}
+            slices.update(pieces)
+            return Blob(slices=list(pieces), digest=digest_bytes(data))
 
-    async def _put(self, name: str, data: bytes, version: str | None = None) -> Object:
-        metadata = {"name": name, "labels": {LEDGER_LABEL: self._identity.label}, "resourceVersion": version}
+        changed = changed | {name for name, ids in old.chunks_of.items() if not ids <= old.chunks.keys()}
+        new = _Layout(pages=[(blob, bundles) for blob, bundles in old.pages if bundles.isdisjoint(changed)])
+        placed = frozenset[str]().union(*(bundles for _, bundles in new.pages))
+        for name in placed & old.chunks_of.keys():
+            new.chunks_of[name] = old.chunks_of[name]
+            new.chunks.update({id: old.chunks[id] for id in old.chunks_of[name]})
+        loose = {}
+        for name in ledger.entries.keys() - placed:
+            chunks: codec.Chunks = {}
+            loose[name] = codec.encode_entry(ledger.entries[name], chunks)
+            if chunks:
+                new.chunks_of[name] = set(chunks)
+            for id in chunks.keys() - new.chunks.keys():
+                new.chunks[id] = old.chunks.get(id) or store(codec.encode_chunk(chunks[id]))
+        rewritten = [
+            {name: loose.pop(name) for name in sorted(bundles) if name in loose}
+            for _, bundles in old.pages
+            if not bundles.isdisjoint(changed)
+        ]
+        pages, inline = codec.lay_out(rewritten, loose)
+        new.pages += [(store(codec.compress(codec.embed(page))), frozenset(page)) for page in pages]
+        blobs = (blob for blob, _ in new.pages)
+        return new, slices, codec.encode_head(ledger, self._identity, blobs, new.chunks, inline)
+
+    async def _put(self, name: str, data: bytes, version: str | None = None, challenger: str = "") -> Object:
+        labels = {LEDGER_LABEL: self._identity.label}
+        if challenger:
+            labels[CHALLENGER_LABEL] = challenger
         secret = {
-            "metadata": metadata,
+            "metadata": {"name": name, "labels": labels, "resourceVersion": version},
             "type": LEDGER_LABEL,
             "immutable": name != self.head_name,
             "data": {"ledger": base64.b64encode(data).decode()},
@@ -230,12 +258,13 @@ class LedgerStore:
         reply = await self._client.exchange("DELETE", SECRETS.path(self._namespace, self.head_name), options)
         if reply.status not in (200, 404):
             raise ApiError(reply.status, reply.body)
-        self._switch(None, [])
+        self._switch(None, _Layout())
 
-    def _switch(self, version: str | None, pages: list[_Page]) -> None:
-        self._litter |= self._slices()
-        self._version, self._pages = version, pages
-        self._garbage |= self._litter - self._slices()
+    def _switch(self, version: str | None, layout: _Layout) -> None:
+        self._litter |= self._layout.slices()
+        self._version = version
+        self._layout = layout
+        self._garbage |= self._litter - layout.slices()
         self._litter = set()
 
 
@@ -254,26 +283,39 @@ async def list_versions(client: Client, namespace: str) -> dict[str, str]:
     return {secret["metadata"]["name"]: secret["metadata"]["resourceVersion"] for secret in found}
 
 
-def read_head(secret: Object) -> Object:
-    head = form.expand(_content(secret))
-    if head["format"] > form.FORMAT:
-        name = secret["metadata"]["name"]
-        raise ReconcilerError(f"the ledger {name} has format {head['format']}; upgrade reconciler to read it")
-    return head
+def read_head(secret: Object) -> codec.Head:
+    """Raises one of `codec.UNREADABLE`, or ReconcilerError if the format is too new."""
+    try:
+        return codec.read_head(_content(secret))
+    except ReconcilerError as error:
+        raise ReconcilerError(f"the ledger {secret['metadata']['name']} {error}") from None
+
+
+def differs(old: Ledger, new: Ledger) -> bool:
+    """Whether going from one to the other takes a write."""
+    return _summary(old) != _summary(new) or bool(_changed_bundles(old, new))
 
 
 def _content(secret: Object) -> bytes:
-    return base64.b64decode(secret["data"]["ledger"])
+    return base64.b64decode(dig(secret, "data", "ledger") or "")
 
 
 def _summary(ledger: Ledger) -> object:
-    return ledger.scope, ledger.size, ledger.decisions
+    """The parts of the head that are worth a write. The commit and the writer's process are not."""
+    writer = ledger.writer and ledger.writer.settings
+    return ledger.scope, ledger.lineage, writer, ledger.challenger, ledger.size, ledger.decisions
+
+
+def _changed_bundles(old: Ledger, new: Ledger) -> set[str]:
+    changed = {name for name, entry in new.entries.items() if _matters(old.entries.get(name), entry)}
+    return changed | (old.entries.keys() - new.entries.keys())
 
 
 def _matters(old: Entry | None, new: Entry) -> bool:
     """Other input with the same output is worth a write only for a chart, whose next render could differ."""
-    if old is new:
-        return False
-    if old is None or new.origin.chart or old.origin.directory != new.origin.directory:
-        return old != new
-    return old != replace(new, origin=old.origin)
+    if old is new or old is None:
+        return old is None
+    origin = replace(new.origin, folder=old.origin.folder)
+    if not origin.chart:
+        origin = replace(origin, recipe=old.origin.recipe, content=old.origin.content, input=old.origin.input)
+    return old != replace(new, origin=origin)

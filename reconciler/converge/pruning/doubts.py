@@ -2,14 +2,17 @@
 
 from reconciler.converge.scope import RepoScope
 from reconciler.model.kinds import Key
+from reconciler.model.ledger import Desired
 
 
 class Doubts:
     """For one pass. One commit can also move an object between two GitRepos with different paths."""
 
-    def __init__(self, repo: RepoScope) -> None:
-        self._offer, self._siblings = repo.desired, repo.siblings()
-        offers = filter(None, (each.desired for each in (repo, *self._siblings)))
+    def __init__(self, repo: RepoScope, offer: Desired | None = None) -> None:
+        """`offer` takes the place of the last one that the ledger has recorded."""
+        self._offer = offer or repo.desired
+        self._siblings = repo.siblings()
+        offers = filter(None, (self._offer, *(sibling.desired for sibling in self._siblings)))
         self._unknown = [pair for offer in offers for pair in offer.unknown.items()]
         self.delay = self._why_incomplete()  # A change is weighed as a whole, so nothing goes before that.
 

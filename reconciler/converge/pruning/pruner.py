@@ -4,6 +4,7 @@ import math
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass, field, replace
 from itertools import groupby
+from typing import Literal
 
 from reconciler.concurrency.tasks import together
 from reconciler.converge.item import Item, Request
@@ -11,14 +12,14 @@ from reconciler.converge.ledger.store import Superseded
 from reconciler.converge.observer import Feed, Seen, Unlistable
 from reconciler.converge.pruning import addresses, removal
 from reconciler.converge.pruning.doubts import Doubts
+from reconciler.converge.pruning.in_use import InUse, Use
 from reconciler.converge.pruning.objections import Objection
 from reconciler.converge.scope import Blocked, RepoScope
 from reconciler.kube.errors import describe
 from reconciler.model.errors import ReconcilerError
-from reconciler.model.kinds import BUILT_IN_GROUPS, CRD, SECRET, Key, wave
-from reconciler.model.ledger import Entry, Tombstone
+from reconciler.model.kinds import SECRET, Key, wave
+from reconciler.model.ledger import BEGUN, FAREWELL, Entry, Tombstone
 
-_OPERATORS = {("apps", "Deployment"), ("apps", "StatefulSet")}
 _UNSEEN = "unseen"  # In place of a UID, so that the approval can delete nothing.
 
 
@@ -36,20 +37,23 @@ class Pruning:
 class Pruner:
     """One pass."""
 
-    def __init__(self, repo: RepoScope, bundle: str) -> None:
-        self._repo, self._bundle = repo, bundle
+    def __init__(self, repo: RepoScope, bundle: str, entry: Entry) -> None:
+        self._repo, self._bundle, self._entry = repo, bundle, entry
         self._remover = removal.Remover(repo, self._wake_on)
         self._doubts, self._outcome = Doubts(repo), Pruning()
+        self._in_use = InUse(repo, bundle, entry)
         self._feeds: dict[Key, Feed] = {}
         self._changes: dict[Tombstone, Tombstone | None] = {}
 
-    async def run(self, entry: Entry, unsafe: str | None, before: Callable[[], Awaitable[None]]) -> Pruning:
-        """`unsafe` says why only approved removals may happen now. `before` runs the pre-delete hooks."""
-        stones = list(entry.tombstones.values())
+    async def run(self, unsafe: str | None, pre_delete: Callable[[], Awaitable[None]] | None) -> Pruning:
+        """`unsafe` says why only approved removals may happen now. `pre_delete` runs the bundle's hooks."""
+        stones = list(self._entry.tombstones.values())
         verdicts = await together(self._is_due(stone, unsafe) for stone in stones)
         due = {stone for stone, is_due in zip(stones, verdicts, strict=True) if is_due}
-        if not all(stone.keep for stone in due):
-            due = await self._after_hooks(due, before)
+        if pre_delete and not all(stone.keep for stone in due):
+            due = await self._after_hooks(due, pre_delete)
+        uses = await together(self._is_in_use(stone) for stone in due)
+        due = {stone for stone, in_use in zip(list(due), uses, strict=True) if not in_use}
         await self._remove_in_order(stones, due)
         if self._changes:
             await self._repo.amend(self._bundle, self._settle)
@@ -140,8 +144,77 @@ class Pruner:
         if seen := self._seen(stone):
             self._outcome.held.append(Request(action="delete", key=stone.key, reason=reason, uid=seen.uid))
 
+    async def _is_in_use(self, stone: Tombstone) -> bool:
+        """If it is, the outcome says by what."""
+        seen = self._seen(stone)
+        if stone.keep or seen is None or seen.terminating or seen.repo != self._repo.identity.label:
+            return False
+        try:
+            use = await self._in_use.use_of(stone)
+        except ReconcilerError as error:
+            self._failed(stone, error)
+            return True
+        if use:
+            self._wait_while(use, [stone])
+        return use is not None
+
+    def _wait_while(self, use: Use, stones: Collection[Tombstone]) -> None:
+        cluster = self._repo.cluster
+        cluster.wake_on_any_ledger(self._repo, self._bundle)
+        self._outcome.retry |= use.unwatched
+        if use.user:
+            self._wake_on(user := cluster.link.catalog.identify(use.user))
+            seen = (feed.objects.get(user) for feed in cluster.observer.feeds.values())
+            self._outcome.hopeful |= any(each.terminating for each in seen if each)
+        for stone in stones:
+            if use.lasting:
+                self._hold(stone, use.reason)
+            else:
+                self._outcome.pending[stone.key] = use.reason
+
+    async def _decide_on_hooks(self, due: set[Tombstone]) -> Literal["run", "skip", "wait"]:
+        """Delete hooks run only if the release's objects are really about to go."""
+        fates = set()
+        for stone in due:
+            try:
+                fates.add(
+                    "kept" if stone.keep else await self._remover.foresee(stone, self._feeds[stone.key])
+                )
+            except Objection as objection:
+                self._object_to(stone, objection)
+        if "moves" in fates:
+            return "skip"
+        # A volume may well outlast its release, so only other holds count.
+        undecided = [
+            stone
+            for stone in self._entry.tombstones.values()
+            if (left := self._changes.get(stone, stone)) and left not in due
+            if not left.keep and left.hold != "data"
+        ]
+        going = [stone for stone in due if stone not in self._changes]
+        if undecided:
+            self._wait_while(
+                Use(f"its bundle's delete hooks come first, and wait for {undecided[0].key}"), going
+            )
+            return "wait"
+        if use := self._in_use.use_of_bundle(
+            approved=all(stone.approved_uid or stone.keep for stone in going)
+        ):
+            self._wait_while(use, going)
+            return "wait"
+        return "run" if "goes" in fates else "skip"
+
     async def _after_hooks(self, due: set[Tombstone], hooks: Callable[[], Awaitable[None]]) -> set[Tombstone]:
         """What is still due once they have had their turn."""
+        entry = self._entry
+        if entry.notes[FAREWELL] != BEGUN:
+            decision = await self._decide_on_hooks(due)
+            if decision == "wait":
+                return set()
+            if decision == "skip":
+                await self._repo.amend(self._bundle, lambda now: now.without_note(FAREWELL))
+                return due - self._changes.keys()
+            await self._repo.note(self._bundle, entry, {FAREWELL: BEGUN})
         try:
             await hooks()
         except Superseded:
@@ -158,9 +231,6 @@ class Pruner:
 
     async def _remove_in_order(self, stones: Collection[Tombstone], due: set[Tombstone]) -> None:
         """Each deletion group waits until the one before has gone. Within one, waves run in reverse."""
-        kinds = {stone.key.type for stone in stones}
-        # An operator must outlive its resources, whose finalizers only it can take off.
-        operator_leaves = CRD in kinds and not kinds.isdisjoint(_OPERATORS)
         blocker: Tombstone | None = None
         for _, members in groupby(sorted(stones, key=_rank), _rank):
             batch = list(members)
@@ -169,7 +239,7 @@ class Pruner:
                 continue
             await together(self._remove(stone) for stone in batch if stone in due)
             for stone in (stone for stone in batch if self._changes.get(stone, stone) and not stone.keep):
-                if stone.group is not None or (operator_leaves and stone.key.group not in BUILT_IN_GROUPS):
+                if stone.group is not None:
                     blocker = stone
 
     def _wait_for(self, blocker: Tombstone, waiting: Collection[Tombstone]) -> None:
@@ -186,14 +256,21 @@ class Pruner:
         except Superseded:
             raise
         except Objection as objection:
-            self._changes[stone] = replace(stone, hold="live", detail=str(objection), approved_uid=None)
-            return self._hold(stone, str(objection))
+            return self._object_to(stone, objection)
+        except removal.Claimed as claim:
+            return self._wait_while(Use(str(claim), lasting=True), [stone])
         except ReconcilerError as error:
+            if self._repo.cluster.wanted(stone.key):  # It goes on once its new repository has had a step.
+                self._repo.cluster.wake_on_any_ledger(self._repo, self._bundle)
             return self._failed(stone, error)
         if result == "terminating":
             self._outcome.pending[stone.key] = "it is being deleted, and waits for its finalizers"
         elif result == "done":
             self._changes[stone] = None
+
+    def _object_to(self, stone: Tombstone, objection: Objection) -> None:
+        self._changes[stone] = replace(stone, hold="live", detail=str(objection), approved_uid=None)
+        self._hold(stone, str(objection))
 
     def _failed(self, stone: Tombstone, error: ReconcilerError) -> None:
         self._outcome.retry = True

@@ -1,5 +1,6 @@
 """Removes one object, on positive evidence only: a tombstone, our mark, and the UID that was read."""
 
+import contextlib
 import logging
 from collections.abc import Callable
 from typing import Literal
@@ -13,6 +14,7 @@ from reconciler.kube.client import JSON_PATCH, METADATA_LIST
 from reconciler.kube.errors import ApiError
 from reconciler.model.annotations import BUNDLE_MARK, MARKS, REPO_LABEL, asks_to_be_kept
 from reconciler.model.data import Object, dig
+from reconciler.model.errors import ReconcilerError
 from reconciler.model.kinds import BUILT_IN_GROUPS, CRD, NAMESPACE, Key
 from reconciler.model.ledger import Tombstone
 from reconciler.telemetry import metrics
@@ -20,8 +22,13 @@ from reconciler.telemetry import metrics
 log = logging.getLogger(__name__)
 
 Result = Literal["done", "terminating", "spared"]
+Fate = Literal["goes", "kept", "moves"]
 
 _RACES = 5
+
+
+class Claimed(ReconcilerError):
+    """Another repository declares the object, but has not applied it."""
 
 
 async def feed_for(repo: RepoScope, stone: Tombstone) -> Feed | None:
@@ -90,6 +97,20 @@ class Remover:
                         raise
         raise Blocked("it keeps changing while it is being removed", hopeful=True)
 
+    async def foresee(self, stone: Tombstone, feed: Feed) -> Fate:
+        """What `remove` would do, without doing it. Raises Objection if it would hold the object."""
+        key = self._link.catalog.identify(stone.key)
+        live = await self._read(key, feed)
+        if live is None or "deletionTimestamp" in live["metadata"]:
+            return "goes"
+        if not is_ours(self._repo, live) or (self._repo.cluster.wanted(key) and stone.approved_uid is None):
+            return "kept" if key.type == NAMESPACE else "moves"
+        if must_stay(self._repo, key, live):
+            return "kept"
+        with contextlib.suppress(Blocked):  # It would only wait for others to go first.
+            await self._objections.check(stone, key, live)
+        return "goes"
+
     async def _attempt(self, stone: Tombstone, key: Key, feed: Feed, may_delete: bool) -> Result:
         repo, live = self._repo, await self._read(key, feed)
         if live is None or key in repo.index.items or _is_alias(repo, key, live):
@@ -109,9 +130,12 @@ class Remover:
             return "done"
         if stone.approved_uid not in (None, live["metadata"]["uid"]):
             raise Objection("it was replaced after its removal was approved")
+        if stone.approved_uid is None:
+            _wait_for_claimants(repo, key)
         await self._objections.check(stone, key, live)
         await repo.check_ledger()  # Another process may have brought a commit that has it again.
-        if repo.changing or repo.desired is not self._offer or repo.cluster.wanted(key):
+        claimed = key in repo.index.items or (stone.approved_uid is None and repo.cluster.wanted(key))
+        if repo.changing or repo.desired is not self._offer or claimed:
             raise Blocked("a newer commit is arriving", hopeful=True)
         remaining = await link.delete(path, live)
         feed.answered(key, remaining)
@@ -135,6 +159,18 @@ class Remover:
         return live
 
 
+def _wait_for_claimants(repo: RepoScope, key: Key) -> None:
+    """Another repository's claim counts once it has applied the object. Until then the tombstone stays."""
+    for other, item in repo.cluster.wanted(key):
+        was_refused = item.failure is not None and item.failure.request is not None
+        if was_refused:  # It found the object taken, which is no longer so.
+            item.failure = None
+            other.wake(item.bundle)
+        if was_refused or item.attended or item.bundle in other.landing:
+            raise Blocked(f"it moves to repository {other.identity.name}")
+        raise Claimed(f"repository {other.identity.name} declares it too, but has not been able to apply it")
+
+
 def _is_alias(repo: RepoScope, key: Key, live: Object) -> bool:
     """Whether a declared object is this one, served under another API group."""
     for resource, feed in repo.cluster.observer.feeds.items():
@@ -146,7 +182,7 @@ def _is_alias(repo: RepoScope, key: Key, live: Object) -> bool:
 
 
 def must_stay(repo: RepoScope, key: Key, live: Object) -> bool:
-    if asks_to_be_kept(live["metadata"]) or repo.cluster.wanted(key):
+    if asks_to_be_kept(live["metadata"]):
         return True
     if key.type != NAMESPACE:
         return False

@@ -2,10 +2,13 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
+from reconciler.concurrency.backoff import Backoff
 from reconciler.concurrency.tasks import CRASHED, together
 from reconciler.converge.diff import Difference, differences
+from reconciler.kube.errors import is_outage
 from reconciler.model.config import Cluster
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.ledger import Desired, Ledger
@@ -31,13 +34,41 @@ async def sync(engine: Engine, *, wait: bool, approve: bool, seconds: float) -> 
             if wait:
                 for member in engine.members.values():
                     member.site.observer.start_watching()
-                await engine.activity.until(
-                    lambda: not _moving(engine) and not any(map(_awaited, targets(engine)))
-                )
+                await _wait_until_ready(engine)
     except TimeoutError:
         return False
     await engine.releases.collect()
     return True
+
+
+async def _wait_until_ready(engine: Engine) -> None:
+    """Also waits out every outage, which without `--wait` ends a pass after a few attempts."""
+    backoff = Backoff()
+    while True:
+        await engine.activity.until(lambda: not _moving(engine) and not any(map(_awaited, targets(engine))))
+        retries = list(_retries_after_outages(engine))
+        if not retries:
+            return
+        await asyncio.sleep(backoff.next_delay())
+        for retry in retries:
+            retry()
+
+
+def _retries_after_outages(engine: Engine) -> Iterator[Callable[[], None]]:
+    for repository in engine.repositories.values():
+        if repository.error and is_outage(repository.error):
+            yield partial(engine.poll, repository)
+    for member in engine.members.values():
+        if member.error and is_outage(member.error):
+            yield member.check
+    for delivery in engine.deliveries():
+        if delivery.error and is_outage(delivery.error):
+            yield delivery.wake
+        if delivery.wishes.troubled_by_outage:
+            yield delivery.recheck
+        for name, run in delivery.tenant.runs.items():
+            if run.report.outage:
+                yield partial(delivery.tenant.wake, name)
 
 
 async def _settle(engine: Engine) -> None:

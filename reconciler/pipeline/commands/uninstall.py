@@ -59,7 +59,7 @@ async def _identities(member: Member, installation: Installation) -> list[Identi
             if name.startswith(NAME_PREFIX) and "." not in name:
                 head = await link.client.send("GET", SECRETS.path(link.ledger_namespace, name))
                 with contextlib.suppress(*UNREADABLE):
-                    found.append(Identity(**read_head(head)["repo"]))
+                    found.append(read_head(head).repo)
     except ReconcilerError as error:
         installation.errors.append(f"cluster {member.cluster.name}: {error}")
     return found
@@ -91,6 +91,8 @@ async def remove(engine: Engine, installation: Installation, *, approve: bool, s
         for run in tenant.runs.values()
         if run.report.state == "ErrApplied" or run.report.hopeful
     ]
+    for tenant in installation.tenants:  # A failed post-delete hook has been reported, and can be forgotten.
+        await tenant.reconsider()
 
 
 def remaining(installation: Installation) -> Iterator[tuple[str, Key, str]]:

@@ -3,14 +3,16 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
+from reconciler.interpret.interpreters import Interpreters
 from reconciler.model.config import Ref
 from reconciler.model.data import Object, dig
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.field_changes import UNKNOWN, blurred, field_changes, unknown_paths
 from reconciler.model.kinds import Key
-from reconciler.model.ledger import Desired, Entry, Ledger, Tombstone
+from reconciler.model.ledger import DESTROYS_DATA, Desired, Entry, Ledger, Tombstone
 from reconciler.model.release import Manifest, Release
 from reconciler.pipeline.forecast.side import Side, blind_spots, is_unstable, needs_cluster
+from reconciler.pipeline.resolving.installed import unpinned_note
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +68,9 @@ async def _outcome(transition: Transition, name: str) -> Outcome:
         return outcome
     if former != name:
         outcome.notes.append(f"it is bundle {former} under a new name")
+    variant = transition.head.variant(name, transition.cluster)
+    if new and variant and new.origin.unpinned:
+        outcome.notes.append(unpinned_note(new.origin.release_name, variant.bundle))
     was, now = old.release if old else None, new.release if new else None
     if was is now:
         return outcome
@@ -84,7 +89,11 @@ async def _outcome(transition: Transition, name: str) -> Outcome:
         _compare(transition, outcome, was, now, bodies)
     unsteady = {m.key for m, body in bodies.items() if _has_no_name(body)}
     stones = entry.tombstones.values() if (entry := transition.after.entries.get(name)) else ()
-    outcome.changes += [_removal(stone) for stone in stones if stone.key not in unsteady]
+    interpreters = transition.head.resolvers[transition.cluster].interpreters
+    manifests = {manifest.key: manifest for manifest in was.manifests} if was else {}
+    for stone in stones:
+        if stone.key not in unsteady:
+            outcome.changes.append(_removal(stone, manifests.get(stone.key), interpreters))
     return outcome
 
 
@@ -193,7 +202,10 @@ def _identity(obj: Object) -> Object:
     return {"apiVersion": obj["apiVersion"], "kind": obj["kind"], "metadata": metadata}
 
 
-def _removal(stone: Tombstone) -> Object:
+def _removal(stone: Tombstone, manifest: Manifest | None, interpreters: Interpreters) -> Object:
+    unguarded = stone.unopposed and manifest is not None and not manifest.policy.allow_deletion
+    if unguarded and manifest and interpreters.holds_data(manifest.parse()):
+        return _described("hold", stone.key, DESTROYS_DATA, [])
     if stone.keep:
         return _described("keep", stone.key, "it stays, and is no longer tracked", [])
     return _described("hold" if stone.hold else "delete", stone.key, stone.reason, [])

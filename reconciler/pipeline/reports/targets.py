@@ -7,10 +7,13 @@ from reconciler.converge.bundles.report import Report, listing
 from reconciler.converge.item import Request
 from reconciler.model.data import digest
 from reconciler.model.fleet import State
+from reconciler.model.ledger import Entry
 from reconciler.pipeline.delivery import Delivery
 from reconciler.pipeline.engine import Engine
 from reconciler.pipeline.member import Member
 from reconciler.pipeline.repository import Repository
+from reconciler.pipeline.resolving.installed import unpinned_note
+from reconciler.pipeline.revision import Variant
 from reconciler.plan.summary import target_state
 
 _NOTHING = Report(hopeful=False)
@@ -82,9 +85,17 @@ def targets_of(repository: Repository, member: Member) -> Iterator[Target]:
                 state, message = "Modified", _removals(report)
             elif behind and desired is None and state == "Ready" and at != commit:
                 state = "WaitApplied"
+        if note := _note(entry, placed.get(name)):
+            message = f"{message}\n{note}".strip()
         if outage and state != "ErrApplied":
             message = f"offline, and shown as last seen: {outage}" if offline else str(outage)
         yield Target(repository, member, name, state, at, message, report, released)
+
+
+def _note(entry: Entry | None, variant: Variant | None) -> str:
+    if entry and variant and entry.origin.unpinned and not variant.options.helm.release_name:
+        return unpinned_note(entry.origin.release_name, variant.bundle)
+    return ""
 
 
 def _removals(report: Report) -> str:

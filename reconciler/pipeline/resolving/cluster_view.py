@@ -1,4 +1,5 @@
-"""What `lookup` and `valuesFrom` may read of a cluster: objects, but none of the daemon's own Secrets."""
+"""What `lookup` and `valuesFrom` may read of a cluster: objects within the repository's bounds, and none of
+the daemon's own Secrets."""
 
 import base64
 import contextlib
@@ -14,6 +15,7 @@ from reconciler.converge.ledger.store import HOME_NAMESPACE, NAME_PREFIX
 from reconciler.converge.link import Link
 from reconciler.kube.client import JSON
 from reconciler.model.data import Object
+from reconciler.model.kinds import Key
 from reconciler.render.job import Answer
 
 _POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
@@ -21,9 +23,19 @@ _NAME = r"(?!\.\.?(?:/|$))(?:[\w.:@~-]|%3[Aa]|%40)+"
 _ABOUT_THE_API = re.compile(rf"/version|/openapi(/{_NAME})+|/api(/v1)?|/apis(/{_NAME}){{0,2}}")
 # No subresources: through `log`, `proxy` and the like, a GET reaches far more than objects.
 _OBJECTS = re.compile(
-    rf"(?:/api/v1|/apis/{_NAME}/{_NAME})(?:/namespaces/(?P<namespace>{_NAME}))?"
-    rf"/(?!(?:watch|proxy)(?:/|$))(?P<plural>[a-z0-9-]+)(?:/{_NAME})?"
+    rf"(?:/api/v1|/apis/(?P<group>{_NAME})/{_NAME})(?:/namespaces/(?P<namespace>{_NAME}))?"
+    rf"/(?!(?:watch|proxy)(?:/|$))(?P<plural>[a-z0-9-]+)(?:/(?P<name>{_NAME}))?"
 )
+# These say what the cluster offers, and hold nothing of any tenant. Charts often ask for them.
+_OFFERED_TO_ALL = {
+    ("apiextensions.k8s.io", "customresourcedefinitions"),
+    ("apiregistration.k8s.io", "apiservices"),
+    ("gateway.networking.k8s.io", "gatewayclasses"),
+    ("networking.k8s.io", "ingressclasses"),
+    ("node.k8s.io", "runtimeclasses"),
+    ("scheduling.k8s.io", "priorityclasses"),
+    ("storage.k8s.io", "storageclasses"),
+}
 _QUERY = ("labelSelector", "fieldSelector", "limit", "continue", "hash")
 
 
@@ -45,6 +57,12 @@ class GuardedView:
     def api_versions(self) -> Sequence[str]:
         return self._link.catalog.api_versions
 
+    def path_of(self, api_version: str, key: Key) -> str | None:
+        """None if the cluster does not serve the kind."""
+        catalog = self._link.catalog
+        resource = catalog.served.get((api_version, key.kind)) or catalog.preferred.get(key.type)
+        return resource.path_of(key) if resource else None
+
     async def get(self, path_and_query: str, accept: str = JSON) -> Answer:
         url = urlsplit(path_and_query)
         query = {key: value for key, value in parse_qsl(url.query) if key in _QUERY}
@@ -52,6 +70,8 @@ class GuardedView:
         found = None if about_the_api else _OBJECTS.fullmatch(url.path)
         if not (about_the_api or found):
             return _refusal(403, "Forbidden", "a repository may only read objects")
+        if found and not self._is_within_bounds(found):
+            return _refusal(403, "Forbidden", f"the repository is confined to namespace {self._bound}")
         self.paths.add(url.path)
         secrets = found is not None and found["plural"] == "secrets"
         reply = await self._link.client.exchange(
@@ -68,9 +88,17 @@ class GuardedView:
             )
         return Answer(200, JSON, orjson.dumps(body))
 
+    def _is_within_bounds(self, path: re.Match[str]) -> bool:
+        if not self._bound:
+            return True
+        if path["namespace"]:
+            return path["namespace"] == self._bound
+        own_namespace = (path["group"], path["plural"], path["name"]) == (None, "namespaces", self._bound)
+        return own_namespace or (path["group"], path["plural"]) in _OFFERED_TO_ALL
+
     def _hidden(self, secret: Object) -> bool:
         namespace, name = secret["metadata"].get("namespace"), secret["metadata"]["name"]
-        if name.startswith(NAME_PREFIX) or (self._bound and namespace != self._bound):
+        if name.startswith(NAME_PREFIX):
             return True
         # A sidecar shares its namespace with the application, so there its Secrets are known by their values.
         if namespace in (HOME_NAMESPACE, pod_namespace()) and (

@@ -14,6 +14,7 @@ from reconciler.model.data import digest
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.release import Release, restore_release
 from reconciler.model.tree import Tree
+from reconciler.pipeline.resolving.leftovers import Leftovers
 from reconciler.render.job import Context, Rendered
 from reconciler.render.renderer import Recipe, Renderer
 from reconciler.store.blobs import Store
@@ -31,6 +32,7 @@ _GRACE_SECONDS = 600
 class Releases:
     def __init__(self, state_dir: Path) -> None:
         self.renderer = Renderer(state_dir)
+        self.leftovers = Leftovers()
         self._store = Store(state_dir / "store")
         self._version = version("reconciler")
         self._made: WeakValueDictionary[str, Release] = WeakValueDictionary()
@@ -92,6 +94,7 @@ class Releases:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+        await self.leftovers.close()
         await self.renderer.close()
 
     async def _make(self, reference: str, make: Making, stored: bool) -> Release | ReconcilerError:

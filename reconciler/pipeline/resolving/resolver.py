@@ -3,33 +3,36 @@
 import asyncio
 import contextlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from reconciler.converge.link import Link
+from reconciler.converge.observer import Observer, Seen
 from reconciler.interpret.interpreters import Interpreters
 from reconciler.model.config import Cluster, Configuration, Ref
 from reconciler.model.data import Object, dig, digest
 from reconciler.model.errors import InputErrors, ReconcilerError
+from reconciler.model.kinds import Key
 from reconciler.model.ledger import Desired, Entry, Ledger, Origin
 from reconciler.model.names import release_name
 from reconciler.model.release import Release, Settings
 from reconciler.model.tree import Tree
 from reconciler.model.yaml_reader import read_one
-from reconciler.pipeline.resolving import downstream, rights
+from reconciler.pipeline.repository import identify
+from reconciler.pipeline.resolving import downstream, installed, rights
 from reconciler.pipeline.resolving.cluster_view import GuardedView
 from reconciler.pipeline.resolving.discovery import check_unchanged
 from reconciler.pipeline.resolving.federated_namespaces import declared_namespaces
 from reconciler.pipeline.resolving.releases import Releases
+from reconciler.pipeline.resolving.rendering import Rendering
 from reconciler.pipeline.resolving.tailoring import HOSTING_DEPLOYER, Tailor
 from reconciler.pipeline.revision import Revision, Variant
 from reconciler.plan.placement import deployers
 from reconciler.plan.placement.deployers import Forbidden, Offer
 from reconciler.plan.placement.federation import FederationError
-from reconciler.plan.succession import FAILED, RENDER_AGAIN
+from reconciler.plan.succession import RENDER_AGAIN
 from reconciler.plan.tenancy import BUNDLE_NAME_LABEL, REPO_NAME_LABEL, Restricted, restrictions_on
-from reconciler.render.job import Context
-from reconciler.render.release import declared_namespace, finish
+from reconciler.render.release import declared_namespace
 from reconciler.render.renderer import Recipe
 
 
@@ -46,6 +49,7 @@ class Resolver:
     offers: Sequence[Offer] = ()
     writes: bool = False
     link: Link | None = None
+    observer: Observer | None = None
     follow: Callable[[str], None] = lambda path: None  # Told each object that `valuesFrom` reads.
 
     def gives_the_same_as(self, other: "Resolver") -> bool:
@@ -97,69 +101,47 @@ class Resolver:
         if variant.bundle.spec.discovery == "completed":
             await check_unchanged(release, present, link.acting_as(release.settings.service_account))
 
-    async def entry(self, revision: Revision, variant: Variant, old: Entry | None) -> Entry:
+    async def entry(
+        self, revision: Revision, variant: Variant, old: Entry | None, *, former_name: str = ""
+    ) -> Entry:
         """`old` is the bundle's entry on the cluster, under its former name if it has moved."""
-        bundle, options, tree = variant.bundle, variant.options, revision.snapshot.tree
-        origin, recipe = await self.origin(tree, variant), await variant.prepare(tree, self.releases.renderer)
-        repo, offer = variant.access.repo, self.offer(variant)
-        settings = rights.bounded_settings(
-            options, repo, self.cluster, offer, restrictions_on(self.config, repo.workspace)
-        )
-        confined = self.cluster.spec.namespace or (offer and offer.confined_to)
-        added = [] if confined else declared_namespace(options, settings)
-        added += downstream.copies(variant, settings.namespace, self.config, self.own_secrets)
-        name = options.helm.release_name or (old and old.origin.release_name) or release_name(bundle.name)
-        values: Object = {}
-        view, per_cluster, capabilities = None, False, ""
-        if recipe.uses_helm:
-            values, view, per_cluster = await self._chart_inputs(variant, recipe, settings, added)
-            if any(source.secret_key_ref for source in options.helm.values_from):
-                settings = settings.model_copy(update={"sensitive": True})
-            # A new CRD on the cluster must not give a chart new random values.
-            capabilities = (
-                digest(view.version, self.link.catalog.digest)
-                if view and self.link and not per_cluster
-                else ""
-            )
-        named = name if recipe.uses_helm else ""
-        shared = digest(recipe.digest, settings.model_dump(exclude_defaults=True), added, named, values)
-        tailor = self._tailor(revision, variant, offer)
+        bundle, repo, offer = variant.bundle, variant.access.repo, self.offer(variant)
+        pinned, derived = variant.options.helm.release_name, release_name(bundle.name)
+        name = pinned or former_name or (old and old.origin.release_name) or derived
+        rendering = await self._rendering(revision, variant, old, name)
+        recipe, settings, shared = rendering.recipe, rendering.settings, rendering.shared_input()
 
-        last = old and (old.release or old.previous)
-        unchanged = old is not None and await tailor.recognises(old.origin.input, shared)
-        upgrade = (
-            old.event != "install"
-            if old and unchanged
-            else await self._is_upgrade(old, name, settings, recipe)
-        )
-        shared_as = (shared, capabilities, upgrade and recipe.uses_helm)
-        again = {RENDER_AGAIN: old.run} if old and old.noted(RENDER_AGAIN) else {}
-        reusable = unchanged and not (again and per_cluster)
-        if old and last and reusable and (old.origin.capabilities == capabilities or FAILED in old.notes):
-            input, release = old.origin.input, last if FAILED in old.notes else await tailor.again(last)
-            if input == shared and not per_cluster and FAILED not in old.notes:
-                self.releases.note_use(shared_as, release)
+        unchanged = old is not None and await rendering.tailor.recognises(old.origin.input, shared)
+        if old and unchanged:
+            upgrade = old.event != "install"
         else:
-            context = Context(
-                release_name=name, namespace=settings.namespace, values=values, upgrade=upgrade, cluster=view
-            )
-            make = partial(self._render, tree, variant, recipe, context, settings, added)
-            stored = not confined and (recipe.uses_helm or recipe.kustomization is not None)
-            release = await (make() if per_cluster else self.releases.get(shared_as, make, stored=stored))
-            rendered = release
-            release, input = await tailor.first(rendered, shared)
-            variant.untailored = None if input == shared else rendered
-        if old is None and release.hooks and not upgrade and self.link:
-            upgrade = bool(await self.link.has_helm_release(settings.namespace, name))
+            upgrade = await self._is_upgrade(old, name, settings, recipe)
+        result = await rendering.result(shared, unchanged=unchanged, upgrade=upgrade)
+        release = result.release
+
+        if old is None and (recipe.uses_helm or release.hooks):
+            marked = await self._marked_objects(revision, variant, release)
+            if recipe.uses_helm and not (pinned or former_name):
+                if (found := installed.former_release_name(marked)) not in ("", name):
+                    return await self.entry(revision, variant, None, former_name=found)
+                installed.refuse_second_copy(release, name, marked, bundle)
+            upgrade = upgrade or bool(marked)  # Its install hooks have run before.
+            if release.hooks and not upgrade and self.link:
+                upgrade = bool(await self.link.has_helm_release(settings.namespace, name))
+        folder = recipe.footprint.seen[bundle.directory]
         return Entry(
             release=release,
-            origin=Origin(
-                directory=origin.directory,
-                chart=origin.chart,
-                release_name=named,
-                recipe=origin.recipe,
-                input=input,
-                capabilities=capabilities,
+            origin=replace(
+                await self.origin(revision.snapshot.tree, variant),
+                release_name=rendering.helm_release_name,
+                unpinned=recipe.uses_helm and not pinned and name != derived,
+                style=recipe.style,
+                folder=folder[1].id if folder else "",
+                content=rendering.content(),
+                tailored=result.input != shared,
+                input=result.input,
+                capabilities=result.capabilities,
+                answers=result.answers,
             ),
             labels={
                 **repo.metadata.labels,
@@ -169,9 +151,57 @@ class Resolver:
                 **({HOSTING_DEPLOYER: offer.key} if offer else {}),
             },
             depends_on=tuple(bundle.spec.depends_on),
-            notes=again,
+            notes={RENDER_AGAIN: old.run} if old and old.noted(RENDER_AGAIN) else {},
             event="upgrade" if upgrade else "install",
+            unedited=await rendering.unedited(result, shared),
         )
+
+    async def _rendering(
+        self, revision: Revision, variant: Variant, old: Entry | None, name: str
+    ) -> Rendering:
+        options, repo, offer = variant.options, variant.access.repo, self.offer(variant)
+        recipe = await variant.prepare(revision.snapshot.tree, self.releases.renderer)
+        settings = rights.bounded_settings(
+            options, repo, self.cluster, offer, restrictions_on(self.config, repo.workspace)
+        )
+        confined = bool(self.cluster.spec.namespace or (offer and offer.confined_to))
+        added = []
+        if not confined:
+            rights.check_namespace_options(variant)
+            added = declared_namespace(options, settings)
+        added += downstream.copies(variant, settings.namespace, self.config, self.own_secrets)
+        values: Object = {}
+        view, per_cluster = None, False
+        if recipe.uses_helm:
+            values, view, per_cluster = await self._chart_inputs(variant, recipe, settings, added)
+            if any(source.secret_key_ref for source in options.helm.values_from):
+                settings = settings.model_copy(update={"sensitive": True})
+        in_namespaces = bool(self.cluster.spec.namespace) and len(self.config.clusters) > 1
+        return Rendering(
+            releases=self.releases,
+            revision=revision,
+            variant=variant,
+            recipe=recipe,
+            settings=settings,
+            added=added,
+            release_name=name,
+            values=values,
+            tailor=self._tailor(revision, variant, offer),
+            old=old,
+            view=view,
+            catalog=self.link.catalog if self.link else None,
+            per_cluster=per_cluster,
+            confined=confined,
+            shares_output=in_namespaces and not recipe.uses_helm,  # Only a chart can tell its namespace.
+        )
+
+    async def _marked_objects(
+        self, revision: Revision, variant: Variant, release: Release
+    ) -> dict[Key, Seen]:
+        if self.link is None or self.observer is None:
+            return {}
+        repo = identify(revision.access.repo, with_paths=self.config.paths_identify).label
+        return await installed.marked_objects(release, repo, variant.bundle.name, self.link, self.observer)
 
     def _tailor(self, revision: Revision, variant: Variant, offer: Offer | None) -> Tailor:
         return Tailor(
@@ -223,24 +253,6 @@ class Resolver:
         elif helm.values_from:
             self.releases.warn(f"{path}: helm.valuesFrom is left out, because no cluster is contacted")
         return values, view, recipe.per_cluster or helm_values.per_cluster_values(values)
-
-    async def _render(
-        self,
-        tree: Tree,
-        variant: Variant,
-        recipe: Recipe,
-        context: Context,
-        settings: Settings,
-        added: list[Object],
-    ) -> Release:
-        # Only a chart can tell which namespace it is rendered for.
-        shared = bool(self.cluster.spec.namespace) and not recipe.uses_helm and len(self.config.clusters) > 1
-        rendered = await self.releases.rendered(tree, recipe, context, shared=shared)
-        work = partial(finish, rendered, added, settings, variant.bundle.options_path)
-        release, warnings = work() if rendered.small else await asyncio.to_thread(work)
-        for warning in warnings:
-            self.releases.warn(warning)
-        return release
 
 
 def _chart_name(tree: Tree, variant: Variant) -> str:

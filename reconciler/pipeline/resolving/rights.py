@@ -16,9 +16,13 @@ from reconciler.model.kinds import NAMESPACE, Key
 from reconciler.model.ledger import Desired, Entry, Ledger, Unknown
 from reconciler.model.release import Manifest, Release, Settings
 from reconciler.pipeline.resolving.tailoring import HOSTING_DEPLOYER
+from reconciler.pipeline.revision import Variant
 from reconciler.plan import tenancy
 from reconciler.plan.placement.deployers import Forbidden, Offer
+from reconciler.render.options_file import options_error
 from reconciler.render.release import settings_for
+
+_POD_SECURITY = "pod-security.kubernetes.io/"
 
 
 class Awaited(TransientError):
@@ -54,6 +58,19 @@ def bounded_settings(
     return settings.model_copy(
         update={"service_account": account, "create_namespace": may_create and settings.create_namespace}
     )
+
+
+def check_namespace_options(variant: Variant) -> None:
+    """A repository that is confined to a namespace may label it, but may not weaken or delete it."""
+    options, spec = variant.options, variant.access.repo.spec
+    if not spec.target_namespace:
+        return
+    refused = [f"the label {key}" for key in options.namespace_labels if key.startswith(_POD_SECURITY)]
+    if options.delete_namespace and not spec.delete_namespace:
+        refused.append("deleteNamespace")
+    if refused:
+        problem = f"a repository with a targetNamespace may not set {refused[0]}"
+        raise options_error(variant.bundle, problem, remedy="remove it, and ask whoever runs the daemon")
 
 
 async def check_writes(release: Release, offer: Offer, link: Link) -> None:

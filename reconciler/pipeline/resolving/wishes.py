@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from reconciler.concurrency.tasks import Tasks, take_turn
-from reconciler.model.errors import InputError, InputErrors, ReconcilerError
+from reconciler.model.errors import InputError, InputErrors, ReconcilerError, TransientError
+from reconciler.model.kinds import Key
 from reconciler.model.ledger import Desired, Entry, Ledger, Unknown
 from reconciler.pipeline.resolving.renames import find_renames
 from reconciler.pipeline.resolving.resolver import Resolver
@@ -71,6 +72,11 @@ class Wishes:
         return any(_is_outage(wish.outcome) for wish in self._wishes.values())
 
     @property
+    def troubled_by_outage(self) -> bool:
+        """Unlike `troubled`, it leaves out failures that waiting is not likely to end."""
+        return any(isinstance(wish.outcome, TransientError) for wish in self._wishes.values())
+
+    @property
     def awaits_cluster(self) -> int:
         """How many bundles lack something that another bundle may yet put on the cluster."""
         return sum(
@@ -95,6 +101,10 @@ class Wishes:
             self.forget(lambda _, outcome: _borrows(outcome))
         unknown = staying(revision, resolver.cluster.ref, ledger, variants) | _scan_failures(revision, ledger)
         moves, doubtful, counts = await find_renames(revision, variants, ledger, resolver, unknown)
+        unedited: dict[Key, str] = {}
+        for name in ledger.entries.keys() - counts.keys() - unknown.keys() - set(moves.values()):
+            if ledger.entries[name].release:
+                unedited |= await resolver.releases.leftovers.of_departed(revision, ledger.entries[name])
         started = []
         self._waiting = True
         for count, name in enumerate(variants.keys() - self._wishes.keys()):
@@ -133,6 +143,8 @@ class Wishes:
             commit=revision.snapshot.commit,
             committed_at=revision.snapshot.committed_at,
             scope=scope,
+            lineage=revision.snapshot.lineage,
+            unedited=unedited,
             wanted=wanted,
             unknown=unknown,
             cluster_counts=counts,

@@ -16,9 +16,12 @@ from reconciler.render.helm.actions import Uses, strings
 from reconciler.render.helm.package import SOURCE, Package
 from reconciler.render.helm.portable import is_portable
 from reconciler.render.helm.schema import reaches_outside
+from reconciler.render.job import ANY_API, IS_UPGRADE, KUBE_VERSION
 
 _SCHEMA = "values.schema.json"
 _PROSE = re.compile(r"(?i)(README|LICEN[CS]E|CHANGELOG|NOTICE|OWNERS)[^/]*|([^/]*|docs/.*)\.md|[^/]*\.lock")
+_QUOTED_API = re.compile(rb'["`]((?:[a-z][a-z0-9.-]{0,252}/)?v\d\w{0,20}(?:/[A-Z]\w{0,62})?)["`]')
+_COMPUTED_API = re.compile(rb'APIVersions(?!\.Has {1,9}["`])')
 
 
 class Kind(NamedTuple):
@@ -31,6 +34,7 @@ class Chart:
     digest: str  # Of the files that can affect the output.
     per_cluster: bool  # Whether it looks objects up, or uses randomness or the time.
     looks_up: bool
+    questions: frozenset[str]  # What it asks of `.Capabilities` and `.Release`; see `_questions`.
     portable: bool  # Whether one render can serve every namespace.
     floating: bool  # Whether loading it again may give a newer chart, with no commit.
     reads: frozenset[str]  # Folders of the repository, outside the chart, that went into it.
@@ -70,6 +74,7 @@ def seal(root: Package, *, floating: bool, reads: Iterable[str]) -> Chart:
         digest=digest(relevant),
         per_cluster=bool(uses.unstable),
         looks_up="lookup" in uses.unstable,
+        questions=frozenset(_questions(data for name, data in files.items() if name in relevant)),
         portable=not uses.unstable and is_portable({name: files[name] for name in relevant}),
         floating=floating,
         reads=frozenset(reads),
@@ -127,6 +132,21 @@ def _scan(packages: list[Package]) -> Uses:
         if not SOURCE.fullmatch(name) and _is_readable(name, uses):
             uses.scan(data.decode(errors="replace"))
     return uses
+
+
+def _questions(files: Iterable[bytes]) -> Iterator[str]:
+    """A helper may be given the API version to ask about, so every quoted one counts."""
+    templates = [data for data in files if b"{{" in data]
+    asks_for_apis = any(b"APIVersions" in data for data in templates)
+    for data in templates:
+        if b"KubeVersion" in data:
+            yield KUBE_VERSION
+        if b"IsUpgrade" in data or b"IsInstall" in data:
+            yield IS_UPGRADE
+        if asks_for_apis:
+            yield from (api.decode() for api in _QUOTED_API.findall(data))
+            if _COMPUTED_API.search(data):
+                yield ANY_API
 
 
 def _is_readable(name: str, uses: Uses) -> bool:

@@ -10,6 +10,7 @@ from reconciler.model.tree import Snapshot
 from reconciler.sources.folder import writers
 from reconciler.sources.folder.contents import Content, being_written, build_tree, read_contents
 from reconciler.sources.folder.survey import Item, Survey, survey
+from reconciler.sources.git.checkout import lineage_of
 
 QUIET_SECONDS = 0.15
 QUIET_AFTER_LOSS_SECONDS = 1.0  # A file that is gone or shorter may delete something, so wait longer.
@@ -28,13 +29,22 @@ class FolderSource:
 
     async def poll(self) -> Snapshot:
         async with self._polling:
+            lineage = await asyncio.to_thread(lineage_of, self._path)
             found = await self._survey()
-            if self._snapshot and found.items == self._items:
+            if self._snapshot and found.items == self._items and lineage == self._snapshot.lineage:
                 return self._snapshot
-            contents = await self._settle(found)
+            while True:  # The files and the branch must be those of one moment.
+                contents = await self._settle(found)
+                before, lineage = lineage, await asyncio.to_thread(lineage_of, self._path)
+                if lineage == before:
+                    break
+                found = await self._survey()
             tree = await asyncio.to_thread(build_tree, contents)
-            if self._snapshot is None or self._snapshot.tree.id != tree.id:
-                self._snapshot = Snapshot(tree, tree.id)
+            if self._snapshot is None or (self._snapshot.tree.id, self._snapshot.lineage) != (
+                tree.id,
+                lineage,
+            ):
+                self._snapshot = Snapshot(tree, tree.id, lineage=lineage)
             self._contents = contents
             self._items = {path: content.item for path, content in contents.items()}
             return self._snapshot

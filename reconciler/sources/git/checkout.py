@@ -4,14 +4,52 @@ import contextlib
 import os
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 from dulwich.errors import NotGitRepository
+from dulwich.objects import ObjectID
 from dulwich.objectspec import AmbiguousShortId, parse_commit, parse_object, parse_ref
+from dulwich.refs import HEADREF
 from dulwich.repo import Repo
 
 from reconciler.model.errors import UsageError
+from reconciler.model.tree import Lineage
 from reconciler.sources import urls
+from reconciler.sources.git.revisions import HEADS
+
+_LONGEST_HISTORY = 2000  # Commits that are read in search of the first.
+
+
+def lineage_of(folder: Path) -> Lineage:
+    """Which project, and which of its branches, is checked out in or around a folder. Empty if none is."""
+    try:
+        with Repo.discover(os.path.realpath(folder)) as repo:
+            head = repo.refs.follow(HEADREF)[0][-1].decode(errors="replace")
+            branch = head.removeprefix(HEADS) if head.startswith(HEADS) else ""
+            return Lineage(_remote_url(repo) or _first_commit(repo.path, repo.head()), branch)
+    except Exception:  # dulwich's errors share no base class, and a folder is a source without its `.git`.
+        return Lineage()
+
+
+def _remote_url(repo: Repo) -> str:
+    config = repo.get_config()
+    remotes = sorted(section for section in config.sections() if section[0] == b"remote")
+    for section in ((b"remote", b"origin"), *remotes):
+        with contextlib.suppress(KeyError, UsageError):
+            return urls.normalise(config.get(section, b"url").decode(errors="replace"))
+    return ""
+
+
+@lru_cache(maxsize=256)
+def _first_commit(checkout: str, id: ObjectID) -> str:
+    with Repo(checkout) as repo:
+        for _ in range(_LONGEST_HISTORY):
+            parents = repo.get_parents(id)
+            if not parents:
+                return "" if id in repo.get_shallow() else id.decode()
+            id = parents[0]
+    return ""
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 from dulwich.object_store import DiskObjectStore
 from dulwich.objects import ObjectID
 from dulwich.pack import Pack
-from dulwich.refs import Ref
+from dulwich.refs import HEADREF, Ref
 from dulwich.repo import Repo
 
 from reconciler.model import limits
@@ -17,6 +17,7 @@ from reconciler.sources.git import packs
 from reconciler.sources.git.cache import KINDS, Cache
 from reconciler.sources.git.call import Call
 from reconciler.sources.git.objects import children, walk
+from reconciler.sources.git.revisions import Refs
 
 _LONGEST_CHAIN = 10_000
 
@@ -25,7 +26,7 @@ class LocalRemote:
     def __init__(self, path: str, call: Call) -> None:
         self._path, self._call = path, call
 
-    def refs(self, names: Sequence[str]) -> dict[str, str]:
+    def refs(self, names: Sequence[str]) -> Refs:
         found = {}
         with self._open() as repo:
             for name in map(str.encode, names):
@@ -33,7 +34,8 @@ class LocalRemote:
                 for ref in (Ref(name + rest) for rest in below):
                     with contextlib.suppress(KeyError):
                         found[ref.decode(errors="replace")] = repo.refs[ref].decode()
-        return found
+            head = repo.refs.follow(HEADREF)[0][-1]
+        return Refs(found, head.decode(errors="replace"))
 
     def download(self, tip: str, cache: Cache) -> None:
         def visit(id: str) -> Iterator[str]:

@@ -12,7 +12,7 @@ from reconciler.sources.git.call import Call, within
 from reconciler.sources.git.credentials import Credentials
 from reconciler.sources.git.objects import Commit, children, read_commit, walk
 from reconciler.sources.git.remote import connect, explained
-from reconciler.sources.git.revisions import Wanted
+from reconciler.sources.git.revisions import Refs, Wanted
 
 LIST_SECONDS = 30.0
 FETCH_SECONDS = 300.0
@@ -28,11 +28,15 @@ class Mirror:
         self._cache: Cache | None = None
         self._writing = threading.Lock()  # A call that ran out of time may still be on its way out.
         self._last: tuple[str, Commit] | None = None
+        self.branch = ""  # The one that the last fetch followed, if it followed one.
 
     async def fetch(self, wanted: Wanted, credentials: Credentials) -> Commit:
         def resolve(call: Call) -> str:
             remote = connect(self._address, credentials, call, self._folder)
-            return wanted.choose(remote.refs(wanted.refs) if wanted.refs else {})
+            refs = remote.refs(wanted.refs) if wanted.refs else Refs({})
+            tip = wanted.choose(refs.ids)
+            self.branch = wanted.branch_in(refs)
+            return tip
 
         with explained(self._address, credentials):
             tip = wanted.commit or await within(LIST_SECONDS, _LIST_BYTES, resolve)

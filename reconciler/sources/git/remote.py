@@ -10,6 +10,7 @@ from typing import Protocol
 from dulwich.errors import HangupException, NotGitRepository
 from dulwich.object_store import ObjectStoreGraphWalker
 from dulwich.objects import ObjectID
+from dulwich.refs import HEADREF
 
 from reconciler.model.errors import ReconcilerError, TransientError
 from reconciler.sources import urls
@@ -19,6 +20,7 @@ from reconciler.sources.git.call import Call
 from reconciler.sources.git.credentials import Credentials
 from reconciler.sources.git.local import LocalRemote
 from reconciler.sources.git.objects import children, read_commit, walk
+from reconciler.sources.git.revisions import Refs
 
 _REMEDIES = {
     "not our ref": "check the revision; an old server gives only the tips of branches and tags",
@@ -29,7 +31,7 @@ _REMEDIES = {
 
 
 class Remote(Protocol):
-    def refs(self, names: Sequence[str]) -> dict[str, str]:
+    def refs(self, names: Sequence[str]) -> Refs:
         """The ids of at least these refs, where they exist. A name ending in `/` means all below it."""
 
     def download(self, tip: str, cache: Cache) -> None:
@@ -50,10 +52,11 @@ class _NetworkRemote:
         kind = {"ssh": SshClient, "git": DaemonClient}.get(address.scheme, HttpClient)
         self._client, self._call, self._scratch = kind(address, credentials, call), call, scratch
 
-    def refs(self, names: Sequence[str]) -> dict[str, str]:
+    def refs(self, names: Sequence[str]) -> Refs:
         with contextlib.closing(self._client):
-            refs = self._client.get_refs(b"", ref_prefix=[name.encode() for name in names]).refs
-        return {name.decode(errors="replace"): id.decode() for name, id in refs.items() if id}
+            listed = self._client.get_refs(b"", ref_prefix=[name.encode() for name in names])
+        ids = {name.decode(errors="replace"): id.decode() for name, id in listed.refs.items() if id}
+        return Refs(ids, listed.symrefs.get(HEADREF, b"").decode(errors="replace"))
 
     def download(self, tip: str, cache: Cache) -> None:
         last = [ObjectID(read_commit(cache, known).id.encode()) for known in cache.tips[-1:]]

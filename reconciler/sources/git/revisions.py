@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from reconciler.model.config import GitRepo
 from reconciler.model.errors import ReconcilerError
@@ -10,6 +11,11 @@ from reconciler.sources import semver
 
 HEADS, TAGS = "refs/heads/", "refs/tags/"
 _NOT_A_REF = re.compile(r"[\x00-\x20\x7f~^:?*\[\\]|\.\.|//|@\{|(^|/)\.|^/|[/.]$|\.lock(/|$)")
+
+
+class Refs(NamedTuple):
+    ids: Mapping[str, str]  # By the ref's full name.
+    head: str = ""  # The ref that HEAD stands for, if the remote says.
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +59,12 @@ class Wanted:
         if not re.fullmatch("[0-9a-f]{40}", found):
             raise ReconcilerError("only repositories with SHA-1 object ids are supported")
         return found
+
+    def branch_in(self, refs: Refs) -> str:
+        """The branch that `choose` follows. Empty if it follows a tag."""
+        name = next((name for name in self.refs if name in refs.ids), "")
+        name = refs.head if name == "HEAD" else name
+        return name.removeprefix(HEADS) if name.startswith(HEADS) else ""
 
     def _missing(self) -> str:
         if self.refs == ["HEAD"]:

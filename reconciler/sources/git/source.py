@@ -7,7 +7,7 @@ from pathlib import Path
 from reconciler.model.config import GitRepo, SecretData
 from reconciler.model.data import digest
 from reconciler.model.errors import TransientError
-from reconciler.model.tree import Snapshot, Tree
+from reconciler.model.tree import Lineage, Snapshot, Tree
 from reconciler.sources import urls
 from reconciler.sources.git import signatures
 from reconciler.sources.git.credentials import credentials_of, named_secret
@@ -37,9 +37,9 @@ class GitSource:
             await self._verify(commit, secrets)
             objects = await self._submodules.join(self._address, commit, credentials)
             readable = {id for id, tree in objects.submodules.items() if isinstance(tree, str)}
-            state = commit.id, set(objects.caches), readable
+            state = commit.id, set(objects.caches), readable, self._mirror.branch
             if self._last is None or self._last[0] != state:
-                self._last = state, _snapshot(commit, objects)
+                self._last = state, _snapshot(commit, objects, self._mirror.branch)
             return self._last[1]
 
     async def watch(self, changed: Callable[[], None]) -> None:
@@ -79,5 +79,5 @@ def _owner(repo: GitRepo, *purpose: str) -> str:
     return digest(repo.ref, urls.normalise(repo.spec.repo), purpose)
 
 
-def _snapshot(commit: Commit, objects: GitObjects) -> Snapshot:
-    return Snapshot(Tree(objects, commit.tree), commit.id, commit.time)
+def _snapshot(commit: Commit, objects: GitObjects, branch: str = "") -> Snapshot:
+    return Snapshot(Tree(objects, commit.tree), commit.id, commit.time, Lineage(branch=branch))

@@ -1,0 +1,153 @@
+"""Keeps two processes that disagree from taking turns at one ledger. `plan.writers` has the rule."""
+
+import asyncio
+import contextlib
+import os
+import secrets
+import socket
+import time
+from collections.abc import AsyncIterator, Callable
+from dataclasses import replace
+
+from reconciler.concurrency.backoff import Backoff
+from reconciler.converge.ledger.journal import Journal
+from reconciler.converge.ledger.store import Superseded, differs
+from reconciler.model.data import Object
+from reconciler.model.errors import ReconcilerError
+from reconciler.model.ledger import Ledger, Writer
+from reconciler.plan.writers import Turn, turn
+
+ANSWER_SECONDS = 3  # How long a challenger waits for the ledger's writer to answer.
+_LONGEST_PAUSE_SECONDS = 120
+_MOST_UNDOINGS = 3
+
+
+class Contested(ReconcilerError):
+    """Another process writes the ledger, and deploys something else."""
+
+    def __init__(self, other: Writer | None, me: Writer, retry_at: float) -> None:
+        self.retry_at = retry_at
+        if other is None or other.settings == me.settings:
+            problem = "another process keeps undoing this commit, from other files under the same name"
+            remedy = "stop one of the two, or give each repository a name of its own"
+        elif _process_of(other) == _process_of(me):
+            problem = f"it is the same cluster as {other.cluster}"
+            remedy = "give each its own context or namespace"
+        else:
+            problem = f"reconciler on {other.host} deploys {other.ref} here, as cluster {other.cluster}"
+            problem += ", with other settings" if other.ref == me.ref else f", and this one follows {me.ref}"
+            remedy = "stop that one, or give both the same configuration"
+        super().__init__(f"{problem}; nothing is written until you {remedy}")
+
+
+_PROCESS = f"{os.getpid()}-{secrets.token_hex(4)}"
+
+
+def new_process_id() -> str:
+    """Each connection has its own, since one process may reach one cluster under two names."""
+    return f"{_PROCESS}/{secrets.token_hex(4)}"
+
+
+def this_host() -> str:
+    return socket.gethostname()
+
+
+def _process_of(writer: Writer) -> str:
+    return writer.process.partition("/")[0]
+
+
+class WriterLock:
+    """Decides whether this process may record commits in one ledger, and answers other writers' challenges.
+
+    It guarantees that a process which disagrees with a running writer changes no release and no object.
+    """
+
+    def __init__(self, journal: Journal, ledger: Callable[[], Ledger]) -> None:
+        self._journal, self._ledger = journal, ledger
+        self.me: Writer | None = None  # None for `uninstall`, which follows nothing.
+        self.refusal: Contested | None = None
+        self._held: Writer | None = None
+        self._backoff = Backoff(5, _LONGEST_PAUSE_SECONDS)
+        self._undone = "", 0  # A commit, and how often offering it has overwritten another process's write.
+
+    async def acquire(self, advanced: Callable[[Ledger], Ledger], commit: str) -> bool:
+        """Whether to sign the next write. `advanced` gives a ledger with `commit`. Raises Contested."""
+        me, ledger = self.me, self._ledger()
+        if me is None:
+            return False
+        if self.refusal and time.monotonic() < self.refusal.retry_at:
+            raise self.refusal.with_traceback(None)
+        action = turn(ledger, me, held=self._held)
+        if action in (Turn.WRITE, Turn.DEFEND):
+            self._count_undoing(ledger, advanced, commit, me)
+        elif not differs(ledger, advanced(ledger)):
+            self.refusal = None
+            return False  # The two deploy the same for now, so there is nothing to decide.
+        elif action is Turn.STOP:
+            raise self._refuse(me, _LONGEST_PAUSE_SECONDS)
+        else:
+            await self._challenge(me)
+        self.refusal = None
+        self._backoff.reset()
+        return True
+
+    def signed(self, ledger: Ledger) -> Ledger:
+        return replace(ledger, writer=self.me, challenger="")
+
+    def written(self) -> None:
+        self._held = self.me
+
+    async def defend(self) -> None:
+        """Answers a challenge, if there is one and this process agrees with the ledger's writer."""
+        with contextlib.suppress(Superseded):
+            await self._journal.check()
+        if self.me and not self.refusal and turn(self._ledger(), self.me, held=self._held) is Turn.DEFEND:
+            await self._journal.change(self.signed)
+            self.written()
+
+    async def _challenge(self, me: Writer) -> None:
+        token = secrets.token_hex(8)
+        await self._journal.change(lambda ledger: replace(ledger, challenger=token))
+        await asyncio.sleep(ANSWER_SECONDS)
+        try:
+            await self._journal.check()
+        except Superseded:
+            if self._ledger().challenger == token:
+                raise  # Someone wrote without answering, so the offer must be made afresh.
+        if self._ledger().challenger != token:
+            raise self._refuse(me, self._backoff.next_delay())
+
+    def _count_undoing(
+        self, ledger: Ledger, advanced: Callable[[Ledger], Ledger], commit: str, me: Writer
+    ) -> None:
+        """Writers with equal settings can still disagree, as when one path is another folder on each host."""
+        others_write = ledger.offer is None and ledger.writer and ledger.writer.process != me.process
+        if not others_write or ledger.commit == commit or not differs(ledger, advanced(ledger)):
+            return
+        count = self._undone[1] + 1 if self._undone[0] == commit else 1
+        self._undone = commit, count
+        if count > _MOST_UNDOINGS:
+            self._undone = commit, _MOST_UNDOINGS - 1  # After the pause it may try once more.
+            raise self._refuse(me, _LONGEST_PAUSE_SECONDS)
+
+    def _refuse(self, me: Writer, seconds: float) -> Contested:
+        self._held = None
+        self.refusal = Contested(self._ledger().writer, me, time.monotonic() + seconds)
+        return self.refusal
+
+
+class Challenges:
+    """Follows a watch on the heads that carry a challenge, which no ordinary write shows up in."""
+
+    def __init__(self, challenged: Callable[[str], None]) -> None:
+        """`challenged` gets the name of each such head."""
+        self._challenged = challenged
+
+    async def listed(self, pages: AsyncIterator[Object]) -> None:
+        async for page in pages:
+            for head in page["items"]:
+                self._challenged(head["metadata"]["name"])
+
+    def changed(self, obj: Object, *, gone: bool) -> None:
+        if not gone:
+            self._challenged(obj["metadata"]["name"])

@@ -1,0 +1,162 @@
+"""What is still in use goes last: a dependency, an operator, and whatever Pods mount."""
+
+import asyncio
+from collections.abc import Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+from reconciler.converge.bundles.order import needed_by
+from reconciler.converge.health import is_ready
+from reconciler.converge.scope import RepoScope
+from reconciler.interpret import pods
+from reconciler.kube.errors import ApiError
+from reconciler.model.kinds import BUILT_IN_GROUPS, CRD, MOUNTED, Key
+from reconciler.model.ledger import FAREWELL, Entry, Tombstone
+from reconciler.plan.dependencies import find_cycle, names
+from reconciler.plan.removal import POST_DELETE_FAILED
+
+_OPERATORS = {("apps", "Deployment"), ("apps", "StatefulSet")}
+_RUNNING = {"fieldSelector": "status.phase!=Succeeded,status.phase!=Failed"}
+
+Node = tuple[RepoScope, str]  # A bundle, and its repository.
+
+
+class Use(NamedTuple):
+    """Why an object may not go yet."""
+
+    reason: str
+    lasting: bool = False  # It will not end by itself, so an approval overrides it.
+    user: Key | None = None  # An object that is on its way out, if that is what it waits for.
+    unwatched: bool = False  # No watch will show its end.
+
+
+class InUse:
+    """For one pass over a bundle's tombstones, which share its reads."""
+
+    def __init__(self, repo: RepoScope, bundle: str, entry: Entry) -> None:
+        self._repo, self._cluster, self._bundle, self._entry = repo, repo.cluster, bundle, entry
+        self._mounts: dict[str, dict[Key, Key]] = {}  # By namespace: for each object, a Pod that needs it.
+        self._turn = asyncio.Lock()
+
+    async def use_of(self, stone: Tombstone) -> Use | None:
+        approved = stone.approved_uid is not None
+        if use := self.use_of_bundle(approved=approved):
+            return use
+        # An operator needs its account, roles and webhooks too. A deletion group states an order of its own.
+        if stone.group is None and stone.key.group in BUILT_IN_GROUPS and self._custom_resource:
+            return Use(f"waiting for {self._custom_resource} to go", user=self._custom_resource)
+        return await self._mount_of(stone) if stone.key.type in MOUNTED and not approved else None
+
+    def use_of_bundle(self, *, approved: bool) -> Use | None:
+        return next((use for use in self._dependants if not (use.lasting and approved)), None)
+
+    @cached_property
+    def _dependants(self) -> list[Use]:
+        """Of a bundle that has left: the bundles that depend on it, and that are still there."""
+        if self._entry.release:
+            return []
+        uses = []
+        for repo, name in _dependants_of((self._repo, self._bundle)):
+            dependant = repo.ledger.entries[name]
+            if dependant.release:
+                if self._is_last_match(repo, name):
+                    uses.append(Use(f"bundle {name} still depends on its bundle", lasting=True))
+            elif find_cycle((repo, name), _dependants_of) is None:
+                uses += _still_leaving(name, dependant)
+        return uses
+
+    def _is_last_match(self, repo: RepoScope, dependant: str) -> bool:
+        others = [
+            (name, entry.labels)
+            for each in _in_workspace_of(repo)
+            for name, entry in each.ledger.entries.items()
+            if entry.release and (each, name) != (repo, dependant)
+        ]
+        return any(
+            names(dependency, self._bundle, self._entry.labels)
+            and not any(names(dependency, name, labels) for name, labels in others)
+            for dependency in repo.ledger.entries[dependant].depends_on
+        )
+
+    @cached_property
+    def _custom_resource(self) -> Key | None:
+        """If an operator is leaving: one of its resources that has yet to go, and may need its finalizer."""
+        entry = self._entry
+        if _OPERATORS.isdisjoint(key.type for key in entry.tombstones):
+            return None
+        last = entry.previous.declared() if entry.previous and entry.release is None else set()
+        definitions = {key.name for key in (*entry.tombstones, *last) if key.type == CRD}
+        if not definitions:
+            return None
+        for repo in self._cluster.repos():
+            for name, other in repo.ledger.entries.items():
+                in_this_bundle = (repo, name) == (self._repo, self._bundle)
+                for key, stone in other.tombstones.items():
+                    if stone.keep or key.group in BUILT_IN_GROUPS:
+                        continue
+                    resource = self._cluster.link.catalog.preferred.get(key.type)
+                    if resource and (in_this_bundle or f"{resource.plural}.{key.group}" in definitions):
+                        return key
+        return None
+
+    async def _mount_of(self, stone: Tombstone) -> Use | None:
+        workloads = [item for key in stone.used_by for _, item in self._cluster.wanted(key)]
+        if stone.used_by and not workloads:
+            return None  # They have left too, and are deleted first.
+        interpreters = self._cluster.interpreters
+        moving_on = [item for item in workloads if stone.key not in needed_by(item.manifest, interpreters)]
+        for item in moving_on:
+            if not (item.confirmed and is_ready(item.health)):
+                return Use(f"waiting for {item.key} to be ready, since its old Pods use it")
+        if pod := (await self._mounts_in(stone.key.namespace)).get(stone.key):
+            lasting = not moving_on or len(moving_on) < len(workloads)
+            return Use(f"{pod} still uses it", lasting=lasting, unwatched=True)
+        return None
+
+    async def _mounts_in(self, namespace: str) -> dict[Key, Key]:
+        link = self._cluster.link
+        async with self._turn:
+            if namespace not in self._mounts:
+                try:
+                    running = await link.client.list(
+                        link.catalog.preferred["", "Pod"].path(namespace), _RUNNING
+                    )
+                except ApiError as error:
+                    if error.status != 403:
+                        raise
+                    running = []
+                self._mounts[namespace] = {
+                    Key("", needed["kind"], namespace, needed["name"]): Key(
+                        "", "Pod", namespace, metadata["name"]
+                    )
+                    for pod in running
+                    if "deletionTimestamp" not in (metadata := pod["metadata"])
+                    for needed in pods.dependencies(pod["spec"], namespace)
+                }
+        return self._mounts[namespace]
+
+
+def _in_workspace_of(repo: RepoScope) -> Iterator[RepoScope]:
+    return (each for each in repo.cluster.repos() if each.identity.workspace == repo.identity.workspace)
+
+
+def _dependants_of(node: Node) -> Iterator[Node]:
+    own, bundle = node
+    entry = own.ledger.entries.get(bundle)
+    if entry is None:
+        return
+    for repo in _in_workspace_of(own):
+        for name in repo.index.dependants:
+            needs = repo.ledger.entries[name].depends_on
+            if (repo, name) != node and any(names(each, bundle, entry.labels) for each in needs):
+                yield repo, name
+
+
+def _still_leaving(name: str, dependant: Entry) -> list[Use]:
+    """A volume that is held needs nothing of the dependency. A custom resource that is held may."""
+    for key, stone in dependant.tombstones.items():
+        if not stone.keep and (stone.hold is None or key.group not in BUILT_IN_GROUPS):
+            return [Use(f"waiting for {key} to go, since its bundle {name} depends on this one", user=key)]
+    if FAREWELL in dependant.notes and not (dependant.tombstones or POST_DELETE_FAILED in dependant.notes):
+        return [Use(f"waiting for the delete hooks of bundle {name}, which depends on this one")]
+    return []

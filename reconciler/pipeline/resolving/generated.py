@@ -1,0 +1,90 @@
+"""Keeps a chart's generated values through a new render. `plan.generated` has the comparisons."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable
+from http import HTTPStatus
+
+import orjson
+
+from reconciler.concurrency.tasks import together
+from reconciler.model.data import Object
+from reconciler.model.errors import TransientError
+from reconciler.model.kinds import NAMESPACE, Key
+from reconciler.model.release import Manifest, Release, make_release
+from reconciler.pipeline.resolving.cluster_view import GuardedView
+from reconciler.plan.generated import differ_only_in_generated, with_present_values
+
+
+def with_objects_of(last: Release, release: Release) -> Release:
+    """The objects that `last` has from its files, under the options of `release`."""
+    # Options may add labels to a Namespace that the files declare, and so the new one is taken.
+    namespaces = {m.key: m for m in release.from_files if m.key.type == NAMESPACE}
+    from_files = [namespaces.get(manifest.key, manifest) for manifest in last.from_files]
+    added = release.manifests[len(release.from_files) :]
+    objects = [manifest.parse() for manifest in (*from_files, *last.hooks, *added)]
+    sensitive = release.settings.sensitive or last.settings.sensitive
+    return make_release(objects, release.settings.model_copy(update={"sensitive": sensitive}))
+
+
+async def keep_generated(
+    release: Release,
+    render_again: Callable[[], Awaitable[Release]],
+    last: Release | None,
+    view: GuardedView | None,
+    *,
+    edited: bool,
+) -> Release:
+    """`release`, with the generated values that the cluster has from `last` or from anyone else.
+
+    The values of `last` give way to new ones, as under `helm upgrade`, only if the chart's files or values
+    are known to be `edited` and the edit shows in the output.
+    """
+    recorded = {manifest.key: manifest for manifest in _rendered(last)} if last else {}
+    unrecorded = [manifest for manifest in _rendered(release) if manifest.key not in recorded]
+    present = await _live_objects(unrecorded, view) if view else {}
+    if not (present or last):
+        return release
+    second = await render_again()
+    if second is release:
+        return release
+
+    def merged() -> Release:
+        first_objects, second_objects = _parsed(_rendered(release)), _parsed(_rendered(second))
+        if last and differ_only_in_generated(first_objects, second_objects, _parsed(_rendered(last))):
+            return with_objects_of(last, release)
+        if not edited:
+            present.update({key: manifest.parse() for key, manifest in recorded.items()})
+        added = _parsed(release.manifests[len(release.from_files) :])
+        objects = with_present_values(first_objects, second_objects, present)
+        return make_release([*objects, *added], release.settings)
+
+    return await asyncio.to_thread(merged)
+
+
+def _rendered(release: Release) -> list[Manifest]:
+    return [*release.from_files, *release.hooks]
+
+
+def _parsed(manifests: Iterable[Manifest]) -> list[Object]:
+    return [manifest.parse() for manifest in manifests]
+
+
+async def _live_objects(manifests: list[Manifest], view: GuardedView) -> dict[Key, Object]:
+    """They are read with the rights of `lookup`, so a chart learns nothing that it could not ask for."""
+
+    async def read(manifest: Manifest) -> Object | None:
+        path = view.path_of(manifest.api_version, manifest.key)
+        if path is None or manifest.is_patch:
+            return None
+        answer = await view.get(path)
+        if answer.status in (HTTPStatus.NOT_FOUND, HTTPStatus.FORBIDDEN):
+            return None
+        if answer.status != HTTPStatus.OK:
+            raise TransientError(
+                f"{manifest.key} may hold generated values, but reading it gave HTTP {answer.status}"
+            )
+        live: Object = orjson.loads(answer.body)
+        return live
+
+    found = await together(map(read, manifests))
+    return {manifest.key: live for manifest, live in zip(manifests, found, strict=True) if live}

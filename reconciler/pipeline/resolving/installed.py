@@ -1,0 +1,61 @@
+"""What the marks on a cluster show of a bundle that the ledger does not know, as after the ledger's loss."""
+
+import contextlib
+
+from reconciler.converge.link import Link
+from reconciler.converge.observer import Observer, Seen, Unlistable
+from reconciler.model.errors import InputError
+from reconciler.model.fleet import Bundle
+from reconciler.model.kinds import Key
+from reconciler.model.names import release_name
+from reconciler.model.release import Release
+from reconciler.render.reads import join
+
+
+async def marked_objects(
+    release: Release, repo: str, bundle: str, link: Link, observer: Observer
+) -> dict[Key, Seen]:
+    """The bundle's objects among the kinds that the release has. Applying it needs the same lists."""
+    found = {}
+    for api_version, kind in {(m.api_version, m.key.kind) for m in release.manifests if not m.is_patch}:
+        resource = link.catalog.served.get((api_version, kind))
+        if resource is None or not resource.listable:
+            continue
+        with contextlib.suppress(Unlistable):  # Applying the object reports it.
+            feed = await observer.feed(resource)
+            for key, seen in feed.objects.items():
+                if seen.bundle == bundle and seen.repo == repo and seen.genuine:
+                    found[key] = seen
+    return found
+
+
+def former_release_name(marked: dict[Key, Seen]) -> str:
+    return max((seen.release_name for seen in marked.values()), default="")
+
+
+def refuse_second_copy(release: Release, name: str, marked: dict[Key, Seen], bundle: Bundle) -> None:
+    """For objects that were named after another Helm release, and do not carry its name in a mark."""
+    rendered = release.declared()
+    if any(name in key.name for key in marked):
+        return
+    new = {key[:3] for key in rendered - marked.keys() if name in key.name}
+    for key in sorted(marked.keys() - rendered):
+        if key[:3] in new:
+            raise InputError(
+                options_file(bundle),
+                None,
+                f"the cluster has {key} from this bundle, which Helm release name {name} would duplicate",
+                remedy="set helm.releaseName to the name under which it was installed",
+            )
+
+
+def unpinned_note(name: str, bundle: Bundle) -> str:
+    """For a bundle that a commit renders differently on a new cluster, because of this cluster's past."""
+    return (
+        f"it keeps the Helm release name {name} from before it was renamed, but a new cluster would get "
+        f"{release_name(bundle.name)}; to pin it, add `helm: {{releaseName: {name}}}` to {options_file(bundle)}"
+    )
+
+
+def options_file(bundle: Bundle) -> str:
+    return bundle.options_path or join(bundle.directory, "fleet.yaml")

@@ -1,0 +1,116 @@
+"""Generated values are state: a chart's passwords, keys and random names outlast a new render.
+
+A field is generated if two renders of the same input disagree on it.
+"""
+
+import base64
+from collections.abc import Collection, Mapping, Sequence
+from itertools import islice
+
+from reconciler.model.data import Json, Object, dig
+from reconciler.model.kinds import SECRET, Key
+
+_SHORTEST_COPY = 8  # A shorter value could turn up inside another by chance.
+_MOST_COPIED = 200
+
+
+def differ_only_in_generated(
+    first: Sequence[Object], second: Sequence[Object], present: Sequence[Object]
+) -> bool:
+    """Whether `present` equals two renders in every field that they agree on."""
+    if not len(first) == len(second) == len(present):
+        return False
+    return all(map(_agrees, first, second, present))
+
+
+def _agrees(one: Json, other: Json, present: Json) -> bool:
+    if one == other:
+        return bool(present == one)
+    if isinstance(one, dict) and isinstance(other, dict) and one.keys() == other.keys():
+        same_keys = isinstance(present, dict) and present.keys() == one.keys()
+        return same_keys and all(_agrees(one[key], other[key], present[key]) for key in one)
+    if isinstance(one, list) and isinstance(other, list) and len(one) == len(other):
+        same_length = isinstance(present, list) and len(present) == len(one)
+        return same_length and all(map(_agrees, one, other, present))
+    return True
+
+
+def with_present_values(
+    first: Sequence[Object], second: Sequence[Object], present: Mapping[Key, Object]
+) -> list[Object]:
+    """The first render, with each generated value that `present` has in the same place.
+
+    A chart often writes one value to several places. Where `present` lacks one of those, it gets the same
+    value as the others, so that a new Secret still matches the database that is running.
+    """
+    twins = {Key.of(obj): _decoded(obj) for obj in second}
+    random_names = [obj["metadata"]["name"] for obj in first if Key.of(obj) not in twins]
+    keeper = _Keeper(random_names[:_MOST_COPIED])
+    triples = [(_decoded(obj), twins.get(Key.of(obj)), _decoded(present.get(Key.of(obj)))) for obj in first]
+    for one, other, old in triples:  # The first pass only learns which values are replaced.
+        keeper.merge(one, other, old)
+    keeper.finish_learning()
+    return [_encoded(keeper.merge(one, other, old)) for one, other, old in triples]
+
+
+class _Keeper:
+    def __init__(self, random_names: Collection[str]) -> None:
+        self._random_names = random_names
+        self._learnt: dict[str, str] = {}
+        self._copies: dict[str, str] = {}  # A new value, and the one that is kept in its place.
+
+    def finish_learning(self) -> None:
+        for new, kept in islice(self._learnt.items(), _MOST_COPIED):
+            self._copies[new] = kept
+            self._copies[_base64(new)] = _base64(kept)
+
+    def merge(self, one: Json, other: Json, present: Json) -> Json:
+        if one == other:
+            return one
+        if isinstance(one, dict):
+            return {key: self.merge(one[key], dig(other, key), dig(present, key)) for key in one}
+        if isinstance(one, list):
+            return [
+                self.merge(item, _counterpart(other, index, item), _counterpart(present, index, item))
+                for index, item in enumerate(one)
+            ]
+        if not isinstance(one, str):
+            return present if type(present) is type(one) else one
+        if any(name in one for name in self._random_names):
+            return one  # It refers to an object that has a new name.
+        if isinstance(present, str):
+            if len(one) >= _SHORTEST_COPY:
+                self._learnt[one] = present
+            return present
+        for new, kept in self._copies.items():
+            one = one.replace(new, kept)
+        return one
+
+
+def _counterpart(items: Json, index: int, item: Json) -> Json:
+    """Admission webhooks add to lists, so an item that has a name is found by that."""
+    if not isinstance(items, list):
+        return None
+    at_index = items[index] if index < len(items) else None
+    name = dig(item, "name")
+    if name is None or dig(at_index, "name") == name:
+        return at_index
+    return next((each for each in items if dig(each, "name") == name), None)
+
+
+def _base64(text: str) -> str:
+    return base64.b64encode(text.encode(errors="surrogateescape")).decode()
+
+
+def _decoded(obj: Object | None) -> Json:
+    """A Secret's data as text, so that a password is recognised inside a URL."""
+    if obj is None or Key.of(obj).type != SECRET or not obj.get("data"):
+        return obj
+    data = {key: base64.b64decode(text).decode(errors="surrogateescape") for key, text in obj["data"].items()}
+    return obj | {"data": data}
+
+
+def _encoded(obj: Object) -> Object:
+    if Key.of(obj).type != SECRET or not obj.get("data"):
+        return obj
+    return obj | {"data": {key: _base64(text) for key, text in obj["data"].items()}}

@@ -6,6 +6,7 @@ import time
 
 from reconciler.concurrency.tasks import KeyLocks
 from reconciler.converge.ledger.store import HOME_NAMESPACE, NAME_PREFIX
+from reconciler.kube.aggregation import ApiServices
 from reconciler.kube.client import APPLY, JSON_PATCH, METADATA_LIST, Client
 from reconciler.kube.discovery import NAMESPACES, SECRETS, Catalog, Discovery, Resource
 from reconciler.kube.errors import ApiError
@@ -40,6 +41,7 @@ class Link:
         self.client, self.confined_to = client, confined_to
         self.ledger_namespace = confined_to or HOME_NAMESPACE
         self.discovery = Discovery(client)
+        self.api_services = ApiServices(client, readable=not confined_to)
         self.locks = KeyLocks()  # At most one request at a time writes any object.
         self._namespaces: set[str] | None = None
         self._helm_releases: dict[str, tuple[float, set[str] | None]] = {}

@@ -192,7 +192,7 @@ class Item:
     def body(self, live: Object | None) -> Object:
         """The manifest with its overrides, which may block, and the cluster's values for ignored fields."""
         obj = self._overridden(live)
-        if live and self.manifest.ignored and not self._git_changed_ignored_fields(live):
+        if live and self.manifest.ignored and not self.git_changed_ignored_fields(live):
             pointers.carry_over(obj, live, self.manifest.ignored)
         if not self.key.namespace:
             obj["metadata"].pop("namespace", None)
@@ -204,7 +204,7 @@ class Item:
             apply_overrides(obj, overrides, live, self.identity.manager)
         return obj
 
-    def _git_changed_ignored_fields(self, live: Object) -> bool:
+    def git_changed_ignored_fields(self, live: Object) -> bool:
         """After its dot, the intent has a digest of Git's values for them."""
         applied: str = dig(live, "metadata", "annotations", INTENT_MARK) or ""
         return applied.partition(".")[2] not in ("", self.intent.partition(".")[2])

@@ -12,6 +12,7 @@ import orjson
 from reconciler.model.data import Json, Object, deep_merge, dig
 
 OUR_MANAGERS = "reconciler/"
+_ITSELF: Object = {".": {}}  # What a step with nothing below it stands for.
 
 
 def entries(obj: Object) -> list[Object]:
@@ -75,6 +76,39 @@ def difference(fields: Object, taken: Object, *, containers: bool = True) -> Obj
     return rest
 
 
+def intersection(first: Object, second: Object) -> Object:
+    """The fields that both sets hold. Owning a map is not owning what is in it."""
+    shared: Object = {}
+    for step in first.keys() & second.keys():
+        if not first[step] and not second[step]:
+            shared[step] = {}
+        elif below := intersection(first[step] or _ITSELF, second[step] or _ITSELF):
+            shared[step] = below
+    return shared
+
+
+def present_in(fields: Object, manifest: Json) -> Object:
+    """The part of the set that a manifest has values for."""
+    present = {}
+    for step, below in fields.items():
+        if (value := _declared(manifest, step)) is not None:
+            present[step] = present_in(below, value)
+    return present
+
+
+def where_equal(fields: Object, first: Json, second: Json) -> Object:
+    """The part of the set for which two manifests have the same value, or both have none."""
+    equal = {}
+    for step, below in fields.items():
+        one = _declared(first, step)
+        other = _declared(second, step)
+        if one == other:
+            equal[step] = below
+        elif inner := where_equal(below, one, other):
+            equal[step] = inner
+    return equal
+
+
 def regained(owned: Object, before: Object, *, with_keys: bool, path: str = "") -> Iterator[str]:
     """The paths that a repair took back. Whoever changes or removes a field takes it out of our set."""
     for step, below in owned.items():
@@ -100,11 +134,15 @@ def owns_part(node: Json, fields: Object, place: Sequence[str | int]) -> bool:
 
 
 def drop(node: Json, released: Object, kept: Object) -> None:
-    """Removes what an apply would: the `released` places at or below which nothing is `kept`."""
+    """Removes what an apply would: the `released` places at or below which nothing is `kept`.
+
+    A released list item goes whole unless the item itself is kept, whoever owns fields inside it.
+    """
     for step, below in released.items():
         if (slot := _slot(node, step)) is None:
             continue
-        if step in kept:
+        loses_item = step[0] == "k" and "." in below and "." not in (kept.get(step) or _ITSELF)
+        if step in kept and not loses_item:
             drop(node[slot], below, kept[step])
         else:
             del node[slot]
@@ -115,6 +153,11 @@ def list_key(step: str) -> Object:
     """The fields that identify a list item, from a step such as `k:{"name":"web"}`."""
     key: Object = orjson.loads(step[2:])
     return key
+
+
+def has_key(item: Json, key: Object) -> bool:
+    """A part of the key that the manifest leaves out, such as a port's protocol, has its default."""
+    return isinstance(item, dict) and all(item.get(name, value) == value for name, value in key.items())
 
 
 def owned_values(obj: Object, manager: str) -> list[Json]:
@@ -140,6 +183,16 @@ def owned_values(obj: Object, manager: str) -> list[Json]:
 
 def _has_owned_contents(obj: Object, path: tuple[str, ...]) -> bool:
     return any(dig(of(entry), *path) for entry in entries(obj))
+
+
+def _declared(manifest: Json, step: str) -> Json:
+    """The value that a step names in a manifest, or None. For `.` it is True if the map or item is there."""
+    if step == ".":
+        return None if manifest is None else True
+    if step[0] == "k" and isinstance(manifest, list):
+        return next((item for item in manifest if has_key(item, list_key(step))), None)
+    slot = _slot(manifest, step)
+    return None if slot is None else manifest[slot]
 
 
 def _slot(node: Json, step: str) -> str | int | None:

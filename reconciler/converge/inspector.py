@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from reconciler.converge import fields
-from reconciler.converge.applying import adoption, recreation
+from reconciler.converge.applying import adoption, hand_edits, recreation
 from reconciler.converge.health import assess
 from reconciler.converge.item import Item, View
 from reconciler.converge.scope import ClusterScope
@@ -78,6 +78,7 @@ class Inspector:
 def _view(item: Item, live: Object) -> View:
     manager, fingerprint = item.identity.manager, item.fingerprint(live)
     owned = fields.owned_by(live, manager)
+    predecessors = adoption.predecessors(live, manager, taking_over=False)
     return View(
         fingerprint=fingerprint,
         still_owned=None if item.confirmed in (None, fingerprint) else owned,
@@ -85,7 +86,7 @@ def _view(item: Item, live: Object) -> View:
         rival=fields.last_rival(live, manager),
         owns_replicas=fields.owns_replicas(live, manager),
         headless=recreation.is_headless(live, manager),
-        inherits=not owned or bool(adoption.predecessors(live, manager, taking_over=False)),
+        inherits=not owned or bool(predecessors) or hand_edits.any_shared(live, manager),
         extended=item.manifest.policy.replace and fields.extended_by_others(live, manager),
     )
 

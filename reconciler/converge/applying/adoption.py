@@ -1,11 +1,13 @@
 """Inheriting the fields of whatever made an object, so that one which leaves Git really goes."""
 
 from reconciler.converge import fields
-from reconciler.converge.applying import pod_specs
+from reconciler.converge.applying import pod_specs, versions
 from reconciler.converge.link import Link
 from reconciler.model.data import Object, dig
 
 LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
+# The server gives this manager every field of an object that is applied while it has no `managedFields`.
+UNTRACKED = "before-first-apply"
 
 # These applied whole manifests, so a field that they own and Git lacks has been removed from it.
 _DECLARATIVE = {
@@ -13,7 +15,7 @@ _DECLARATIVE = {
     "helm-controller", "argocd-controller", "argocd-application-controller",
 }  # fmt: skip
 # These may have been given data by hand that was never in any file.
-_IMPERATIVE = {"kubectl-create", "kubectl-replace", "kubectl-expose", "kubectl-run", "before-first-apply"}
+_IMPERATIVE = {"kubectl-create", "kubectl-replace", "kubectl-expose", "kubectl-run", UNTRACKED}
 _KEYED_BY_HAND = (("data",), ("binaryData",), ("metadata", "labels"), ("metadata", "annotations"))
 _NEVER_INHERITED = (
     ("f:status",),
@@ -57,7 +59,7 @@ async def inherit(
         "fieldsType": "FieldsV1",
         "fieldsV1": fields.union(gifts),
     }
-    return await _set_managers(link, path, live, [ours, *remaining], manager)
+    return await versions.set_entries(link, path, live, [ours, *remaining], manager)
 
 
 async def take_shared_fields(link: Link, path: str, live: Object, manager: str) -> Object:
@@ -67,11 +69,11 @@ async def take_shared_fields(link: Link, path: str, live: Object, manager: str) 
     for entry in fields.entries(live):
         if entry not in rivals:
             entries.append(entry)
-        elif rest := fields.difference(fields.of(entry), ours):
+        elif rest := fields.difference(fields.of(entry), fields.intersection(fields.of(entry), ours)):
             entries.append(entry | {"fieldsV1": rest})
-    return (
-        live if entries == fields.entries(live) else await _set_managers(link, path, live, entries, manager)
-    )
+    if entries == fields.entries(live):
+        return live
+    return await versions.set_entries(link, path, live, entries, manager)
 
 
 def divide(donor: Object, body: Object) -> tuple[Object, Object]:
@@ -89,8 +91,3 @@ def divide(donor: Object, body: Object) -> tuple[Object, Object]:
         fields.at(path, below) for path in staying if (below := dig(owned, *path)) is not None
     )
     return fields.difference(owned, withheld, containers=False), withheld
-
-
-async def _set_managers(link: Link, path: str, live: Object, entries: list[Object], manager: str) -> Object:
-    edit = {"op": "add", "path": "/metadata/managedFields", "value": entries}
-    return await link.patch(path, live, [edit], manager)

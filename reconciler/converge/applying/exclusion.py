@@ -20,12 +20,18 @@ _NOT_CONTENT = ("apiVersion", "kind", "metadata", "status")
 
 
 async def resolve(
-    link: Link, path: str, live: Object, body: Object, manager: str, refusal: ApiError
+    link: Link,
+    path: str,
+    live: Object,
+    body: Object,
+    manager: str,
+    refusal: ApiError,
+    *,
+    dry_run: bool = False,
 ) -> Object:
     """Removes the excluding fields and sets ours in one patch. Raises `refusal` if no removal helps."""
     extras: list[Place] = []
-    managed = fields.union(map(fields.of, fields.entries(live)))
-    merged = _merge_maps(_content(live), _content(body), managed, (), extras)
+    content = _merge_maps(_content(live), _content(body), _managed(live), (), extras)
     named = [re.sub(r"\[.*?\]", "", cause.field).split(".") for cause in refusal.causes]
     emptied = named if '"null"' in refusal.message else []
     ours = fields.owned_by(live, manager)
@@ -33,8 +39,8 @@ async def resolve(
     trials = 0
 
     async def send(removed: list[Place], *, dry_run: bool) -> Object:
-        result = _without(merged, [*remnants, *removed])
-        edits = [{"op": "add", "path": f"/{key}", "value": result.get(key)} for key in merged]
+        result = _without(content, [*remnants, *removed])
+        edits = [{"op": "add", "path": f"/{key}", "value": result.get(key)} for key in content]
         return await link.patch(path, live, edits, manager, dry_run=dry_run)
 
     async def is_valid_without(removed: list[Place]) -> bool:
@@ -51,8 +57,17 @@ async def resolve(
 
     for suspects in _suspects([place for place in extras if place not in remnants], named):
         if await is_valid_without(suspects):
-            return await send(await _fewest(suspects, is_valid_without), dry_run=False)
+            return await send(await _fewest(suspects, is_valid_without), dry_run=dry_run)
     raise refusal
+
+
+def merged(live: Object, body: Object) -> Object:
+    """What applying `body` would give, if the apply removed nothing."""
+    return _merge_maps(live, body, _managed(live), (), [])
+
+
+def _managed(live: Object) -> Object:
+    return fields.union(map(fields.of, fields.entries(live)))
 
 
 async def _fewest(places: list[Place], suffice: Callable[[list[Place]], Awaitable[bool]]) -> list[Place]:
@@ -94,7 +109,7 @@ def _merge_lists(live: Json, ours: Json, managed: Object, at: Place, extras: lis
     merged, unmatched = [], list(ours)
     for index, item in enumerate(live):
         key = {name: item.get(name) for name in owned[0][0]}
-        twin = next((other for other in unmatched if _has_key(other, key)), None)
+        twin = next((other for other in unmatched if fields.has_key(other, key)), None)
         if twin is None:
             extras.append((*at, index))
             merged.append(item)
@@ -103,11 +118,6 @@ def _merge_lists(live: Json, ours: Json, managed: Object, at: Place, extras: lis
             below: Object = next((below for other, below in owned if other == key), {})
             merged.append(_merge_maps(item, twin, below, (*at, index), extras))
     return merged + unmatched
-
-
-def _has_key(item: Json, key: Object) -> bool:
-    """A part of the key that the manifest leaves out, such as a port's protocol, has its default."""
-    return isinstance(item, dict) and all(item.get(name, value) == value for name, value in key.items())
 
 
 def _is_remnant(place: Place, named: list[list[str]], emptied: list[list[str]]) -> bool:

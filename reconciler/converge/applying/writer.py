@@ -4,7 +4,7 @@ import logging
 from collections.abc import Awaitable, Callable
 
 from reconciler.converge import fields
-from reconciler.converge.applying import adoption, exclusion, recreation
+from reconciler.converge.applying import adoption, creation, exclusion, hand_edits, recreation
 from reconciler.converge.item import Item
 from reconciler.converge.link import Link
 from reconciler.kube.errors import ApiError
@@ -31,7 +31,7 @@ def must_read_first(item: Item) -> bool:
 
 
 async def create(link: Link, path: str, item: Item, body: Object) -> Object:
-    return await _minding_nulls(lambda sent: link.create(path, sent, item.identity.manager), body)
+    return await _minding_nulls(lambda sent: creation.create(link, path, sent, item.identity.manager), body)
 
 
 async def apply(link: Link, path: str, item: Item, body: Object, *, dry_run: bool = False) -> Object:
@@ -62,6 +62,9 @@ async def update(
     if written and adopting:
         log.info("adopted %s, which was there already", item.key)
         return await adoption.take_shared_fields(link, path, written, item.identity.manager)
+    if written and item.reads_live:
+        # A later commit may change the ignore rules, and then no longer shows which values were Git's.
+        return await hand_edits.take_committed(link, path, item, body, written)
     return written
 
 
@@ -70,12 +73,23 @@ def is_race(error: ApiError) -> bool:
     return error.status == 409 or any(cause.field == "metadata.uid" for cause in error.causes)
 
 
+def may_be_exclusion(item: Item, refusal: ApiError) -> bool:
+    """Whether to look for other managers' fields whose removal would make the server accept ours."""
+    if refusal.status != 422 or recreation.immutable_fields(refusal):
+        return False
+    # Others' fields are not ours to trade for admission.
+    return item.key.type not in HOLDS_DATA and not refusal.by_policy
+
+
 def donors(item: Item, body: Object, live: Object) -> list[Object]:
     """The entries of `managedFields` whose fields go, unless Git sets them."""
     manager = item.identity.manager
     if _replaces(item):
         return list(fields.others(live, manager))
     found = adoption.predecessors(live, manager, taking_over=_takes_over(item, body, live))
+    if dig(live, "metadata", "labels", REPO_LABEL) == item.identity.label:
+        # Our object has lost its `managedFields`, so the untracked fields include those of other managers.
+        found = [entry for entry in found if entry["manager"] != adoption.UNTRACKED]
     if item.key.type == NAMESPACE:  # Other repositories may declare it too.
         return [
             e for e in found if e["manager"] == manager or not e["manager"].startswith(fields.OUR_MANAGERS)
@@ -117,6 +131,7 @@ async def _prepare(link: Link, path: str, item: Item, body: Object, live: Object
     manager = item.identity.manager
     if found := donors(item, body, live):
         live = await adoption.inherit(link, path, live, found, manager, body)
+    live = await hand_edits.take_committed(link, path, item, body, live)
     count = replicas_to_keep(link, item, body, live)
     if count is not None and fields.owns_replicas(live, manager):
         metadata = {key: live["metadata"][key] for key in ("name", "resourceVersion")}
@@ -134,9 +149,7 @@ async def _overcome(
     if immutable := recreation.immutable_fields(refusal):
         await recreation.make_way(link, path, item, body, live, immutable)
         return None
-    if (
-        item.key.type in HOLDS_DATA or refusal.by_policy
-    ):  # Others' fields are not ours to trade for admission.
+    if not may_be_exclusion(item, refusal):
         raise refusal
     patched = await exclusion.resolve(link, path, live, body, manager, refusal)
     # That patch made us a second, non-apply manager, whose fields would outlive their removal from Git.

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 
-from reconciler.converge.applying import claimants, patches, repairs, writer
+from reconciler.converge.applying import claimants, patches, repairs, versions, writer
 from reconciler.converge.applying.desired import desired_body
 from reconciler.converge.applying.retries import failure_of, retry_on_change
 from reconciler.converge.health import HEALTHY
@@ -105,7 +105,8 @@ class _Attempt:
             try:
                 return await self._bring(read=races > 0 or self._must_read())
             except ApiError as error:
-                if not writer.is_race(error) or races == _RACES - 1:
+                migrated = await versions.migrate(self._link, self._path, item.identity.manager, error)
+                if not (migrated or writer.is_race(error)) or races == _RACES - 1:
                     raise
 
     def _must_read(self) -> bool:

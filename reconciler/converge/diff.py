@@ -4,8 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from reconciler.concurrency.tasks import together
-from reconciler.converge import fields
-from reconciler.converge.applying import adoption, claimants, patches, recreation, writer
+from reconciler.converge.applying import adoption, claimants, patches, prediction, recreation, writer
 from reconciler.converge.applying.desired import desired_body, overridden_body
 from reconciler.converge.item import Item, content
 from reconciler.converge.link import KindUnavailable, Link
@@ -133,34 +132,12 @@ async def _updated(tenant: Tenant, link: Link, path: str, item: Item, live: Obje
     if (count := writer.replicas_to_keep(link, item, body, live)) is not None:
         body = deep_merge(body, {"spec": {"replicas": count}})
     try:
-        trial = await writer.apply(link, path, item, body, dry_run=True)
-        return await _without_inherited(link, path, item, body, live, trial), claim or ""
+        return await prediction.predict(link, path, item, body, live), claim or ""
     except ApiError as error:
         if error.status != 422 and not (error.permanent and tenant.cluster.crd_for(item.key)):
             raise
         refusal = describe(error, secret=item.manifest.secret)
         return deep_merge(live, body), f"a plain apply would be refused: {refusal}"
-
-
-async def _without_inherited(
-    link: Link, path: str, item: Item, body: Object, live: Object, trial: Object
-) -> Object:
-    """Adoption and `replace` also remove fields, which a dry run of the apply alone does not show."""
-    donors = writer.donors(item, body, live)
-    if not donors:
-        return trial
-    gifts, withheld = zip(*(adoption.divide(donor, body) for donor in donors), strict=True)
-    leaving = [(donor["manager"], donor["operation"]) for donor in donors]
-    staying = [
-        fields.of(entry)
-        for entry in fields.entries(trial)
-        if entry.get("subresource") or (entry["manager"], entry["operation"]) not in leaving
-    ]
-    fields.drop(trial, fields.union(gifts), fields.union([*staying, *withheld]))
-    # The server fills in its defaults again.
-    return await link.patch(
-        path, live, [{"op": "replace", "path": "", "value": trial}], item.identity.manager, dry_run=True
-    )
 
 
 async def _leaving(

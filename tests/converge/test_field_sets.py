@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from reconciler.converge import fields, pointers
-from reconciler.converge.applying import adoption, patches, pod_specs
+from reconciler.converge.applying import adoption, patches, pod_specs, versions
 from reconciler.converge.scope import Refused
 from reconciler.model.data import clone
 from reconciler.model.kinds import Key
@@ -38,6 +38,57 @@ def test_a_difference_has_nothing_left_to_take_and_adds_nothing(first, second):
     assert fields.difference(first, first) == {}
 
 
+@quick
+@given(field_sets, field_sets)
+def test_taking_an_intersection_leaves_nothing_shared(first, second):
+    shared = fields.intersection(first, second)
+    assert shared == fields.intersection(second, first)
+    assert fields.intersection(first, first) == first
+    assert fields.intersection(fields.difference(first, shared), second) == {}
+
+
+def test_owning_an_empty_map_shares_none_of_its_keys():
+    theirs = {"f:data": {".": {}, "f:x": {}}}
+    shared = fields.intersection(theirs, {"f:data": {}})
+    assert fields.difference(theirs, shared) == {"f:data": {"f:x": {}}}
+
+
+def test_a_manifest_has_a_list_item_whose_key_it_leaves_to_a_default():
+    port = 'k:{"port":80,"protocol":"TCP"}'
+    owned = {"f:ports": {port: {".": {}, "f:name": {}, "f:port": {}}}, "f:type": {}}
+    unnamed = {"f:ports": {port: {".": {}, "f:port": {}}}}
+    assert fields.present_in(owned, {"ports": [{"port": 80}]}) == unnamed
+    named = {"ports": [{"port": 80, "name": "a"}]}
+    assert fields.where_equal(owned, {"ports": [{"port": 80}]}, named) == unnamed | {"f:type": {}}
+
+
+managed_fields = st.lists(
+    st.fixed_dictionaries(
+        {
+            "manager": names,
+            "operation": st.just("Update"),
+            "apiVersion": st.sampled_from(["g/v1", "g/v2", "g/v3"]),
+            "fieldsV1": field_sets,
+        },
+        optional={"subresource": st.just("status")},
+    ),
+    max_size=6,
+)
+
+
+@quick
+@given(managed_fields)
+def test_moving_entries_to_another_version_loses_no_field_and_repeats_no_entry(entries):
+    def owned(found, manager):
+        return fields.union(fields.of(entry) for entry in found if entry["manager"] == manager)
+
+    moved = versions.moved(entries, {"g/v1"}, "g/v3")
+    identities = [(entry["manager"], entry.get("subresource"), entry["apiVersion"]) for entry in moved]
+    assert len(set(identities)) == len(identities)
+    assert "g/v1" not in {entry["apiVersion"] for entry in moved}
+    assert all(owned(moved, manager) == owned(entries, manager) for manager in "abc")
+
+
 def test_owned_values_follow_our_values_and_order_but_not_other_peoples():
     ours = {"f:env": {f'k:{{"name":"{name}"}}': {".": {}, "f:value": {}} for name in "ab"}}
     a, b, theirs = ({"name": name, "value": "1"} for name in "abc")
@@ -64,6 +115,13 @@ def test_drop_keeps_what_anyone_still_owns_a_part_of():
     released = {"f:data": {"f:x": {}, "f:y": {}}, "f:list": {'k:{"name":"a"}': {}, 'k:{"name":"b"}': {}}}
     fields.drop(obj, released, {"f:data": {"f:x": {}}, "f:list": {'k:{"name":"b"}': {}}})
     assert obj == {"data": {"x": 1}, "list": [{"name": "b"}], "unowned": 1}
+
+
+def test_drop_removes_a_list_item_of_which_others_own_only_a_field():
+    obj = {"list": [{"name": "a", "policy": "Always"}]}
+    item = 'k:{"name":"a"}'
+    fields.drop(obj, {"f:list": {item: {".": {}, "f:name": {}}}}, {"f:list": {item: {"f:policy": {}}}})
+    assert obj == {"list": []}
 
 
 def test_finalizers_and_a_claims_binding_are_never_inherited():

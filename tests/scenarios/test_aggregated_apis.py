@@ -1,7 +1,13 @@
 """Kinds that an aggregated API serves, with storage that need not behave like kube-apiserver's."""
 
+import asyncio
+
 import pytest
 
+from reconciler.kube.aggregation import ApiServices
+from reconciler.kube.client import Client
+from reconciler.kube.credentials import Credentials
+from reconciler.kube.kubeconfig import Address
 from reconciler.sandbox.client import ApiError
 from tests.support import objects as o
 from tests.support.aggregated import aggregated_api
@@ -72,3 +78,19 @@ def test_a_custom_resource_is_still_created_with_one_request(app):
     requests = app.server.requests(mark)
     assert [r.verb for r in requests if r.resource == "widgets" and r.name] == ["patch"] * 3
     assert [r.verb for r in requests if r.resource == "apiservices"] == ["get"]
+
+
+def test_without_the_right_to_read_api_services_only_built_in_groups_count_as_local(server, namespace):
+    group = f"{namespace}.example.com"
+    server.create(o.crd("Widget", group))
+    until(lambda: server.get("APIService", f"v1.{group}"))
+
+    async def local_apis(user):
+        client = Client(Credentials(Address(paths=str(server.kubeconfig))), concurrency=1)
+        api_services = ApiServices(client.impersonating(user), readable=True)
+        found = [name for name in ("apps/v1", f"{group}/v1") if await api_services.is_local(name)]
+        await client.close()
+        return found
+
+    assert asyncio.run(local_apis("")) == ["apps/v1", f"{group}/v1"]
+    assert asyncio.run(local_apis("someone-without-rights")) == ["apps/v1"]

@@ -29,10 +29,10 @@ def pytest_make_collect_report():
 
 
 def _fail_if_skipped_in_ci(report):
-    """CI has every program. Only other projects' test files, in a `shared` folder, may be absent."""
+    """CI has every program. It may lack only other projects' test files, and an earlier release's commit."""
     if os.environ.get("CI") == "true" and report.skipped and not hasattr(report, "wasxfail"):
         reason = report.longrepr[2]
-        if "shared" not in reason:
+        if "shared" not in reason and "clone's history" not in reason:
             report.outcome, report.longrepr = "failed", f"CI may skip nothing: {reason}"
     return report
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import time
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from reconciler.converge import fields, pointers
@@ -15,6 +16,8 @@ from reconciler.model.release import Manifest, Settings
 
 _VOLATILE = ("managedFields", "resourceVersion", "generation", "creationTimestamp", "uid")
 _FREE_REPAIRS = 20
+_REMEMBERED_MANIFESTS = 3
+_NO_VALUES: Mapping[str, Object] = {}
 
 
 @dataclass(slots=True, kw_only=True)
@@ -67,6 +70,7 @@ class Item:
         "fresh",
         "health",
         "identity",
+        "ignored_values",
         "intent",
         "introduced",
         "key",
@@ -96,6 +100,8 @@ class Item:
         self.absences = 0  # For a Patch: how many times in a row its target was missing.
         self.attended = False  # An attempt is under way, which will take in what is seen meanwhile.
         self.created = False  # By this process, as opposed to found.
+        # Git's values for the ignored fields of recent manifests, by the end of their intents.
+        self.ignored_values: Mapping[str, Object] = _NO_VALUES
         self.introduced = False  # A commit that this process recorded brought it into the ledger.
         self.release_name = ""  # Its chart's, if Git does not give it. A mark then preserves it.
 
@@ -108,7 +114,10 @@ class Item:
         if manifest.ignored:
             obj = manifest.parse()
             values = [pointers.value_at(obj, pointer) for pointer in manifest.ignored]
-            self.intent += "." + digest(self.identity.label, values)[:8]
+            suffix = digest(self.identity.label, values)[:8]
+            self.intent += "." + suffix
+            recent = list(self.ignored_values.items())[-_REMEMBERED_MANIFESTS:]
+            self.ignored_values = dict([*recent, (suffix, dict(zip(manifest.ignored, values, strict=True)))])
         lens = self.intent
         if self.whole or manifest.ignored or settings.ignored_conditions:
             lens = digest(lens, self.whole, manifest.ignored, settings.ignored_conditions)
@@ -199,8 +208,8 @@ class Item:
     def body(self, live: Object | None) -> Object:
         """The manifest with its overrides, which may block, and the cluster's values for ignored fields."""
         obj = self._overridden(live)
-        if live and self.manifest.ignored and not self.git_changed_ignored_fields(live):
-            pointers.carry_over(obj, live, self.manifest.ignored)
+        if live and self.manifest.ignored:
+            pointers.carry_over(obj, live, self._ignored_and_unedited(live))
         if not self.key.namespace:
             obj["metadata"].pop("namespace", None)
         return obj
@@ -212,9 +221,17 @@ class Item:
         return obj
 
     def git_changed_ignored_fields(self, live: Object) -> bool:
-        """After its dot, the intent has a digest of Git's values for them."""
-        applied: str = dig(live, "metadata", "annotations", INTENT_MARK) or ""
-        return applied.partition(".")[2] not in ("", self.intent.partition(".")[2])
+        return _ignored_digest(live) not in ("", self.intent.partition(".")[2])
+
+    def _ignored_and_unedited(self, live: Object) -> Sequence[str]:
+        """The ignored fields that keep the cluster's value: those that no commit has changed since our apply."""
+        if not self.git_changed_ignored_fields(live):
+            return self.manifest.ignored
+        applied = self.ignored_values.get(_ignored_digest(live))
+        if applied is None:
+            return ()
+        wanted = self.ignored_values[self.intent.partition(".")[2]]
+        return [pointer for pointer, value in wanted.items() if applied.get(pointer, value) == value]
 
     def count_repair(self) -> None:
         now = time.monotonic()
@@ -228,6 +245,12 @@ class Item:
     def _pause(self) -> float:
         excess = self.repairs - _FREE_REPAIRS
         return 0.0 if excess < 0 else min(300.0, 0.1 * 1.5 ** min(excess, 32))
+
+
+def _ignored_digest(live: Object) -> str:
+    """After its dot, an intent has a digest of Git's values for the ignored fields."""
+    applied: str = dig(live, "metadata", "annotations", INTENT_MARK) or ""
+    return applied.partition(".")[2]
 
 
 def _owner(live: Object | None) -> Json:

@@ -37,7 +37,7 @@ HOLD_REASONS: Mapping[Hold, str] = {
     "stray": "it carries this repository's mark, but the ledger has no record of it",
     "live": "something on the cluster speaks against it",
     "unedited": "it is no longer rendered, but no edit removed it",
-    "handed": "the release that was rolled back did not create it",
+    "handed": "it left Git while its release, which did not create it, was rolled back",
 }
 DESTROYS_DATA = "deleting it destroys data, or something outside the cluster"  # Said of a custom resource.
 

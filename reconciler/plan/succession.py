@@ -63,6 +63,11 @@ def fallback_of(entry: Entry) -> Release | None:
     return entry.previous
 
 
+def is_rolled_back(entry: Entry) -> bool:
+    """Whether Git still asks for a release that has been undone. The entry's origin is then not its release's."""
+    return entry.event == "rollback" and (FAILED in entry.notes or not entry.origin.input)
+
+
 def added_since_fallback(entry: Entry) -> set[Key]:
     """The objects that a rollback of the entry's release would take away. Empty if there can be none."""
     release = entry.release

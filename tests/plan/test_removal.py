@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from reconciler.model.ledger import Desired, Entry, Ledger, Unknown
 from reconciler.model.release import Settings, make_release
+from reconciler.model.tree import Lineage
 from reconciler.plan.removal import advance
 from tests.support import objects as o
 from tests.support.removals import ALLOW, ORPHAN, config_maps
@@ -175,3 +176,53 @@ def test_an_object_that_is_replaced_by_a_patch_on_it_is_kept():
     ledger = after(wish({"x": [build("p1")]}), wish({"x": [patch]}))
     assert stones(ledger)["p1"].keep
     assert stones(after(wish({"x": [patch, build("p2")]}), wish({"x": [build("p2")]}))) == {}
+
+
+def rolled_back(ledger, name):
+    """The offer that takes one bundle back to its previous release."""
+    entry = ledger.entries[name]
+    wanted = {other: each for other, each in ledger.entries.items() if each.release}
+    wanted[name] = replace(entry, release=entry.previous, event="rollback")
+    return Desired(
+        commit=ledger.commit, scope=ledger.scope, wanted=wanted, cluster_counts=dict.fromkeys(wanted, 1)
+    )
+
+
+FEW = st.sets(st.sampled_from(NAMES[:8]), min_size=1).map(
+    lambda names: [build(name) for name in sorted(names)]
+)
+
+
+@seeded
+@given(st.lists(st.tuples(FEW, FEW, st.booleans()), min_size=2, max_size=5))
+def test_a_rollback_deletes_only_objects_that_the_ledger_did_not_know_before_the_release(history):
+    ledger, new_to_the_release = Ledger(), set()
+    for x, y, healthy in history:
+        before = ledger
+        ledger = advance(before, wish({"x": x, "y": y}), was_healthy=lambda name, healthy=healthy: healthy)
+        if "x" not in before.entries or before.entries["x"].release is not ledger.entries["x"].release:
+            new_to_the_release = (
+                {obj["metadata"]["name"] for obj in x} - declared(before) - stones(before).keys()
+            )
+    if ledger.entries["x"].previous is None:
+        return
+
+    undone = stones(advance(ledger, rolled_back(ledger, "x")))
+
+    deleted = {name for name in undone.keys() - stones(ledger).keys() if undone[name].unopposed}
+    assert deleted <= new_to_the_release
+
+
+LINEAGES = st.builds(Lineage, st.sampled_from(["", "shop", "billing"]), st.sampled_from(["", "main", "next"]))
+
+
+@seeded
+@given(LINEAGES, LINEAGES)
+def test_an_object_goes_unasked_only_if_the_same_history_removed_it(old, new):
+    first, second = wish({"x": [build("p1"), build("p2")]}), wish({"x": [build("p1")]})
+
+    found = holds(after(replace(first, lineage=old), replace(second, lineage=new)))
+
+    other_origin = old.origin and old.origin != new.origin
+    other_branch = old.branch and new.branch and old.branch != new.branch
+    assert found == {"p2": "scope" if other_origin or other_branch else None}

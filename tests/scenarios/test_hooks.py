@@ -129,8 +129,9 @@ def test_delete_hooks_surround_a_removal_and_a_return_installs_again(daemon, rep
     until(lambda: space.get("Job", "sweep"))
     assert space.data("settings") is None
     space.finish("sweep", failed=True)
+    assert "post-delete hook" in running.until_state("app", "ErrApplied")["message"]
+    repo.commit({"README.md": "The next commit ends the error."})
     until(lambda: not running.targets("app"), describe=running.status)
-    assert "post-delete hook" in running.log
 
     repo.commit(app)
     assert space.finish("setup") != first

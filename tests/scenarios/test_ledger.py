@@ -64,6 +64,21 @@ def test_a_small_change_costs_three_ledger_writes_and_leaves_no_litter(app, serv
     assert len(ledger_secrets(server, namespace)) == len(before) + 1 and app.get("Secret", "backup") == backup
 
 
+def test_a_one_line_commit_to_a_large_bundle_rewrites_a_small_part_of_its_ledger(app, server, namespace):
+    items = {f"{n}.json": json.dumps(o.config_map(f"item-{n}", text=noise(20_000, n))) for n in range(200)}
+    app.repo.commit(items)
+    app.cli("sync")
+    before = set(ledger_secrets(server, namespace))
+
+    app.repo.commit({"7.json": json.dumps(o.config_map("item-7", text=noise(20_000, -1)))})
+    app.cli("sync")
+
+    new = [
+        app.get("Secret", name, "data", "ledger") for name in set(ledger_secrets(server, namespace)) - before
+    ]
+    assert len(before) > 10 and 0 < sum(len(base64.b64decode(data)) for data in new) < 600_000
+
+
 @pytest.mark.parametrize("mishap", ["deleted head", "damaged head", "deleted slice", "damaged slice"])
 def test_what_a_lost_ledger_knew_is_found_again_and_held(mishap, cli, app, server, namespace):
     stays = o.config_map("stays", text=noise(100_000))

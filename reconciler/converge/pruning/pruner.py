@@ -19,6 +19,7 @@ from reconciler.kube.errors import describe
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.kinds import SECRET, Key, wave
 from reconciler.model.ledger import BEGUN, FAREWELL, Entry, Tombstone
+from reconciler.plan.succession import is_rolled_back
 
 _UNSEEN = "unseen"  # In place of a UID, so that the approval can delete nothing.
 
@@ -78,6 +79,8 @@ class Pruner:
 
     async def _is_due(self, stone: Tombstone, unsafe: str | None) -> bool:
         """If it is not, the outcome says why."""
+        if stone.hold == "handed" and self._entry.release and is_rolled_back(self._entry):
+            return False  # It is still in Git, so there is nothing to approve.
         try:
             feed = await removal.feed_for(self._repo, stone)
         except Unlistable as error:

@@ -18,7 +18,7 @@ from reconciler.pipeline.resolving.generated import keep_generated, with_objects
 from reconciler.pipeline.resolving.releases import Releases
 from reconciler.pipeline.resolving.tailoring import Tailor
 from reconciler.pipeline.revision import Revision, Variant
-from reconciler.plan.succession import EARLY, FAILED, RENDER_AGAIN
+from reconciler.plan.succession import EARLY, FAILED, RENDER_AGAIN, is_rolled_back
 from reconciler.render.job import IS_UPGRADE, Context
 from reconciler.render.release import finish
 from reconciler.render.renderer import Recipe
@@ -129,8 +129,7 @@ class Rendering:
     def _edited(self) -> bool | None:
         """Whether the files or values differ from those of the old release. None if the ledger cannot say."""
         old = self.old
-        # After a rollback, the origin describes the release that was undone.
-        if old is None or not (old.origin.content and old.origin.input) or FAILED in old.notes:
+        if old is None or not old.origin.content or is_rolled_back(old):
             return None
         return old.origin.content != self.content()
 

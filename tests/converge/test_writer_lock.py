@@ -1,0 +1,46 @@
+"""Writers whose settings are equal, on a real server."""
+
+import asyncio
+from dataclasses import replace
+
+from reconciler.concurrency.tasks import Tasks
+from reconciler.converge.ledger.journal import Journal
+from reconciler.converge.ledger.writer_lock import Contested, WriterLock
+from reconciler.model.ledger import Entry, Ledger, Writer
+from tests.converge.test_journal import stores
+
+
+class Process:
+    """It offers one commit again and again, as a daemon does whenever another has written the ledger."""
+
+    def __init__(self, store, commit):
+        self.commit, self.ledger = commit, Ledger()
+        self.journal = Journal(
+            store, Tasks(), lambda _: None, lambda ledger, _: setattr(self, "ledger", ledger)
+        )
+        self.lock = WriterLock(self.journal, lambda: self.ledger)
+        self.lock.me = Writer(process=commit, host=commit, cluster="local", ref="a folder", settings="equal")
+
+    def advanced(self, ledger):
+        return replace(ledger, commit=self.commit, entries={"app": Entry(release=None, commit=self.commit)})
+
+    async def offer(self):
+        await self.journal.load()
+        try:
+            await self.lock.acquire(self.advanced, self.commit)
+        except Contested as refusal:
+            return str(refusal)
+        await self.journal.change(lambda ledger: self.lock.signed(self.advanced(ledger)))
+        return "written"
+
+
+def test_the_second_of_two_writers_that_keep_undoing_each_other_stops(server, namespace):
+    async def fight():
+        async with stores(server, namespace, 2) as (one, two):
+            first, second = Process(one, "first"), Process(two, "second")
+            return [(await first.offer(), await second.offer()) for _ in range(6)]
+
+    rounds = asyncio.run(fight())
+
+    assert [first for first, _ in rounds] == ["written"] * 6
+    assert all("keeps undoing this commit" in second for _, second in rounds[3:])

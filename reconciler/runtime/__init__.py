@@ -1,0 +1,1 @@
+"""What every outgoing connection shares: the choice of proxy, TLS, and HTTP sessions."""

@@ -61,11 +61,12 @@ def _add(wanted: set[str]) -> None:
     log.info("installing %s into %s", ", ".join(sorted(missing)), tools_prefix())
     # An installation removes whatever it is not asked for, so ask again for what is there.
     packages = sorted({_PACKAGES[name] for name in wanted | present})
-    asyncio.run(_link(packages, afresh={_PACKAGES[name].split()[0] for name in missing}))
+    asyncio.run(link(packages, tools_prefix(), afresh={_PACKAGES[name].split()[0] for name in missing}))
     _receipt().write_text("\n".join(packages))
 
 
-async def _link(packages: list[str], afresh: set[str]) -> None:
+async def link(packages: list[str], prefix: Path, afresh: set[str]) -> None:
+    """Makes `prefix` hold exactly these packages. Those named in `afresh` are written again if present."""
     try:
         import rattler
     except ImportError:
@@ -82,7 +83,7 @@ async def _link(packages: list[str], afresh: set[str]) -> None:
         )
         await rattler.install(
             records,
-            target_prefix=tools_prefix(),
+            target_prefix=prefix,
             cache_dir=cache_dir() / "packages",
             reinstall_packages=afresh,
             show_progress=False,

@@ -8,7 +8,7 @@ import pytest
 
 from reconciler.model.errors import ReconcilerError, TransientError
 from reconciler.sources.git import mirror
-from tests.support.git_servers import Listener
+from tests.support.git_servers import Listener, program
 from tests.support.wait import until
 
 OPENINGS = {
@@ -21,6 +21,8 @@ OPENINGS = {
 
 @pytest.mark.parametrize("scheme", OPENINGS)
 def test_a_server_that_drips_is_hung_up_on(scheme, started, follow, monkeypatch):
+    if scheme == "ssh":
+        program("ssh", "openssh")
     monkeypatch.setattr(mirror, "LIST_SECONDS", 1.0)
     hung_up = threading.Event()
 

@@ -64,10 +64,10 @@ def test_ssh_signatures(verifying, repo, tmp_path):
 @pytest.fixture
 def gpg(monkeypatch):
     def call(*arguments):
-        command = [program("gpg"), "--batch", "--passphrase", "", *arguments]
+        command = [program("gpg", "gnupg"), "--batch", "--passphrase", "", *arguments]
         return subprocess.run(command, check=True, capture_output=True).stdout
 
-    program("gpg-agent")
+    program("gpg-agent", "gnupg")
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home:  # A socket's path must be short.
         monkeypatch.setenv("GNUPGHOME", home)
         call.home = Path(home)

@@ -37,7 +37,7 @@ def test_the_agent_is_used_only_when_the_secret_has_no_key(sshd, follow, repo, t
     wrong = sshd.secret | {"ssh-privatekey": (tmp_path / "other").read_bytes()}
     with tempfile.TemporaryDirectory() as short:
         monkeypatch.setenv("SSH_AUTH_SOCK", f"{short}/agent")
-        with subprocess.Popen([program("ssh-agent"), "-D", "-a", f"{short}/agent"]) as agent:
+        with subprocess.Popen([program("ssh-agent", "openssh"), "-D", "-a", f"{short}/agent"]) as agent:
             try:
                 until(lambda: subprocess.run(["ssh-add", "-q", tmp_path / "sshd/client"]).returncode == 0)
                 hosts_only = {"known_hosts": sshd.secret["known_hosts"]}

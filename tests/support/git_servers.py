@@ -4,7 +4,6 @@ import asyncio
 import base64
 import contextlib
 import fcntl
-import getpass
 import http.server
 import os
 import select
@@ -17,37 +16,43 @@ import threading
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import asyncssh
 import pytest
 
+from reconciler.model.errors import TransientError
+from reconciler.tools.install import link
 from reconciler.tools.programs import cache_dir
 
 
 def program(name, package=None):
-    """The path of a program. If it is missing, its conda-forge `package` is fetched, or the test skipped."""
+    """The path of a program. If it is missing, its conda-forge `package` is fetched, or the test skipped.
+
+    A fetched package is added to the end of PATH, where the product and the program's helpers look for it.
+    """
+    if package and not shutil.which(name):
+        try:
+            os.environ["PATH"] += os.pathsep + str(_fetch(package) / "bin")
+        except TransientError as error:
+            pytest.skip(f"{name} is not installed, and {error}")
+    return shutil.which(name) or pytest.skip(f"{name} is not installed")
+
+
+def _fetch(package):
     prefix = cache_dir() / f"test-{package}"
-    path = os.pathsep.join([os.environ["PATH"], "/usr/sbin", str(prefix / "bin"), str(prefix / "sbin")])
-    if package and not shutil.which(name, path=path):
-        prefix.mkdir(parents=True, exist_ok=True)
-        with prefix.with_suffix(".lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            try:
-                asyncio.run(_install(package, prefix))
-            except Exception as error:
-                pytest.skip(f"{name} is not installed, and {package} cannot be fetched: {error}")
-    return shutil.which(name, path=path) or pytest.skip(f"{name} is not installed")
-
-
-async def _install(package, prefix):
-    import rattler
-
-    machine = rattler.VirtualPackage.detect()
-    records = await rattler.solve(["conda-forge"], [package], virtual_packages=machine)
-    await rattler.install(records, target_prefix=prefix, show_progress=False)
+    prefix.mkdir(parents=True, exist_ok=True)
+    with prefix.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (prefix / "receipt").exists():
+            asyncio.run(link([package], prefix, afresh={package}))
+            (prefix / "receipt").write_text(package)
+    return prefix
 
 
 def ssh_key(path):
     """Writes a key pair, and returns the public key's line."""
-    subprocess.run([program("ssh-keygen"), "-q", "-t", "ed25519", "-N", "", "-f", path], check=True)
+    subprocess.run(
+        [program("ssh-keygen", "openssh"), "-q", "-t", "ed25519", "-N", "", "-f", path], check=True
+    )
     return Path(f"{path}.pub").read_text().strip()
 
 
@@ -170,13 +175,17 @@ class GitDaemon(Listener):
 
 
 class SshServer(Listener):
-    """OpenSSH's sshd in front of git-shell. `secret` holds a key that it accepts, and its host key."""
+    """An SSH server in front of git-shell. `secret` holds a key that it accepts, and its host key.
+
+    OpenSSH's sshd would depend on the machine: under root it needs a system account and a folder of its
+    own, and it admits only a user whose account is unlocked and has a shell.
+    """
 
     def __init__(self, folder, *, protocol_2=True):
         super().__init__()
-        self._sshd = program("sshd", "openssh")
-        if os.geteuid() == 0:  # Then sshd wants an empty folder, and each build has its own place for it.
-            Path("/run/sshd" if self._sshd.startswith("/usr/") else "/var/empty").mkdir(exist_ok=True)
+        program("ssh", "openssh")
+        self._folder = folder
+        self._protocol_2 = protocol_2
         folder.mkdir(parents=True, exist_ok=True)
         known_hosts = f"[127.0.0.1]:{self.port} {ssh_key(folder / 'host')}\n"
         ssh_key(folder / "client")
@@ -184,19 +193,45 @@ class SshServer(Listener):
             "ssh-privatekey": (folder / "client").read_bytes(),
             "known_hosts": known_hosts.encode(),
         }
-        self._config = folder / "sshd_config"
-        self._config.write_text(
-            f"HostKey {folder}/host\nAuthorizedKeysFile {folder}/client.pub\nStrictModes no\n"
-            "PasswordAuthentication no\nKbdInteractiveAuthentication no\nKexAlgorithms curve25519-sha256\n"
-            f"AcceptEnv {'GIT_PROTOCOL' if protocol_2 else 'NOTHING'}\n"
-            f'ForceCommand {shutil.which("git")} shell -c "$SSH_ORIGINAL_COMMAND"\n'
-        )
 
     def url(self, repo):
-        return f"ssh://{getpass.getuser()}@127.0.0.1:{self.port}{repo.path}"
+        return f"ssh://git@127.0.0.1:{self.port}{repo.path}"
 
     def serve(self, connection):
-        subprocess.run([self._sshd, "-i", "-e", "-f", self._config], stdin=connection, stdout=connection)
+        with contextlib.suppress(asyncssh.Error):
+            asyncio.run(self._serve(connection.dup()))
+
+    async def _serve(self, connection):
+        session = await asyncssh.run_server(
+            connection,
+            server_host_keys=[self._folder / "host"],
+            authorized_client_keys=str(self._folder / "client.pub"),
+            process_factory=self._run_git,
+            encoding=None,
+        )
+        await session.wait_closed()
+
+    async def _run_git(self, request):
+        version = request.env.get("GIT_PROTOCOL", "") if self._protocol_2 else ""
+        pipe = subprocess.PIPE
+        command = ["git", "shell", "-c", request.command]
+        env = _git_environment(GIT_PROTOCOL=version)
+        git = await asyncio.create_subprocess_exec(*command, env=env, stdin=pipe, stdout=pipe, stderr=pipe)
+        feeding = asyncio.create_task(_copy(request.stdin, git.stdin))
+        feeding.add_done_callback(lambda _: git.stdin.close())
+        try:
+            await asyncio.gather(_copy(git.stdout, request.stdout), _copy(git.stderr, request.stderr))
+            request.exit(await git.wait())
+        finally:
+            feeding.cancel()
+            await git.communicate()  # Git ends with its input, if the client has hung up.
+
+
+async def _copy(reader, writer):
+    with contextlib.suppress(OSError, asyncssh.Error):
+        while data := await reader.read(65536):
+            writer.write(data)
+            await writer.drain()
 
 
 class HttpProxy(Listener):
@@ -219,6 +254,38 @@ class HttpProxy(Listener):
                 connection.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
             else:
                 onward.sendall(head)
-            other = {connection: onward, onward: connection}
-            while data := (ready := select.select(list(other), [], [])[0][0]).recv(65536):
-                other[ready].sendall(data)
+            _relay(connection, onward)
+
+
+class SocksProxy(Listener):
+    """A SOCKS5 proxy to loopback ports, whatever host is asked for. `seen` holds those hosts' names."""
+
+    def __init__(self, login=None):
+        super().__init__()
+        self.login = login
+        self.seen = []
+        self.url = f"socks5://127.0.0.1:{self.port}"
+
+    def serve(self, connection):
+        def read(count):
+            return connection.recv(count, socket.MSG_WAITALL)
+
+        read(read(2)[1])
+        connection.sendall(b"\5\2" if self.login else b"\5\0")
+        if self.login:
+            user = read(read(2)[1]).decode()
+            password = read(read(1)[0]).decode()
+            connection.sendall(b"\1\0" if (user, password) == self.login else b"\1\1")
+            if (user, password) != self.login:
+                return
+        is_name = read(4)[3] == 3
+        self.seen.append(read(read(1)[0]).decode() if is_name else socket.inet_ntoa(read(4)))
+        with socket.create_connection(("127.0.0.1", int.from_bytes(read(2)))) as onward:
+            connection.sendall(b"\5\0\0\1" + bytes(6))
+            _relay(connection, onward)
+
+
+def _relay(connection, onward):
+    other = {connection: onward, onward: connection}
+    while data := (ready := select.select(list(other), [], [])[0][0]).recv(65536):
+        other[ready].sendall(data)

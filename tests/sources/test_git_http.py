@@ -8,10 +8,9 @@ from cryptography.hazmat.primitives.asymmetric import padding, rsa
 
 from reconciler.model.errors import ReconcilerError, TransientError
 from reconciler.sources.git.github_app import api_url
-from reconciler.sources.git.web import proxy_for
 from reconciler.sources.urls import parse
 from tests.sources.reading import files
-from tests.support.git_servers import HttpProxy, HttpServer, basic
+from tests.support.git_servers import HttpProxy, HttpServer, SocksProxy, basic
 
 LOGIN = {"gitcredential": {"username": b"ada", "password": b"hunter2"}}
 
@@ -122,22 +121,22 @@ def test_a_proxy_from_the_spec_or_the_environment(secure, web, started, follow, 
 
     proxy.seen.clear()
     monkeypatch.setenv("HTTP_PROXY", with_login)
-    poll = follow(web.url(repo))
-    assert files(poll()) == {"a": "1"} and proxy.seen
-    proxy.seen.clear()
-    monkeypatch.setenv("NO_PROXY", "127.0.0.0/8")
-    assert poll() and not proxy.seen
+    assert files(follow(web.url(repo))()) == {"a": "1"}
+    assert not proxy.seen  # Loopback is exempt.
+    assert files(follow(web.url(repo).replace("127.0.0.1", "git.invalid"))()) == {"a": "1"}
 
 
-@pytest.mark.parametrize(
-    ("rule", "exempt"),
-    [("*", True), ("a, example.org", True), (".example.org", True), ("*.example.org", True),
-     ("git.example.org:443", True), ("git.example.org:80", False), ("ample.org", False)],
-)  # fmt: skip
-def test_no_proxy(rule, exempt, monkeypatch):
-    monkeypatch.setenv("https_proxy", "proxy:3128")
-    monkeypatch.setenv("no_proxy", rule)
-    assert proxy_for(parse("https://git.example.org/a"), "") == ("" if exempt else "proxy:3128")
+def test_a_socks_proxy_from_the_spec_or_all_proxy(secure, web, started, follow, repo, monkeypatch):
+    proxy = started(SocksProxy(("pat", "pr@xy")))
+    with_login = proxy.url.replace("://", "://pat:pr%40xy@")
+    with pytest.raises(TransientError, match="authentication") as refusal:
+        follow(secure.url(repo), LOGIN, proxy=with_login.replace("pr%40xy", "s3cr3t"), **secure.trust)()
+    assert "s3cr3t" not in str(refusal.value)
+    assert files(follow(secure.url(repo), LOGIN, proxy=with_login, **secure.trust)()) == {"a": "1"}
+
+    monkeypatch.setenv("ALL_PROXY", with_login)
+    assert files(follow(web.url(repo).replace("127.0.0.1", "git.invalid"))()) == {"a": "1"}
+    assert set(proxy.seen) == {"127.0.0.1", "git.invalid"}
 
 
 def test_a_github_app_trades_its_key_for_a_token_and_renews_it(secure, follow, repo):

@@ -10,7 +10,6 @@ import select
 import shutil
 import socket
 import socketserver
-import ssl
 import subprocess
 import threading
 from pathlib import Path
@@ -22,6 +21,7 @@ import pytest
 from reconciler.model.errors import TransientError
 from reconciler.tools.install import link
 from reconciler.tools.programs import cache_dir
+from tests.support.certificates import Chain
 
 
 def program(name, package=None):
@@ -93,13 +93,17 @@ class HttpServer(Listener):
     `intercept(request)` may answer in Git's place, with (status, headers, body).
     """
 
-    def __init__(self, root, *, tls=False, logins=(), protocol_2=True):
+    def __init__(self, root, *, tls=False, logins=(), protocol_2=True, chain=None):
         super().__init__()
         self.root, self.logins, self.protocol_2 = root, list(logins), protocol_2
         self.intercept = lambda request: None
         self.requests, self.bytes_sent = [], 0
-        self.origin = f"{'https' if tls else 'http'}://127.0.0.1:{self.port}"
-        self._tls, self.ca = _certificate(root / f".tls-{self.port}") if tls else (None, None)
+        self._tls = self.ca = None
+        if tls or chain:
+            chain = chain or Chain(root / f".tls-{self.port}")
+            self._tls = chain.server_context()
+            self.ca = chain.root
+        self.origin = f"{'https' if self._tls else 'http'}://127.0.0.1:{self.port}"
 
     def url(self, repo):
         return f"{self.origin}/{repo.path.relative_to(self.root)}"
@@ -147,18 +151,6 @@ class _Request(http.server.BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
-
-
-def _certificate(folder):
-    folder.mkdir(parents=True)
-    key, certificate = folder / "key.pem", folder / "certificate.pem"
-    options = "-x509 -nodes -days 2 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -subj /CN=test"
-    files = ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
-    openssl = program("openssl", "openssl")
-    subprocess.run([openssl, "req", *options.split(), *files], check=True, capture_output=True)
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(certificate, key)
-    return context, certificate.read_bytes()
 
 
 class GitDaemon(Listener):

@@ -9,10 +9,14 @@ from reconciler.sandbox.processes import free_port
 
 
 class Proxy:
-    """Stands in front of a sandbox server until closed. `delay` is the added round trip, in seconds."""
+    """Stands in front of a sandbox server until closed. `delay` is the added round trip, in seconds.
 
-    def __init__(self, server, delay=0.0):
+    With `idle`, it cuts a connection on which the server has been silent for that long, as a load balancer does.
+    """
+
+    def __init__(self, server, delay=0.0, idle=None):
         self.delay = delay
+        self.idle = idle
         self.port, self._target = free_port(), server.port
         self.url = f"https://127.0.0.1:{self.port}"
         self.kubeconfig = server.write_kubeconfig(server.folder / f"kubeconfig-{self.port}", url=self.url)
@@ -91,7 +95,7 @@ class Proxy:
             self._writers |= ends
             if self._silent or to_client in self._dead:
                 self._dead |= ends
-            returning = asyncio.create_task(self._forward(from_server, to_client))
+            returning = asyncio.create_task(self._forward(from_server, to_client, self.idle))
             await self._forward(from_client, to_server)
             to_server.transport.abort()
             await returning
@@ -99,12 +103,12 @@ class Proxy:
         self._writers -= ends
         self._dead -= ends
 
-    async def _forward(self, reader, writer):
+    async def _forward(self, reader, writer, idle=None):
         # Reading goes on while earlier bytes wait, so the delay does not limit the bandwidth.
         in_flight = asyncio.Queue()
         delivery = asyncio.create_task(self._deliver(in_flight, writer))
         with contextlib.suppress(OSError):
-            while data := await reader.read(2**16):
+            while data := await asyncio.wait_for(reader.read(2**16), idle):
                 in_flight.put_nowait((time.monotonic() + self.delay / 2, data))
         in_flight.put_nowait(None)
         await delivery

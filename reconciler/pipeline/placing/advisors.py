@@ -5,10 +5,12 @@ from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence, 
 
 import aiohttp
 import orjson
+from yarl import URL
 
 from reconciler.interpret.cel import program
 from reconciler.interpret.errors import InterpreterError
 from reconciler.interpret.quantities import parse
+from reconciler.model import limits
 from reconciler.model.config import PlacementRule, Ref, SecretData
 from reconciler.model.data import Json, Object
 from reconciler.model.errors import ReconcilerError
@@ -16,10 +18,11 @@ from reconciler.model.placement import Advisor
 from reconciler.pipeline.placing.capacity import Capacity
 from reconciler.plan.placement.rules import Scores
 from reconciler.plan.placement.seats import Candidate, Seat
+from reconciler.runtime import http
 
 Capacities = Callable[[Collection[Ref]], Awaitable[Mapping[Ref, Capacity]]]
 
-_MOST_BYTES = 16 * 1024 * 1024
+_MOST_BYTES = 16 * limits.MIB
 
 
 async def advice(
@@ -102,24 +105,25 @@ async def _by_service(
         raise ReconcilerError(f"its answer is not of the form {expected}") from None
 
 
-async def _post(advisor: Advisor, question: Object, secrets: Mapping[str, SecretData]) -> bytearray:
+async def _post(advisor: Advisor, question: Object, secrets: Mapping[str, SecretData]) -> bytes:
     rules, headers = advisor.rules, {}
     if rules.secret_name:
         if not (token := secrets.get(rules.secret_name, {}).get("token")):
             raise ReconcilerError(f"there is no Secret {rules.secret_name} with the key token; declare it")
         headers["Authorization"] = f"Bearer {token.decode(errors='replace').strip()}"
+    timeout = aiohttp.ClientTimeout(total=rules.timeout)
     try:
         async with (
-            asyncio.timeout(rules.timeout),
-            aiohttp.ClientSession(trust_env=True) as session,
-            session.post(rules.url, json=question, headers=headers, allow_redirects=False) as response,
+            http.Session() as session,
+            session.request(
+                "POST", URL(rules.url), json=question, headers=headers, timeout=timeout
+            ) as response,
         ):
             if response.status != 200:
                 raise ReconcilerError(f"it answered with status {response.status}")
-            body = bytearray()
-            while len(body) < _MOST_BYTES and (chunk := await response.content.readany()):
-                body += chunk
-            return body
+            return await http.read_at_most(response, _MOST_BYTES)
+    except http.TooLarge:
+        raise ReconcilerError(f"its answer is over {_MOST_BYTES // limits.MIB} MiB") from None
     except TimeoutError:
         raise ReconcilerError(f"it did not answer within {rules.timeout:g}s") from None
     except (aiohttp.ClientError, ValueError) as error:  # Their messages may quote the URL or the token.

@@ -10,10 +10,11 @@ from yarl import URL
 
 from reconciler.model.data import Json, dig
 from reconciler.model.errors import TransientError
+from reconciler.runtime.proxies import is_loopback
 from reconciler.sources.charts.logins import Keyring, Login
 from reconciler.sources.charts.reference import Reference, shown
 from reconciler.sources.charts.versions import choose
-from reconciler.sources.charts.web import NotTls, Reply, Web, follow, is_loopback, same_server
+from reconciler.sources.charts.web import NotTls, Reply, Web, follow, same_server
 
 _MANIFEST = "application/vnd.oci.image.manifest.v1+json"
 _LAYERS = ("application/vnd.cncf.helm.chart.content.v1.tar+gzip", "application/tar+gzip")
@@ -78,7 +79,7 @@ class Registry:
         try:
             reply = await get()
         except NotTls:
-            if not is_loopback(self._base):
+            if not is_loopback(self._base.raw_host or ""):
                 raise TransientError(
                     "the registry does not speak TLS; set basicHTTP in the Helm Secret"
                 ) from None

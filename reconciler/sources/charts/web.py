@@ -1,10 +1,7 @@
 """HTTP for charts: bounded in size and time, and credentials never follow a redirect to another server."""
 
 import asyncio
-import ssl
-import urllib.request
 from collections.abc import Mapping
-from functools import lru_cache
 from http import HTTPStatus
 from typing import NamedTuple
 
@@ -13,6 +10,7 @@ from yarl import URL
 
 from reconciler.model import limits
 from reconciler.model.errors import ReconcilerError, TransientError
+from reconciler.runtime import http, tls
 from reconciler.sources.charts.logins import Login
 from reconciler.sources.charts.reference import shown
 
@@ -45,8 +43,7 @@ class Reply(NamedTuple):
 
 class Web:
     def __init__(self) -> None:
-        # `trust_env` stays off, since it would also send the daemon's ~/.netrc wherever a repository asks.
-        self._session = aiohttp.ClientSession(timeout=_TIMEOUT, cookie_jar=aiohttp.DummyCookieJar())
+        self._session = http.Session()
 
     async def close(self) -> None:
         await self._session.close()
@@ -69,22 +66,23 @@ class Web:
         raise TransientError(f"{shown(url)} redirects more than {_MOST_REDIRECTS} times")
 
     async def _request(self, url: URL, login: Login, headers: dict[str, str], archive: bool) -> Reply:
-        tls = False if login.insecure else await asyncio.to_thread(_tls, login.ca)
         try:
-            async with self._session.get(
+            async with self._session.request(
+                "GET",
                 url,
                 headers=headers,
-                ssl=tls,
-                proxy=_proxy(url),
-                allow_redirects=False,
+                timeout=_TIMEOUT,
+                trust=await asyncio.to_thread(tls.context, login.ca, verify=not login.insecure),
                 auto_decompress=not archive,  # Some servers call a .tgz's own compression an encoding.
             ) as response:
-                body = bytearray()
-                async for chunk in response.content.iter_any():
-                    body += chunk
-                    if len(body) > limits.BUNDLE_BYTES:
-                        raise ReconcilerError(f"{shown(url)} is over {limits.BUNDLE_BYTES // limits.MIB} MiB")
-                return Reply(url, response.status, response.headers, bytes(body))
+                body = await http.read_at_most(response, limits.BUNDLE_BYTES)
+                return Reply(url, response.status, response.headers, body)
+        except http.TooLarge:
+            raise ReconcilerError(f"{shown(url)} is over {limits.BUNDLE_BYTES // limits.MIB} MiB") from None
+        except tls.NoCertificate:
+            raise ReconcilerError(
+                "the Helm Secret's cacerts holds no certificate; give it PEM text"
+            ) from None
         except aiohttp.ClientConnectorCertificateError:
             raise TransientError(
                 f"{shown(url)} has an untrusted certificate; put its CA in the Helm Secret's cacerts"
@@ -114,25 +112,3 @@ def follow(base: URL, link: str, *, downgrade: bool = False) -> URL:
     except ValueError:
         pass
     raise TransientError(f"{shown(base)} points to an address that is invalid or less secure")
-
-
-@lru_cache(maxsize=16)
-def _tls(ca: bytes) -> ssl.SSLContext:
-    context = ssl.create_default_context()
-    try:
-        if ca:
-            context.load_verify_locations(cadata=ca.decode("ascii", errors="ignore"))
-    except (ssl.SSLError, ValueError):
-        raise ReconcilerError("the Helm Secret's cacerts holds no certificate; give it PEM text") from None
-    return context
-
-
-def is_loopback(url: URL) -> bool:
-    return url.host in ("localhost", "127.0.0.1", "::1")
-
-
-def _proxy(url: URL) -> str | None:
-    proxy = urllib.request.getproxies_environment().get(url.scheme)
-    if not proxy or is_loopback(url) or urllib.request.proxy_bypass(url.host_port_subcomponent or ""):
-        return None
-    return proxy if "://" in proxy else f"http://{proxy}"

@@ -1,19 +1,17 @@
 """HTTP requests for one call: trust, proxies, and sockets that the deadline can break."""
 
 import base64
-import contextlib
-import ipaddress
-import re
 import socket
 import ssl
-import urllib.request
 from collections.abc import Mapping
-from functools import lru_cache
 from typing import Any
 
 import urllib3
+from python_socks.sync import Proxy
+from yarl import URL
 
 from reconciler.model.errors import ReconcilerError
+from reconciler.runtime import proxies, tls
 from reconciler.sources import urls
 from reconciler.sources.git import call as calls
 from reconciler.sources.git.credentials import Credentials, text
@@ -45,46 +43,58 @@ class Web:
             manager.clear()
 
     def _manager(self, address: urls.Address) -> urllib3.PoolManager:
-        insecure = self._credentials.towards(address).insecure
-        proxy = proxy_for(address, self._credentials.proxy)
-        tls: dict[str, Any] = {}
+        proxy = self._proxy(address)
+        socks = proxy if proxy and proxies.is_socks(proxy) else None
+        options: dict[str, Any] = {}
         if address.scheme == "https":
-            tls["ssl_context"] = _trust(self._credentials.ca_bundle, insecure)
-        manager = self._through(proxy, tls) if proxy else urllib3.PoolManager(**tls)
+            options["ssl_context"] = self._trust(verify=not self._credentials.towards(address).insecure)
+        manager = self._through(proxy, options) if proxy and not socks else urllib3.PoolManager(**options)
         manager.pool_classes_by_scheme = {
-            scheme: self._breakable(pool) for scheme, pool in manager.pool_classes_by_scheme.items()
+            scheme: self._breakable(pool, socks) for scheme, pool in manager.pool_classes_by_scheme.items()
         }
         return manager
 
-    def _through(self, proxy: str, tls: dict[str, Any]) -> urllib3.ProxyManager:
-        try:
-            address = urls.parse(proxy if "://" in proxy else f"http://{proxy}")
-        except ReconcilerError:
-            address = None
-        if address is None or address.scheme not in ("http", "https"):
-            raise ReconcilerError(f"the proxy {urls.redact(proxy)} is not an http:// or https:// URL")
-        login = {"Proxy-Authorization": basic(address.user, address.password)} if address.user else {}
-        trust = _trust(self._credentials.ca_bundle, False) if address.scheme == "https" else None
-        return urllib3.ProxyManager(str(address), proxy_headers=login, proxy_ssl_context=trust, **tls)
+    def _proxy(self, address: urls.Address) -> URL | None:
+        if self._credentials.proxy:
+            return proxies.parse(self._credentials.proxy, "the GitRepo's proxy")
+        return proxies.choose(URL(f"{address.scheme}://{address.authority}"), all_proxy=True)
 
-    def _breakable(self, pool: Any) -> Any:
+    def _trust(self, *, verify: bool) -> ssl.SSLContext:
+        authorities = text(base64.b64decode(self._credentials.ca_bundle)).encode()
+        try:
+            return tls.context(authorities, verify=verify)
+        except tls.NoCertificate:
+            raise ReconcilerError("caBundle holds no certificate; give it PEM text, in base64") from None
+
+    def _through(self, proxy: URL, options: dict[str, Any]) -> urllib3.ProxyManager:
+        login = {"Proxy-Authorization": basic(proxy.user, proxy.password or "")} if proxy.user else {}
+        trust = self._trust(verify=True) if proxy.scheme == "https" else None
+        return urllib3.ProxyManager(
+            str(proxy.origin()), proxy_headers=login, proxy_ssl_context=trust, **options
+        )
+
+    def _breakable(self, pool: Any, socks: URL | None) -> Any:
         call = self._call
 
         def make(*arguments: Any, **options: Any) -> Any:
             made = pool(*arguments, **options)
             made.ConnectionCls = _CONNECTIONS[made.scheme]
-            made.conn_kw["call"] = call
+            made.conn_kw.update(call=call, socks=socks)
             return made
 
         return make
 
 
 class _Adopted(urllib3.connection.HTTPConnection):
-    def __init__(self, *arguments: Any, call: calls.Call, **options: Any) -> None:
+    def __init__(self, *arguments: Any, call: calls.Call, socks: URL | None, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self._call = call
+        self._socks = socks
 
     def _new_conn(self) -> socket.socket:
+        if self._socks:
+            proxy = Proxy(*proxies.socks_arguments(self._socks))
+            return self._call.adopt(proxy.connect(self.host, self.port, calls.SILENCE_SECONDS))
         return self._call.adopt(super()._new_conn())
 
 
@@ -99,35 +109,3 @@ _CONNECTIONS = {"http": _Adopted, "https": _AdoptedTLS}
 
 def basic(user: str, password: str) -> str:
     return "Basic " + base64.b64encode(f"{user}:{password}".encode()).decode()
-
-
-def proxy_for(address: urls.Address, configured: str) -> str:
-    """The GitRepo's own proxy, or else the environment's unless NO_PROXY covers the host."""
-    if configured:
-        return configured
-    proxies = urllib.request.getproxies_environment()
-    exempt = re.split(r"[\s,]+", proxies.get("no", "").lower())
-    if any(_covers(rule, address) for rule in exempt if rule):
-        return ""
-    return proxies.get(address.scheme) or proxies.get("all", "")
-
-
-def _covers(rule: str, address: urls.Address) -> bool:
-    with contextlib.suppress(ValueError):
-        return ipaddress.ip_address(address.host) in ipaddress.ip_network(rule, strict=False)
-    domain = rule.removesuffix(f":{address.origin[2]}").lstrip("*.").strip("[]")
-    return rule == "*" or address.host == domain or address.host.endswith(f".{domain}")
-
-
-@lru_cache(maxsize=32)  # Loading the system's roots takes longer than a poll.
-def _trust(ca_bundle: str, insecure: bool) -> ssl.SSLContext:
-    context = ssl.create_default_context()
-    if insecure:
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    elif ca_bundle:
-        pem = text(base64.b64decode(ca_bundle)).encode("ascii", errors="ignore").decode()
-        try:
-            context.load_verify_locations(cadata=pem)
-        except (ssl.SSLError, ValueError):
-            raise ReconcilerError("caBundle holds no certificate; give it PEM text, in base64") from None
-    return context

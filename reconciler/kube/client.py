@@ -18,6 +18,7 @@ from reconciler.kube.errors import ApiError
 from reconciler.kube.fence import Fence, fenced
 from reconciler.model.data import Json, Object
 from reconciler.model.errors import TransientError
+from reconciler.runtime import http
 from reconciler.telemetry.metrics import API_REQUESTS
 
 JSON = "application/json"
@@ -45,12 +46,7 @@ class Client:
         self._credentials, self._user, self.concurrency = credentials, "", concurrency
         # Watches take no slot: each holds its connection for minutes.
         self._slots = asyncio.Semaphore(concurrency)
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            headers={"User-Agent": "reconciler"},
-            trace_configs=fenced(fence),
-        )
+        self._session = http.Session(fenced(fence))
 
     def impersonating(self, user: str) -> "Client":
         """The same connections, with another user's rights."""
@@ -123,7 +119,7 @@ class Client:
                     async with self._open(method, path, query, headers, data, timeout) as response:
                         reply = Reply(response.status, response.content_type, await response.read())
                         wait = response.headers.get("Retry-After", "1" if reply.status == 429 else "")
-                except _Dropped:
+                except Dropped:
                     if redialled:
                         raise
                     redialled = True  # A pooled connection may have died while idle.
@@ -136,14 +132,17 @@ class Client:
     async def events(
         self, path: str, query: Query, *, accept: str, idle_seconds: float
     ) -> AsyncIterator[Object]:
-        """One watch request. A half-open connection is silent, hence the deadline."""
+        """One watch request. It also ends normally when a load balancer cuts it, or after `idle_seconds`.
+
+        The deadline is for a half-open connection, which is silent.
+        """
         timeout = aiohttp.ClientTimeout(connect=_CONNECT_SECONDS, sock_read=idle_seconds)
         async with self._open("GET", path, query, [("Accept", accept)], None, timeout) as response:
             if response.status != 200:
                 raise ApiError(response.status, await response.read())
             yield {"type": "OPENED"}
             pending = bytearray()  # One event can be megabytes, more than aiohttp's line reader takes.
-            with contextlib.suppress(TimeoutError):
+            with contextlib.suppress(TimeoutError, aiohttp.ClientError):
                 async for chunk in response.content.iter_any():
                     pending += chunk
                     if b"\n" in chunk:
@@ -173,11 +172,10 @@ class Client:
                 URL(login.server + target, encoded=True),
                 headers=[*headers, *identity],
                 data=data,
-                ssl=login.tls,
+                trust=login.tls,
                 server_hostname=login.server_name,
                 proxy=login.proxy,
                 timeout=timeout,
-                allow_redirects=False,
             )
             API_REQUESTS.labels(method, response.status).inc()
             return response
@@ -199,7 +197,7 @@ _Headers = list[tuple[str, str]]
 _encoded = lru_cache(maxsize=1024)(urlencode)  # Nearly every write has the same query.
 
 
-class _Dropped(TransientError):
+class Dropped(TransientError):
     """A connection that had been made ended early."""
 
 
@@ -210,11 +208,14 @@ def _outage(server: str, error: Exception) -> TransientError:
         return TransientError(f"the API server at {host} did not answer in time")
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
         return TransientError(f"the API server at {host} is not trusted: {error.certificate_error}")
+    if isinstance(error, aiohttp.ClientHttpProxyError):
+        return TransientError(f"the proxy for the API server at {host} answered {error.status}")
     if isinstance(error, aiohttp.ClientConnectorError):
+        route = " through the proxy" if isinstance(error, aiohttp.ClientProxyConnectionError) else ""
         return TransientError(
-            f"cannot reach the API server at {host}: {error.os_error.strerror or 'no connection'}"
+            f"cannot reach the API server at {host}{route}: {error.os_error.strerror or 'no connection'}"
         )
-    return _Dropped(f"the connection to the API server at {host} broke ({type(error).__name__})")
+    return Dropped(f"the connection to the API server at {host} broke ({type(error).__name__})")
 
 
 def _parse(body: bytes | bytearray) -> Object:

@@ -1,32 +1,29 @@
-"""A cluster's address and current credentials, renewed as they expire."""
+"""A cluster's address and current credentials, chosen from its kubeconfig as kubectl chooses them."""
 
 import asyncio
-import base64
 import contextlib
 import os
 import ssl
-import tempfile
 import time
 import urllib.parse
-import urllib.request
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from datetime import datetime
-from functools import cache, lru_cache
 from pathlib import Path
 from types import SimpleNamespace
 
+import aiohttp
 from kubernetes.aio.config import incluster_config
 from kubernetes.aio.config.config_exception import ConfigException
-from kubernetes.aio.config.kube_config import KubeConfigLoader
+from yarl import URL
 
-from reconciler.kube import plugin
-from reconciler.kube.kubeconfig import Address, Context, select
+from reconciler.kube import oidc, plugin
+from reconciler.kube.kubeconfig import Address, Context, pem, refuse_contradictions, select
+from reconciler.kube.renewal import Renewable
 from reconciler.model.data import Object
-from reconciler.model.errors import ReconcilerError, UsageError
+from reconciler.model.errors import UsageError
+from reconciler.runtime import proxies, tls
 
 _REREAD_SECONDS = 60  # Token files and certificates rotate.
-_EXPIRY_MARGIN_SECONDS = 10
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -34,41 +31,45 @@ class Login:
     server: str
     tls: ssl.SSLContext
     server_name: str | None
-    proxy: str | None = field(repr=False)
+    proxy: URL | None = field(repr=False)  # The kubeconfig's own.
     headers: tuple[tuple[str, str], ...] = field(repr=False)
     expires: float
 
 
+@dataclass(frozen=True, slots=True, kw_only=True, repr=False)
+class _Proof:
+    """What a client shows to say who it is."""
+
+    authorization: str = ""
+    certificate: bytes = b""
+    key: bytes = b""
+    expires: float = float("inf")
+
+
 class Credentials:
-    def __init__(self, address: Address) -> None:
+    """Gives the current Login for one cluster, and reads its kubeconfig again when that expires or is refused."""
+
+    def __init__(self, address: Address, *, urgent: bool = False) -> None:
+        """The plugin of `urgent` credentials, such as those that renew a Lease, waits for no other plugin."""
         self._address = address
-        self._login: Login | None = None
-        self._renewing = asyncio.Lock()
-        self._failure: ReconcilerError | None = None
+        self._urgent = urgent
+        self._login = Renewable[Login]()
+        self._plugin: plugin.Plugin | None = None  # Its answer is kept only while some cluster holds it.
+        self._issued: plugin.Issued | None = None
 
     async def login(self, rejected: Login | None = None) -> Login:
         """However many callers bring the same rejected login, it is renewed once."""
-        if self._login and self._login is not rejected and time.time() < self._login.expires:
-            return self._login
-        stale, earlier_failure = self._login, self._failure
-        async with self._renewing:
-            if self._login and self._login is not stale:
-                return self._login
-            if self._failure and self._failure is not earlier_failure:
-                raise self._failure  # Those who waited for a plugin that hung do not each run it again.
-            try:
-                self._login = await self._renew()
-            except ReconcilerError as error:
-                self._failure = error
-                raise
-            return self._login
+        return await self._login.get(lambda: self._renew(rejected), rejected)
 
-    async def _renew(self) -> Login:
+    async def _renew(self, rejected: Login | None) -> Login:
+        previous = self._login.current
         try:
             context = await asyncio.to_thread(select, self._address) or _in_cluster()
-            login = await _log_in(context)
+            login = await self._log_in(context, refused=rejected is not None and rejected is previous)
+        except tls.NoCertificate:
+            raise UsageError("the kubeconfig's certificate authority is not PEM text; correct it") from None
         except (ConfigException, OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-            # The library's messages can quote a whole kubeconfig entry.
+            # These messages can quote a kubeconfig's entry.
             cause = type(error).__name__
             if isinstance(error, OSError) and error.filename:
                 cause = f"{error.filename}: {error.strerror}"
@@ -77,9 +78,66 @@ class Credentials:
             ) from None
         # A later `kubectl config use-context` must not send this cluster's objects to another.
         self._address = replace(self._address, context=context.name)
-        if self._login and self._login.server != login.server:
+        if previous and previous.server != login.server:
             raise UsageError(f"context {context.name!r} now names another server; restart to follow it")
         return login
+
+    async def _log_in(self, context: Context, *, refused: bool) -> Login:
+        refuse_contradictions(context)
+        cluster = context.cluster
+        server = _server(context)
+        authority = pem(cluster, "certificate-authority")
+        if server.username:
+            login = (urllib.parse.unquote(server.username), urllib.parse.unquote(server.password or ""))
+            proof = _Proof(authorization=aiohttp.encode_basic_auth(*login))
+        elif server.scheme == "https":
+            proof = await self._prove(context, authority, refused=refused)
+        else:
+            proof = _Proof()  # kubectl sends a user's credentials only over TLS.
+        headers = [("Authorization", proof.authorization.strip())] if proof.authorization else []
+        headers += _impersonation(context.user)
+        if not all(value.isprintable() for _, value in headers):
+            raise UsageError(
+                "the kubeconfig's token or user has a line break or control character; remove it"
+            )
+        proxy = cluster.get("proxy-url")
+        return Login(
+            server=f"{server.scheme}://{server.netloc.rpartition('@')[2]}{server.path.rstrip('/')}",
+            tls=tls.context(
+                authority,
+                system_roots=not authority,
+                verify=not cluster.get("insecure-skip-tls-verify"),
+                certificate=proof.certificate,
+                key=proof.key,
+            ),
+            server_name=cluster.get("tls-server-name") or None,
+            proxy=proxies.parse(proxy, "the kubeconfig's proxy-url") if proxy else None,
+            headers=tuple(headers),
+            expires=min(proof.expires, time.time() + _REREAD_SECONDS),
+        )
+
+    async def _prove(self, context: Context, authority: bytes, *, refused: bool) -> _Proof:
+        """A token or password wins over an auth-provider. A plugin runs only if the user has nothing else."""
+        user = context.user
+        certificate = pem(user, "client-certificate")
+        proof = _Proof(
+            authorization=_static_authorization(user),
+            certificate=certificate,
+            key=pem(user, "client-key") if certificate else b"",
+        )
+        if user.get("auth-provider") and not proof.authorization:
+            token = await oidc.id_token(context)
+            return replace(proof, authorization=f"Bearer {token.text}", expires=token.expires)
+        if proof.authorization or proof.certificate or not user.get("exec"):
+            return proof
+        self._plugin = plugin.shared(user["exec"], context.cluster, authority, queued=not self._urgent)
+        self._issued = issued = await self._plugin.issue(self._issued if refused else None)
+        return _Proof(
+            authorization=f"Bearer {issued.token}" if issued.token else "",
+            certificate=issued.certificate,
+            key=issued.key,
+            expires=issued.expires,
+        )
 
 
 def _in_cluster() -> Context:
@@ -93,44 +151,18 @@ def _in_cluster() -> Context:
     return Context("", {"server": found.host, "certificate-authority": authority}, {"tokenFile": token})
 
 
-async def _log_in(context: Context) -> Login:
-    cluster, user = context.cluster, context.user
-    certificate, key = _pem(user, "client-certificate"), _pem(user, "client-key")
-    authority = _pem(cluster, "certificate-authority")
-    if user.get("exec"):
-        issued = await plugin.issue(user["exec"], cluster, authority)
-        authorization = f"Bearer {issued['token']}" if issued.get("token") else None
-        certificate, key = issued.get("clientCertificateData", certificate), issued.get("clientKeyData", key)
-        stamp = issued.get("expirationTimestamp")
-        expires = (
-            datetime.fromisoformat(stamp).timestamp() - _EXPIRY_MARGIN_SECONDS if stamp else float("inf")
-        )
-    else:
-        authorization, expires = await _static_authorization(user), time.time() + _REREAD_SECONDS
-    headers = [("Authorization", authorization.strip())] if authorization else []
-    headers += _impersonation(user)
-    if not all(value.isprintable() for _, value in headers):
-        raise UsageError("the kubeconfig's token or user has a line break or control character; remove it")
-    server = _url(cluster.get("server") or "", "server")
-    proxy = cluster.get("proxy-url")
-    verify = not cluster.get("insecure-skip-tls-verify")
-    return Login(
-        server=server,
-        tls=_tls(authority, certificate, key, verify),
-        server_name=cluster.get("tls-server-name"),
-        proxy=_url(proxy, "proxy-url") if proxy else _proxy_for(server),
-        headers=tuple(headers),
-        expires=max(expires, time.time() + 1),
-    )
-
-
-def _url(text: str, name: str) -> str:
-    url = (text if "://" in text else f"https://{text}").strip().rstrip("/")
+def _server(context: Context) -> urllib.parse.SplitResult:
+    """Without a scheme, an address is plain HTTP as in kubectl, unless there are credentials or TLS settings."""
+    text = (context.cluster.get("server") or "").strip()
+    if "://" not in text:
+        tls_settings = ("certificate-authority", "certificate-authority-data", "insecure-skip-tls-verify")
+        secure = context.user or any(map(context.cluster.get, tls_settings))
+        text = f"https://{text}" if secure else f"http://{text}"
     with contextlib.suppress(ValueError):
-        parts = urllib.parse.urlsplit(url)
+        parts = urllib.parse.urlsplit(text)
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
-            return url
-    raise UsageError(f"the kubeconfig's {name} is not an address such as https://host:6443; correct it")
+            return parts
+    raise UsageError("the kubeconfig's server is not an address such as https://host:6443; correct it")
 
 
 def _impersonation(user: Object) -> Iterator[tuple[str, str]]:
@@ -142,48 +174,25 @@ def _impersonation(user: Object) -> Iterator[tuple[str, str]]:
         yield from ((f"Impersonate-Extra-{urllib.parse.quote(key, safe='')}", value) for value in values)
 
 
-async def _static_authorization(user: Object) -> str | None:
-    """A token, token file, password or OIDC provider."""
-    if user.get("tokenFile"):  # It wins in kubectl, and is the one that rotates.
-        user = {key: value for key, value in user.items() if key != "token"}
-    config = {
-        "contexts": [{"name": "only", "context": {"cluster": "only", "user": "only"}}],
-        "clusters": [{"name": "only", "cluster": {}}],
-        "users": [{"name": "only", "user": user}],
-    }
-    found = SimpleNamespace(api_key={})
-    await KubeConfigLoader(config, active_context="only").load_and_set(found)
-    authorization: str | None = found.api_key.get("BearerToken")
-    return authorization
+def _static_authorization(user: Object) -> str:
+    if token := _token(user):
+        return f"Bearer {token}"
+    if user.get("username"):
+        return aiohttp.encode_basic_auth(user["username"], user.get("password") or "")
+    return ""
 
 
-def _pem(block: Object, name: str) -> str:
-    if data := block.get(f"{name}-data"):
-        return base64.b64decode(data).decode()
-    return Path(block[name]).read_text() if block.get(name) else ""
-
-
-@lru_cache(maxsize=16384)
-def _tls(authority: str, certificate: str, key: str, verify: bool) -> ssl.SSLContext:
-    """Cached because connections are pooled by context: only a changed certificate needs new ones."""
-    context = ssl.create_default_context(cadata=authority or None)
-    context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # Go accepts, and many clusters use, laxer certificates.
-    if not verify:
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    if certificate:
-        with tempfile.NamedTemporaryFile("w") as file:  # OpenSSL takes a key only from a file.
-            file.write(f"{certificate}\n{key}")
-            file.flush()
-            context.load_cert_chain(file.name)
-    return context
-
-
-@cache
-def _proxy_for(server: str) -> str | None:
-    url = urllib.parse.urlsplit(server)
-    local = url.hostname in ("localhost", "127.0.0.1", "::1")
-    return (
-        None
-        if local or urllib.request.proxy_bypass(url.netloc)
-        else urllib.request.getproxies().get(url.scheme)
-    )
+def _token(user: Object) -> str:
+    """The token file wins, being the one that rotates. `token` stands in while that is empty or unreadable."""
+    inline: str = user.get("token") or ""
+    if not user.get("tokenFile"):
+        return inline
+    try:
+        token = Path(user["tokenFile"]).read_text().strip() or inline
+    except OSError:
+        if not inline:
+            raise
+        token = inline
+    if not token:
+        raise UsageError(f"the token file {user['tokenFile']} is empty; put the token in it")
+    return token

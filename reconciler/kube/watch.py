@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import random
 import time
 from collections.abc import AsyncIterator
@@ -10,13 +11,15 @@ from typing import Protocol
 import orjson
 
 from reconciler.concurrency.backoff import Backoff
-from reconciler.kube.client import JSON, METADATA, METADATA_LIST, Client, Query
+from reconciler.kube.client import JSON, METADATA, METADATA_LIST, Client, Dropped, Query
 from reconciler.kube.errors import ApiError
 from reconciler.model.data import Object
-from reconciler.model.errors import ReconcilerError
+from reconciler.model.errors import ReconcilerError, TransientError
 
 IDLE_SECONDS = 70.0  # Servers send a bookmark about once a minute.
-_PATIENCE = 5
+_PATIENCE = 5  # How many times in a row a watch may be throttled or cut short before that is an error.
+_REDIALS = 2
+_SHORT_SECONDS = 0.5
 
 
 class Follower(Protocol):
@@ -33,6 +36,7 @@ class Watch:
         self._client, self._path, self._query, self._follower = client, path, query, follower
         self._metadata_only = metadata_only
         self._version: str | None = None
+        self._backoff = Backoff()
         self.error: ReconcilerError | None = None  # Why the watch is down.
 
     async def list(self) -> None:
@@ -50,28 +54,34 @@ class Watch:
 
     async def run(self, idle_seconds: float = IDLE_SECONDS) -> None:
         """Returns only if the server no longer has the kind."""
-        backoff = Backoff()
         while True:
-            started = time.monotonic()
             try:
                 if self._version is None:
                     await self.list()
-                await self._stream(idle_seconds)
+                if await self._stream(idle_seconds):
+                    continue
+                if self._backoff.attempts >= _PATIENCE:
+                    self.error = TransientError(
+                        "watches end as soon as they begin; check the proxy or load balancer of the API server"
+                    )
             except ReconcilerError as error:
                 status = error.status if isinstance(error, ApiError) else None
                 if status == 404:
                     return
                 if status not in (None, 429):
                     self._version = None  # Too old, or too new after a restore: either way, list again.
-                # The server throttles the watches of a CRD for a moment each time that it changes.
-                passing = status == 410 or (status == 429 and backoff.attempts < _PATIENCE)
-                self.error = None if passing else error
-            if self.error is None and time.monotonic() - started > 1:
-                backoff.reset()
-            else:
-                await asyncio.sleep(backoff.next_delay())
+                self.error = None if self._will_pass(error) else error
+            await asyncio.sleep(self._backoff.next_delay())
 
-    async def _stream(self, idle_seconds: float) -> None:
+    def _will_pass(self, error: ReconcilerError) -> bool:
+        if isinstance(error, ApiError):
+            # The server throttles the watches of a CRD for a moment each time that it changes.
+            return error.status == 410 or (error.status == 429 and self._backoff.attempts < _PATIENCE)
+        # A load balancer that has cut this watch has often cut the pool's idle connections too.
+        return isinstance(error, Dropped) and self.error is None and self._backoff.attempts < _REDIALS
+
+    async def _stream(self, idle_seconds: float) -> bool:
+        """Follows one watch request to its end. Returns whether it worked: it lasted, or brought news."""
         query = {
             **self._query,
             "watch": "true",
@@ -81,14 +91,26 @@ class Watch:
         }
         accept = METADATA if self._metadata_only else JSON
         events = self._client.events(self._path, query, accept=accept, idle_seconds=idle_seconds)
-        async with contextlib.aclosing(events):  # type: ignore[type-var]
-            async for event in events:
-                if event["type"] == "OPENED":
-                    self.error = None
-                    continue
-                obj = event["object"]
-                if event["type"] == "ERROR":
-                    raise ApiError(obj.get("code", 500), orjson.dumps(obj))
-                self._version = obj["metadata"]["resourceVersion"]
-                if event["type"] != "BOOKMARK":
-                    self._follower.changed(obj, gone=event["type"] == "DELETED")
+        first_version = self._version
+        opened_at = math.inf
+        try:
+            async with contextlib.aclosing(events):  # type: ignore[type-var]
+                async for event in events:
+                    if event["type"] == "OPENED":
+                        self.error = None
+                        opened_at = time.monotonic()
+                    else:
+                        self._take(event)
+        finally:
+            worked = time.monotonic() - opened_at > _SHORT_SECONDS or self._version != first_version
+            if worked:
+                self._backoff.reset()
+        return worked
+
+    def _take(self, event: Object) -> None:
+        obj = event["object"]
+        if event["type"] == "ERROR":
+            raise ApiError(obj.get("code", 500), orjson.dumps(obj))
+        self._version = obj["metadata"]["resourceVersion"]
+        if event["type"] != "BOOKMARK":
+            self._follower.changed(obj, gone=event["type"] == "DELETED")

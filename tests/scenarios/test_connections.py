@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from tests.support import objects as o
+from tests.support.git_servers import SocksProxy
 from tests.support.proxy import Proxy
 from tests.support.repo import write_files
 from tests.support.wait import until
@@ -100,6 +101,20 @@ def _answer(server, token):
         return str(error)
 
 
+def test_the_daemon_deploys_and_repairs_through_a_socks_proxy(app, tmp_path):
+    """`cluster.invalid` has no address, so only the proxy, which sends everything to loopback, reaches it."""
+    path = app.server.write_kubeconfig(tmp_path / "config", url=f"https://cluster.invalid:{app.server.port}")
+    with SocksProxy() as proxy:
+        config = json.loads(path.read_text())
+        config["clusters"][0]["cluster"].update({"proxy-url": proxy.url, "tls-server-name": "localhost"})
+        path.write_text(json.dumps(config))
+        app.commit(o.config_map("a", key="git"))
+        app.run("--kubeconfig", path)
+        app.delete("ConfigMap", "a")
+        app.until_data("a", {"key": "git"})
+    assert set(proxy.seen) == {"cluster.invalid"}
+
+
 def test_a_watch_that_goes_silent_is_replaced(app):
     with Proxy(app.server) as proxy:
         app.commit(o.config_map("a", key="git"))
@@ -110,6 +125,24 @@ def test_a_watch_that_goes_silent_is_replaced(app):
         app.delete("ConfigMap", "a")
         proxy.restore()
         app.until_data("a", {"key": "git"})
+
+
+def test_a_load_balancer_that_cuts_idle_watches_leaves_the_cluster_online(app):
+    def watches():
+        return [r for r in app.server.requests(mark) if r.verb == "watch" and r.resource == "configmaps"]
+
+    with Proxy(app.server, idle=1) as proxy:
+        app.commit(o.config_map("a", key="git"))
+        mark = app.server.audit_mark()
+        app.run("--kubeconfig", proxy.kubeconfig)
+
+        def cut_often():
+            assert 'reconciler_clusters{state="unreachable"} 0' in app.daemon.metrics()
+            return len(watches()) >= 8
+
+        until(cut_often, 20)  # With a growing delay after each cut, these would take over 30 seconds.
+        app.delete("ConfigMap", "a")
+        until(lambda: app.get("ConfigMap", "a"), 5)
 
 
 def test_a_watch_that_resumes_too_late_lists_again(daemon, repo, fresh_server):

@@ -37,7 +37,8 @@ class Home:
         self._identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
         self._labels = {INSTANCE_LABEL: options.instance}
         self._query = {"labelSelector": f"{INSTANCE_LABEL}={options.instance}"}
-        self._credentials, self._clients = Credentials(options.address), list[Client]()
+        self._credentials = Credentials(options.address, urgent=True)
+        self._clients: list[Client] = []
         self.client = self.connect()
         self._lease_client = self.connect()  # So that a renewal waits behind nothing.
         self.leases, self.papers = Leases(), self.new_papers()

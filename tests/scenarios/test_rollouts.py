@@ -272,6 +272,7 @@ def test_an_approval_covers_only_the_release_that_was_shown(fleet, daemon, cli):
 
 def test_a_soak_and_a_query_hold_the_gate(fleet, daemon):
     answer, queries = ["0"], []
+    warnings = []
 
     class Prometheus(BaseHTTPRequestHandler):
         def do_POST(self):
@@ -281,7 +282,7 @@ def test_a_soak_and_a_query_hold_the_gate(fleet, daemon):
             data = {"resultType": "vector", "result": [{"metric": {}, "value": [0, answer[0]]}]}
             self.send_response(200)
             self.end_headers()
-            self.wfile.write(json.dumps({"status": "success", "data": data}).encode())
+            self.wfile.write(json.dumps({"status": "success", "data": data, "warnings": warnings}).encode())
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Prometheus) as prometheus:
         threading.Thread(target=prometheus.serve_forever, daemon=True).start()
@@ -293,7 +294,11 @@ def test_a_soak_and_a_query_hold_the_gate(fleet, daemon):
         )
         running = daemon("--config", fleet.path)
         until_says(running, "prod-1", "fails its query")
+        warnings.append("store eu-west is down")
         answer[0] = "1"
+        until_says(running, "prod-1", "may be incomplete: store eu-west is down")
+        assert fleet.versions()["prod-1"] is None
+        warnings.clear()
         until_says(running, "prod-1", "is soaking until")
         assert fleet.versions()["prod-1"] is None
         running.until_state("app", "Ready")

@@ -37,9 +37,9 @@ class Message:
 
 
 def compose(
-    notification: Notification, secret: Mapping[str, bytes], repo: Identity, outcome: Outcome
+    notification: Notification, secret: Mapping[str, bytes], repo: Identity, outcome: Outcome, ref: str = ""
 ) -> Message | None:
-    """None if the repository is not on the notification's Git host."""
+    """None if the repository is not on the notification's Git host. `ref` is the commit's branch or tag."""
     spec = notification.spec
 
     def value(key: str, default: str = "") -> str:
@@ -58,7 +58,7 @@ def compose(
         id = "msg_" + digest(notification.ref, repo.label, outcome.commit, outcome.key)
         return Message(url, _signed(id, body, value("secret")), body)
     project = spec.project or _project(repo, url)
-    return _status(notification, url, project, value("token"), repo, outcome) if project else None
+    return _status(notification, url, project, value("token"), repo, outcome, ref) if project else None
 
 
 def _url(text: str, secret_name: str) -> URL:
@@ -120,7 +120,7 @@ def _project(repo: Identity, api: URL) -> str:
 
 
 def _status(
-    notification: Notification, api: URL, project: str, token: str, repo: Identity, outcome: Outcome
+    notification: Notification, api: URL, project: str, token: str, repo: Identity, outcome: Outcome, ref: str
 ) -> Message:
     spec = notification.spec
     # Only the summary: a commit's statuses may be public, and reasons name clusters and quote their errors.
@@ -134,5 +134,7 @@ def _status(
         headers = {"Authorization": f"Bearer {token}", "Accept": "application/vnd.github+json"}
     else:
         path, headers = f"projects/{quote(project, safe='')}", {"PRIVATE-TOKEN": token}
+        if ref:  # Without it, GitLab files the status under any branch that holds the commit.
+            facts["ref"] = ref
     url = URL(f"{str(api).rstrip('/')}/{path}/statuses/{outcome.commit}", encoded=True)
     return Message(url, headers, orjson.dumps(facts))

@@ -22,6 +22,8 @@ from reconciler.pipeline.reports.outcomes import Evidence, Outcome, is_news, jud
 from reconciler.pipeline.reports.rows import ClusterRows, paced
 from reconciler.pipeline.reports.survey import Survey
 from reconciler.pipeline.repository import Repository
+from reconciler.runtime import http
+from reconciler.sources.git.revisions import HEADS, TAGS, Wanted
 from reconciler.telemetry import metrics
 
 log = logging.getLogger(__name__)
@@ -66,9 +68,10 @@ class Notifier:
             wanted = [
                 each for each in engine.config.notifications.values() if _covers(each, repository.identity)
             ]
+            ref = _followed_ref(repository)
             if wanted and (evidence := await self._gather(repository, clusters)):
                 for notification in wanted:
-                    self._consider(notification, repository.identity, evidence)
+                    self._consider(notification, repository.identity, evidence, ref)
 
     async def _gather(self, repository: Repository, clusters: Sequence[ClusterRows]) -> Evidence | None:
         engine, revision, identity = self._engine, repository.revision, repository.identity
@@ -90,7 +93,7 @@ class Notifier:
                 evidence.add(cluster, sheet.rows)
         return evidence
 
-    def _consider(self, notification: Notification, repo: Identity, evidence: Evidence) -> None:
+    def _consider(self, notification: Notification, repo: Identity, evidence: Evidence, ref: str) -> None:
         subject = Subject(_NOTIFIED, repo.label, detail=cluster_name(notification.ref))
         told: Object = self._engine.decisions.get(subject) or {}
         outcome, now = judge(evidence, told.get("releases", {})), time.monotonic()
@@ -103,18 +106,19 @@ class Notifier:
         if per_commit and told.get("kind") in ("pending", "waiting") and told["commit"] != outcome.commit:
             summary = f"was superseded by {outcome.commit[:10]}"
             outcome = Outcome(kind="superseded", commit=told["commit"], summary=summary)
+            ref = told.get("ref", "")  # GitLab ends only the status that has the same ref.
         elif not is_news(outcome, told, per_commit=per_commit):
             return
 
         async def announce() -> None:
-            if await self._deliver(notification, repo, outcome):
-                self._engine.decisions.set(subject, remember(outcome, told))
+            if await self._deliver(notification, repo, outcome, ref):
+                self._engine.decisions.set(subject, remember(outcome, told) | {"ref": ref})
                 with contextlib.suppress(ReconcilerError):  # Housekeeping tries again.
                     await self._engine.decisions.save()
 
         self._sending[subject] = self._engine.tasks.start(announce(), f"notify {notification.name}")
 
-    async def _deliver(self, notification: Notification, repo: Identity, outcome: Outcome) -> bool:
+    async def _deliver(self, notification: Notification, repo: Identity, outcome: Outcome, ref: str) -> bool:
         """Whether it is dealt with. After a change of leader or configuration, it is considered afresh."""
         spec, backoff = notification.spec, Backoff(1, _LONGEST_WAIT_SECONDS)
         if spec.events and outcome.kind not in spec.events:
@@ -124,7 +128,7 @@ class Notifier:
             try:
                 if secret is None:
                     raise ReconcilerError(f"there is no Secret {spec.secret_name} in its workspace")
-                if message := compose(notification, secret, repo, outcome):
+                if message := compose(notification, secret, repo, outcome, ref):
                     await _post(message)
                     metrics.NOTIFICATIONS.labels("sent").inc()
                 return True
@@ -152,13 +156,25 @@ def _covers(notification: Notification, repo: Identity) -> bool:
     return notification.workspace == repo.workspace and any(fnmatchcase(repo.name, each) for each in patterns)
 
 
+def _followed_ref(repository: Repository) -> str:
+    """The name of the branch or tag that the present commit came from. A commit's id or a range has none."""
+    if repository.revision is None:
+        return ""
+    wanted = Wanted.by(repository.revision.access.repo)
+    if wanted.commit or TAGS in wanted.refs or "HEAD" in wanted.refs:
+        return ""
+    return (wanted.branch or wanted.revision).removeprefix(HEADS).removeprefix(TAGS)
+
+
 async def _post(message: Message) -> None:
     """Its errors quote nothing of the request or the answer, since the URL is a credential."""
-    headers = {"Content-Type": "application/json", "User-Agent": "reconciler", **message.headers}
+    headers = {"Content-Type": "application/json", **message.headers}
     try:
         async with (
-            aiohttp.ClientSession(timeout=_TIMEOUT, trust_env=True) as session,
-            session.post(message.url, data=message.body, headers=headers, allow_redirects=False) as response,
+            http.Session() as session,
+            session.request(
+                "POST", message.url, data=message.body, headers=headers, timeout=_TIMEOUT
+            ) as response,
         ):
             complaint = await response.content.read(4096) if response.status == 400 else b""
             if response.status >= 300 and _ALREADY_SET not in complaint:

@@ -125,6 +125,38 @@ def test_each_outcome_is_announced_once_across_retries_and_restarts(
     assert "private-" not in log + running.log
 
 
+@pytest.mark.parametrize(
+    ("followed", "ref"), [({"branch": "release/1"}, "release/1"), ({"revision": "v1.0.0"}, "v1.0.0")]
+)
+def test_a_gitlab_status_names_the_ref_that_is_followed(
+    followed, ref, server, tmp_path, repo, daemon, receiver
+):
+    fleet = Fleet(server, tmp_path, repo, {"one": {}})
+    values = {"url": f"http://127.0.0.1:{receiver.server_port}/gitlab", "token": "t"}
+    fleet.extra += [
+        document("Notification", "lab", type="gitlab", secretName="lab", project="acme/shop"),
+        {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "lab"}, "stringData": values},
+    ]
+    fleet.repo_spec.update(followed)
+    fleet.write()
+    repo.commit({"app/fleet.yaml": {}, "app/app.yaml": gated("1")})
+    repo.git("branch", "release/1")
+    repo.git("tag", "v1.0.0")
+
+    def statuses():
+        return [(each["state"], each.get("ref")) for each in (json.loads(call[3]) for call in receiver.calls)]
+
+    daemon("--config", fleet.path)
+    until(statuses)
+    repo.git("checkout", "-b", "next")
+    repo.commit({"app/app.yaml": gated("2")})
+    fleet.repo_spec.pop("revision", None)
+    fleet.repo_spec["branch"] = "next"
+    fleet.write()
+    until(lambda: len(statuses()) >= 3, describe=statuses)
+    assert statuses() == [("running", ref), ("canceled", ref), ("running", "next")]
+
+
 def composed(kind, repo_url, **secret):
     notification = Notification.model_validate(document("Notification", "n", type=kind, secretName="s"))
     repo = Identity(label="shop-1", workspace="default", name="shop", url=repo_url)

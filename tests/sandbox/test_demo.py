@@ -12,8 +12,16 @@ from tests.support.processes import alive, descendants
 from tests.support.wait import until
 
 
+@pytest.fixture
+def interruptible():
+    """A shell makes a background job, such as `make test &`, ignore Ctrl-C, and the demo would inherit that."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @pytest.mark.timeout(300)
-def test_the_demo_tells_its_story_and_its_instructions_work(tools, environment, tmp_path):
+def test_the_demo_tells_its_story_and_its_instructions_work(tools, environment, interruptible, tmp_path):
     output = tmp_path / "output"
     with output.open("w") as file:
         demo = subprocess.Popen([*COMMAND, "demo", "--stay"], env=environment(), stdout=file, stderr=file)

@@ -189,5 +189,7 @@ async def _run(call: _Call) -> tuple[int, bytes]:
     except BaseException:
         with contextlib.suppress(ProcessLookupError):
             (os.kill if call.interactive else os.killpg)(process.pid, signal.SIGKILL)
+        with contextlib.suppress(TimeoutError):  # A child that was not stopped may keep the pipe open.
+            await asyncio.wait_for(process.communicate(), 1)
         raise
     return await process.wait(), output

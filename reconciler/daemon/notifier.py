@@ -23,7 +23,7 @@ from reconciler.pipeline.reports.rows import ClusterRows, paced
 from reconciler.pipeline.reports.survey import Survey
 from reconciler.pipeline.repository import Repository
 from reconciler.runtime import http
-from reconciler.sources.git.revisions import HEADS, TAGS, Wanted
+from reconciler.sources.git.revisions import TAGS, Wanted
 from reconciler.telemetry import metrics
 
 log = logging.getLogger(__name__)
@@ -160,10 +160,12 @@ def _followed_ref(repository: Repository) -> str:
     """The name of the branch or tag that the present commit came from. A commit's id or a range has none."""
     if repository.revision is None:
         return ""
+    if branch := repository.revision.snapshot.lineage.branch:
+        return branch
     wanted = Wanted.by(repository.revision.access.repo)
-    if wanted.commit or TAGS in wanted.refs or "HEAD" in wanted.refs:
+    if wanted.commit or TAGS in wanted.refs:
         return ""
-    return (wanted.branch or wanted.revision).removeprefix(HEADS).removeprefix(TAGS)
+    return wanted.refs[0].removeprefix(TAGS) if wanted.refs[0].startswith(TAGS) else ""
 
 
 async def _post(message: Message) -> None:

@@ -126,7 +126,8 @@ def test_each_outcome_is_announced_once_across_retries_and_restarts(
 
 
 @pytest.mark.parametrize(
-    ("followed", "ref"), [({"branch": "release/1"}, "release/1"), ({"revision": "v1.0.0"}, "v1.0.0")]
+    ("followed", "ref"),
+    [({}, "main"), ({"branch": "release/1"}, "release/1"), ({"revision": "v1.0.0"}, "v1.0.0")],
 )
 def test_a_gitlab_status_names_the_ref_that_is_followed(
     followed, ref, server, tmp_path, repo, daemon, receiver

@@ -116,7 +116,7 @@ def _commands(apps: int) -> list[tuple[str, float]]:
             ("`sync`", timed("sync", url)),
             ("`sync` with nothing to do", timed("sync", url)),
             ("`diff` with nothing to show and no state", timed("diff", url, *fresh)),
-            ("`uninstall`", timed("uninstall", url)),
+            ("`uninstall`", timed("uninstall", url, "--yes")),
         ]
 
 

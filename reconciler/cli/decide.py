@@ -1,10 +1,9 @@
 """Operators' decisions, sent to the running daemon."""
 
 import contextlib
-import sys
 from argparse import Namespace
 
-from reconciler.cli import output
+from reconciler.cli import output, questions
 from reconciler.cli.remote import ask
 from reconciler.cli.status import fits, selected
 from reconciler.model.errors import ReconcilerError, UsageError
@@ -20,12 +19,12 @@ def approve(args: Namespace) -> int:
     if args.id:
         targets = [target | {"held": [h for h in target["held"] if h["id"] in args.id]} for target in targets]
         partitions = [partition for partition in partitions if partition["id"] in args.id]
-    with contextlib.redirect_stdout(sys.stderr if args.output == "json" else sys.stdout):
+    with contextlib.redirect_stdout(questions.stream_for_details(args)):
         ids = output.print_held(targets, partitions)
-        if missing := set(args.id) - set(ids):
-            raise ReconcilerError(f"nothing is held with the id {min(missing)}; see `reconciler status`")
-        if ids:
-            output.confirm(f"Approve these {len(ids)}?", assumed=args.yes)
+    if missing := set(args.id) - set(ids):
+        raise ReconcilerError(f"nothing is held with the id {min(missing)}; see `reconciler status`")
+    if ids:
+        questions.confirm(f"Approve these {len(ids)}?", args)
     answer = ask(args, "/api/approve", {"ids": ids, "clusters": only})
     if args.output == "json":
         output.print_json(answer)

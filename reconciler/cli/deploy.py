@@ -6,7 +6,7 @@ import logging
 import sys
 from argparse import Namespace
 
-from reconciler.cli import output
+from reconciler.cli import output, questions
 from reconciler.cli.inputs import execute, inputs_from
 from reconciler.cli.remote import ask
 from reconciler.converge.bundles.report import is_applied
@@ -89,20 +89,18 @@ def uninstall(args: Namespace) -> int:
 
 
 async def _uninstall(args: Namespace) -> int:
-    as_json = args.output == "json"
     async with started(inputs_from(args), "sync", Engine.without_repositories) as engine:
         installation = await uninstalling.find(engine, args.repo)
         for tenant in installation.tenants:
             _refuse_while_followed(args, tenant.identity.label)
             objects = output.counted(len(tenant.index.items), "object")
             summary = f"{tenant.cluster.name}: {objects} of {tenant.identity.label}"
-            print(printable(summary), file=sys.stderr if as_json else sys.stdout)
+            print(printable(summary), file=questions.stream_for_details(args))
         if installation.tenants:
-            with contextlib.redirect_stdout(sys.stderr):  # The question is no part of the result.
-                output.confirm("Delete them?", assumed=args.yes)
+            questions.confirm("Delete them?", args)
         await uninstalling.remove(engine, installation, approve=args.approve, seconds=args.timeout)
         remaining = list(uninstalling.remaining(installation))
-        if as_json:
+        if args.output == "json":
             clusters = [tenant.cluster.name for tenant in installation.tenants]
             left = [{"cluster": name, **key._asdict(), "message": why} for name, key, why in remaining]
             output.print_json({"clusters": clusters, "remaining": left, "errors": installation.errors})

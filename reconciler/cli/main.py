@@ -134,7 +134,7 @@ def build_parser() -> Parser:
     for sub in (sync, uninstall):
         timed(sub, "--timeout", default="10m", help="after which to give up")
     for sub in (approve, uninstall):
-        switch(sub, "--yes", help="do not ask on a terminal")
+        switch(sub, "--yes", help="do not ask; needed where there is no terminal")
     for sub in (sync, diff, validate, explain, uninstall, *asking):
         arguments.add_output(sub)
 
@@ -174,6 +174,9 @@ class _Version(argparse.Action):
 
 
 def main(argv: Sequence[str] | None = None) -> Never:
+    if sys.stdin is None:
+        # Standard input is closed. The event loop would take its descriptor, and libuv aborts on closing that.
+        sys.stdin = Path(os.devnull).open()  # noqa: SIM115
     args = build_parser().parse_args(argv)
     arguments.read_variables(args.parser, args)
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -1,4 +1,4 @@
-"""Text for people: tables, colour and questions."""
+"""Text for people: tables and colour."""
 
 import json
 import os
@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from reconciler.model.errors import ReconcilerError
 from reconciler.telemetry.logs import printable
 
 RED, GREEN, YELLOW, BOLD = "31", "32", "33", "1"
@@ -115,8 +114,3 @@ def complain(problems: Iterable[str]) -> bool:
     for problem in found:
         print(f"error: {printable(problem, '       ')}", file=sys.stderr)
     return bool(found)
-
-
-def confirm(question: str, *, assumed: bool) -> None:
-    if not assumed and sys.stdin.isatty() and input(f"{question} [y/N] ").strip().lower() not in ("y", "yes"):
-        raise ReconcilerError("nothing was changed")

@@ -150,7 +150,7 @@ def test_a_standby_passes_on_webhooks_and_decisions(server, tmp_path, repo, repl
     repo.commit({"app/app.yaml": None})
     push()
     [held] = until(lambda: standby.targets("app")[0]["held"], describe=standby.status)
-    operate("approve", "--id", held["id"])
+    operate("approve", "--yes", "--id", held["id"])
     until(lambda: fleet.get("a") is None, describe=leader.status)
     assert leads(leader)
 

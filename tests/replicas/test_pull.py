@@ -62,7 +62,7 @@ def test_it_joins_rollouts_and_repairs_drift_without_the_home(server, tmp_path, 
         assert cli("pause", "shop-app", "--state-dir", hub.state_dir).returncode == 0
         repo.commit({"note/note.yaml": None})
         until(lambda: all(target["held"] for target in hub.targets("note")), describe=hub.status)
-        assert cli("approve", "--state-dir", hub.state_dir).returncode == 0
+        assert cli("approve", "--yes", "--state-dir", hub.state_dir).returncode == 0
         until(lambda: set(fleet.versions("note").values()) == {None}, describe=edge.status)
         repo.commit({"app/app.yaml": gated("3")})
         until_says(hub, "edge", "it is paused")

@@ -89,12 +89,12 @@ def test_uninstall_removes_one_repository_and_its_ledger_without_git(
         )
     )
 
-    assert "running daemon" in cli("uninstall", "repo", *here).stderr
+    assert "running daemon" in cli("uninstall", "--yes", "repo", *here).stderr
     running.stop()
     repo.path.rename(tmp_path / "gone")
-    assert cli("uninstall", "typo", *here).returncode == 2
-    assert "data: held" in cli("uninstall", "repo", *here).stdout
-    result = json.loads(cli("uninstall", "repo", *here, "-o", "json").stdout)
+    assert cli("uninstall", "--yes", "typo", *here).returncode == 2
+    assert "data: held" in cli("uninstall", "--yes", "repo", *here).stdout
+    result = json.loads(cli("uninstall", "--yes", "repo", *here, "-o", "json").stdout)
     assert [(each["kind"], each["name"]) for each in result["remaining"]] == [
         ("PersistentVolumeClaim", "data")
     ]
@@ -102,6 +102,6 @@ def test_uninstall_removes_one_repository_and_its_ledger_without_git(
     assert alive(server, "PersistentVolumeClaim", namespace).keys() == {"data"}
 
     server.patch("PersistentVolumeClaim", "data", namespace, {"metadata": {"finalizers": None}})
-    assert cli("uninstall", repo.url, *here, "--approve").returncode == 0
+    assert cli("uninstall", "--yes", repo.url, *here, "--approve").returncode == 0
     assert server.list("PersistentVolumeClaim", namespace) == []
     assert ledger_secrets(server, namespace) == others

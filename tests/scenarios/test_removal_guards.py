@@ -72,7 +72,7 @@ def test_removing_more_than_ten_and_more_than_half_is_held(app, cli, server, nam
     assert "more than half" in held(app.daemon.status())["m20"]
     assert 'reconciler_held_objects{repo="repo"} 11.0' in app.daemon.metrics()
 
-    assert cli("approve").returncode == 0
+    assert cli("approve", "--yes").returncode == 0
     until(lambda: len(alive(server, "ConfigMap", namespace)) == 10)
 
     assert left_after(21, **DISPOSABLE) == 21
@@ -96,8 +96,8 @@ def test_an_approval_covers_only_what_was_shown(app, cli, server, namespace):
     app.daemon.start()
     until(lambda: held(app.daemon.status()).keys() == {"first", "second", "third"})
 
-    assert cli("approve", "--id", shown["second"]).returncode == 1
-    assert cli("approve", "--id", shown["first"]).returncode == 0
+    assert cli("approve", "--yes", "--id", shown["second"]).returncode == 1
+    assert cli("approve", "--yes", "--id", shown["first"]).returncode == 0
     until(lambda: alive(server, "PersistentVolumeClaim", namespace).keys() == {"second", "third"})
 
 
@@ -146,7 +146,7 @@ def test_a_bundle_that_loses_most_of_its_clusters_stays_on_them_until_approved(
     until(lambda: present() == set(range(5, 10)))
     select([5, 6])
     until(lambda: holding() == 3)
-    assert cli("approve", "--cluster", "c7").returncode == 0
+    assert cli("approve", "--yes", "--cluster", "c7").returncode == 0
     until(lambda: present() == {5, 6, 8, 9})
     running.stop()
     synced(cli, "--config", fleet.path, "--approve")

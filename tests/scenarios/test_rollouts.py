@@ -250,15 +250,15 @@ def test_an_approval_covers_only_the_release_that_was_shown(fleet, daemon, cli):
 
     running.until_state("app", "Ready", fleet.repo.commit({"app/app.yaml": plain("2")}), cluster="canary")
     until(lambda: [len(waiting["clusters"]) for waiting in running.status()["approvals"]] == [2])
-    assert cli("approve", "--id", shown["id"]).returncode == 1
+    assert cli("approve", "--yes", "--id", shown["id"]).returncode == 1
     assert fleet.versions()["prod-1"] is None
 
-    assert "prod-1" not in cli("approve", "shop-app", "--cluster", "prod-2").stdout
+    assert "prod-1" not in cli("approve", "--yes", "shop-app", "--cluster", "prod-2").stdout
     running.until_state("app", "Ready", fleet.repo.head, cluster="prod-2")
     assert [waiting["clusters"] for waiting in running.status()["approvals"]] == [["prod-1"]]
     assert fleet.versions()["prod-1"] is None
 
-    assert cli("approve", "shop-app").returncode == 0
+    assert cli("approve", "--yes", "shop-app").returncode == 0
     until(lambda: set(fleet.versions().values()) == {"2"})
     fleet.repo.commit({"app/app.yaml": plain("3")})
     until_says(running, "prod-1", "needs approval")
@@ -327,7 +327,7 @@ def test_an_object_that_moves_to_a_waiting_bundle_survives_and_a_deleted_bundle_
     repo.commit(files | {"b/fleet.yaml": strategy(prod={"approval": True}), "b/b.yaml": plain("1", "b")})
     running = daemon("--config", fleet.path)
     until(lambda: [len(waiting["clusters"]) for waiting in running.status()["approvals"]] == [2])
-    cli("approve")
+    cli("approve", "--yes")
     running.until_state("", "Ready", repo.head)
     uid = fleet.get("prod-1")["metadata"]["uid"]
 
@@ -335,14 +335,14 @@ def test_an_object_that_moves_to_a_waiting_bundle_survives_and_a_deleted_bundle_
     until_says(running, "prod-1", "it moves to bundle shop-b", "-a")
     until(lambda: [len(waiting["clusters"]) for waiting in running.status()["approvals"]] == [2])
     [waiting] = running.status()["approvals"]
-    cli("approve", "--id", waiting["id"])
+    cli("approve", "--yes", "--id", waiting["id"])
     running.until_state("", "Ready", repo.head)
     assert fleet.get("prod-1")["metadata"]["uid"] == uid
 
     repo.commit({"b": None})
     until(lambda: fleet.versions() == {"canary": None, "prod-1": "1", "prod-2": "1"}, describe=running.status)
     until(lambda: [len(waiting["clusters"]) for waiting in running.status()["approvals"]] == [2])
-    cli("approve")
+    cli("approve", "--yes")
     until(lambda: set(fleet.versions().values()) == {None}, describe=running.status)
 
 

@@ -26,7 +26,7 @@ def test_two_daemons_with_equal_names_leave_each_other_alone_until_an_object_is_
     assert first.status()["repos"][0]["id"] in second.until_state("shop", "ErrApplied", claim)["message"]
     assert server.get("ConfigMap", "contested", namespace)["data"] == {"owner": "one"}
 
-    assert cli("approve").returncode == 0
+    assert cli("approve", "--yes").returncode == 0
     second.until_state("shop", "Ready")
     assert second.status()["repos"][0]["id"] in first.until_state("shop", "ErrApplied")["message"]
     first.until_state("shop", "Ready", one.commit({"app.yaml": [o.config_map("one")]}))

@@ -37,7 +37,7 @@ def test_a_deleted_bundle_leaves_group_by_group_across_commits_and_restarts(
 
     app.patch("ConfigMap", "first", RELEASED)
     until(lambda: "second to go" in waiting(running.status()).get("third", ""))
-    assert cli("approve", "--state-dir", tmp_path / "empty").returncode == 0
+    assert cli("approve", "--yes", "--state-dir", tmp_path / "empty").returncode == 0
     until(lambda: not alive(server, "PersistentVolumeClaim", namespace))
     assert app.get("ConfigMap", "third")
     app.patch("PersistentVolumeClaim", "second", RELEASED)

@@ -87,6 +87,13 @@ def parse(url: str) -> Address:
     return address
 
 
+def absolute(url_or_path: str) -> str:
+    """A URL as it is, or a folder's full path. Links stay links, because git-sync swaps one."""
+    if is_url(url_or_path):
+        return url_or_path
+    return posixpath.abspath(posixpath.expanduser(url_or_path))
+
+
 def normalise(url_or_path: str) -> str:
     """One string for all spellings of a repository. Ledgers store it, so it must never change."""
     if not is_url(url_or_path):

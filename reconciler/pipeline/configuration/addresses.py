@@ -8,21 +8,46 @@ from collections.abc import Mapping
 from reconciler.kube.kubeconfig import Address, select
 from reconciler.model.config import Cluster, Configuration, Ref
 from reconciler.model.errors import ReconcilerError, UsageError
-from reconciler.pipeline.configuration.inputs import Inputs
 
 
-def address_of(cluster: Cluster, config: Configuration, inputs: Inputs) -> Address:
-    spec = cluster.spec
-    if not spec.kube_config_secret:
-        default_context = "" if spec.kubeconfig else inputs.context
-        return Address(paths=spec.kubeconfig or inputs.kubeconfig, context=spec.context or default_context)
-    secret = config.secrets.get(
-        (spec.kube_config_secret_namespace or cluster.workspace, spec.kube_config_secret)
-    )
-    if not (content := secret and secret.values.get("value")):
-        problem = f"Cluster {cluster.name} needs the key 'value' of Secret {spec.kube_config_secret}"
-        raise UsageError(f"{problem}; add it to the configuration")
-    return Address(content=content, context=spec.context)
+class Addresses:
+    """Finds each Cluster's credentials. `kubeconfig` and `context` are the daemon's own options."""
+
+    def __init__(self, kubeconfig: str, context: str) -> None:
+        self._kubeconfig = kubeconfig
+        self._context = context
+        # The current context of each kubeconfig is read once, so that `kubectl config use-context` moves no
+        # cluster, also when that is connected to again.
+        self._current_contexts: dict[str, str] = {}
+
+    def of(self, cluster: Cluster, config: Configuration) -> Address:
+        spec = cluster.spec
+        if not spec.kube_config_secret:
+            paths = spec.kubeconfig or self._kubeconfig
+            default_context = "" if spec.kubeconfig else self._context
+            context = spec.context or default_context or self._current_context(paths)
+            return Address(paths=paths, context=context)
+        secret = config.secrets.get(
+            (spec.kube_config_secret_namespace or cluster.workspace, spec.kube_config_secret)
+        )
+        if not (content := secret and secret.values.get("value")):
+            problem = f"Cluster {cluster.name} needs the key 'value' of Secret {spec.kube_config_secret}"
+            raise UsageError(f"{problem}; add it to the configuration")
+        return Address(content=content, context=spec.context)
+
+    def _current_context(self, paths: str) -> str:
+        if paths not in self._current_contexts:
+            self._current_contexts[paths] = ""
+            with contextlib.suppress(ReconcilerError):  # Connecting reports it.
+                if context := select(Address(paths=paths)):
+                    self._current_contexts[paths] = context.name
+        return self._current_contexts[paths]
+
+
+def server_of(address: Address) -> str:
+    """The server's address, spelt one way. It is empty for the Pod's own cluster."""
+    context = select(address)
+    return _spelt_one_way(str(context.cluster.get("server"))) if context else ""
 
 
 def _spelt_one_way(server: str) -> str:
@@ -35,11 +60,7 @@ def twins(addresses: Mapping[Ref, Address], config: Configuration) -> dict[Ref, 
     places: defaultdict[tuple[str, str], list[Ref]] = defaultdict(list)
     for ref, address in addresses.items() if len(addresses) > 1 else ():
         with contextlib.suppress(ReconcilerError):  # Connecting reports it.
-            context = select(address)
-            places[
-                _spelt_one_way(str(context and context.cluster.get("server"))),
-                config.clusters[ref].spec.namespace,
-            ].append(ref)
+            places[server_of(address), config.clusters[ref].spec.namespace].append(ref)
     refusals: dict[Ref, ReconcilerError] = {}
     for refs in (refs for refs in places.values() if len(refs) > 1):
         for ref in refs:

@@ -53,6 +53,7 @@ KINDS: dict[str, tuple[str, type[Resource], str]] = {
     "Secret": ("secrets", Secret, ""),
     "ConfigMap": ("config_maps", ConfigMap, ""),
 }
+_ENDINGS = (".yaml", ".yml", ".json", "/health.lua")
 _INTERPRETERS = ("Interpreter", "ResourceInterpreterCustomization")
 
 
@@ -79,10 +80,12 @@ def _files(tree: Tree, path: str, depth: int = 0) -> Iterator[str]:
     found = tree.resolve(path)
     if found is None and depth == 0:
         raise InputError(path, None, "the configuration has no such path", remedy="correct --path")
+    if found is None and path.lower().endswith(_ENDINGS):
+        raise InputError(path, None, "this link leads nowhere", remedy="restore its target, or remove it")
     if found and found[1].kind == "dir" and depth < 32:
         for name in sorted(name for name in tree.listing(path) if not name.startswith(".")):
             yield from _files(tree, posixpath.join(path, name), depth + 1)
-    elif found and path.lower().endswith((".yaml", ".yml", ".json", "/health.lua")):
+    elif found and path.lower().endswith(_ENDINGS):
         yield path
 
 

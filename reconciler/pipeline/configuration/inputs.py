@@ -2,7 +2,6 @@
 
 import asyncio
 import base64
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,11 +12,18 @@ from reconciler.model.errors import InputError, InputErrors, ReconcilerError, Tr
 from reconciler.model.schema import S, parse
 from reconciler.model.tree import Snapshot
 from reconciler.model.yaml_reader import Document
+from reconciler.pipeline.configuration.addresses import Addresses
+from reconciler.pipeline.configuration.declared_clusters import DeclaredClusters
 from reconciler.pipeline.configuration.documents import read_configuration
+from reconciler.pipeline.decisions import Decisions
 from reconciler.sources import urls
 from reconciler.sources.source import Source, open_source
 
 _ACCESS, _WEBHOOK = "command-line", "gitjob-webhook"
+_NO_CLUSTER = (
+    "the configuration has lost its last Cluster, so nothing is deployed; "
+    "declare one, with no spec if the current context is meant"
+)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -45,11 +51,17 @@ class Inputs:
 
 
 class Configurer:
-    def __init__(self, inputs: Inputs) -> None:
+    def __init__(self, inputs: Inputs, decisions: Decisions, *, offline: bool) -> None:
         self._inputs = inputs
+        self._offline = offline
+        self.addresses = Addresses(inputs.kubeconfig, inputs.context)
+        # An offline command may read any revision, so it goes only by the revisions that it has read itself.
+        record = Decisions(decisions.shelf) if offline else decisions
+        self._declared = DeclaredClusters(inputs.config, inputs.paths, record)
         self._source: Source | None = None
         self._seen_folder = False  # Later on, a missing folder is an outage rather than a typo.
         self._read: tuple[Snapshot, Configuration] | None = None
+        self._checked: Configuration | None = None
 
     async def load(self) -> Configuration:
         """Raises UsageError, or TransientError if the configuration's remote is down."""
@@ -60,17 +72,26 @@ class Configurer:
             raise
         except ReconcilerError as error:
             raise UsageError(str(error)) from None
-        if not config.clusters:
+        if not config.clusters and inputs.config and self._declared.any():
+            config = replace(config, warnings=(*config.warnings, _NO_CLUSTER))
+        elif not config.clusters:
             local = _model(Cluster, "local", {"namespace": inputs.namespace}, labels=inputs.labels)
             config = replace(config, clusters={local.ref: local}, implied_cluster=True)
         elif inputs.namespace or inputs.labels:
             raise UsageError(
                 "--namespace and --label describe the only cluster; set them in each Cluster instead"
             )
+        elif not self._offline and config is not self._checked:
+            self._declared.check(config, self.addresses)
+            self._checked = config
         if inputs.webhook_secret_file:
             secret = _secret(_WEBHOOK, {"token": _read(inputs.webhook_secret_file)})
             config = replace(config, secrets={**config.secrets, secret.ref: secret})
         return config
+
+    def accepted(self, config: Configuration) -> None:
+        """Notes that a loaded configuration is now in force."""
+        self._declared.remember(config)
 
     async def watch(self, changed: Callable[[], None]) -> None:
         if self._source:
@@ -115,7 +136,7 @@ class Configurer:
     def _repo(self, address: str) -> tuple[GitRepo, Secret]:
         inputs = self._inputs
         if not urls.is_url(address):
-            address = os.path.abspath(os.path.expanduser(address))  # noqa: PTH100, PTH111 (git-sync's link must stay a link)
+            address = urls.absolute(address)
             if not (self._seen_folder or Path(address).exists()):
                 raise UsageError(
                     f"{address} does not exist; give a folder, or a URL that starts with https://, ssh:// or file://"

@@ -17,7 +17,7 @@ from reconciler.model.config import Cluster, Configuration, Ref, Schedule
 from reconciler.model.decisions import Subject
 from reconciler.model.errors import InputError, InputErrors, ReconcilerError, UsageError
 from reconciler.pipeline.activity import Activity
-from reconciler.pipeline.configuration.addresses import address_of, twins
+from reconciler.pipeline.configuration.addresses import twins
 from reconciler.pipeline.configuration.credentials import credential_values, own_secrets
 from reconciler.pipeline.configuration.inputs import Configurer, Inputs
 from reconciler.pipeline.decisions import BINDING, Decisions, FileShelf, ref_of
@@ -47,7 +47,6 @@ _REQUESTS_IN_ALL = 256  # Shared out in advance, so that a hanging cluster can h
 class Engine:
     def __init__(self, inputs: Inputs, mode: Mode, watch_idle_seconds: float = IDLE_SECONDS) -> None:
         self.inputs, self.mode, self._watch_idle_seconds = inputs, mode, watch_idle_seconds
-        self.configurer = Configurer(inputs)
         self.config = Configuration()
         self.activity, self.tasks = Activity(), Tasks()
         self.releases = Releases(inputs.state_dir)
@@ -56,6 +55,7 @@ class Engine:
         self.members: dict[Ref, Member] = {}
         self.extra_credentials: set[bytes] = set()
         self.decisions = Decisions(FileShelf(inputs.state_dir / "decisions.json"))
+        self.configurer = Configurer(inputs, self.decisions, offline=mode == "offline")
         self.history = History(inputs.state_dir / "history.json")
         self.rollouts = Rollouts(
             self.decisions,
@@ -91,7 +91,7 @@ class Engine:
             return False
         chosen = self._chosen(config)
         reached = () if self.mode == "offline" else filter(self.role.reaches, config.clusters.values())
-        addresses = {cluster.ref: address_of(cluster, config, self.inputs) for cluster in reached}
+        addresses = {cluster.ref: self.configurer.addresses.of(cluster, config) for cluster in reached}
         refusals = await asyncio.to_thread(twins, addresses, config)
         try:
             deployers = inventory(config)
@@ -99,6 +99,7 @@ class Engine:
         except (InputError, InputErrors) as error:
             raise UsageError(str(error)) from None
         before, self.config, self.deployers = self.config, config, deployers
+        self.configurer.accepted(config)
         self._secrets = (
             frozenset(own_secrets(config)),
             frozenset(credential_values(config) | self.extra_credentials),

@@ -10,7 +10,6 @@ from reconciler.kube.client import Client
 from reconciler.kube.credentials import Credentials
 from reconciler.model.config import Ref
 from reconciler.model.errors import ReconcilerError
-from reconciler.pipeline.configuration.addresses import address_of
 from reconciler.pipeline.engine import Engine
 from reconciler.pipeline.placing.capacity import Capacity, read_capacity
 from reconciler.pipeline.placing.outlook import Outlook, Progress
@@ -71,7 +70,9 @@ class FleetOutlook(Outlook):
         if declared is None or declared.spec.pull or cluster in self._rollouts.offline:
             return f"{cluster[1]} is offline or in pull mode"
         if time.monotonic() - read_at > _CAPACITY_SECONDS:
-            client = Client(Credentials(address_of(declared, engine.config, engine.inputs)), concurrency=2)
+            client = Client(
+                Credentials(engine.configurer.addresses.of(declared, engine.config)), concurrency=2
+            )
             try:
                 async with asyncio.timeout(_CAPACITY_SECONDS):
                     self._capacities[cluster] = time.monotonic(), await read_capacity(client)

@@ -2,16 +2,23 @@
 
 import argparse
 import os
+import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Never
 
 from reconciler.model.durations import parse_duration
 from reconciler.model.errors import UsageError
+from reconciler.sources import urls
 
-Parser = argparse.ArgumentParser
 Group = argparse._ActionsContainer
 
 _TRUTH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> Never:
+        """argparse quotes the arguments that it refuses, and one may be a URL with a password."""
+        super().error(re.sub(r"[\w+.-]+://[^\s']+", lambda url: urls.redact(url[0]), message))
 
 
 def variable(flag: str) -> str:
@@ -66,7 +73,11 @@ class _Repeated(argparse.Action):
     """Values on the command line replace those of the variable, rather than adding to them."""
 
     def __call__(
-        self, parser: Parser, namespace: argparse.Namespace, value: Any, flag: str | None = None
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        value: Any,
+        flag: str | None = None,
     ) -> None:
         earlier = getattr(namespace, self.dest)
         setattr(namespace, self.dest, (value,) if earlier is self.default else (*earlier, value))

@@ -166,7 +166,7 @@ def build_parser() -> Parser:
 
 
 class _Version(argparse.Action):
-    def __call__(self, parser: Parser, *_: object, **__: object) -> None:
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
         from importlib.metadata import version
 
         print(f"reconciler {version('reconciler')}")

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from reconciler.cli.output import counted, name_of, some
 from reconciler.model.data import Json, Object
-from reconciler.model.field_changes import HIDDEN
+from reconciler.model.secrecy import HIDDEN
 from reconciler.model.yaml_writer import write_documents
 from reconciler.telemetry.logs import printable
 

@@ -6,7 +6,6 @@ from argparse import Namespace
 from reconciler.cli import output
 from reconciler.cli.inputs import execute, inputs_from
 from reconciler.converge.diff import Difference
-from reconciler.model.changes import unified
 from reconciler.model.errors import UsageError
 from reconciler.model.kinds import wave
 from reconciler.model.yaml_writer import write_documents
@@ -64,10 +63,6 @@ async def _diff(args: Namespace) -> int:
         )
 
 
-def _lines(difference: Difference) -> list[str]:
-    return unified(difference.before, difference.after, secret=difference.secret)
-
-
 def _describe(cluster: str, difference: Difference) -> dict[str, str]:
     facts = {
         "cluster": cluster,
@@ -75,11 +70,11 @@ def _describe(cluster: str, difference: Difference) -> dict[str, str]:
         "action": difference.action,
         "note": difference.note,
     }
-    return facts | difference.key._asdict() | {"diff": "\n".join(_lines(difference))}
+    return facts | difference.key._asdict() | {"diff": "\n".join(difference.lines())}
 
 
 def _print(cluster: str, difference: Difference) -> None:
     title = f"{cluster}: {difference.action} {difference.key} (bundle {difference.bundle})"
     print(output.paint(printable(f"{title}: {difference.note}" if difference.note else title), output.BOLD))
-    for line in map(printable, _lines(difference)):
+    for line in map(printable, difference.lines()):
         print(output.paint(line, _LINE_COLOURS[line[0]]) if line[0] in _LINE_COLOURS else line)

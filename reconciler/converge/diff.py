@@ -9,19 +9,22 @@ from reconciler.converge.applying import adoption, claimants, patches, recreatio
 from reconciler.converge.applying.desired import desired_body, overridden_body
 from reconciler.converge.item import Item, content
 from reconciler.converge.link import KindUnavailable, Link
+from reconciler.converge.live_secrets import LiveSecrets
 from reconciler.converge.observer import Unlistable
 from reconciler.converge.pruning import removal
 from reconciler.converge.pruning.objections import Objection, Objections
 from reconciler.converge.tenant import Tenant
 from reconciler.kube.errors import ApiError, describe
 from reconciler.model.annotations import MARKS, REPO_LABEL
+from reconciler.model.changes import unified
 from reconciler.model.data import Object, deep_merge
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.kinds import NAMESPACE, Key
 from reconciler.model.ledger import Tombstone
 from reconciler.plan.succession import ONCE
 
-_SAME = None, None, ""
+_States = tuple[Object | None, Object | None, str]  # The live object, what it would become, and a note.
+_SAME: _States = None, None, ""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -33,6 +36,10 @@ class Difference:
     after: Object | None = field(default=None, repr=False)
     note: str = ""
     secret: bool = False
+    public: Object | None = field(default=None, repr=False)  # The manifest, if only the live side is secret.
+
+    def lines(self) -> list[str]:
+        return unified(self.before, self.after, secret=self.secret, public=self.public)
 
 
 async def differences(tenant: Tenant) -> list[Difference]:
@@ -43,7 +50,8 @@ async def differences(tenant: Tenant) -> list[Difference]:
         for i in (*index.items.values(), *index.patches.values())
         if not i.manifest.policy.disable_reconciliation
     ]
-    found = await together(_compare(tenant, item) for item in items)
+    secrets = LiveSecrets(tenant.cluster.tenants.values())
+    found = await together(_compare(tenant, item, secrets) for item in items)
     objections = Objections(tenant, lambda _: None)
     found += await together(
         _leaving(tenant, objections, n, s) for n, entry in entries.items() for s in entry.tombstones.values()
@@ -62,26 +70,35 @@ async def differences(tenant: Tenant) -> list[Difference]:
     return sorted(filter(None, found), key=lambda difference: (difference.bundle, difference.key))
 
 
-async def _compare(tenant: Tenant, item: Item) -> Difference | None:
-    secret = item.manifest.secret
+async def _compare(tenant: Tenant, item: Item, secrets: LiveSecrets) -> Difference | None:
+    manifest = item.manifest
     try:
-        before, after, note = await _states(tenant, item)
+        live, after, note = await _states(tenant, item, secrets)
     except ReconcilerError as error:
         return Difference(
-            bundle=item.bundle, key=item.key, action="error", note=describe(error, secret=secret)
+            bundle=item.bundle, key=item.key, action="error", note=describe(error, secret=manifest.secret)
         )
-    before, after = before and _shown(before, item), after and _shown(after, item)
+    before = live and _shown(live, item)
+    after = after and _shown(after, item)
     if before == after and not note:
         return None
     action: Literal["create", "update", "hold"] = (
         "create" if before is None else "update" if after else "hold"
     )
+    only_live_is_secret = not manifest.secret and secrets.may_be_in(live)
     return Difference(
-        bundle=item.bundle, key=item.key, action=action, before=before, after=after, note=note, secret=secret
+        bundle=item.bundle,
+        key=item.key,
+        action=action,
+        before=before,
+        after=after,
+        note=note,
+        secret=manifest.secret or only_live_is_secret,
+        public=manifest.parse() if only_live_is_secret else None,
     )
 
 
-async def _states(tenant: Tenant, item: Item) -> tuple[Object | None, Object | None, str]:
+async def _states(tenant: Tenant, item: Item, secrets: LiveSecrets) -> _States:
     link, manifest = tenant.cluster.link.acting_as(item.settings.service_account), item.manifest
     try:
         resource = await link.resource(manifest.api_version, item.key.kind)
@@ -96,6 +113,17 @@ async def _states(tenant: Tenant, item: Item) -> tuple[Object | None, Object | N
         if item.in_sync and not item.follows_overrides:
             return _SAME
     live = await link.client.get(path)
+    secret = manifest.secret or secrets.may_be_in(live)
+    try:
+        return await _dry_run(tenant, link, path, item, live, secret=secret)
+    except ApiError as error:  # A refusal may quote the live object too.
+        raise ReconcilerError(describe(error, secret=secret)) from None
+
+
+async def _dry_run(
+    tenant: Tenant, link: Link, path: str, item: Item, live: Object | None, *, secret: bool
+) -> _States:
+    manifest = item.manifest
     if manifest.is_patch:
         ops = await patches.operations(item, live)
         if live and patches.deletes(ops):
@@ -110,7 +138,7 @@ async def _states(tenant: Tenant, item: Item) -> tuple[Object | None, Object | N
         )
     if manifest.policy.disable_updates:
         return _SAME
-    return live, *await _updated(tenant, link, path, item, live)
+    return live, *await _updated(tenant, link, path, item, live, secret=secret)
 
 
 async def _refusal(tenant: Tenant, link: Link, path: str, item: Item) -> str:
@@ -124,7 +152,9 @@ async def _refusal(tenant: Tenant, link: Link, path: str, item: Item) -> str:
     return ""
 
 
-async def _updated(tenant: Tenant, link: Link, path: str, item: Item, live: Object) -> tuple[Object, str]:
+async def _updated(
+    tenant: Tenant, link: Link, path: str, item: Item, live: Object, *, secret: bool
+) -> tuple[Object, str]:
     claim = None if item.key.type == NAMESPACE else await claimants.claimant(live, link, item.identity.label)
     body = await desired_body(item, live, tenant.cluster.interpreters)
     item.mark_or_share(body, live)
@@ -138,7 +168,7 @@ async def _updated(tenant: Tenant, link: Link, path: str, item: Item, live: Obje
     except ApiError as error:
         if error.status != 422 and not (error.permanent and tenant.cluster.crd_for(item.key)):
             raise
-        refusal = describe(error, secret=item.manifest.secret)
+        refusal = describe(error, secret=secret)
         return deep_merge(live, body), f"a plain apply would be refused: {refusal}"
 
 

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import orjson
 
-from reconciler.model.data import dig
+from reconciler.model.data import Json, dig
 from reconciler.model.errors import ReconcilerError, TransientError
+from reconciler.model.secrecy import HIDDEN_KEY, shown_path
 
 _LONGEST_MESSAGE = 1000
 # Parts of a refusal that the server words itself, from names alone.
@@ -19,8 +20,12 @@ _SAFE_PARTS = re.compile(
     r"|exceeded quota: [-\w.]+"
     r"|because it is being terminated"
     r"|field is immutable"
-    r"|(?<=: )\.[-\w.]+: (?:field not declared in schema|expected \w+|duplicate entries)"
 )
+_SCHEMA_FAULT = re.compile(
+    r"(?<=: )(\.[-\w.]+): (field not declared in schema|expected \w+|duplicate entries)"
+)
+_FIELD = re.compile(r"[-\w./\[\]*]+", re.ASCII)
+_SECRETS_PATH = re.compile(r"/api/v1/namespaces/[^/]+/secrets(/|$)")
 
 
 class Cause(NamedTuple):
@@ -30,7 +35,10 @@ class Cause(NamedTuple):
 
 
 class ApiError(ReconcilerError):
-    def __init__(self, status: int, body: bytes) -> None:
+    def __init__(self, status: int, body: bytes, *, path: str = "", sent: Json = None) -> None:
+        """`path` and `sent` are those of the request, and `body` is the answer."""
+        self._about_a_secret = _SECRETS_PATH.match(path) is not None
+        self._sent = sent
         try:
             answer = orjson.loads(body)
         except orjson.JSONDecodeError:
@@ -48,6 +56,8 @@ class ApiError(ReconcilerError):
     def __str__(self) -> str:
         if self.status == 401:
             return f"{self.reason}: the cluster refuses the kubeconfig's credentials; renew them"
+        if self._about_a_secret and self.by_policy:
+            return self.discreet()  # A policy sees the whole Secret, also a ledger or one that is deleted.
         if len(self.message) <= _LONGEST_MESSAGE:
             return self.message
         # A refusal that quotes a whole pod template gives its reason at the end.
@@ -55,9 +65,21 @@ class ApiError(ReconcilerError):
 
     def discreet(self) -> str:
         """For requests that held secrets, which the server or a webhook may quote in any encoding."""
-        fields = [f"{cause.field}: {cause.reason}" for cause in self.causes if cause.field]
-        parts = "; ".join([self.reason, *fields, *_SAFE_PARTS.findall(self.message)])
+        if self.by_policy:  # A webhook also words the reason and the causes, and all after its own name.
+            found = [f"HTTP {self.status}", *_SAFE_PARTS.findall(self.message)[:1]]
+        else:
+            faults = [(cause.field, cause.reason) for cause in self.causes if cause.field]
+            faults += _SCHEMA_FAULT.findall(self.message)
+            fields = [f"{self._shown_field(field)}: {fault}" for field, fault in faults]
+            found = [self.reason, *fields, *_SAFE_PARTS.findall(self.message)]
+        parts = "; ".join(found)
         return f"{parts[:_LONGEST_MESSAGE]} (the server's own words are withheld, as they may quote a secret)"
+
+    def _shown_field(self, field: str) -> str:
+        field = shown_path(field, self._sent)
+        if _FIELD.fullmatch(field.removesuffix(HIDDEN_KEY)):
+            return field
+        return HIDDEN_KEY  # A Patch makes keys out of its paths.
 
     @property
     def by_policy(self) -> bool:

@@ -2,35 +2,45 @@
 
 import difflib
 
-from reconciler.model.data import Json, Object
+from reconciler.model.data import Json, Object, leaves
+from reconciler.model.secrecy import HIDDEN, shown_keys
 from reconciler.model.yaml_writer import write_documents
 
 _ABSENT = object()
 
 
-def unified(before: Object | None, after: Object | None, *, secret: bool) -> list[str]:
-    """Lines of a unified diff. If `secret`, they say which values differ but not what they are."""
+def unified(
+    before: Object | None, after: Object | None, *, secret: bool, public: Object | None = None
+) -> list[str]:
+    """Lines of a unified diff.
+
+    If `secret`, they say which values differ but not what they are, except for the values of `public`, a
+    manifest that is known to hold no secret.
+    """
     if secret:
-        before, after = _masked(before, after, "old"), _masked(after, before, "new")
+        known = set(leaves(public or {}))
+        before, after = _masked(before, after, "old", known), _masked(after, before, "new", known)
     old, new = (write_documents([obj]).splitlines() if obj else [] for obj in (before, after))
     return list(difflib.unified_diff(old, new, lineterm=""))[2:]
 
 
-def _masked(obj: Object | None, other: Object | None, side: str) -> Object | None:
+def _masked(obj: Object | None, other: Object | None, side: str, known: set[Json]) -> Object | None:
+    def mask(value: Json, twin: Json) -> Json:
+        if isinstance(value, dict):
+            twins = twin if isinstance(twin, dict) else {}
+            names = shown_keys(value, twins)
+            return {names[key]: mask(item, twins.get(key, _ABSENT)) for key, item in value.items()}
+        if isinstance(value, list):
+            by_index = dict(enumerate(twin)) if isinstance(twin, list) else {}
+            return [mask(item, by_index.get(index, _ABSENT)) for index, item in enumerate(value)]
+        if value in known:
+            return value
+        return HIDDEN if value == twin or twin is _ABSENT else f"(hidden, {side} value)"
+
     if obj is None:
         return None
-    masked: Object = _mask(obj, other or _ABSENT, side)
+    masked: Object = mask(obj, other or _ABSENT)
     masked["metadata"] |= {
         key: obj["metadata"][key] for key in ("name", "namespace") if key in obj["metadata"]
     }
     return masked | {key: obj[key] for key in ("apiVersion", "kind")}
-
-
-def _mask(value: Json, other: Json, side: str) -> Json:
-    if isinstance(value, dict):
-        others = other if isinstance(other, dict) else {}
-        return {key: _mask(item, others.get(key, _ABSENT), side) for key, item in value.items()}
-    if isinstance(value, list):
-        padded = [*(other if isinstance(other, list) else ()), *[_ABSENT] * len(value)]
-        return [_mask(item, twin, side) for item, twin in zip(value, padded, strict=False)]
-    return "(hidden)" if value == other or other is _ABSENT else f"(hidden, {side} value)"

@@ -6,8 +6,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from reconciler.model.data import Json, Object, encode
+from reconciler.model.secrecy import HIDDEN, shown_keys
 
-ABSENT, UNKNOWN, HIDDEN = object(), "(unknown)", "(hidden)"
+ABSENT = object()
+UNKNOWN = "(unknown)"
 
 
 class FieldChange(NamedTuple):
@@ -21,13 +23,13 @@ class FieldChange(NamedTuple):
 
 
 def path_to(parent: str, key: str) -> str:
-    if re.fullmatch(r"[\w-]+", key):
+    if re.fullmatch(r"[\w-]+|\(hidden key( \d+)?\)", key):
         return f"{parent}.{key}" if parent else key
     return f"{parent}[{encode(key).decode()}]"
 
 
 def field_changes(before: Json, after: Json, *, secret: bool, path: str = "") -> Iterator[FieldChange]:
-    """If `secret`, they give keys but no values."""
+    """If `secret`, they give no value, and only the keys that may be shown."""
     if before is not ABSENT and after is not ABSENT and encode(before) == encode(after):
         return
     if parts := _parts(before, after, path, secret):
@@ -63,8 +65,11 @@ def _parts(before: Json, after: Json, path: str, secret: bool) -> list[tuple[str
     if secret and ABSENT in (before, after):
         before, after = ({} if side is ABSENT else side for side in (before, after))
     if isinstance(before, dict) and isinstance(after, dict):
-        keys = sorted(before.keys() | after.keys())
-        return [(path_to(path, key), before.get(key, ABSENT), after.get(key, ABSENT)) for key in keys]
+        names = shown_keys(before, after) if secret else {key: key for key in sorted(before | after)}
+        return [
+            (path_to(path, name), before.get(key, ABSENT), after.get(key, ABSENT))
+            for key, name in names.items()
+        ]
     if not (isinstance(before, list) and isinstance(after, list)):
         return []
     old, new = _by_name(before), _by_name(after)

@@ -66,7 +66,11 @@ class Address:
 def is_url(text: str) -> bool:
     """Whether `text` names a Git remote rather than a folder."""
     scheme = _SCHEME.match(text)
-    if (scheme and _scheme(scheme[1]) not in DEFAULT_PORTS) or _SLIPPED_SCHEME.match(text):
+    if (
+        (scheme and _scheme(scheme[1]) not in DEFAULT_PORTS)
+        or _SLIPPED_SCHEME.match(text)
+        or _has_stray_start(text)
+    ):
         raise UsageError(
             f"{redact(text)} is not a Git URL; start it with https://, http://, ssh://, git:// or file://"
         )
@@ -118,11 +122,20 @@ def redact(url: str) -> str:
     over_ssh = not prefix or "ssh" in prefix.lower()
     if "@" in rest and not (over_ssh and ":" not in rest.rpartition("@")[0]):
         rest = rest.rpartition("@")[2]  # Over HTTP even a lone user name may be a token.
-    return prefix + (rest.partition("?")[0] if prefix else rest)
+    elif prefix and "@" not in rest:
+        rest = re.sub(
+            r"^([^/:\[]*):(?!\d*(?:/|$)).*", r"\1:...", rest, flags=re.DOTALL
+        )  # The `@` is missing.
+    return prefix + (re.split(r"[?#]", rest)[0] if prefix else rest)
 
 
 def default_name(url_or_path: str) -> str:
     return posixpath.basename(normalise(url_or_path).rstrip("/"))
+
+
+def _has_stray_start(text: str) -> bool:
+    """Whether a space or quote stands before a URL, which would then be shown in full as a folder's name."""
+    return re.match(r"[\s\"'<]+[\w+.-]+://", text) is not None
 
 
 def _scheme(written: str) -> str:

@@ -2,13 +2,17 @@
 
 import json
 import logging
+import re
 from datetime import UTC, datetime
+
+from reconciler.telemetry import tracebacks
 
 
 class _Text(logging.Formatter):
-    def formatMessage(self, record: logging.LogRecord) -> str:
+    def format(self, record: logging.LogRecord) -> str:
         time = self.formatTime(record, "%H:%M:%S")
-        return f"{time} {record.levelname.lower():7} {printable(record.message)}"
+        line = f"{time} {record.levelname.lower():7} {printable(_message(record))}"
+        return f"{line}\n{_traceback(record)}".rstrip()
 
 
 class _Json(logging.Formatter):
@@ -16,11 +20,22 @@ class _Json(logging.Formatter):
         line = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
-            "message": record.getMessage(),
+            "message": _message(record),
         }
-        if record.exc_info:
-            line["traceback"] = self.formatException(record.exc_info)
+        if traceback := _traceback(record):
+            line["traceback"] = traceback
         return json.dumps(line)
+
+
+def _message(record: logging.LogRecord) -> str:
+    if record.name == "asyncio":  # It goes on to quote a callback's arguments, or a task's result.
+        return re.split(r"[\n(<]", record.getMessage(), maxsplit=1)[0]
+    return record.getMessage()
+
+
+def _traceback(record: logging.LogRecord) -> str:
+    error = record.exc_info[1] if record.exc_info else None
+    return tracebacks.format_traceback(error) if error else ""
 
 
 def printable(text: str, indent: str = "    ") -> str:
@@ -30,6 +45,7 @@ def printable(text: str, indent: str = "    ") -> str:
 
 
 def configure(style: str, level: str) -> None:
+    tracebacks.install_hooks()
     handler = logging.StreamHandler()
     handler.setFormatter(_Json() if style == "json" else _Text())
     logger = logging.getLogger("reconciler")

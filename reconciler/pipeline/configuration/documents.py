@@ -30,6 +30,7 @@ from reconciler.model.errors import InputError, InputErrors, ReconcilerError, lo
 from reconciler.model.kinds import group_of
 from reconciler.model.placement import HYBRID
 from reconciler.model.schema import parse
+from reconciler.model.secrecy import is_name
 from reconciler.model.tree import Tree
 from reconciler.model.yaml_reader import Document, read_documents
 from reconciler.sources import urls
@@ -157,7 +158,8 @@ class _Reader:
             if close
             else f"use one of {', '.join(known)}; manifests belong in a GitRepo"
         )
-        raise document.error(("kind",), f"{kind or 'no kind'} is not a kind of configuration", remedy=remedy)
+        shown = str(kind or "no kind") if is_name(str(kind)) else "this"
+        raise document.error(("kind",), f"{shown} is not a kind of configuration", remedy=remedy)
 
     def _placed(self, resource: Resource, document: Document) -> Resource:
         """With paths made absolute, and the default branch of a Fleet GitRepo."""

@@ -58,12 +58,7 @@ async def describe_diffs(engine: Engine, label: str, bundle: str, ref: Ref) -> O
     def compare() -> Object:
         return {
             "next": list(_between(entry.release, staged)) if staged else [],
-            "live": [
-                _change(
-                    each.key, each.action, unified(each.before, each.after, secret=each.secret), each.note
-                )
-                for each in live
-            ],
+            "live": [_change(each.key, each.action, each.lines(), each.note) for each in live],
             "last": list(_between(entry.previous, entry.release)) if entry.previous else [],
         }
 

@@ -6,17 +6,20 @@ import posixpath
 import re
 from collections.abc import Iterator, Sequence
 
-from reconciler.model.data import Json
+from reconciler.model.data import Json, leaves
 from reconciler.model.errors import InputError
+from reconciler.model.secrecy import hidden_keys
+from reconciler.model.yaml_reader import read_documents
 from reconciler.render.helm.actions import strings
 from reconciler.render.helm.sealed import Chart
 
 _HIDDEN = "***"
 _SHORTEST_SECRET = 4
 _LONGEST_MESSAGE = 1000
+_YAML_SIGNS = ",:-?[]{}"
 _QUOTED = re.compile(r"""(?<!\w)(?:"(?:[^"\\]|\\.?)*+"?|'(?:[^'\\]|\\.?)*+'?|`[^`]*+`?)""")
 _DUMP = re.compile(
-    r"(map\[\S*?\]interface ?\{\}\{|\[\]interface ?\{\}\{|map\[(?!string\]|interface)).*", re.DOTALL
+    r"(map\[[^\]]*\]interface ?\{\}\{|\[\]interface ?\{\}\{|map\[(?!string\]|interface)).*", re.DOTALL
 )
 
 
@@ -28,6 +31,7 @@ def explain(stderr: bytes, chart: Chart, private: Sequence[Json]) -> InputError:
     place = re.compile(rf"(?<![\w/.-])({name}/(?:charts/[^/\s]+/)*templates/[^\s:\"()]+)(?::(\d+)(?::\d+)?)?")
     path, line = posixpath.join(chart.path, "Chart.yaml"), None
     remedy = "correct the chart or the values given to it"
+    about_yaml = "YAML parse error" in text or "error converting YAML" in text
     if places := list(place.finditer(text)):
         last = next((found for found in reversed(places) if found[2]), places[-1])  # The innermost include.
         path, line = chart.locate(last[1])[0], int(last[2]) if last[2] else None
@@ -38,15 +42,31 @@ def explain(stderr: bytes, chart: Chart, private: Sequence[Json]) -> InputError:
         path = posixpath.join(chart.path, "values.schema.json")
     elif "cannot load values.yaml" in text:
         path = posixpath.join(chart.path, "values.yaml")
-    problem = " ".join(_redact(text, chart, private).split())
+    # The YAML parser quotes its input, which may be a Secret that the chart spells out.
+    public, defaults = (_YAML_SIGNS, []) if about_yaml else _divide(chart)
+    problem = " ".join(_redact(text, public, [*private, *defaults]).split())
     return InputError(path, line, f"helm: {problem}", remedy=remedy)
 
 
-def _redact(text: str, chart: Chart, private: Sequence[Json]) -> str:
-    """Nothing says which values are secret, so all are hidden but those that the chart itself spells out."""
-    public = b"\n".join(chart.files().values()).decode(errors="replace")
-    keys = set(strings(private)) - set(_leaves(private))
-    for secret in sorted({form for leaf in _leaves(private) for form in _forms(leaf)}, key=len, reverse=True):
+def _divide(chart: Chart) -> tuple[str, list[Json]]:
+    """The text that may be quoted, and the default values, which may hold a password as given ones may."""
+    texts = []
+    defaults = []
+    for path, data in chart.files().items():
+        if posixpath.basename(path) == "values.yaml":
+            with contextlib.suppress(InputError):  # helm has then failed on its YAML.
+                defaults += [document.value for document in read_documents(data, path)]
+        else:
+            texts.append(data.decode(errors="replace"))
+    return "\n".join(texts), defaults
+
+
+def _redact(text: str, public: str, private: Sequence[Json]) -> str:
+    """Nothing says which values are secret, so all are hidden but those that `public` spells out."""
+    values = {str(leaf) for leaf in leaves(list(private)) if leaf is not None and not isinstance(leaf, bool)}
+    secrets = values | hidden_keys(list(private))
+    keys = set(strings(private)) - secrets
+    for secret in sorted({form for each in secrets for form in _forms(each)}, key=len, reverse=True):
         if len(secret) >= _SHORTEST_SECRET and secret in text and secret not in public:
             text = text.replace(secret, _HIDDEN)
 
@@ -56,14 +76,6 @@ def _redact(text: str, chart: Chart, private: Sequence[Json]) -> str:
         return quoted[0] if known else _HIDDEN
 
     return _QUOTED.sub(hide, _DUMP.sub(_HIDDEN, text[:_LONGEST_MESSAGE]))
-
-
-def _leaves(value: Json) -> Iterator[str]:
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _leaves(item)
-    elif value is not None and not isinstance(value, bool):
-        yield str(value)
 
 
 def _forms(secret: str) -> Iterator[str]:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from reconciler.model.data import Json, dig
 from reconciler.model.errors import InputError, ReconcilerError
+from reconciler.model.secrecy import may_show_key
 from reconciler.model.yaml_reader import read_documents
 from reconciler.render.kustomize.stage import Input, Stage
 from reconciler.render.objects import read_objects
@@ -58,6 +59,8 @@ def _values(value: Json, *, secret: bool) -> Iterator[str]:
     if isinstance(value, dict):
         if secret or dig(value, "kind") != "ConfigMap":
             for key, item in value.items():
+                if not may_show_key(key, item):
+                    yield key
                 if not (secret and key in _PUBLIC_KEYS and "kind" in value):
                     yield from _values(item, secret=secret or key in _SECRET_KEYS)
     elif isinstance(value, list):

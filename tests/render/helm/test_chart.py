@@ -165,6 +165,14 @@ def test_errors_quote_no_values(runner, line):
         assert leak not in str(raised.value).lower()
 
 
+@pytest.mark.parametrize("slip", ["{pw:hunter2: 1}", "*hunter2", "!!int hunter2", "{{hunter2: a}}"])
+def test_errors_quote_no_default_values(runner, slip):
+    closed = '{"properties": {"auth": {"type": "object", "additionalProperties": false}}}'
+    with pytest.raises(InputError, match="shop/values") as raised:
+        runner.render(chart_files({"values.yaml": f"auth: {slip}", "values.schema.json": closed}))
+    assert "hunter2" not in str(raised.value)
+
+
 def test_missing_dependency_is_an_error_when_updates_are_off(runner):
     files = chart_files(dependencies=[{"name": "db", "version": "1.0.0", "repository": "file://../db"}])
     with pytest.raises(InputError, match=r"shop/Chart.yaml: helm: .*missing in charts/ directory: db"):

@@ -115,6 +115,7 @@ class Engine:
         self.rollouts.excluded = frozenset(
             ref for ref, c in config.clusters.items() if ref not in chosen or not self.role.hears_of(c)
         )
+        await self.save()  # The record of the declared Clusters is durable before any of them is written to.
         await self.seat(reconfigured=True)
         for listener in self.listeners:
             listener()

@@ -99,7 +99,7 @@ class Item:
     ) -> None:
         self.bundle, self.manifest, self.settings, self.retains = bundle, manifest, settings, retains
         self.reads_live = bool(retains or manifest.ignored or manifest.policy.overrides)
-        self.intent = digest(self.identity.label, bundle, manifest.digest)[:20]
+        self.intent = intent_of(self.identity.label, bundle, manifest)
         if manifest.ignored:
             obj = manifest.parse()
             values = [pointers.value_at(obj, pointer) for pointer in manifest.ignored]
@@ -221,6 +221,11 @@ class Item:
     def _pause(self) -> float:
         excess = self.repairs - _FREE_REPAIRS
         return 0.0 if excess < 0 else min(300.0, 0.1 * 1.5 ** min(excess, 32))
+
+
+def intent_of(label: str, bundle: str, manifest: Manifest) -> str:
+    """The start of the mark that says which manifest a live object was written from."""
+    return digest(label, bundle, manifest.digest)[:20]
 
 
 def _owner(live: Object | None) -> Json:

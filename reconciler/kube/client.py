@@ -77,7 +77,7 @@ class Client:
         """Raises ApiError, or TransientError if there is no answer."""
         reply = await self.exchange(method, path, body, query=query, content_type=content_type, accept=accept)
         if reply.status >= 300:
-            raise ApiError(reply.status, reply.body)
+            raise ApiError(reply.status, reply.body, path=path, sent=body)
         return _parse(reply.body)
 
     async def get(self, path: str, *, accept: str = JSON) -> Object | None:

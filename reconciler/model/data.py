@@ -1,7 +1,7 @@
 """Plain JSON data: its types, and the few operations that every layer needs."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import orjson
@@ -39,6 +39,17 @@ def dig(value: Json, *path: str) -> Json:
             return None
         value = value.get(step)
     return value
+
+
+def leaves(value: Json) -> Iterator[Json]:
+    """The scalars at any depth, without the keys."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        for item in value:
+            yield from leaves(item)
+    else:
+        yield value
 
 
 def deep_merge(base: Mapping[str, Json], over: Mapping[str, Json]) -> Object:

@@ -12,8 +12,9 @@ from reconciler.model.annotations import Policy, read_policy
 from reconciler.model.data import Object, dig, digest, digest_bytes, encode_to_keep
 from reconciler.model.fleet import ComparePatch
 from reconciler.model.hooks import Hook, read_hook
-from reconciler.model.kinds import CRD, JOB, SECRET, Key, group_of
+from reconciler.model.kinds import CRD, JOB, Key, group_of
 from reconciler.model.schema import Spec
+from reconciler.model.secrecy import holds_secret
 
 PATCH_TYPES = {("reconciler.gitops", "Patch"), ("eno.azure.io", "Patch")}
 _AUTOSCALERS = {("autoscaling", "HorizontalPodAutoscaler"), ("keda.sh", "ScaledObject")}
@@ -129,7 +130,7 @@ def make_manifest(obj: Object, settings: Settings) -> Manifest:
         is_patch=is_patch,
         ignored=tuple(filter(None, pointers)),
         may_vanish=expires or any(operation.op == "ignore" for operation in operations),
-        secret=settings.sensitive or key.type == SECRET or key.kind == "FederatedSecret",
+        secret=settings.sensitive or holds_secret(obj["patch"] if is_patch else obj),
         defines=(dig(obj, "spec", "group"), dig(obj, "spec", "names", "kind")) if key.type == CRD else None,
     )
 

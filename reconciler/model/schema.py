@@ -14,6 +14,7 @@ from pydantic.alias_generators import to_camel
 from reconciler.model.data import Json
 from reconciler.model.durations import parse_duration
 from reconciler.model.errors import InputError, InputErrors
+from reconciler.model.secrecy import HIDDEN_KEY, is_name, shown_key
 from reconciler.model.yaml_reader import Document, Path
 
 
@@ -56,16 +57,23 @@ def parse(model: type[S], document: Document, warnings: list[str]) -> S:
     try:
         parsed = model.model_validate(value)
     except ValidationError as invalid:
-        for error in invalid.errors(include_input=False):  # The input may be a secret.
-            tidier.errors.append(_explain(document, error["loc"], error["type"], error["msg"]))
+        for error in invalid.errors():
+            name = _name_of(error["loc"], error["input"])
+            tidier.errors.append(_explain(document, error["loc"], name, error["type"], error["msg"]))
     if tidier.errors:
         raise InputErrors(tidier.errors)
     return parsed
 
 
-def _explain(document: Document, at: Path, kind: str, message: str) -> InputError:
-    # With its space forgotten, `password:hunter2` is read as one key.
-    name = re.sub(r"(?s)([:=]).+", r"\1...", ".".join(map(str, at))) or "the document"
+def _name_of(at: Path, value: Json) -> str:
+    """The path to a wrong value. Null fields of a model are dropped, so a key with null is the user's own."""
+    steps = [str(step) if is_name(str(step)) else HIDDEN_KEY for step in at]
+    if value is None and at and isinstance(at[-1], str):
+        steps[-1] = shown_key(at[-1], value)
+    return ".".join(steps) or "the document"
+
+
+def _explain(document: Document, at: Path, name: str, kind: str, message: str) -> InputError:
     if kind == "missing":
         return document.error(at, f"{name} is missing", remedy="add it")
     if kind in ("model_type", "dict_type"):
@@ -134,6 +142,7 @@ class _Tidier:
         names = [alias for alias, _ in _fields(model).values()]
         known = {name.lower(): name for name in (*names, *model.unsupported, *model.inert)}
         name = known.get(key.lower())
+        shown = shown_key(key, value)
         if name in model.unsupported:
             if value:
                 self.errors.append(error(f"{name} is not supported by this version", "remove it"))
@@ -141,8 +150,9 @@ class _Tidier:
             if value and (reason := model.inert[name]):
                 self._warnings.append(str(error(f"{name} has no effect", reason)))
         elif close := difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.8):
-            self.errors.append(error(f"unknown key {key!r}", f"rename it to {known[close[0]]!r}"))
+            misspelt = key if is_name(key) else shown  # So close to a known key, a name is no secret.
+            self.errors.append(error(f"unknown key {misspelt!r}", f"rename it to {known[close[0]]!r}"))
         elif closed:
-            self.errors.append(error(f"unknown key {key!r}", f"use one of {', '.join(sorted(names))}"))
+            self.errors.append(error(f"unknown key {shown!r}", f"use one of {', '.join(sorted(names))}"))
         else:
-            self._warnings.append(str(error(f"unknown key {key!r} has no effect", "remove it")))
+            self._warnings.append(str(error(f"unknown key {shown!r} has no effect", "remove it")))

@@ -6,6 +6,7 @@ from reconciler.model.config import GitRepo, Ref
 from reconciler.model.data import Json, Object
 from reconciler.model.field_changes import path_to
 from reconciler.model.fleet import Bundle, Customization, Options
+from reconciler.model.secrecy import shown_keys
 from reconciler.model.selectors import Criteria, Selector
 from reconciler.plan.targets import Workspace, follows_repo
 from reconciler.plan.tenancy import labels_of
@@ -111,8 +112,10 @@ def _dump(block: Options, *, exclude_unset: bool = False, exclude_defaults: bool
 
 
 def _leaves(block: Object, path: str = "") -> Iterator[tuple[str, Json]]:
+    names = shown_keys(block) if f"{path}.".startswith(_UNSHOWN) else {}
     for key, value in sorted(block.items()):
+        below = path_to(path, names.get(key, key))
         if isinstance(value, dict):
-            yield from _leaves(value, path_to(path, key))
+            yield from _leaves(value, below)
         else:
-            yield path_to(path, key), value
+            yield below, value

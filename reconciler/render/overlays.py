@@ -11,6 +11,7 @@ from jsonpointer import JsonPointerException
 from reconciler.model import limits
 from reconciler.model.data import Json, clone, dig, encode
 from reconciler.model.errors import InputError
+from reconciler.model.secrecy import HIDDEN, is_name
 from reconciler.model.yaml_reader import Document
 from reconciler.render import strategic
 from reconciler.render.folders import KUSTOMIZATION_FILES, Folder, Walker
@@ -91,7 +92,8 @@ def _json_patch(base: Json, patch: Document) -> Json:
             too_large = operation["op"] in ("copy", "move") and len(encode(value)) > limits.FILE_BYTES
         except (jsonpatch.JsonPatchException, JsonPointerException, TypeError, orjson.JSONEncodeError):
             # Their messages quote the object, which may be a Secret.
-            problem = f"operation {index + 1} fails at {dig(operation, 'path')}"
+            path = str(dig(operation, "path"))
+            problem = f"operation {index + 1} fails at {path if is_name(path) else HIDDEN}"
             raise patch.error((index,), problem, remedy="check its op, path and value") from None
         if too_large:
             raise patch.error((index,), "the patch makes the object too large", remedy="copy less")

@@ -23,8 +23,10 @@ from reconciler.model.hooks import read_hook
 from reconciler.model.kinds import BUILT_IN_GROUPS, CLUSTER_SCOPED, CRD, NAMESPACE, SECRET, Key, group_of
 from reconciler.model.release import PATCH_TYPES, Release, Settings, make_release
 from reconciler.model.schema import parse
+from reconciler.model.secrecy import shown_key
 from reconciler.model.yaml_reader import Document
 from reconciler.render.job import Rendered
+from reconciler.render.secret_slips import refuse_slips
 
 _SERVER_FIELDS = (
     "creationTimestamp", "deletionGracePeriodSeconds", "deletionTimestamp", "generation", "managedFields",
@@ -83,6 +85,7 @@ def finish(
     warnings = list(rendered.warnings)
     for document in documents:
         try:
+            refuse_slips(document)
             obj = _clean(document, settings, cluster_scoped)
             if is_federated(group_of(document.value["apiVersion"]), document.value["kind"]):
                 parse(
@@ -194,7 +197,8 @@ def _texts(document: Document, at: tuple[str, ...], values: Json) -> dict[str, s
         raise document.error(at, f"{name} should be a map of keys", remedy="check its indentation")
     for key, value in values.items():
         if value is not None and not isinstance(value, str):
-            raise document.error((*at, key), f"{key} in {name} should be text", remedy="quote it")
+            problem = f"{shown_key(key, value)} in {name} should be text"
+            raise document.error((*at, key), problem, remedy="quote it")
     return {key: value or "" for key, value in values.items()}
 
 
@@ -259,9 +263,9 @@ def _check_patch(document: Document) -> tuple[str, str]:
     if not all(isinstance(dig(patch, key), str) and patch[key] for key in ("apiVersion", "kind")):
         raise document.error(("patch",), "a Patch needs patch.apiVersion and patch.kind", remedy="add them")
     if unknown := patch.keys() - {"apiVersion", "kind", "ops"}:
-        raise document.error(
-            ("patch", min(unknown)), f"unknown key {min(unknown)!r}", remedy="list operations under ops"
-        )
+        key = min(unknown)
+        problem = f"unknown key {shown_key(key, patch[key])!r}"
+        raise document.error(("patch", key), problem, remedy="list operations under ops")
     ops = patch.get("ops") or []
     op: Json
     for index, op in enumerate(ops if isinstance(ops, list) else [None]):

@@ -17,7 +17,7 @@ from reconciler.model.data import Object, clone, dig, digest, encode
 from reconciler.plan.succession import ONCE
 from reconciler.telemetry import metrics
 
-_MANAGER = "reconciler-patch"
+MANAGER = "reconciler-patch"
 _LOOKS = 9  # After 1, 2, 4 and up to 256 seconds. The full check does the rest.
 
 
@@ -86,7 +86,7 @@ async def preview(repo: RepoScope, item: Item, path: str, live: Object, ops: lis
     ].notes.items():
         return live
     # The server may store a value in another spelling, such as 500m for 0.5.
-    return await _link(repo, item).patch(path, live, ops, _MANAGER, dry_run=True)
+    return await _link(repo, item).patch(path, live, ops, MANAGER, dry_run=True)
 
 
 def _once_note(item: Item, live: Object, ops: list[Object]) -> dict[str, str]:
@@ -101,7 +101,7 @@ async def _edit(repo: RepoScope, item: Item, path: str, live: Object, ops: list[
     entry = repo.ledger.entries[item.bundle]
     if content(await preview(repo, item, path, live, ops)) == content(live):
         return live
-    written = await _link(repo, item).patch(path, live, ops, _MANAGER)
+    written = await _link(repo, item).patch(path, live, ops, MANAGER)
     metrics.APPLIES.labels("patched").inc()
     await repo.note(item.bundle, entry, _once_note(item, live, ops))
     return written

@@ -7,6 +7,7 @@ from reconciler.converge import fields
 from reconciler.converge.item import Item, View
 from reconciler.converge.scope import Blocked, ClusterScope
 from reconciler.model.data import Object
+from reconciler.model.secrecy import shown_path
 from reconciler.telemetry import metrics
 
 _FIELDS_NAMED = 20
@@ -28,4 +29,6 @@ def record(cluster: ClusterScope, item: Item, drifted: View | None, repaired: Ob
         owned = fields.owned_by(repaired, item.identity.manager)
         regained = fields.regained(owned, drifted.still_owned, with_keys=not item.settings.sensitive)
         paths = tuple(islice(regained, _FIELDS_NAMED))
+        if item.manifest.secret:
+            paths = tuple(shown_path(path, repaired) for path in paths)
     cluster.record_drift(item, (drifted.rival or "someone") if drifted else "", paths)

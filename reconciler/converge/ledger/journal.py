@@ -32,6 +32,11 @@ class Journal:
         self._writer = Worker("write ledger", self._flush, tasks, activity)
         self._loads = self._checks_begun = self._last_check_passed = 0
 
+    @property
+    def ledger(self) -> Ledger:
+        """The ledger as it is stored, which a preview does not change."""
+        return self._ledger
+
     async def load(self) -> None:
         async with self._turn:
             await self._load()

@@ -9,6 +9,7 @@ from reconciler.model.config import Cluster
 from reconciler.model.data import Object, clone, dig
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.federation import NAMESPACE_KIND, PREFIX, Federated, Placement
+from reconciler.model.secrecy import HIDDEN, is_name
 
 # A template usually leaves out its API version, which KubeFed took from a FederatedTypeConfig.
 _KINDS = {
@@ -77,7 +78,8 @@ def overridden(federated: Federated, cluster: str) -> Object:
         try:
             obj = jsonpatch.apply_patch(obj, [change.model_dump()], in_place=True)
         except (jsonpatch.JsonPatchException, JsonPointerException, TypeError):  # They quote the object.
-            problem = f"the template has no place {change.path} to {change.op}; correct the override"
+            place = change.path if is_name(change.path) else HIDDEN
+            problem = f"the template has no place {place} to {change.op}; correct the override"
             raise FederationError(federated, problem) from None
     if _identity(obj) != identity or not isinstance(obj.get("apiVersion"), str):
         raise FederationError(federated, "an override changes the kind, name or namespace; remove it")

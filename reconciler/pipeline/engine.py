@@ -17,7 +17,7 @@ from reconciler.model.config import Cluster, Configuration, Ref, Schedule
 from reconciler.model.decisions import Subject
 from reconciler.model.errors import InputError, InputErrors, ReconcilerError, UsageError
 from reconciler.pipeline.activity import Activity
-from reconciler.pipeline.configuration.addresses import address_of, twins
+from reconciler.pipeline.configuration.addresses import twins
 from reconciler.pipeline.configuration.credentials import credential_values, own_secrets
 from reconciler.pipeline.configuration.inputs import Configurer, Inputs
 from reconciler.pipeline.decisions import BINDING, Decisions, FileShelf, ref_of
@@ -53,7 +53,6 @@ _FLEET = (
 class Engine:
     def __init__(self, inputs: Inputs, mode: Mode, watch_idle_seconds: float = IDLE_SECONDS) -> None:
         self.inputs, self.mode, self._watch_idle_seconds = inputs, mode, watch_idle_seconds
-        self.configurer = Configurer(inputs)
         self.config = Configuration()
         self.activity, self.tasks = Activity(), Tasks()
         self.releases = Releases(inputs.state_dir)
@@ -62,6 +61,7 @@ class Engine:
         self.members: dict[Ref, Member] = {}
         self.extra_credentials: set[bytes] = set()
         self.decisions = Decisions(FileShelf(inputs.state_dir / "decisions.json"))
+        self.configurer = Configurer(inputs, self.decisions, offline=mode == "offline")
         self.history = History(inputs.state_dir / "history.json")
         self.rollouts = Rollouts(
             self.decisions,
@@ -97,7 +97,7 @@ class Engine:
             return False
         chosen = self._chosen(config)
         reached = () if self.mode == "offline" else filter(self.role.reaches, config.clusters.values())
-        addresses = {cluster.ref: address_of(cluster, config, self.inputs) for cluster in reached}
+        addresses = {cluster.ref: self.configurer.addresses.of(cluster, config) for cluster in reached}
         refusals = await asyncio.to_thread(twins, addresses, config)
         same_fleet = all(getattr(config, part) == getattr(self.config, part) for part in _FLEET)
         workspaces = self._workspaces if same_fleet else {}
@@ -113,6 +113,7 @@ class Engine:
         self.deployers = deployers
         self._workspaces = workspaces
         self._use_interpreters(interpreters)
+        self.configurer.accepted(config)
         self._secrets = (
             frozenset(own_secrets(config)),
             frozenset(credential_values(config) | self.extra_credentials),
@@ -124,6 +125,7 @@ class Engine:
         self.rollouts.excluded = frozenset(
             ref for ref, c in config.clusters.items() if ref not in chosen or not self.role.hears_of(c)
         )
+        await self.save()  # The record of the declared Clusters is durable before any of them is written to.
         await self.seat(reconfigured=True)
         for listener in self.listeners:
             listener()

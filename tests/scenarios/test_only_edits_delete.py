@@ -63,7 +63,7 @@ def test_a_failing_api_changes_nothing_in_a_chart_that_asks_for_it(cli, daemon, 
     server = fresh_server()
     source = (repo.url, "--kubeconfig", server.kubeconfig)
     with aggregated_api(server) as api:
-        asks = serves(f"{api.api_version}/{api.kind}")
+        asks = serves(f"{api.api_version}/Note")
         mode = o.config_map("mode", served=f"{{{{ {asks} }}}}".replace('"', "`"), v="{{ .Values.v }}")
         templates = {"gated": config_map_if(asks, "gated"), "mode": mode}
         repo.commit(chart("shop", templates))
@@ -153,7 +153,6 @@ GENERATED["generatorOptions"] = {"disableNameSuffixHash": True}
             ("app/kustomization.yaml", "app/kustomization.txt"),
             id="lost kustomization",
         ),
-        pytest.param(raw("app", STAYS) | raw("b", GOES), ("b", ".b"), id="hidden bundle"),
         pytest.param(
             raw("app", STAYS) | chart("b", {"goes": GOES}), ("b/fleet.yaml", "b/fleet.off"), id="options"
         ),

@@ -30,6 +30,7 @@ from reconciler.model.errors import InputError, InputErrors, ReconcilerError, lo
 from reconciler.model.kinds import group_of
 from reconciler.model.placement import HYBRID
 from reconciler.model.schema import parse
+from reconciler.model.secrecy import is_name
 from reconciler.model.tree import Tree
 from reconciler.model.yaml_reader import Document, read_documents
 from reconciler.sources import urls
@@ -53,6 +54,7 @@ KINDS: dict[str, tuple[str, type[Resource], str]] = {
     "Secret": ("secrets", Secret, ""),
     "ConfigMap": ("config_maps", ConfigMap, ""),
 }
+_ENDINGS = (".yaml", ".yml", ".json", "/health.lua")
 _INTERPRETERS = ("Interpreter", "ResourceInterpreterCustomization")
 
 
@@ -79,10 +81,12 @@ def _files(tree: Tree, path: str, depth: int = 0) -> Iterator[str]:
     found = tree.resolve(path)
     if found is None and depth == 0:
         raise InputError(path, None, "the configuration has no such path", remedy="correct --path")
+    if found is None and path.lower().endswith(_ENDINGS):
+        raise InputError(path, None, "this link leads nowhere", remedy="restore its target, or remove it")
     if found and found[1].kind == "dir" and depth < 32:
         for name in sorted(name for name in tree.listing(path) if not name.startswith(".")):
             yield from _files(tree, posixpath.join(path, name), depth + 1)
-    elif found and path.lower().endswith((".yaml", ".yml", ".json", "/health.lua")):
+    elif found and path.lower().endswith(_ENDINGS):
         yield path
 
 
@@ -154,7 +158,8 @@ class _Reader:
             if close
             else f"use one of {', '.join(known)}; manifests belong in a GitRepo"
         )
-        raise document.error(("kind",), f"{kind or 'no kind'} is not a kind of configuration", remedy=remedy)
+        shown = str(kind or "no kind") if is_name(str(kind)) else "this"
+        raise document.error(("kind",), f"{shown} is not a kind of configuration", remedy=remedy)
 
     def _placed(self, resource: Resource, document: Document) -> Resource:
         """With paths made absolute, and the default branch of a Fleet GitRepo."""

@@ -23,6 +23,7 @@ Provenance = Literal["adopted", "handed"]
 # BEGUN once the objects are known to be going.
 FAREWELL = "farewell"
 BEGUN = "begun"
+WAS_SENSITIVE = "was-sensitive"  # A note: live objects may still hold an earlier release's secret values.
 
 HOLD_REASONS: Mapping[Hold, str] = {
     "data": "deleting this kind destroys data",
@@ -88,6 +89,7 @@ class Tombstone:
     approved_uid: str | None = None  # The one object that an operator agreed to lose.
     group: int | None = None
     service_account: str = ""
+    claimed: bool = False  # It was held for another repository's claim, which an approval then overrides.
     used_by: tuple[Key, ...] = ()  # The workloads that named it. It outlasts their old Pods.
 
     @property
@@ -149,6 +151,12 @@ class Entry:
     @property
     def finished(self) -> bool:
         return not (self.release or self.tombstones or FAREWELL in self.notes)
+
+    @property
+    def sensitive(self) -> bool:
+        """Whether any of its live objects may hold a secret value, so that no refusal may be quoted."""
+        last = self.release or self.previous
+        return WAS_SENSITIVE in self.notes or (last is not None and last.settings.sensitive)
 
     def without_note(self, what: str) -> Self:
         return replace(self, notes={key: value for key, value in self.notes.items() if key != what})

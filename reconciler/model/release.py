@@ -12,7 +12,7 @@ from reconciler.model.annotations import Policy, read_policy
 from reconciler.model.data import Object, dig, digest, digest_bytes, encode_to_keep
 from reconciler.model.fleet import ComparePatch
 from reconciler.model.hooks import Hook, read_hook
-from reconciler.model.kinds import CRD, JOB, Key, group_of
+from reconciler.model.kinds import CRD, JOB, SECRET, Key, group_of
 from reconciler.model.schema import Spec
 from reconciler.model.secrecy import holds_secret
 

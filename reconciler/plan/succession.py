@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Literal
 
 from reconciler.model.kinds import Key
-from reconciler.model.ledger import FAREWELL, Entry, Origin
+from reconciler.model.ledger import FAREWELL, WAS_SENSITIVE, Entry, Origin
 from reconciler.model.release import Release, make_release
 
 FAILED = "failed"  # A note: the id of the release that `atomic` gave up on.
@@ -41,6 +41,12 @@ def succeed(old: Entry | None, new: Entry, commit: str, now: float, was_healthy:
         return _with_facts(_forgiven(old), new)
     previous, previous_commit = _last_good(old, new, was_healthy)
     objects = {ONCE + manifest.key.id for manifest in new.release.manifests}
+    notes = {key: value for key, value in old.notes.items() if key.partition("#")[0] in objects}
+    replaced_in_full = (
+        was_healthy and not old.tombstones and old.release and not old.release.settings.sensitive
+    )
+    if old.sensitive and not replaced_in_full and not new.release.settings.sensitive:
+        notes[WAS_SENSITIVE] = "true"
     return replace(
         new,
         commit=new.commit or commit,
@@ -49,7 +55,7 @@ def succeed(old: Entry | None, new: Entry, commit: str, now: float, was_healthy:
         event=_next_event(old, new),
         previous=previous,
         previous_commit=previous_commit,
-        notes={key: value for key, value in old.notes.items() if key.partition("#")[0] in objects},
+        notes=notes,
         tombstones=old.tombstones,
         provenance={},
         unedited={},

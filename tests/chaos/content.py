@@ -5,16 +5,24 @@ import itertools
 import shutil
 
 from tests.support import objects as o
+from tests.support.bundles import chart, raw
+from tests.support.charts import PASSWORD, config_map_if, serves
 
 KINDS = ("ConfigMap", "Secret", "Deployment", "ServiceAccount")
 VERSION = "example.com/version"
+REPOS = ("shop", "depot")  # Two GitRepos, each of which reads the folder of its name.
+# What the charts and each GitRepo's first bundle deploy. No commit changes or removes these.
+FIXTURES = {("Secret", "db"), ("ConfigMap", "gated"), ("ConfigMap", "shop"), ("ConfigMap", "depot")}
 _FEWEST, _MOST = 12, 40
 
 
 class Content:
     """`objects` maps each (kind, name) to its folder and version."""
 
-    def __init__(self, repo, random):
+    def __init__(self, repo, random, aggregated_api):
+        self._api = aggregated_api
+        self._vault, self._vault_options = "shop/vault", {}
+        self._generation = 0
         self.repo, self._random, self._numbers = repo, random, itertools.count()
         self.objects, self.broken = {}, None
         self.left = set()  # What has been out of Git at some time since this was last cleared.
@@ -69,6 +77,35 @@ class Content:
         self.objects = dict(objects)
         self._commit()
 
+    def move_chart(self):
+        """Renames the folder of the chart with the password, which may hand it to the other GitRepo."""
+        self._vault = f"{self._random.choice(REPOS)}/vault-{next(self._numbers)}"
+        self._commit()
+
+    def edit_option(self):
+        name, value = self._random.choice(
+            [("allowEmpty", True), ("correctDrift", {"force": True}), ("helm", {"takeOwnership": True})]
+        )
+        if self._vault_options.pop(name, None) is None:
+            self._vault_options[name] = value
+        self._commit()
+
+    def move_and_add(self):
+        """A release that both creates an object and is handed some. Returns its bundle's name."""
+        folder = self._folder()
+        self._add_to(folder)
+        self._put(self._some(2), folder)
+        return f"{folder.partition('/')[0]}-{folder.replace('/', '-')}"
+
+    def release_anew(self):
+        """Changes every bundle, which lifts any rollback."""
+        self._generation += 1
+        self._commit()
+
+    def mark_old_branch(self):
+        """Points the branch `old` at an earlier commit."""
+        self.repo.git("branch", "--force", "old", self._random.choice(self._history[-8:])[0])
+
     def break_file(self):
         self.broken = self._folder()
         self._commit()
@@ -93,7 +130,7 @@ class Content:
         return f"v{next(self._numbers)}"
 
     def _new_folder(self):
-        return f"app-{next(self._numbers)}"
+        return f"{self._random.choices(REPOS, (3, 1))[0]}/app-{next(self._numbers)}"
 
     def _folder(self):
         return self.objects[self._some(1)[0]][0]
@@ -120,11 +157,16 @@ class Content:
         self._commit()
 
     def _commit(self):
-        for folder in self.repo.path.glob("app-*"):
-            shutil.rmtree(folder)
-        files = {}
+        files = chart(self._vault, {"db": PASSWORD}, fleet=dict(self._vault_options))
+        files |= chart(
+            "shop/gated", {"gated": config_map_if(serves(self._api), "gated")}, fleet={"allowEmpty": True}
+        )
+        for name in REPOS:
+            shutil.rmtree(self.repo.path / name, ignore_errors=True)
+            files |= raw(f"{name}/first", o.config_map(name))
+        options = {"forceSyncGeneration": self._generation}
         for key, (folder, _) in self.objects.items():
-            files |= {f"{folder}/fleet.yaml": "{}", f"{folder}/{key[1]}.yaml": self.manifest(key)}
+            files |= {f"{folder}/fleet.yaml": options, f"{folder}/{key[1]}.yaml": self.manifest(key)}
         if f"{self.broken}/fleet.yaml" in files:
             files[f"{self.broken}/broken.yaml"] = "kind: [ConfigMap\n"
         self.left |= self._committed - self.objects.keys()

@@ -1,18 +1,22 @@
 """What must hold whenever the faults have stopped for a while."""
 
 from reconciler.model.annotations import BUNDLE_MARK, REPO_LABEL
-from tests.chaos.content import KINDS
+from reconciler.model.ledger import HOLD_REASONS
+from tests.chaos.content import FIXTURES, KINDS
 from tests.chaos.world import CLUSTERS
 from tests.support import objects as o
 from tests.support.wait import until
 
-_SECONDS = 90
+_SECONDS = 150  # A daemon that a second writer displaced during an outage waits for a minute.
+# The holds that the faults may rightly cause. A stray would mean a lost tombstone.
+_EXPECTED_HOLDS = tuple(HOLD_REASONS[hold] for hold in ("many", "scope", "handed"))
 
 
 class Promises:
     def __init__(self, world):
         self._world, self._server = world, world.server
         self._mark, self._uids = self._server.audit_mark(), {}
+        self._passwords, self._rollbacks = None, 0
         self.approved = self.throttled = 0
         self._foreign = self._plant_foreign_objects()
 
@@ -20,13 +24,17 @@ class Promises:
         """Raises AssertionError."""
         until(lambda: not self._differences(), _SECONDS, describe=self._describe)
         live = self._live()
-        self._check_identities(live)
         self._check_requests()
+        self._check_identities(live)
+        passwords = [live[cluster, "Secret", "db"]["data"] for cluster in CLUSTERS]
+        assert self._passwords in (None, passwords), "a generated password has changed"
+        self._passwords = passwords
         for key, planted in self._foreign.items():
             assert live.get(key) == planted, f"the foreign object {key} has changed"
         assert "internal error" not in self._world.daemon.log, "the daemon logged an internal error"
         self._world.content.left.clear()
         self._world.deleted_by_hand.clear()
+        self._world.old_branch_is_free = True
 
     def _plant_foreign_objects(self):
         """Among them a copy of our marks, as controllers make, and another repository's object."""
@@ -54,6 +62,7 @@ class Promises:
             return [f"{t['bundle']} on {t['cluster']} is at {t['commit']}: {t['message']}" for t in behind]
         live = {key: obj for key, obj in self._live().items() if key not in self._foreign}
         wanted = {(cluster, *key): content.manifest(key) for cluster in CLUSTERS for key in content.objects}
+        wanted |= {(cluster, *key): {} for cluster in CLUSTERS for key in FIXTURES}
         return [
             *(f"{key} is orphaned" for key in live.keys() - wanted.keys()),
             *(f"{key} is missing" for key in wanted.keys() - live.keys()),
@@ -62,10 +71,7 @@ class Promises:
         ]
 
     def _approve(self, held):
-        """Only what the guard against mass removal holds. A stray would mean a lost tombstone."""
-        if ids := [
-            each["id"] for each in held if each["message"].endswith("half of the repository's objects")
-        ]:
+        if ids := [each["id"] for each in held if each["message"] in _EXPECTED_HOLDS]:
             self._world.approve(ids)
             self.approved += len(ids)
 
@@ -79,15 +85,19 @@ class Promises:
     def _check_requests(self):
         """The audit log also shows what was created and wrongly deleted between two checks."""
         mark, self._mark = self._mark, self._server.audit_mark()
-        left = {name for _, name in self._world.content.left}
+        content = self._world.content
+        stayed = {name for _, name in (content.objects.keys() - content.left) | FIXTURES}
+        if self._world.rollbacks > self._rollbacks:  # A rollback deletes what its own release has created.
+            stayed &= {name for _, _, name in self._uids}
+        self._rollbacks = self._world.rollbacks
         for request in self._server.requests(mark):
             name = request.name or ""
             self.throttled += request.code == 429
             assert not (request.is_write and name.startswith("foreign")), (
                 f"{request} touched a foreign object"
             )
-            if request.verb == "delete" and name.startswith("object-"):
-                assert name in left, f"{request} deleted an object that stayed in Git"
+            if request.verb == "delete":
+                assert name not in stayed, f"{request} deleted an object that stayed in Git"
 
     def _describe(self):
         status = self._world.daemon.status()

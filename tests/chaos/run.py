@@ -5,6 +5,7 @@ The seed fixes the faults and their order. Where each one catches the daemon dep
 
 import argparse
 import contextlib
+import os
 import random
 import time
 from collections import Counter
@@ -12,6 +13,7 @@ from typing import NamedTuple
 
 from reconciler.sandbox.processes import scratch_folder
 from reconciler.sandbox.server import control_plane
+from reconciler.tools.install import install_renderers
 from tests.chaos.promises import Promises
 from tests.chaos.world import World
 
@@ -51,6 +53,13 @@ def faults_of(world):
         "cut connections": Fault(9, proxy.cut),
         "refused connections": Fault(3, proxy.refuse, proxy.restore),
         "Git outage": Fault(3, world.lose_git, world.restore_git),
+        "rollback": Fault(4, world.roll_back, content.release_anew),
+        "moved chart": Fault(3, content.move_chart),
+        "option edit": Fault(3, content.edit_option),
+        "configuration edit": Fault(2, world.edit_configuration),
+        "old branch": Fault(2, world.follow_old_branch, world.follow_main),
+        "second writer": Fault(1, world.start_second_writer, world.stop_second_writer),
+        "failing API": Fault(2, world.api.fail, world.api.recover),
     }
 
 
@@ -98,6 +107,7 @@ def run(server, folder, count, seed):
             print(f"seed {seed}; the daemon's log ends:\n{world.daemon.log[-8000:]}")
             raise
         print(f"{promises.throttled} requests got 429, and {promises.approved} held removals were approved")
+        print(f"{world.rollbacks} releases were rolled back")
     return Counter(names)
 
 
@@ -106,6 +116,7 @@ def main():
     parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--seed", type=int, default=1)
     args = parser.parse_args()
+    os.environ["PATH"] = f"{install_renderers()}{os.pathsep}{os.environ['PATH']}"
     with control_plane(audit=True) as server, scratch_folder() as folder:
         struck = run(server, folder, args.faults, args.seed)
     print(", ".join(f"{name}: {count}" for name, count in struck.most_common()))

@@ -10,14 +10,18 @@ from reconciler.model.yaml_writer import write_documents
 from reconciler.sandbox.client import ApiError
 from reconciler.sandbox.daemon import COMMAND, isolated_environment
 from reconciler.tools.programs import cache_dir
-from tests.chaos.content import VERSION, Content
+from tests.chaos.content import REPOS, VERSION, Content
 from tests.support import objects as o
+from tests.support.aggregated import aggregated_api
+from tests.support.bundles import document
 from tests.support.daemon import Daemon
 from tests.support.proxy import Proxy
 from tests.support.repo import Repo
+from tests.support.wait import until
 
 CLUSTERS = ("east", "west")  # Each is confined to the namespace of its name.
 _USER = "chaos"
+_PACE = ("--interval", "100ms", "--resync", "20s")
 _FLOW = "flowcontrol.apiserver.k8s.io/v1"
 _RBAC = "rbac.authorization.k8s.io"
 
@@ -26,7 +30,12 @@ class World:
     def __init__(self, server, folder, random, stack):
         """`stack` gets what must be cleaned up."""
         self.server, self._folder, self._random = server, folder, random
-        self.content = Content(Repo(folder / "work"), random)
+        self.api = stack.enter_context(aggregated_api(server))
+        self.content = Content(Repo(folder / "work"), random, self.api.api_version)
+        self.rollbacks = 0
+        self._repo_options, self._labels = {"branch": "main"}, {}
+        self._second_writer = None
+        self.old_branch_is_free = True  # No ledger has followed it since the last check.
         self.deleted_by_hand = set()
         self._remote = folder / "shop"
         self.restore_git()
@@ -41,13 +50,62 @@ class World:
         if self._own_disk:
             stack.callback(_succeeds, "umount", "--lazy", self._disk)
         self._env = isolated_environment(os.environ, self._disk, kubeconfig, cache_dir())
-        arguments = ["--config", self._write_config(), "--interval", "100ms", "--resync", "20s"]
-        self.daemon = Daemon(arguments, self._env, folder / "daemon.log")
+        self.daemon = Daemon(["--config", self._write_config(), *_PACE], self._env, folder / "daemon.log")
         stack.callback(self.daemon.kill)
+        stack.callback(self.stop_second_writer)
 
     def approve(self, ids):
         choices = [part for id in ids for part in ("--id", id)]
         subprocess.run([*COMMAND, "approve", "--yes", *choices], env=self._env, capture_output=True)
+
+    def roll_back(self):
+        """Rolls back a release that was just made, unless an outage keeps it from landing."""
+        bundle = self.content.move_and_add()
+
+        def has_landed():
+            targets = [target for target in self.daemon.targets() if target["bundle"] == bundle]
+            return [(t["commit"], t["state"] in ("Ready", "NotReady")) for t in targets] == [
+                (self.content.head, True)
+            ] * 2
+
+        with contextlib.suppress(AssertionError):
+            until(has_landed, 3)
+            done = subprocess.run([*COMMAND, "rollback", bundle], env=self._env, capture_output=True)
+            self.rollbacks += done.returncode == 0
+
+    def edit_configuration(self):
+        self._labels = {"edited": str(self._random.random())}
+        if self._repo_options.pop("correctDrift", None) is None:
+            self._repo_options["correctDrift"] = {"enabled": True, "force": True}
+        self._write_config()
+
+    def follow_old_branch(self):
+        self._mark_old_branch()
+        self._repo_options["branch"] = "old"
+        self._write_config()
+
+    def follow_main(self):
+        self._repo_options["branch"] = "main"
+        self._write_config()
+
+    def start_second_writer(self):
+        """A daemon that someone has forgotten, on an old branch."""
+        if self._second_writer is None:
+            self._mark_old_branch()
+            config = self._write_config("second", branch="old")
+            env = self._env | {"RECONCILER_STATE_DIR": str(self._folder / "second" / "state")}
+            self._second_writer = Daemon(["--config", config, *_PACE], env, self._folder / "second.log")
+
+    def stop_second_writer(self):
+        if self._second_writer:
+            self._second_writer.kill()
+            self._second_writer = None
+
+    def _mark_old_branch(self):
+        """The branch is moved only while no ledger follows it, since that would be an edit."""
+        if self.old_branch_is_free:
+            self.content.mark_old_branch()
+            self.old_branch_is_free = False
 
     def edit_by_hand(self):
         cluster, kind, name = self._some_object()
@@ -151,16 +209,19 @@ class World:
         for cluster in CLUSTERS:
             self.server.create(o.namespace(cluster))
 
-    def _write_config(self):
-        specs = [("Cluster", cluster, {"namespace": cluster}) for cluster in CLUSTERS]
-        specs.append(
-            ("GitRepo", "shop", {"repo": self._remote.as_uri(), "targets": [{"clusterSelector": {}}]})
+    def _write_config(self, folder="config", **changes):
+        common = (
+            {"repo": self._remote.as_uri(), "targets": [{"clusterSelector": {}}]}
+            | self._repo_options
+            | changes
         )
-        documents = [o.manifest("reconciler.gitops/v1", kind, name, spec=spec) for kind, name, spec in specs]
-        path = self._folder / "config" / "config.yaml"
-        path.parent.mkdir()
-        path.write_text(write_documents(documents))
-        return path
+        documents = [document("Cluster", name, self._labels, namespace=name) for name in CLUSTERS]
+        documents += [document("GitRepo", name, paths=[name], **common) for name in REPOS]
+        path = self._folder / folder / "config.yaml"
+        path.parent.mkdir(exist_ok=True)
+        draft = path.with_suffix(".new")
+        draft.write_text(write_documents(documents))
+        return draft.replace(path)
 
 
 @contextlib.contextmanager

@@ -169,12 +169,12 @@ def test_an_ambiguous_or_dangling_deployer_is_refused(first, second):
 
 
 def test_two_spellings_of_one_server_are_twins():
-    def address(server):
+    def address(server, **more):
         context = {"name": "c", "context": {"cluster": "c"}}
         config = {
             "current-context": "c",
             "contexts": [context],
-            "clusters": [{"name": "c", "cluster": {"server": server}}],
+            "clusters": [{"name": "c", "cluster": {"server": server, **more}}],
         }
         return Address(content=json.dumps(config).encode())
 
@@ -182,3 +182,5 @@ def test_two_spellings_of_one_server_are_twins():
     config = Configuration(clusters=by_ref(*(resource(Cluster, name) for name in servers)))
     refused = twins({ref: address(servers[ref[1]]) for ref in config.clusters}, config)
     assert sorted(name for _, name in refused) == ["a", "b"]
+    behind_gateways = {ref: address(servers["a"], **{"tls-server-name": ref[1]}) for ref in config.clusters}
+    assert twins(behind_gateways, config) == {}

@@ -51,7 +51,10 @@ async def converge(repo: RepoScope, item: Item, *, gated: bool = False) -> None:
         except ReconcilerError as error:
             if crd := repo.cluster.crd_for(item.key):
                 retry_on_change(repo, item, crd.key)
-            failure = failure_of(item, error, crd, wrote=attempt.wrote)
+            entry = repo.ledger.entries.get(item.bundle)
+            failure = failure_of(
+                item, error, crd, wrote=attempt.wrote, sensitive=entry is None or entry.sensitive
+            )
             if attempt.wrote and not failure.hopeful:
                 metrics.APPLIES.labels("failed").inc()
         finally:

@@ -9,6 +9,7 @@ from reconciler.kube.errors import ApiError
 from reconciler.model.annotations import BUNDLE_MARK, REPO_LABEL
 from reconciler.model.data import Object, dig
 from reconciler.model.kinds import NAMESPACE, Key
+from reconciler.model.ledger import Tombstone
 
 _FLUX_OWNERS = {"kustomize.toolkit.fluxcd.io": "Kustomization", "helm.toolkit.fluxcd.io": "HelmRelease"}
 # (label or annotation, its value or None for any) -> tool
@@ -38,13 +39,18 @@ async def require_handover(repo: RepoScope, item: Item, live: Object) -> None:
 
 
 def _is_given_up(repo: RepoScope, key: Key, owner: str | None) -> bool:
-    """Whether the object's owner is a repository of this process, which is about to delete it."""
+    """Whether the object's owner is a repository of this process, which lets `repo` have it."""
     identify = repo.cluster.link.catalog.identify
     for other in repo.cluster.repos():
         if other is not repo and other.identity.label == owner:
             stones = (stone for entry in other.ledger.entries.values() for stone in entry.tombstones.values())
-            return any(identify(stone.key) == key and stone.hold in (None, "data") for stone in stones)
+            return any(identify(stone.key) == key and gives_way(other, stone, repo) for stone in stones)
     return False
+
+
+def gives_way(owner: RepoScope, stone: Tombstone, heir: RepoScope) -> bool:
+    """An object that is held goes unasked only to a repository that follows the same commits."""
+    return stone.hold is None or heir in owner.siblings()
 
 
 async def claimant(live: Object, link: Link, repo: str) -> str | None:

@@ -15,8 +15,10 @@ _LONGEST_PAUSE_SECONDS = 120
 _LONGEST_OUTAGE_PAUSE_SECONDS = 15
 
 
-def failure_of(item: Item, error: ReconcilerError, crd: Item | None, *, wrote: bool) -> Failure:
-    """`crd` declares the item's kind, if Git does."""
+def failure_of(
+    item: Item, error: ReconcilerError, crd: Item | None, *, wrote: bool, sensitive: bool
+) -> Failure:
+    """`crd` declares the item's kind, if Git does. If `sensitive`, the live object may hold a secret."""
     attempts = item.failure.attempts + 1 if item.failure else 1
     retry_at = time.monotonic() + _pause(error, attempts)
     hopeful, request = is_outage(error) and attempts < _PATIENCE, None
@@ -27,7 +29,7 @@ def failure_of(item: Item, error: ReconcilerError, crd: Item | None, *, wrote: b
     elif isinstance(error, Blocked):
         hopeful, request = error.hopeful, error.request
         retry_at = math.inf if request else error.until or retry_at
-    message = describe(error, secret=item.manifest.secret)
+    message = describe(error, secret=item.manifest.secret or sensitive)
     return Failure(
         message=message,
         retry_at=retry_at,

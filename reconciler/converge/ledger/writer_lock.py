@@ -18,7 +18,7 @@ from reconciler.model.ledger import Ledger, Writer
 from reconciler.plan.writers import Turn, turn
 
 ANSWER_SECONDS = 3  # How long a challenger waits for the ledger's writer to answer.
-_LONGEST_PAUSE_SECONDS = 120
+_LONGEST_PAUSE_SECONDS = 60
 _MOST_UNDOINGS = 3
 
 

@@ -98,6 +98,9 @@ class Pruner:
         if moving := self._doubts.known_move(stone.key):
             self._outcome.pending[stone.key] = moving  # No approval is meant for this.
             return False
+        if seen and seen.repo == self._repo.identity.label and removal.invite_claimants(self._repo, stone):
+            self._wait_while(Use("it moves to another repository", unwatched=True), [stone])
+            return False
         if unsafe and stone.key.type == addresses.SERVICE:
             refused = [item for item in self._refused() if item.bundle == self._bundle]
             if await addresses.makes_way(self._repo, feed.resource.path_of(stone.key), refused):
@@ -261,10 +264,10 @@ class Pruner:
         except Objection as objection:
             return self._object_to(stone, objection)
         except removal.Claimed as claim:
+            if not stone.claimed:  # An approval that was given for another reason does not cover this one.
+                self._changes[stone] = replace(stone, claimed=True, approved_uid=None)
             return self._wait_while(Use(str(claim), lasting=True), [stone])
         except ReconcilerError as error:
-            if self._repo.cluster.wanted(stone.key):  # It goes on once its new repository has had a step.
-                self._repo.cluster.wake_on_any_ledger(self._repo, self._bundle)
             return self._failed(stone, error)
         if result == "terminating":
             self._outcome.pending[stone.key] = "it is being deleted, and waits for its finalizers"
@@ -281,7 +284,8 @@ class Pruner:
             self._outcome.pending[stone.key] = str(error)
             self._outcome.hopeful |= error.hopeful
         else:
-            self._outcome.errors[stone.key] = describe(error, secret=stone.key.type == SECRET)
+            secret = stone.key.type == SECRET or self._entry.sensitive
+            self._outcome.errors[stone.key] = describe(error, secret=secret)
 
 
 def _rank(stone: Tombstone) -> tuple[float, int]:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Literal
 
 from reconciler.converge import fields
+from reconciler.converge.applying.claimants import gives_way
 from reconciler.converge.link import Link
 from reconciler.converge.observer import Feed
 from reconciler.converge.pruning.objections import Objection, Objections
@@ -103,7 +104,7 @@ class Remover:
         live = await self._read(key, feed)
         if live is None or "deletionTimestamp" in live["metadata"]:
             return "goes"
-        if not is_ours(self._repo, live) or (self._repo.cluster.wanted(key) and stone.approved_uid is None):
+        if not is_ours(self._repo, live) or _claimants(self._repo, key, stone):
             return "kept" if key.type == NAMESPACE else "moves"
         if must_stay(self._repo, key, live):
             return "kept"
@@ -130,11 +131,11 @@ class Remover:
             return "done"
         if stone.approved_uid not in (None, live["metadata"]["uid"]):
             raise Objection("it was replaced after its removal was approved")
-        if stone.approved_uid is None:
-            _wait_for_claimants(repo, key)
+        if claimants := _claimants(repo, key, stone):
+            raise Claimed(f"repository {claimants[0]} declares it too, but has not been able to apply it")
         await self._objections.check(stone, key, live)
         await repo.check_ledger()  # Another process may have brought a commit that has it again.
-        claimed = key in repo.index.items or (stone.approved_uid is None and repo.cluster.wanted(key))
+        claimed = key in repo.index.items or _claimants(repo, key, stone)
         if repo.changing or repo.desired is not self._offer or claimed:
             raise Blocked("a newer commit is arriving", hopeful=True)
         remaining = await link.delete(path, live)
@@ -159,16 +160,25 @@ class Remover:
         return live
 
 
-def _wait_for_claimants(repo: RepoScope, key: Key) -> None:
-    """Another repository's claim counts once it has applied the object. Until then the tombstone stays."""
-    for other, item in repo.cluster.wanted(key):
-        was_refused = item.failure is not None and item.failure.request is not None
-        if was_refused:  # It found the object taken, which is no longer so.
+def _claimants(repo: RepoScope, key: Key, stone: Tombstone) -> list[str]:
+    """The repositories that declare the object. A claim counts once it is applied, which ends the tombstone."""
+    if stone.claimed and stone.approved_uid:
+        return []
+    return [other.identity.name for other, _ in repo.cluster.wanted(key)]
+
+
+def invite_claimants(repo: RepoScope, stone: Tombstone) -> bool:
+    """Lets other repositories that found the object taken try again. Says whether one is about to."""
+    trying = False
+    for other, item in repo.cluster.wanted(repo.cluster.link.catalog.identify(stone.key)):
+        if other is repo or not gives_way(repo, stone, other):
+            continue
+        if item.failure and item.failure.request and item.failure.request.action == "take over":
             item.failure = None
             other.wake(item.bundle)
-        if was_refused or item.attended or item.bundle in other.landing:
-            raise Blocked(f"it moves to repository {other.identity.name}")
-        raise Claimed(f"repository {other.identity.name} declares it too, but has not been able to apply it")
+            trying = True
+        trying = trying or item.attended or item.bundle in other.landing
+    return trying
 
 
 def _is_alias(repo: RepoScope, key: Key, live: Object) -> bool:

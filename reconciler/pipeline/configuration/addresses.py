@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from reconciler.kube.kubeconfig import Address, select
 from reconciler.model.config import Cluster, Configuration, Ref
+from reconciler.model.data import digest
 from reconciler.model.errors import ReconcilerError, UsageError
 
 
@@ -56,15 +57,21 @@ def _spelt_one_way(server: str) -> str:
 
 
 def twins(addresses: Mapping[Ref, Address], config: Configuration) -> dict[Ref, ReconcilerError]:
-    """Two Clusters for one server and namespace would share a ledger, and each undo the other's work."""
-    places: defaultdict[tuple[str, str], list[Ref]] = defaultdict(list)
+    """The Clusters whose connections are alike in every respect, and which are therefore refused at once.
+
+    An address alone identifies no cluster: a gateway may serve many under one, and a server may have several.
+    Other pairs that reach one server meet at its ledger, which lets only one of them write.
+    """
+    places: defaultdict[str, list[Ref]] = defaultdict(list)
     for ref, address in addresses.items() if len(addresses) > 1 else ():
         with contextlib.suppress(ReconcilerError):  # Connecting reports it.
-            places[server_of(address), config.clusters[ref].spec.namespace].append(ref)
+            context = select(address)
+            connection = context and (context.cluster | {"server": server_of(address)}, context.user)
+            places[digest(connection, config.clusters[ref].spec.namespace)].append(ref)
     refusals: dict[Ref, ReconcilerError] = {}
     for refs in (refs for refs in places.values() if len(refs) > 1):
         for ref in refs:
-            other = refs[refs[0] == ref][1]
+            _, other = next(each for each in refs if each != ref)
             refusals[ref] = ReconcilerError(
                 f"it is the same cluster as {other}; give each its own context or namespace"
             )

@@ -14,10 +14,11 @@ import orjson
 import yaml
 
 from reconciler.model import limits
-from reconciler.model.data import Json
+from reconciler.model.data import Json, Object, dig
 from reconciler.model.errors import InputError
 from reconciler.model.scalars import key_text, number, plain, resolve, tagged
 from reconciler.model.yaml_positions import locate
+from reconciler.model.yaml_separators import RepeatedKey, find_lost_manifest
 
 Path = Sequence[str | int]
 
@@ -26,6 +27,7 @@ _GUARD, _GUARD_AS_READ = r"\uFDD0", "\ufdd0"
 _UNFINISHED = object()
 _JSON_START = re.compile(r"\s*\{")
 _BLANKS = re.compile(r"\s*")
+_MISTYPED_SEPARATOR = re.compile(r"(?!---\s*$)\s*+(-{2,}+|[\u2013\u2014]-*+)\s*+")
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +36,7 @@ class Document:
     path: str
     line: int
     text: str = field(default="", repr=False)  # The whole file, to find a key's line when one is wrong.
+    repeated_keys: Sequence[RepeatedKey] = field(default=(), repr=False, compare=False)
 
     def error(self, at: Path, problem: str, *, remedy: str) -> InputError:
         return InputError(self.path, self.locate(at)[0], problem, remedy=remedy)
@@ -58,6 +61,48 @@ def read_documents(data: bytes, path: str) -> list[Document]:
     """Every document of a file, leaving out the empty ones. `path` is only for messages."""
     text = decode(data, path).replace("\n\ufeff", "\n")  # Joining files leaves their BOMs behind.
     text = text.replace("\n---#", "\n--- #") + ("" if text.endswith("\n") else "\n")
+    _refuse_merge_conflict(text, path)
+    documents = _parse(text, path)
+    for document in documents:
+        if lost := find_lost_manifest(document.value, document.repeated_keys):
+            line = lost.place if isinstance(lost.place, int) else document.locate(lost.place)[0]
+            remedy = "close the first object before the second" if _JSON_START.match(text) else lost.remedy
+            raise InputError(path, line, lost.problem, remedy=remedy)
+    return documents
+
+
+def read_one(data: bytes, path: str) -> Document:
+    """The only document of a file; its value is None if the file is empty."""
+    documents = read_documents(data, path)
+    if len(documents) > 1:
+        raise documents[1].error((), "the file holds more than one document", remedy="merge them into one")
+    return documents[0] if documents else Document(None, path, 1)
+
+
+def refuse_fragments(documents: Sequence[Document]) -> None:
+    """In a file of manifests, a map or list that has no type is a piece that a stray `---` has cut off."""
+    with_manifests = {each.path for each in documents if _type_keys(each.value) == 2}
+    for document in documents:
+        is_collection = isinstance(document.value, dict | list) and bool(document.value)
+        if document.path in with_manifests and is_collection and not _type_keys(document.value):
+            problem = "this document has no apiVersion or kind, but the file holds manifests"
+            remedy = "remove the '---' above it if it belongs to a manifest, or move it to a file of its own"
+            raise document.error((), problem, remedy=remedy)
+
+
+def _type_keys(value: Json) -> int:
+    return sum(dig(value, key) is not None for key in ("apiVersion", "kind"))
+
+
+def _refuse_merge_conflict(text: str, path: str) -> None:
+    """Inside a quoted string, Git's markers would be valid YAML."""
+    start = ("\n" + text).find("\n<<<<<<< ")
+    if start >= 0:
+        line = text.count("\n", 0, start) + 1
+        raise InputError(path, line, "Git has marked a merge conflict here", remedy="resolve it")
+
+
+def _parse(text: str, path: str) -> list[Document]:
     try:
         documents = _read_json(text, path) if _JSON_START.match(text) else None
         return documents or _read_yaml(text, path)
@@ -68,14 +113,6 @@ def read_documents(data: bytes, path: str) -> list[Document]:
         raise InputError(path, line, "there is a control character", remedy="remove or escape it") from None
     except UnicodeDecodeError:
         raise InputError(path, None, "a tag has an invalid % escape", remedy="remove the tag") from None
-
-
-def read_one(data: bytes, path: str) -> Document:
-    """The only document of a file; its value is None if the file is empty."""
-    documents = read_documents(data, path)
-    if len(documents) > 1:
-        raise documents[1].error((), "the file holds more than one document", remedy="merge them into one")
-    return documents[0] if documents else Document(None, path, 1)
 
 
 def _read_yaml(text: str, path: str) -> list[Document]:
@@ -93,10 +130,25 @@ def _read_json(text: str, path: str) -> list[Document] | None:
     """A stream of JSON objects, or None for anything else: YAML then reads it, or says what is wrong."""
     if sum(map(text.count, ",[{")) > limits.FILE_VALUES:
         return None
+    documents: list[Document] = []
+    repeated: list[RepeatedKey] = []
+    line = 1
+    start = end = 0
+
+    def build_map(pairs: list[tuple[str, Json]]) -> Object:
+        mapping: Object = {}
+        for key, item in pairs:
+            if key in mapping:
+                repeated.append(RepeatedKey(mapping, key, mapping[key], line))
+            mapping[key] = item
+        return mapping
+
     decoder = json.JSONDecoder(
-        parse_float=lambda s: number(float(s)), parse_int=lambda s: number(int(s)), parse_constant=int
+        object_pairs_hook=build_map,
+        parse_float=lambda s: number(float(s)),
+        parse_int=lambda s: number(int(s)),
+        parse_constant=int,
     )
-    documents, line, start, end = [], 1, 0, 0
     try:
         while (blanks := _BLANKS.match(text, end)) and blanks.end() < len(text):
             line += text.count("\n", start, blanks.end())
@@ -104,7 +156,8 @@ def _read_json(text: str, path: str) -> list[Document] | None:
             value, end = decoder.raw_decode(text, start)
             _check_nesting(value)
             if value is not None:
-                documents.append(Document(value, path, line, text))
+                documents.append(Document(value, path, line, text, tuple(repeated)))
+            repeated.clear()
     except (ValueError, OverflowError, RecursionError, orjson.JSONEncodeError):
         return None
     return documents
@@ -122,8 +175,8 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, path: str) -> InputErr
     lines = text.split("\n", line + 1)
     found = lines[line] if line < len(lines) else ""
     remedy = "check the indentation and quoting here and just above"
-    if conflict := re.search(r"^<{7} ", text, re.MULTILINE):
-        line, remedy = text.count("\n", 0, conflict.start()), "resolve the merge conflict"
+    if any(_MISTYPED_SEPARATOR.fullmatch(near) for near in lines[max(0, line - 1) : line + 1]):
+        remedy = "write the separator here or just above as '---', not indented"
     elif "\t" in found[: len(found) - len(found.lstrip())]:
         remedy = "indent with spaces, not tabs"
     elif "\xa0" in "".join(lines[max(0, line - 1) : line + 1]):
@@ -144,6 +197,7 @@ class _Builder:
         self._text, self._path, self._guarded = text, path, guarded
         self._next = yaml.CSafeLoader(text).get_event
         self._anchors: dict[str, Json] = {}
+        self._repeated: list[RepeatedKey] = []
         self._alias_bytes = 0
         self._values = 0
 
@@ -152,9 +206,11 @@ class _Builder:
         while (event := self._next()) is not None:
             if type(event) is yaml.DocumentStartEvent:
                 self._anchors.clear()
+                self._repeated.clear()
                 first: Any = self._next()
                 if (value := self._value(first, 0)) is not None:
-                    documents.append(Document(value, self._path, first.start_mark.line + 1, self._text))
+                    line = first.start_mark.line + 1
+                    documents.append(Document(value, self._path, line, self._text, tuple(self._repeated)))
         return documents
 
     def _value(self, event: Any, depth: int) -> Json:
@@ -182,6 +238,7 @@ class _Builder:
 
     def _mapping(self, depth: int) -> Json:
         mapping: dict[str, Json] = {}
+        inherited: set[str] = set()  # Overriding a key that '<<' brought is no repetition.
         while type(event := self._next()) is not yaml.MappingEndEvent:
             key = self._value(event, depth)
             value = self._value(self._next(), depth)
@@ -192,8 +249,13 @@ class _Builder:
                 for merged in reversed(value) if isinstance(value, list) else [value]:
                     if not isinstance(merged, dict):
                         raise self._error(event, "'<<' can only merge maps", "give it an alias of a map")
+                    inherited.update(name for name in merged if name not in mapping)
                     mapping.update(merged)
             else:
+                if key in inherited:
+                    inherited.remove(key)
+                elif key in mapping:
+                    self._repeated.append(RepeatedKey(mapping, key, mapping[key], event.start_mark.line + 1))
                 mapping[key] = value
         return mapping
 

@@ -1,13 +1,13 @@
 """Tells manifests from other YAML. In doubt it fails: a manifest passed over is a live object deleted."""
 
 import difflib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from reconciler.model.data import Json, Object, dig, digest
 from reconciler.model.errors import InputError
 from reconciler.model.hooks import ARGO_HOOK, HELM_HOOK, is_hook
-from reconciler.model.yaml_reader import Document, read_documents
+from reconciler.model.yaml_reader import Document, read_documents, refuse_fragments
 
 _LFS_POINTER = "version https://git-lfs.github.com/spec/"
 _DOWNLOAD_ERRORS = ({"404": "Not Found"}, {"429": "Too Many Requests"})
@@ -22,7 +22,8 @@ def read_objects(data: bytes, path: str) -> list[Document]:
     return objects_in(read_documents(data, path))
 
 
-def objects_in(documents: Iterable[Document]) -> list[Document]:
+def objects_in(documents: Sequence[Document]) -> list[Document]:
+    refuse_fragments(documents)
     return [found for document in documents if _is_manifest(document) for found in _expand(document)]
 
 
@@ -44,6 +45,8 @@ def _is_manifest(document: Document) -> bool:
 
 def _resembles_manifest(value: Object) -> bool:
     if isinstance(value.get("apiVersion"), str):  # Grafana's files have a number there.
+        return True
+    if value and value.keys() <= {"apiVersion", "kind", "metadata"}:  # It may have been cut short.
         return True
     keys = [key.lower() for key in value]
     signs = sum(

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from reconciler.model.data import dig
 from reconciler.model.errors import InputError, ReconcilerError
-from reconciler.model.yaml_reader import Document
+from reconciler.model.yaml_reader import Document, read_documents
 from reconciler.render.helm.sealed import Chart
-from reconciler.render.objects import read_objects
+from reconciler.render.objects import objects_in
 
 _HEADER = re.compile(rb"^---\n# Source: (.*)\n", re.MULTILINE)
 _TESTS = {"test", "test-success"}
@@ -27,19 +27,19 @@ def read_output(stdout: bytes, chart: Chart, output: str) -> tuple[list[Document
         if (name := source.decode(errors="replace")) in chart.templates:
             path, inner = chart.locate(name)
             into = crds if inner.startswith("crds/") else objects
-        into += _read(text, path, keep_lines=into is crds)
-    return [document for document in objects if not _is_test(document)], crds
+        into += read_documents(text, path) if into is crds else _read_rendered(text, path)
+    return [document for document in objects_in(objects) if not _is_test(document)], objects_in(crds)
 
 
-def _read(text: bytes, path: str, *, keep_lines: bool) -> list[Document]:
+def _read_rendered(text: bytes, path: str) -> list[Document]:
     """A line of a template's output is no line of the template, so none is given."""
     try:
-        documents = read_objects(text, path)
+        documents = read_documents(text, path)
     except InputError as error:
-        if not keep_lines:
-            error.args, error.line = (str(error).replace(f"{path}:{error.line}:", f"{path}:", 1),), None
+        error.args = (str(error).replace(f"{path}:{error.line}:", f"{path}:", 1),)
+        error.line = None
         raise
-    return documents if keep_lines else [replace(document, line=0, text="") for document in documents]
+    return [replace(document, line=0, text="") for document in documents]
 
 
 def _is_test(document: Document) -> bool:

@@ -1,12 +1,12 @@
 """Prepares a kustomization, and builds it."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from reconciler.model.errors import InputError
 from reconciler.model.tree import Tree
-from reconciler.model.yaml_reader import Document
+from reconciler.model.yaml_reader import Document, read_documents
 from reconciler.model.yaml_writer import write_documents
 from reconciler.render.job import Access, Rendered
 from reconciler.render.kustomize.messages import explain
@@ -71,6 +71,7 @@ async def build(
         for name, file in stage.inputs.items()
         if file.encrypted
     }
+    await asyncio.to_thread(_check_inputs, (stage.inputs | private).values())
     if helm:  # Its values may have come from a Secret.
         text = await asyncio.to_thread(write_documents, [document.value for document in helm.objects])
         private[stage.helm_output] = Input("Helm's output", text.encode(), "resource", encrypted=True)
@@ -83,6 +84,18 @@ async def build(
     objects = await asyncio.to_thread(_read_output, done.stdout, stage.origin)
     before = helm or Rendered(objects=())
     return replace(before, objects=objects, sensitive=before.sensitive or kustomization.encrypted)
+
+
+def _check_inputs(inputs: Iterable[Input]) -> None:
+    """kustomize has no limits of its own, and drops some manifests that lack their `---` without a word."""
+    for file in inputs:
+        if file.role not in ("resource", "patch", "yaml"):
+            continue
+        documents = read_documents(file.data, file.origin)
+        if len(documents) > 1 + file.data.count(b"\n---"):  # As in a stream of JSON objects.
+            problem = "kustomize would read only the first of this file's documents"
+            remedy = "put a line with '---' between them, and end lines with LF or CRLF"
+            raise documents[1].error((), problem, remedy=remedy)
 
 
 def _read_output(stdout: bytes, origin: str) -> list[Document]:

@@ -36,6 +36,7 @@ KUSTOMIZATION: Fields = {
     "configmapgenerator": _GENERATOR,
     "secretgenerator": _GENERATOR,
 }
+OBJECT_LISTS = ("resources", "bases", "components", "generators", "configmapgenerator", "secretgenerator")
 PLUGIN: Fields = {**_GENERATOR, **_PATH, "paths": "patch", "replacements": _PATH, "targetfilepath": "text"}
 
 _REFUSED = {

@@ -111,6 +111,7 @@ class Stage:
         document = read_one(_plain(self._budget.spend(path, data), path), path)
         if not isinstance(document.value, dict | None):
             raise document.error((), "a kustomization should be a map of keys", remedy="correct it")
+        _refuse_repeated_lists(document)
         return document
 
     def _rewrite(self, document: Document, shape: fields.Fields, home: Place) -> Json:
@@ -214,6 +215,19 @@ class Stage:
             name = join(home.staged, f"{_OURS}/{len(self.inputs)}.file")
         self.inputs[name] = file
         return _relative(name, home.staged)
+
+
+def _refuse_repeated_lists(kustomization: Document) -> None:
+    """kustomize keeps only one of two keys that are equal without regard to case."""
+    value = kustomization.value or {}
+    overwritten = [(r.key, r.overwritten) for r in kustomization.repeated_keys if r.holder is value]
+    seen: dict[str, Json] = {}
+    for key, listed in (*overwritten, *value.items()):
+        name = key.casefold()
+        if name in fields.OBJECT_LISTS and seen.get(name) and seen[name] != listed:
+            problem = f"{key} is set twice, which drops the objects of one list"
+            raise kustomization.error((key,), problem, remedy="join the two lists")
+        seen[name] = listed
 
 
 def _input(origin: str, data: bytes, role: Role) -> Input:

@@ -31,7 +31,7 @@ from reconciler.model.kinds import group_of
 from reconciler.model.placement import HYBRID
 from reconciler.model.schema import parse
 from reconciler.model.tree import Tree
-from reconciler.model.yaml_reader import Document, read_documents
+from reconciler.model.yaml_reader import Document, read_documents, refuse_fragments
 from reconciler.sources import urls
 
 GROUP = "reconciler.gitops"
@@ -110,7 +110,9 @@ class _Reader:
         if path.endswith(".lua"):
             self.scripts[path] = data
             return
-        for document in read_documents(data, path):
+        documents = read_documents(data, path)
+        refuse_fragments(documents)
+        for document in documents:
             items = dig(document.value, "items") if dig(document.value, "kind") == "List" else None
             listed = [Document(v, path, document.locate(("items", i))[0]) for i, v in enumerate(items or ())]
             for each in listed or [document]:

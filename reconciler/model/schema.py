@@ -16,6 +16,8 @@ from reconciler.model.durations import parse_duration
 from reconciler.model.errors import InputError, InputErrors
 from reconciler.model.yaml_reader import Document, Path
 
+_MOST_ERRORS = 100
+
 
 class Spec(BaseModel):
     """A block of a document that users write. Keys are camelCase, and match without regard to case."""
@@ -56,10 +58,10 @@ def parse(model: type[S], document: Document, warnings: list[str]) -> S:
     try:
         parsed = model.model_validate(value)
     except ValidationError as invalid:
-        for error in invalid.errors(include_input=False):  # The input may be a secret.
+        for error in invalid.errors(include_input=False)[:_MOST_ERRORS]:  # The input may be a secret.
             tidier.errors.append(_explain(document, error["loc"], error["type"], error["msg"]))
     if tidier.errors:
-        raise InputErrors(tidier.errors)
+        raise InputErrors(tidier.errors[:_MOST_ERRORS])
     return parsed
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import orjson
 import yaml
 
-from reconciler.model import limits
+from reconciler.model import limits, quota
 from reconciler.model.data import Json, Object, dig
 from reconciler.model.errors import InputError
 from reconciler.model.scalars import key_text, number, plain, resolve, tagged
@@ -25,6 +25,7 @@ Path = Sequence[str | int]
 _MERGE_TAG = "tag:yaml.org,2002:merge"
 _GUARD, _GUARD_AS_READ = r"\uFDD0", "\ufdd0"
 _UNFINISHED = object()
+_VALUES_PER_CHARGE = 1000
 _JSON_START = re.compile(r"\s*\{")
 _BLANKS = re.compile(r"\s*")
 _MISTYPED_SEPARATOR = re.compile(r"(?!---\s*$)\s*+(-{2,}+|[\u2013\u2014]-*+)\s*+")
@@ -61,6 +62,7 @@ def read_documents(data: bytes, path: str) -> list[Document]:
     """Every document of a file, leaving out the empty ones. `path` is only for messages."""
     text = decode(data, path).replace("\n\ufeff", "\n")  # Joining files leaves their BOMs behind.
     text = text.replace("\n---#", "\n--- #") + ("" if text.endswith("\n") else "\n")
+    quota.charge("text", len(data), path)
     _refuse_merge_conflict(text, path)
     documents = _parse(text, path)
     for document in documents:
@@ -128,8 +130,10 @@ def _read_yaml(text: str, path: str) -> list[Document]:
 
 def _read_json(text: str, path: str) -> list[Document] | None:
     """A stream of JSON objects, or None for anything else: YAML then reads it, or says what is wrong."""
-    if sum(map(text.count, ",[{")) > limits.FILE_VALUES:
+    most_values = sum(map(text.count, ",[{"))
+    if most_values > limits.FILE_VALUES:
         return None
+    quota.charge("values", most_values, path)
     documents: list[Document] = []
     repeated: list[RepeatedKey] = []
     line = 1
@@ -154,7 +158,7 @@ def _read_json(text: str, path: str) -> list[Document] | None:
             line += text.count("\n", start, blanks.end())
             start = blanks.end()
             value, end = decoder.raw_decode(text, start)
-            _check_nesting(value)
+            check_nesting(value)
             if value is not None:
                 documents.append(Document(value, path, line, text, tuple(repeated)))
             repeated.clear()
@@ -163,7 +167,7 @@ def _read_json(text: str, path: str) -> list[Document] | None:
     return documents
 
 
-def _check_nesting(value: Json, depth: int = 0) -> bytes:
+def check_nesting(value: Json, depth: int = 0) -> bytes:
     """Encodes `value`, failing if it would be too deep when placed at `depth`."""
     for _ in range(254 - limits.NESTING + depth):  # orjson refuses 255 levels.
         value = [value]
@@ -211,6 +215,7 @@ class _Builder:
                 if (value := self._value(first, 0)) is not None:
                     line = first.start_mark.line + 1
                     documents.append(Document(value, self._path, line, self._text, tuple(self._repeated)))
+        quota.charge("values", self._values % _VALUES_PER_CHARGE, self._path)
         return documents
 
     def _value(self, event: Any, depth: int) -> Json:
@@ -218,6 +223,8 @@ class _Builder:
         self._values += 1
         if self._values > limits.FILE_VALUES:
             raise self._error(event, f"the file holds more than {limits.FILE_VALUES:,} values", "split it")
+        if self._values % _VALUES_PER_CHARGE == 0:
+            quota.charge("values", _VALUES_PER_CHARGE, self._path, event.start_mark.line + 1)
         if kind is yaml.AliasEvent:
             return self._alias(event, depth)
         if anchor := event.anchor:
@@ -287,14 +294,16 @@ class _Builder:
             raise self._error(event, "an alias stands inside its own anchor", "remove it")
         if isinstance(value, dict | list):
             try:
-                _check_nesting(value, depth)
+                check_nesting(value, depth)
             except orjson.JSONEncodeError:
                 raise self._too_deep(event) from None
         encoded = orjson.dumps(value)
-        self._alias_bytes += len(encoded)
+        size = quota.copy_size(encoded)
+        self._alias_bytes += size
         if self._alias_bytes > limits.ALIAS_BYTES:
             problem = f"aliases expand to more than {limits.ALIAS_BYTES // limits.MIB} MiB"
             raise self._error(event, problem, "use fewer aliases")
+        quota.charge("copies", size, self._path, event.start_mark.line + 1)
         return orjson.loads(encoded)  # A copy, so that editing one use leaves the others alone.
 
     def _too_deep(self, event: Any) -> InputError:

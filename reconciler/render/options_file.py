@@ -5,12 +5,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from reconciler.model.data import deep_merge
+from reconciler.model import quota
+from reconciler.model.data import deep_merge, encode
 from reconciler.model.errors import InputError
 from reconciler.model.fleet import Bundle, Customization, FleetFile, Options
 from reconciler.model.schema import parse
 from reconciler.model.yaml_reader import Document, Path, read_one
 from reconciler.render import sops_files
+from reconciler.render.folders import Budget
 from reconciler.render.reads import Reads, join
 
 _Block = TypeVar("_Block", bound=Options)
@@ -31,11 +33,17 @@ class Draft:
         if not self.values_files:
             return self.bundle
         values = {path: _values(data, path) for path, data in {**self.values_files, **decrypted}.items()}
+        sizes = {path: quota.count_values(encode(content)) for path, content in values.items()}
+        unmerged = set(values)
 
         def folded(block: _Block) -> _Block:
             merged = block.helm.values
             for name in block.helm.values_files:
-                merged = deep_merge(merged, values[join(self.bundle.directory, name)])
+                path = join(self.bundle.directory, name)
+                # A merge copies maps. Reading a file has paid for its first one.
+                quota.charge("values", len(merged) + (0 if path in unmerged else sizes[path]), path)
+                unmerged.discard(path)
+                merged = deep_merge(merged, values[path])
             if not block.helm.values_files:
                 return block
             return block.model_copy(update={"helm": block.helm.model_copy(update={"values": merged})})
@@ -69,18 +77,22 @@ def read_options(reads: Reads, path: str) -> Document:
 def draft(reads: Reads, document: Document | None, name: str, warnings: list[str]) -> Draft:
     if document is None:
         return Draft(Bundle(name=name, directory=reads.directory, options_path="", spec=_NO_OPTIONS), {})
-    spec, files = parse(FleetFile, document, warnings), {}
+    spec = parse(FleetFile, document, warnings)
+    files: dict[str, bytes] = {}
+    budget = Budget()
     for at, block in blocks_of(spec):
         if isinstance(block, Customization) and block.blank:
             remedy = "give it a criterion; `clusterSelector: {}` matches all"
             warnings.append(str(document.error(at, "this entry matches no cluster", remedy=remedy)))
         for index, listed in enumerate(block.helm.values_files):
             path = join(reads.directory, listed)
+            if path in files:
+                continue
             if (data := reads.read(path)) is None:
                 remedy = "add it, or give its path from the bundle's folder"
                 place = (*at, "helm", "valuesFiles", index)
                 raise document.error(place, f"the values file {path} does not exist", remedy=remedy)
-            files[path] = data
+            files[path] = budget.spend(path, data)
     bundle = Bundle(name=spec.name or name, directory=reads.directory, options_path=document.path, spec=spec)
     return Draft(bundle, files)
 

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import jsonpatch
 import orjson
-from jsonpointer import JsonPointerException
+from jsonpointer import JsonPointerException, resolve_pointer
 
-from reconciler.model import limits
+from reconciler.model import limits, quota
 from reconciler.model.data import Json, clone, dig, encode
 from reconciler.model.errors import InputError
-from reconciler.model.yaml_reader import Document
+from reconciler.model.yaml_reader import Document, check_nesting
 from reconciler.render import strategic
 from reconciler.render.folders import KUSTOMIZATION_FILES, Folder, Walker
 from reconciler.render.reads import join
@@ -48,7 +48,10 @@ def patched(documents: Sequence[Document], patches: Sequence[Document]) -> list[
     for patch in patches:
         index = _target(result, patch, alone=len(patches) == 1)
         base = result[index]
+        # Each patch goes through the file's documents and through its target, so their product must be bounded.
+        quota.charge("values", len(result) + quota.count_values(encode(base.value)), patch.path, patch.line)
         if value := _apply(base.value, patch):
+            _check_depth(value, patch)
             result[index] = Document(value, base.path, base.line, base.text)
         else:
             del result[index]
@@ -87,12 +90,20 @@ def _json_patch(base: Json, patch: Document) -> Json:
     value = clone(base)
     for index, operation in enumerate(patch.value):
         try:
+            if dig(operation, "op") == "copy":
+                copied = encode(resolve_pointer(value, operation.get("from")))
+                quota.charge("copies", quota.copy_size(copied), patch.path, patch.line)
             value = jsonpatch.apply_patch(value, [operation], in_place=True)
-            too_large = operation["op"] in ("copy", "move") and len(encode(value)) > limits.FILE_BYTES
-        except (jsonpatch.JsonPatchException, JsonPointerException, TypeError, orjson.JSONEncodeError):
+        except (jsonpatch.JsonPatchException, JsonPointerException, TypeError, ValueError):
             # Their messages quote the object, which may be a Secret.
             problem = f"operation {index + 1} fails at {dig(operation, 'path')}"
             raise patch.error((index,), problem, remedy="check its op, path and value") from None
-        if too_large:
-            raise patch.error((index,), "the patch makes the object too large", remedy="copy less")
     return value
+
+
+def _check_depth(value: Json, patch: Document) -> None:
+    try:
+        check_nesting(value)
+    except orjson.JSONEncodeError:
+        problem = f"the patch makes values nest more than {limits.NESTING} deep"
+        raise patch.error((), problem, remedy="flatten them") from None

@@ -55,6 +55,7 @@ class _Reading:
 class Scanner:
     def __init__(self, access: Access) -> None:
         self._repo, self._keys = access.repo, Keys(access)
+        self._quota = access.quota
         self._subtrees: dict[str, search.Subtree] = {}
         self._readings: dict[_Place, _Reading] = {}
 
@@ -62,6 +63,7 @@ class Scanner:
         errors: list[ReconcilerError] = []
         warnings: list[str] = []
         readings = await asyncio.to_thread(self._read_all, tree, errors, warnings)
+        self._quota.keep_only({directory for directory, _ in readings})
         await asyncio.gather(*(self._decrypt(reading) for reading in readings.values() if reading.draft))
         self._readings = readings
         return await asyncio.to_thread(_collect, readings, errors, warnings)
@@ -129,8 +131,9 @@ class Scanner:
         derived = release_name(join(self._repo.name, f"{place[0]}/{posixpath.splitext(place[1])[0]}"))
         reading, reads = _Reading(id, before.name if before else derived), Reads(tree, place[0])
         try:
-            if nested is None or search.is_bundle(reads, nested):
-                _load(reading, reads, place[1], derived)
+            with self._quota.for_bundle(place[0], "scan"):
+                if nested is None or search.is_bundle(reads, nested):
+                    _load(reading, reads, place[1], derived)
         except ReconcilerError as error:
             reading.error = error
         if reads.elsewhere or reading.error:
@@ -142,8 +145,9 @@ class Scanner:
         assert reading.draft
         draft, reading.draft = reading.draft, None
         try:
-            decrypted = await self._keys.decrypt_all(draft.encrypted())
-            reading.bundle = await asyncio.to_thread(draft.finish, decrypted)
+            with self._quota.for_bundle(draft.bundle.directory, "decrypt"):
+                decrypted = await self._keys.decrypt_all(draft.encrypted())
+                reading.bundle = await asyncio.to_thread(draft.finish, decrypted)
         except ReconcilerError as error:
             reading.error = error
 

@@ -129,7 +129,7 @@ TOO_MUCH = {
     "alias bomb": (lambda: bomb("[]", lambda alias: f"[{', '.join([alias] * 9)}]"), "aliases expand"),
     "merge bomb": (lambda: bomb("{a: 1}", lambda a: f"{{<<: [{a}, {a}], b: {a}, c: {a}}}"), "aliases expand"),
     "long aliases": (lambda: f"a: &a {'x' * 1_000_000}\nb: [{'*a,' * 10_000}]", "aliases expand"),
-    "many aliases": (lambda: f"a: &a []\nb: [{'*a,' * 10_000_000}]", "1,000,000 values"),
+    "many aliases": (lambda: f"a: &a []\nb: [{'*a,' * 10_000_000}]", "aliases expand"),
 }
 CAPPED_READ = """
 import resource, sys

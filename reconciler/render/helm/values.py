@@ -1,5 +1,6 @@
 """A bundle's Helm values for one cluster: labels, `${ }` templates and `valuesFrom`."""
 
+import asyncio
 import base64
 import re
 from collections.abc import Mapping, Sequence
@@ -12,6 +13,7 @@ from reconciler.model.config import Cluster
 from reconciler.model.data import Json, Object, deep_merge, dig
 from reconciler.model.errors import InputError, ReconcilerError, TransientError
 from reconciler.model.fleet import Helm
+from reconciler.model.quota import BundleLimitError
 from reconciler.model.yaml_reader import read_documents, read_one
 from reconciler.model.yaml_writer import write_documents
 from reconciler.render.helm.actions import Uses, strings
@@ -99,6 +101,8 @@ def _evaluate(source: str, data: Object, name: str, path: str) -> Json:
             raise InputError(path, None, problem, remedy="move it to the cluster's spec.templateValues")
     try:
         return read_one(text.encode(), path).value
+    except BundleLimitError:
+        raise
     except InputError as error:
         where = ".".join([name, *_keys_above(text, error.line or 0)])
         problem = f"{where} is not valid YAML once filled in for cluster {cluster}"
@@ -115,7 +119,7 @@ def _keys_above(text: str, line: int) -> list[str]:
         indent = len(content) - len(content.lstrip(" -"))
         if content.strip() and indent < depth:
             depth = indent
-            keys[:0] = re.findall(r"^[ -]*([\w./-]+):(?: |$)", content)
+            keys[:0] = re.findall(r"^([\w./-]+):(?: |$)", content[indent:])
     return keys
 
 
@@ -132,8 +136,14 @@ async def values_from(
             if reference:
                 place = kind, reference.namespace or namespace, reference.name
                 source = known.get(place) or await _read(*place, cluster)
-                for layer in _layers(source, reference.key or "values.yaml", _describe(*place)):
-                    values = deep_merge(values, layer)
+                key = reference.key or "values.yaml"
+                values = await asyncio.to_thread(_lay_over, values, source, key, _describe(*place))
+    return values
+
+
+def _lay_over(values: Object, source: Object, key: str, what: str) -> Object:
+    for layer in _layers(source, key, what):
+        values = deep_merge(values, layer)
     return values
 
 
@@ -165,6 +175,8 @@ def _layers(source: Object, key: str, what: str) -> list[Object]:
     try:
         data = base64.b64decode(content) if source["kind"] == "Secret" else content.encode()
         documents = read_documents(data, key)
+    except BundleLimitError:
+        raise
     except InputError as error:
         raise TransientError(f"{what}, key {key}, line {error.line}: invalid YAML; correct it") from None
     if not all(isinstance(document.value, dict) for document in documents):

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 from reconciler.model.config import GitRepo, SecretData
 from reconciler.model.data import Object
+from reconciler.model.quota import RepositoryQuota
 from reconciler.model.yaml_reader import Document
 
 _FEW_OBJECTS, _SHORT_FILE = 8, 8192
@@ -13,10 +14,11 @@ _FEW_OBJECTS, _SHORT_FILE = 8, 8192
 
 @dataclass(frozen=True, slots=True)
 class Access:
-    """The credentials that configuration gives a repository."""
+    """The credentials that configuration gives a repository, and the quota that its bundles share."""
 
     repo: GitRepo
     secrets: Mapping[str, SecretData] = field(repr=False)  # Those of its workspace, by name.
+    quota: RepositoryQuota = field(default_factory=RepositoryQuota, repr=False, compare=False)
 
 
 class Answer(NamedTuple):

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.fleet import Helm
+from reconciler.model.quota import RepositoryQuota
 from reconciler.model.tree import Tree
 from reconciler.render.raw import Raw
 from reconciler.render.reads import Footprint
@@ -28,6 +29,8 @@ class Recipe:
     encrypted_manifests: bool
     encrypted_values: bool
     warnings: Sequence[str]
+    directory: str
+    quota: RepositoryQuota = field(repr=False)
 
     @property
     def uses_helm(self) -> bool:

@@ -46,6 +46,12 @@ class Renderer:
 
     async def prepare(self, tree: Tree, bundle: Bundle, options: Options, access: Access) -> Recipe:
         """Finds and fetches every input. `options` are merged, and not yet templated."""
+        with access.quota.for_bundle(bundle.directory, "prepare"):
+            recipe = await self._prepare(tree, bundle, options, access)
+        access.quota.release_outdated(bundle.directory, "render", recipe.digest)
+        return recipe
+
+    async def _prepare(self, tree: Tree, bundle: Bundle, options: Options, access: Access) -> Recipe:
         reads, keys, helm = Reads(tree, bundle.directory), Keys(access), options.helm
         walker = Walker(reads)
         chosen, encrypted = await asyncio.to_thread(_choose, walker, bundle, options, keys)
@@ -76,10 +82,16 @@ class Renderer:
             encrypted_manifests=encrypted,
             encrypted_values=bundle.sensitive and chart is not None,
             warnings=tuple(dict.fromkeys(walker.warnings)),
+            directory=bundle.directory,
+            quota=access.quota,
         )
 
     async def render(self, tree: Tree, recipe: Recipe, context: Context) -> Rendered:
         """`recipe` must be current in `tree`."""
+        with recipe.quota.for_bundle(recipe.directory, "render", recipe.digest):
+            return await self._render(tree, recipe, context)
+
+    async def _render(self, tree: Tree, recipe: Recipe, context: Context) -> Rendered:
         rendered, decrypted = None, {}
         if recipe.chart:
             rendered = await self._charts.template(recipe.chart, recipe.helm, context)

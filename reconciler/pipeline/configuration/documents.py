@@ -29,6 +29,7 @@ from reconciler.model.data import dig
 from reconciler.model.errors import InputError, InputErrors, ReconcilerError, location
 from reconciler.model.kinds import group_of
 from reconciler.model.placement import HYBRID
+from reconciler.model.quota import BundleLimitError, RepositoryQuota
 from reconciler.model.schema import parse
 from reconciler.model.tree import Tree
 from reconciler.model.yaml_reader import Document, read_documents, refuse_fragments
@@ -59,11 +60,14 @@ _INTERPRETERS = ("Interpreter", "ResourceInterpreterCustomization")
 def read_configuration(tree: Tree, paths: Sequence[str], folder: Path | None) -> Configuration:
     """`folder` is where the tree is on this machine, if it is: relative paths start there. Raises InputErrors."""
     reader = _Reader(folder)
-    for path in (path for start in paths or [""] for path in _files(tree, start.strip("/"))):
-        try:
-            reader.read(path, tree.read(path) or b"")
-        except ReconcilerError as error:
-            reader.errors.append(error)
+    with RepositoryQuota().for_bundle("", "scan"):  # The configuration has the limits of one bundle.
+        for path in (path for start in paths or [""] for path in _files(tree, start.strip("/"))):
+            try:
+                reader.read(path, tree.read(path) or b"")
+            except BundleLimitError:
+                raise
+            except ReconcilerError as error:
+                reader.errors.append(error)
     if reader.errors:
         raise InputErrors(reader.errors)
     return Configuration(

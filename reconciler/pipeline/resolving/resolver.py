@@ -112,7 +112,8 @@ class Resolver:
         values: Object = {}
         view, per_cluster, capabilities = None, False, ""
         if recipe.uses_helm:
-            values, view, per_cluster = await self._chart_inputs(variant, recipe, settings, added)
+            with recipe.quota.for_bundle(bundle.directory, "values"):
+                values, view, per_cluster = await self._chart_inputs(variant, recipe, settings, added)
             if any(source.secret_key_ref for source in options.helm.values_from):
                 settings = settings.model_copy(update={"sensitive": True})
             # A new CRD on the cluster must not give a chart new random values.

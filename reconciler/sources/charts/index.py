@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from reconciler.model import limits
+from reconciler.model.errors import ReconcilerError
+
 _OPENING = (yaml.MappingStartEvent, yaml.SequenceStartEvent)
 _CLOSING = (yaml.MappingEndEvent, yaml.SequenceEndEvent)
 _MOST_DEPTH = 100
@@ -34,7 +37,16 @@ class _Reader:
     """Each method is given a node's first event, and consumes the rest of that node."""
 
     def __init__(self, next_event: Callable[[], Any]) -> None:
-        self._next = next_event
+        self._next_event = next_event
+        self._values = 0
+
+    def _next(self) -> Any:
+        event = self._next_event()
+        self._values += type(event) not in _CLOSING
+        if self._values > limits.INDEX_VALUES:
+            problem = f"the chart repository's index passes the limit of {limits.INDEX_VALUES:,} values"
+            raise ReconcilerError(f"{problem}; name the chart's archive by its URL")
+        return event
 
     def index(self) -> Index | None:
         self._next()  # The stream starts.

@@ -16,6 +16,7 @@ import yaml
 from reconciler.model import limits, quota
 from reconciler.model.data import Json, Object, dig
 from reconciler.model.errors import InputError
+from reconciler.model.placeholders import refuse_placeholder
 from reconciler.model.scalars import key_text, number, plain, resolve, tagged
 from reconciler.model.yaml_positions import locate
 from reconciler.model.yaml_separators import RepeatedKey, find_lost_manifest
@@ -51,6 +52,7 @@ def decode(data: bytes, path: str) -> str:
     if len(data) > limits.FILE_BYTES:
         problem = f"the file is larger than {limits.FILE_BYTES // limits.MIB} MiB"
         raise InputError(path, None, problem, remedy="split it")
+    refuse_placeholder(data, path)
     try:
         return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:

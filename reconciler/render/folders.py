@@ -6,8 +6,9 @@ from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass
 
 from reconciler.model import limits
-from reconciler.model.errors import InputError
-from reconciler.model.tree import Entry
+from reconciler.model.errors import InputError, ReconcilerError
+from reconciler.model.placeholders import broken_link, may_be_folder, refuse_link_as_text
+from reconciler.model.tree import Entry, Tree
 from reconciler.model.yaml_reader import decode
 from reconciler.render import globs
 from reconciler.render.reads import Reads, join, within
@@ -77,6 +78,8 @@ class Walker:
         entry, path = folder.entries[name], posixpath.join(folder.path, name)
         if entry.kind == "file" and wanted(name):
             self._count(path, 0)
+        if entry.kind == "file" and "." not in name:
+            refuse_folder_link_as_text(self.reads.tree, path, entry)
         if entry.kind != "link":
             return posixpath.join(folder.real, name), entry
         try:
@@ -84,13 +87,9 @@ class Walker:
             if found is None:
                 remedy = "correct it, or list it in .fleetignore"
                 raise InputError(path, None, "this symbolic link leads nowhere", remedy=remedy)
-        except InputError as error:
-            # Without an extension it may have led to a folder of manifests, until something moved.
-            relative = not self.reads.tree.objects.blob(entry.id).startswith(b"/")
-            if wanted(name) or ("." not in name and relative):
+        except ReconcilerError:
+            if wanted(name) or may_be_folder(name):
                 raise
-            if "." not in name:
-                self.warnings.append(str(error))
             return None
         return None if found[1].kind == "dir" and _leads_back(folder, found[0]) else found
 
@@ -106,7 +105,11 @@ class Walker:
         return Folder(path, real, entries, rules, parent, parent.depth + 1 if parent else 0)
 
     def _rules(self, path: str) -> Iterator[_Rule]:
-        for number, line in enumerate(decode(self.reads.read(path) or b"", path).splitlines(), 1):
+        if self.reads.resolve(path) is None:
+            raise broken_link(path)
+        data = self.reads.read(path) or b""
+        refuse_link_as_text(data, path, self.reads.tree)
+        for number, line in enumerate(decode(data, path).splitlines(), 1):
             pattern = line.rstrip()
             if pattern.endswith("\\"):
                 pattern = line[: len(pattern) + 1]
@@ -137,6 +140,15 @@ class Budget:
             problem = f"the bundle's files exceed {limits.BUNDLE_BYTES // limits.MIB} MiB"
             raise InputError(path, None, problem, remedy="split it, or use .fleetignore")
         return data
+
+
+def refuse_folder_link_as_text(tree: Tree, path: str, entry: Entry) -> None:
+    """For a file that nothing reads, but that may stand where a link to a folder of manifests was."""
+    try:
+        data = tree.objects.blob(entry.id)
+    except ReconcilerError:
+        return  # It is too large to be a link, or the source has listed it as a file that it cannot read.
+    refuse_link_as_text(data, path, tree)
 
 
 def _rule(pattern: str) -> _Rule:

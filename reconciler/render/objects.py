@@ -7,9 +7,9 @@ from dataclasses import replace
 from reconciler.model.data import Json, Object, dig, digest
 from reconciler.model.errors import InputError
 from reconciler.model.hooks import ARGO_HOOK, HELM_HOOK, is_hook
+from reconciler.model.placeholders import looks_like_link_target
 from reconciler.model.yaml_reader import Document, read_documents, refuse_fragments
 
-_LFS_POINTER = "version https://git-lfs.github.com/spec/"
 _DOWNLOAD_ERRORS = ({"404": "Not Found"}, {"429": "Too Many Requests"})
 _OR_IGNORE = "or list the file in .fleetignore if it is not a manifest"
 _BODY_KEYS = frozenset({"spec", "data", "stringData", "items", "rules", "subjects", "webhooks"})
@@ -38,8 +38,9 @@ def _is_manifest(document: Document) -> bool:
             remedy = f"separate them with '---', {_OR_IGNORE}"
             raise document.error((), "manifests stand in a bare list", remedy=remedy)
         return False
-    if str(value).startswith(_LFS_POINTER):
-        raise document.error((), "this is a Git LFS pointer", remedy="commit the file itself, without LFS")
+    if looks_like_link_target(str(value).encode()):
+        problem = "this is a path in plain text, as when a symbolic link is saved as a file"
+        raise document.error((), problem, remedy=f"make it a link again, {_OR_IGNORE}")
     raise document.error((), "this is plain text, not a map of keys", remedy=f"correct it, {_OR_IGNORE}")
 
 

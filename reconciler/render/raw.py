@@ -8,6 +8,7 @@ from reconciler.model import limits
 from reconciler.model.data import digest
 from reconciler.model.errors import InputError
 from reconciler.model.fleet import Bundle, Options
+from reconciler.model.placeholders import looks_like_link_target
 from reconciler.model.tree import Objects
 from reconciler.model.yaml_reader import Document, decode, read_documents
 from reconciler.render import overlays, sops_files
@@ -63,7 +64,7 @@ class Raw:
 
     def mentions(self, objects: Objects, name: str) -> bool:
         return any(
-            name in (text := decode(data, file.path)) or "ENC[" in text or "git-lfs" in text
+            name in (text := decode(data, file.path)) or "ENC[" in text or looks_like_link_target(data)
             for file, data in self.contents(objects)
         )
 

@@ -77,12 +77,15 @@ class Scanner:
         listed = [(entry.base, entry.options) for entry in self._repo.spec.bundles]
         for path, options in listed or [(path, "") for path in self._repo.spec.paths or [""]]:
             try:
-                roots = search.expand(tree, path, literally=bool(listed))
+                roots, unreadable = search.expand(tree, path, literally=bool(listed))
             except ReconcilerError as error:
                 errors.append(error)
                 readings |= self._unknown(join("", path), error, readings)
                 continue
-            if not roots:
+            for link, problem in unreadable.items():
+                errors.append(problem)
+                readings |= self._unknown(link, problem, readings)
+            if not (roots or unreadable):
                 warnings.append(f"the path {path} matches no folder")
             for root, id in roots.items():
                 if listed:

@@ -4,13 +4,21 @@ import posixpath
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from reconciler.model import limits
 from reconciler.model.errors import InputError, ReconcilerError
-from reconciler.model.tree import Objects, Tree
+from reconciler.model.placeholders import PlaceholderError, broken_link, looks_like_link_target, may_be_folder
+from reconciler.model.tree import Entry, Objects, Tree
 from reconciler.model.yaml_reader import read_documents
 from reconciler.render import globs
-from reconciler.render.folders import CHART_FILE, FLEET_FILES, KUSTOMIZATION_FILES, Walker
+from reconciler.render.folders import (
+    CHART_FILE,
+    FLEET_FILES,
+    KUSTOMIZATION_FILES,
+    Walker,
+    refuse_folder_link_as_text,
+)
 from reconciler.render.objects import objects_in
 from reconciler.render.reads import Reads, join
 from reconciler.render.survey import survey
@@ -27,6 +35,11 @@ class Subtree:
     bundles: Mapping[str, str]  # The ids of the folders that have a fleet.yaml.
     unreadable: Mapping[str, ReconcilerError]
     children: Mapping[str, "Subtree"]
+
+
+class Expansion(NamedTuple):
+    folders: Mapping[str, str]  # Their ids, by path.
+    unreadable: Mapping[str, ReconcilerError]  # Links that match, and may have led to folders.
 
 
 class Search:
@@ -64,36 +77,46 @@ class Search:
         return Subtree(id, bundles, unreadable, children)
 
 
-def expand(tree: Tree, pattern: str, *, literally: bool) -> dict[str, str]:
-    """The ids of the folders that an entry of `paths` names. As a pattern, it may match none."""
+def expand(tree: Tree, pattern: str, *, literally: bool) -> Expansion:
+    """The folders that an entry of `paths` names. As a pattern, it may match none."""
     pattern = join("", pattern)
     if (found := tree.resolve(pattern)) and found[1].kind == "dir":
-        return {pattern: found[1].id}
+        return Expansion({pattern: found[1].id}, {})
     if literally or not globs.is_pattern(pattern):
         problem = (
             "this path is a file, not a folder" if found else "there is no such folder in the repository"
         )
         raise InputError(pattern, None, problem, remedy="correct --path, `paths` or `bundles`")
     folders = {"": tree.id}
+    unreadable: dict[str, ReconcilerError] = {}
     for step in pattern.split("/"):
-        matches, above, folders = globs.matcher(step), folders, {}
+        matches = globs.matcher(step)
+        above = folders
+        folders = {}
         for path, id in above.items():
             for name, entry in tree.objects.listing(id).items():
-                if entry.kind != "file" and matches(name):
-                    child = posixpath.join(path, name)
-                    folders[child] = entry.id if entry.kind == "dir" else _linked_folder(tree, child)
-            if len(folders) > _MOST_BUNDLES:
+                child = posixpath.join(path, name)
+                try:
+                    if matches(name) and (folder := _folder_id(tree, child, entry)):
+                        folders[child] = folder
+                except ReconcilerError as error:
+                    if may_be_folder(name):
+                        unreadable[child] = error
+            if len(folders) + len(unreadable) > _MOST_BUNDLES:
                 raise InputError(pattern, None, "this matches too many folders", remedy="narrow it")
-        folders = {path: id for path, id in folders.items() if id}
-    return folders
+    return Expansion(folders, unreadable)
 
 
-def _linked_folder(tree: Tree, path: str) -> str:
-    try:
+def _folder_id(tree: Tree, path: str, entry: Entry) -> str | None:
+    """The folder that an entry is or links to, if any."""
+    if entry.kind == "file" and "." not in posixpath.basename(path):
+        refuse_folder_link_as_text(tree, path, entry)
+    if entry.kind == "link":
         found = tree.resolve(path)
-    except InputError:
-        return ""
-    return found[1].id if found and found[1].kind == "dir" else ""
+        if found is None:
+            raise broken_link(path)
+        entry = found[1]
+    return entry.id if entry.kind == "dir" else None
 
 
 def is_bundle(reads: Reads, nested: Mapping[str, str]) -> bool:
@@ -111,10 +134,12 @@ def is_bundle(reads: Reads, nested: Mapping[str, str]) -> bool:
 
 def may_be_manifest(data: bytes, path: str, *, lenient: bool) -> bool:
     """True also for an emptied file and a broken one. `lenient` lets off JSON with comments and the like."""
-    if _SURELY_A_MANIFEST.search(data):
+    if _SURELY_A_MANIFEST.search(data) or looks_like_link_target(data):
         return True
     try:
         documents = read_documents(data, path)
         return not documents or bool(objects_in(documents))
+    except PlaceholderError:
+        return True
     except InputError:
         return not (lenient and path.lower().endswith(".json") and b"apiVersion" not in data)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from reconciler.model.errors import InputError
 from reconciler.model.fleet import Bundle, Options
+from reconciler.model.placeholders import refuse_link_as_text, refuse_placeholder
 from reconciler.render import raw, sops_files
 from reconciler.render.folders import CHART_FILE, FLEET_FILES, KUSTOMIZATION_FILES, Budget, Folder, Walker
 from reconciler.render.options_file import options_error, values_paths
@@ -70,6 +71,7 @@ def _chart(walker: Walker, root: Folder, bundle: Bundle, options: Options) -> Ch
     if (archive := walker.reads.read(path)) is not None:
         from reconciler.sources.charts.archive import unpack_chart
 
+        refuse_placeholder(archive, path)
         return ChartFiles(path, unpack_chart(archive, path))
     problem = f"helm.chart is set, but {path or '.'} has no Chart.yaml"
     raise options_error(bundle, problem, remedy="correct the path, or set helm.repo for a remote chart")
@@ -83,6 +85,7 @@ def _chart_files(walker: Walker, folder: Folder, bundle: Bundle) -> dict[str, by
     budget, files = Budget(), {}
     for path, id in walker.files(folder, skip=left_out):
         data = budget.spend(path, walker.reads.tree.objects.blob(id))
+        refuse_link_as_text(data, path, walker.reads.tree)
         if path == defaults and sops_files.format_of(data, path):
             remedy = "list it under the top-level helm.valuesFiles"
             raise InputError(path, None, "a chart's own values are not decrypted", remedy=remedy)

@@ -13,6 +13,7 @@ from pydantic import Field
 from reconciler.model import limits
 from reconciler.model.data import Json
 from reconciler.model.errors import InputError
+from reconciler.model.placeholders import refuse_placeholder
 from reconciler.model.schema import S, Spec, matching, parse
 from reconciler.model.yaml_reader import read_one
 from reconciler.sources.charts.archive import unpack_chart
@@ -104,6 +105,7 @@ def read_package(
     for name, content in sorted(below.items()):
         inner = posixpath.join(path, "charts", name)
         if "" in content:
+            refuse_placeholder(content[""], inner)
             subcharts.append(
                 read_package(unpack_chart(content[""], inner), inner, None, allowance, depth + 1)
             )

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from reconciler.model import limits
 from reconciler.model.data import Json, dig, digest, digest_bytes
 from reconciler.model.errors import InputError
+from reconciler.model.placeholders import refuse_link_as_text, refuse_placeholder
 from reconciler.model.tree import Tree
 from reconciler.model.yaml_reader import Document, Path, read_documents, read_one
 from reconciler.model.yaml_writer import write_documents
@@ -173,7 +174,10 @@ class Stage:
         place = home._replace(path=found[0])
         if found[1].kind == "dir":
             return place, None
-        return place, self._budget.spend(str(place), home.reads.tree.objects.blob(found[1].id))
+        data = self._budget.spend(str(place), home.reads.tree.objects.blob(found[1].id))
+        refuse_placeholder(data, str(place))
+        refuse_link_as_text(data, place.path, home.reads.tree)
+        return place, data
 
     def _plugins(self, reference: _Reference) -> Iterator[Document]:
         """A folder of settings is flattened here: built by kustomize, its paths would go unchecked."""

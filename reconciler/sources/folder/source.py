@@ -63,12 +63,14 @@ class FolderSource:
             await asyncio.sleep(await asyncio.to_thread(self._quiet_needed, before))
             contents = await asyncio.to_thread(read_contents, before.items, contents)
             lock = await asyncio.to_thread(writers.checkout_lock, before.root, before.changed_ns)
+            # Before the second survey, which then shows the last bytes of a writer that has just finished.
+            open_files = await asyncio.to_thread(self._open_for_writing, before)
             after = await self._survey()
             moving = {path for path, _ in before.items.items() ^ after.items.items()}
             late = time.monotonic() > give_up
             if not lock and before.items.keys() == after.items.keys() and (late or moving <= self._restless):
                 self._restless = moving
-                return await asyncio.to_thread(self._without_unfinished, after, moving, contents)
+                return await asyncio.to_thread(_without_unfinished, after, moving | open_files, contents)
             if late:
                 reason = (
                     f"Git holds {lock}; remove that if no git is running" if lock else "files come and go"
@@ -80,6 +82,10 @@ class FolderSource:
 
     def _quiet_needed(self, found: Survey) -> float:
         lost = self._items.keys() - found.items.keys() or self._shrunk(found)
+        if (
+            self._snapshot is None
+        ):  # Nothing says what the files held before, so an empty one may have shrunk.
+            lost = {path for path, item in found.items.items() if item.size == 0 and not item.problem}
         quiet = QUIET_AFTER_LOSS_SECONDS if lost else QUIET_SECONDS
         if found.changed_ns % 10**9 == 0:  # Two writes in one tick of this file system would look alike.
             quiet = _COARSE_CLOCK_SECONDS
@@ -94,10 +100,14 @@ class FolderSource:
             path for path, new, old in known if old and (new.size < old.size or old == being_written(new))
         }
 
-    def _without_unfinished(
-        self, found: Survey, moving: set[str], contents: dict[str, Content]
-    ) -> dict[str, Content]:
-        """`command > file` empties the file at once, and may take any time to fill it."""
-        shrunk = {found.items[path].location: path for path in self._shrunk(found)}
-        unfinished = moving | {shrunk[location] for location in writers.open_for_writing(shrunk.keys())}
-        return contents | read_contents({path: being_written(found.items[path]) for path in unfinished}, {})
+    def _open_for_writing(self, found: Survey) -> set[str]:
+        """`command > file` empties the file at once, and may take any time to fill it.
+
+        Every file that is new or changed is checked, which at the first poll is every file.
+        """
+        changed = {item.location: path for path, item in found.items.items() if item != self._items.get(path)}
+        return {changed[location] for location in writers.open_for_writing(changed.keys())}
+
+
+def _without_unfinished(found: Survey, paths: set[str], contents: dict[str, Content]) -> dict[str, Content]:
+    return contents | read_contents({path: being_written(found.items[path]) for path in paths}, {})

@@ -1,4 +1,4 @@
-"""What a folder holds, learnt from `stat` alone."""
+"""What a folder holds, learnt from `stat`, and what Git says that it should hold."""
 
 import contextlib
 import os
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from reconciler.model.errors import ReconcilerError, TransientError
+from reconciler.sources.folder.worktree import enclosing_worktree, find_gaps
 
 # Tools fill these with thousands of files, none of them manifests.
 JUNK = frozenset(
@@ -42,12 +43,15 @@ class Survey:
     ignored: frozenset[str]
     items: dict[str, Item] = field(default_factory=dict)  # By path in the tree.
     folders: list[str] = field(default_factory=list)
+    worktrees: set[Path] = field(default_factory=set)  # The top folders of Git checkouts.
     changed_ns: int = 0  # The latest change to anything. A removal shows in its folder's time.
 
     def add(self, path: str, location: str, found: os.stat_result) -> None:
         self.changed_ns = max(self.changed_ns, found.st_ctime_ns)
         if stat.S_ISREG(found.st_mode) or stat.S_ISLNK(found.st_mode):
             self.items[path] = Item.of(location, found)
+        elif not stat.S_ISDIR(found.st_mode) and path.lower().endswith((".yaml", ".yml", ".json")):
+            self.items[path] = Item(location, stat.S_IFREG, problem="it is a pipe, socket or device")
         if len(self.items) + len(self.folders) > _MOST_ENTRIES:
             raise ReconcilerError(f"{self.root} holds over {_MOST_ENTRIES:,} files; name a folder inside it")
 
@@ -61,9 +65,27 @@ def survey(path: Path, ignore: Sequence[Path]) -> Survey:
             found.add(path.name, found.root, status)
         else:
             _visit(found, None, found.root, found.root, "")
+            _add_gaps(found)
     except OSError as error:
         raise TransientError(f"cannot read {path}: {error.strerror}; check the path") from None
     return found
+
+
+def _add_gaps(found: Survey) -> None:
+    """Lists what a checkout lacks as unreadable, so that it fails its readers instead of counting as removed."""
+    root = Path(found.root)
+    # Even if the folder is the top of a checkout, it may be an empty submodule of the one around it.
+    if enclosing := enclosing_worktree(root.parent):
+        found.worktrees.add(enclosing)
+    for gap in (gap for top in sorted(found.worktrees) for gap in find_gaps(top)):
+        if gap.location == root:
+            raise TransientError(f"cannot read {root}: {gap.problem}")
+        if not gap.location.is_relative_to(root):
+            continue
+        path = gap.location.relative_to(root)
+        replaced = any(parent.as_posix() in found.items for parent in path.parents)  # By a file or a link.
+        if JUNK.isdisjoint(path.parts) and not replaced:
+            found.items[path.as_posix()] = Item(str(gap.location), gap.mode, problem=gap.problem)
 
 
 def _visit(found: Survey, parent: int | None, name: str, location: str, prefix: str) -> None:
@@ -73,6 +95,8 @@ def _visit(found: Survey, parent: int | None, name: str, location: str, prefix: 
         if prefix and any(marker in entries for marker in _JUNK_MARKERS):
             return
         found.folders.append(location)
+        if ".git" in entries or ".gitmodules" in entries:
+            found.worktrees.add(Path(location))
         found.add(prefix, location, os.fstat(folder))
         if version := _volume_version(folder, entries):
             _visit(found, folder, version, f"{location}/{version}", prefix)

@@ -28,6 +28,7 @@ from reconciler.model.config import (
 from reconciler.model.data import dig
 from reconciler.model.errors import InputError, InputErrors, ReconcilerError, location
 from reconciler.model.kinds import group_of
+from reconciler.model.placeholders import broken_link, may_be_folder
 from reconciler.model.placement import HYBRID
 from reconciler.model.quota import BundleLimitError, RepositoryQuota
 from reconciler.model.schema import parse
@@ -83,10 +84,13 @@ def _files(tree: Tree, path: str, depth: int = 0) -> Iterator[str]:
     found = tree.resolve(path)
     if found is None and depth == 0:
         raise InputError(path, None, "the configuration has no such path", remedy="correct --path")
+    wanted = path.lower().endswith((".yaml", ".yml", ".json", "/health.lua"))
+    if found is None and (wanted or may_be_folder(path)):
+        raise broken_link(path)
     if found and found[1].kind == "dir" and depth < 32:
         for name in sorted(name for name in tree.listing(path) if not name.startswith(".")):
             yield from _files(tree, posixpath.join(path, name), depth + 1)
-    elif found and path.lower().endswith((".yaml", ".yml", ".json", "/health.lua")):
+    elif found and wanted:
         yield path
 
 

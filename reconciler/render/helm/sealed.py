@@ -11,6 +11,7 @@ from typing import NamedTuple
 from reconciler.model import limits
 from reconciler.model.data import dig, digest, digest_bytes
 from reconciler.model.errors import InputError
+from reconciler.model.placeholders import refuse_placeholder
 from reconciler.model.yaml_reader import read_documents
 from reconciler.render.helm.actions import Uses, strings
 from reconciler.render.helm.package import SOURCE, Package
@@ -58,6 +59,8 @@ def seal(root: Package, *, floating: bool, reads: Iterable[str]) -> Chart:
     packages = list(root.walk())
     warnings = tuple(warning for _, package in packages for warning in _drop_unsafe_schema(package))
     uses = _scan([package for _, package in packages])
+    for _, package in packages:
+        _refuse_placeholders(package, uses)
     files = {folder + name: data for folder, package in packages for name, data in package.files.items()}
     relevant = {
         folder + name: digest_bytes(data)
@@ -98,6 +101,16 @@ def _names(root: Package) -> list[tuple[str, Package, bool]]:
             problem = f"aliases expand the chart to more than {limits.BUNDLE_FILES:,} files"
             raise InputError(posixpath.join(root.path, "Chart.yaml"), None, problem, remedy="use fewer")
     return named
+
+
+def _refuse_placeholders(package: Package, uses: Uses) -> None:
+    """A logo in Git LFS does no harm, and an archive holds what its author packed."""
+    if package.home is None:
+        return
+    read_by_templates = tuple(uses.file_prefixes)
+    for name, data in package.files.items():
+        if SOURCE.fullmatch(name) or name.startswith(read_by_templates):
+            refuse_placeholder(data, posixpath.join(package.path, name))
 
 
 def _drop_unsafe_schema(package: Package) -> list[str]:

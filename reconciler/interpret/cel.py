@@ -3,13 +3,14 @@
 import re
 import time
 from collections.abc import Callable
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache
 from typing import Any
 
 from reconciler.interpret import quantities
 from reconciler.interpret.errors import InterpreterError, OverrunError
 from reconciler.interpret.pool import Pool, Script
-from reconciler.model.data import Json, Object, clone
+from reconciler.model.data import Json, Object, clone, encode
+from reconciler.model.quota import count_values
 
 _FIELDS = r"(?:\.\??[A-Za-z_]\w*+(?!\s*\())*"  # A name before `(` is a method.
 _USE_OF_SELF = re.compile(rf"\bself\b({_FIELDS})")
@@ -23,6 +24,10 @@ _MODEST_FUNCTIONS = frozenset(
     ("has", "size", "filter", "exists", "exists_one", "all", "in", "or", "orValue", "hasValue", "int",
      "double", "string", "dyn", "startsWith", "endsWith", "compareResourceQuantities")
 )  # fmt: skip
+_LOOP = re.compile(r"\b(?:filter|exists|exists_one|all)\s*\(")
+_CONSTANT_BRACKETS = re.compile(r"""\[\??(?:[\d\s,]|'[\w ./:-]*+'|"[\w ./:-]*+")*+\]""")
+_MOST_ITERATIONS = 10_000  # The engine's own limit, for all the loops of an expression together.
+_MODEST_COST = 50_000_000  # In the units of `_cost`, this is a few hundredths of a second at worst.
 _REST_SECONDS = 60  # After an overrun, so that it does not hold up its caller on every event.
 _WORKERS = Pool()
 
@@ -75,20 +80,25 @@ def readiness_check(expression: str) -> Callable[[Object], bool]:
 def override_expression(expression: str) -> Callable[[Object, bool], Json]:
     """(The live object, whether we own the path) -> the value, or None if the expression fails.
 
-    It comes from a repository, and the engine bounds neither memory nor time. So one that can build
-    large values runs in a worker process, for which the caller waits.
+    It comes from a repository, and the engine bounds neither memory nor time, not even to compile it. So unless
+    it is certain to be cheap, a worker process does both, and the caller waits for it. Raises ValueError.
     """
-    wanted = program(expression, *_ENO_VARIABLES).wanted
-    modest = len(expression) <= _MODEST_LENGTH and "+" not in expression and "//" not in expression
-    if modest and _MODEST_FUNCTIONS.issuperset(re.findall(r"(\w+)\s*\(", expression)):
-        return partial(evaluate_here, expression)
-    script, rests_until = Script(expression, _WORKERS, "cel"), 0.0
+    script = Script(expression, _WORKERS, "cel")
+    modest = _is_modest(expression)
+    if problem := compile_here(expression) if modest else _compile_in_worker(script):
+        raise ValueError(problem)
+    wanted = _fields_read(expression)
+    loops = len(_LOOP.findall(expression))
+    rests_until = 0.0
 
     def evaluate(live: Object, managed: bool) -> Json:
         nonlocal rests_until
+        narrowed = _narrow(live, wanted)
+        if modest and _cost(expression, loops, narrowed) <= _MODEST_COST:
+            return evaluate_here(expression, narrowed, managed)
         try:
             if time.monotonic() >= rests_until:
-                return script.call(None, _narrow(live, wanted), managed)[0]
+                return script.call(None, narrowed, managed)[0]
         except OverrunError:
             rests_until = time.monotonic() + _REST_SECONDS
         except InterpreterError:
@@ -96,6 +106,41 @@ def override_expression(expression: str) -> Callable[[Object, bool], Json]:
         return None
 
     return evaluate
+
+
+def _is_modest(expression: str) -> bool:
+    """Whether it only compares and filters. A list or map of variables could double a value in each loop."""
+    if len(expression) > _MODEST_LENGTH or any(sign in expression for sign in ("+", "//", "{")):
+        return False
+    if "[" in _CONSTANT_BRACKETS.sub("", expression):
+        return False
+    return _MODEST_FUNCTIONS.issuperset(re.findall(r"\b(\w++)\s*+\(", expression))
+
+
+def _cost(expression: str, loops: int, narrowed: Json) -> int:
+    """An upper bound for a modest expression, in which every step of every loop may compare all that it has."""
+    encoded = encode(narrowed)
+    values = count_values(encoded) + len(encoded) // 256 + expression.count(",")
+    iterations: int = min(values**loops, _MOST_ITERATIONS)
+    return iterations * values * len(expression)
+
+
+def _compile_in_worker(script: Script) -> str:
+    try:
+        return str(script.call("compile")[0])
+    except OverrunError:
+        return "it passes the limits of a script when it is compiled"
+    except InterpreterError:
+        return ""  # No worker could be started, which says nothing about the expression.
+
+
+def compile_here(expression: str) -> str:
+    """What is wrong with a repository's expression, or "" if it compiles."""
+    try:
+        program(expression, *_ENO_VARIABLES)
+    except ValueError as error:
+        return str(error)
+    return ""
 
 
 def evaluate_here(expression: str, live: Object, managed: bool) -> Json:

@@ -55,7 +55,9 @@ def _run_lua(source: str, function: str | None, arguments: list[Json], nulls: bo
     return _machine().run(source, function, arguments, nulls=nulls)
 
 
-def _run_cel(source: str, function: None, arguments: list[Json], nulls: bool) -> list[Json]:
+def _run_cel(source: str, function: str | None, arguments: list[Json], nulls: bool) -> list[Json]:
+    if function == "compile":
+        return [cel.compile_here(source)]
     return [cel.evaluate_here(source, *arguments)]
 
 

@@ -10,10 +10,11 @@ _LFS_POINTER = re.compile(rb"version https?://(git-lfs\.github\.com|hawser\.gith
 _ANNEX_POINTER = re.compile(rb"(/|(\.\./)*+\.git/)annex/objects/")
 _RELATIVE_PATH = re.compile(rb"[\w.@+ -]++(/++[\w.@+ -]*+)++")
 _LONGEST_PATH = 4096
-_FILE_EXTENSIONS = frozenset(
-    "adoc bak bash cfg conf css csv env gif go gz html ini jpeg jpg js json lock log md mk nix orig pdf png py "
-    "rst sh sock svg tf tfvars tgz toml tpl ts txt xml yaml yml zip".split()  # noqa: SIM905
-)
+_FILE_EXTENSIONS = frozenset({
+    "adoc", "bak", "bash", "cfg", "conf", "css", "csv", "gif", "go", "gz", "html", "ini", "jpeg", "jpg", "js",
+    "json", "lock", "log", "md", "mk", "nix", "orig", "pdf", "png", "py", "rst", "sh", "sock", "svg", "tf",
+    "tfvars", "tgz", "toml", "tpl", "ts", "txt", "xml", "yaml", "yml", "zip",
+})  # fmt: skip
 
 
 class PlaceholderError(InputError):

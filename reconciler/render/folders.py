@@ -98,13 +98,13 @@ class Walker:
     ) -> Folder:
         listing = self.reads.tree.objects.listing(entry.id)
         if ".fleetignore" in listing:
-            rules = (*rules, *self._rules(join(path, ".fleetignore")))
+            rules = (*rules, *self._rules(join(path, ".fleetignore"), len(rules)))
         entries = {name: child for name, child in listing.items() if name[0] != "."}
         for rule in rules:
             entries = {name: child for name, child in entries.items() if not rule(name, child)}
         return Folder(path, real, entries, rules, parent, parent.depth + 1 if parent else 0)
 
-    def _rules(self, path: str) -> Iterator[_Rule]:
+    def _rules(self, path: str, in_force: int) -> Iterator[_Rule]:
         if self.reads.resolve(path) is None:
             raise broken_link(path)
         data = self.reads.read(path) or b""
@@ -119,7 +119,11 @@ class Walker:
                 remedy = "use a file's or folder's own name, without '/' or '!'"
                 self.warnings.append(str(InputError(path, number, "this has no effect", remedy=remedy)))
             else:
-                yield _rule(pattern)
+                in_force += 1
+                if in_force > limits.BUNDLE_PATTERNS:
+                    problem = f"the folder passes the limit of {limits.BUNDLE_PATTERNS:,} patterns"
+                    raise InputError(path, number, problem, remedy="use wildcards, or ignore whole folders")
+                yield _rule(pattern, path, number)
 
     def _count(self, path: str, depth: int) -> None:
         self._visited += 1
@@ -151,8 +155,9 @@ def refuse_folder_link_as_text(tree: Tree, path: str, entry: Entry) -> None:
     refuse_link_as_text(data, path, tree)
 
 
-def _rule(pattern: str) -> _Rule:
-    matches, folders_only = globs.matcher(pattern.removesuffix("/*")), pattern.endswith("/*")
+def _rule(pattern: str, path: str, line: int) -> _Rule:
+    matches = globs.matcher(pattern.removesuffix("/*"), path, line)
+    folders_only = pattern.endswith("/*")
     return lambda name, entry: matches(name) and not (folders_only and entry.kind == "file")
 
 

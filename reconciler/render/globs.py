@@ -4,6 +4,9 @@ import fnmatch
 import re
 from collections.abc import Callable
 
+from reconciler.model import limits
+from reconciler.model.errors import InputError
+
 _SPECIAL = re.compile(r"\\(.)|\[\^|\[!", re.DOTALL)
 
 
@@ -11,8 +14,14 @@ def is_pattern(text: str) -> bool:
     return any(character in text for character in "*?[\\")
 
 
-def matcher(pattern: str) -> Callable[[str], object]:
-    """Tests one element of a path."""
+def matcher(pattern: str, path: str, line: int | None = None) -> Callable[[str], object]:
+    """Tests one element of a path. `path` and `line` say where the pattern was written.
+
+    fnmatch's expressions do not backtrack, but making one takes time quadratic in the pattern.
+    """
+    if len(pattern) > limits.PATTERN_LENGTH:
+        problem = f"a pattern is longer than the limit of {limits.PATTERN_LENGTH:,} characters"
+        raise InputError(path, line, problem, remedy="shorten it")
     return re.compile(fnmatch.translate(_SPECIAL.sub(_respell, pattern))).match
 
 

@@ -90,7 +90,7 @@ def expand(tree: Tree, pattern: str, *, literally: bool) -> Expansion:
     folders = {"": tree.id}
     unreadable: dict[str, ReconcilerError] = {}
     for step in pattern.split("/"):
-        matches = globs.matcher(step)
+        matches = globs.matcher(step, "`paths`")
         above = folders
         folders = {}
         for path, id in above.items():

@@ -1,8 +1,9 @@
 """Merge patches: Kubernetes' strategic kind for built-in objects, and RFC 7386 for all others."""
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Hashable, Sequence
 
-from reconciler.model.data import Json, Object
+from reconciler.model.data import Json, Object, encode
 
 _BUILT_IN_GROUPS = frozenset({"", "apps", "autoscaling", "batch", "extensions", "policy"}) | {
     f"{group}.k8s.io"
@@ -70,7 +71,8 @@ def _merge_map(base: Json, patch: Object, at: _At) -> Object:
         return {}
     merged = dict(base) if isinstance(base, dict) and directive == "merge" else {}
     if "$retainKeys" in patch:
-        merged = {key: value for key, value in merged.items() if key in _listed(patch, "$retainKeys")}
+        retained = set(_identities(_listed(patch, "$retainKeys"), _BY_VALUE))
+        merged = {key: value for key, value in merged.items() if key in retained}
     for key, value in patch.items():
         if key.startswith(_DIRECTIVES):
             continue
@@ -85,11 +87,14 @@ def _merge_map(base: Json, patch: Object, at: _At) -> Object:
     for key in patch:
         directive, _, name = key.partition("/")
         if directive == "$deleteFromPrimitiveList" and isinstance(merged.get(name), list):
-            merged[name] = [item for item in merged[name] if item not in _listed(patch, key)]
+            deleted = set(_identities(_listed(patch, key), _BY_VALUE))
+            merged[name] = [item for item in merged[name] if _identity(item, _BY_VALUE) not in deleted]
         elif directive == "$setElementOrder" and isinstance(merged.get(name), list):
             before = base.get(name) if isinstance(base, dict) else None
             by = _merge_key((*at, name)) or _BY_VALUE
-            merged[name] = _ordered(merged[name], _listed(patch, key), before or [], by)
+            merged[name] = _ordered(
+                merged[name], _listed(patch, key), before if isinstance(before, list) else [], by
+            )
     return merged
 
 
@@ -98,38 +103,55 @@ def _merge_list(base: Json, patch: list[Json], at: _At) -> list[Json]:
     if key is None:
         return items
     before = base if isinstance(base, list) and len(items) == len(patch) else []
-    merged = list(before)
-    for item in items:
+    merged = dict(enumerate(before))  # By position, so that deleting an item moves no other.
+    positions: dict[Hashable, list[int]] = {}
+    for position, identity in enumerate(_identities(before, key)):
+        positions.setdefault(identity, []).append(position)
+    for end, item in enumerate(items, len(before)):
         if key and not (isinstance(item, dict) and key in item):
             raise ValueError(f"each item of {'.'.join(at[1:])} needs its {key}")
-        identities = _identities(merged, key)
-        identity = item[key] if key else item
+        identity = _identity(item, key)
         if key and item.get("$patch") == "delete":
-            merged = [old for old, other in zip(merged, identities, strict=True) if other != identity]
-        elif identity not in identities:
-            merged.append(_merge_map({}, item, at) if key else item)
+            for position in positions.pop(identity, []):
+                del merged[position]
+        elif identity not in positions:
+            positions[identity] = [end]
+            merged[end] = _merge_map({}, item, at) if key else item
         elif key:
-            index = identities.index(identity)
-            merged[index] = _merge_map(merged[index], item, at)
-    return _ordered(merged, items, before, key)
+            first = positions[identity][0]
+            merged[first] = _merge_map(merged[first], item, at)
+    return _ordered(list(merged.values()), items, before, key)
 
 
 def _ordered(merged: list[Json], patch: Sequence[Json], base: Sequence[Json], key: str) -> list[Json]:
     """As Kubernetes orders them: the patch's items in its order, and ahead where the base has no say."""
-    in_patch, in_base = _identities(patch, key), _identities(base, key)
+    in_patch = _first_positions(patch, key)
+    in_base = _first_positions(base, key)
     pairs = list(zip(_identities(merged, key), merged, strict=True))
-    others = [pair for pair in pairs if pair[0] not in in_patch]
-    patched = sorted((pair for pair in pairs if pair[0] in in_patch), key=lambda p: in_patch.index(p[0]))
+    others = deque(pair for pair in pairs if pair[0] not in in_patch)
+    patched = deque(sorted((pair for pair in pairs if pair[0] in in_patch), key=lambda p: in_patch[p[0]]))
     ordered = []
     while others and patched:
         left, right = others[0][0], patched[0][0]
-        earlier = left in in_base and right in in_base and in_base.index(left) < in_base.index(right)
-        ordered.append((others if earlier else patched).pop(0))
+        earlier = left in in_base and right in in_base and in_base[left] < in_base[right]
+        ordered.append((others if earlier else patched).popleft())
     return [item for _, item in (*ordered, *others, *patched)]
 
 
-def _identities(items: Sequence[Json], key: str) -> list[Json]:
-    return [item.get(key) if key and isinstance(item, dict) else item for item in items]
+def _identities(items: Sequence[Json], key: str) -> list[Hashable]:
+    return [_identity(item, key) for item in items]
+
+
+def _identity(item: Json, key: str) -> Hashable:
+    value: Hashable = item.get(key) if key and isinstance(item, dict) else item
+    return encode(value) if isinstance(value, dict | list) else value
+
+
+def _first_positions(items: Sequence[Json], key: str) -> dict[Hashable, int]:
+    positions: dict[Hashable, int] = {}
+    for position, identity in enumerate(_identities(items, key)):
+        positions.setdefault(identity, position)
+    return positions
 
 
 def _merge_key(at: _At) -> str | None:

@@ -103,3 +103,11 @@ def test_a_chart_index_expands_no_alias_and_has_a_limit_on_values(monkeypatch):
     monkeypatch.setattr(limits, "INDEX_VALUES", 100)
     with pytest.raises(ReconcilerError, match="limit of 100 values"):
         read_index(index)
+
+
+def test_the_patterns_that_apply_to_a_folder_add_up(shop):
+    rules = "".join(f"name{number}\n" for number in range(600))
+    files = {"fleet.yaml": "", "a/.fleetignore": rules, "b/.fleetignore": rules}
+    assert shop.objects(files) == {}
+    with pytest.raises(InputError, match=r"a/\.fleetignore:401: .* limit of 1,000 patterns"):
+        shop.render({".fleetignore": rules})

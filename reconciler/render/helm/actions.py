@@ -17,6 +17,7 @@ _ACTION = re.compile(rf"\{{\{{(?:-\s)?(?:/\*.*?(?:\*/|\Z)|((?:{_STRING}|[^}}]|\}
 _TOKEN = re.compile(rf"{_STRING}|[\w.$]+", re.DOTALL)
 _FILE_READ = re.compile(r"\.Files\.(Get|GetBytes|Lines|Glob)\Z")
 _FIXED_START = re.compile(r'["`]([^"`*?\[{\\]*)')
+_MOST_PREFIXES = 1000
 
 
 @dataclass(slots=True)
@@ -30,6 +31,8 @@ class Uses:
             tokens = _TOKEN.findall(action)
             for token, following in zip(tokens, [*tokens[1:], ""], strict=False):
                 self._note(token, following)
+        if len(self.file_prefixes) > _MOST_PREFIXES:  # Each file of the chart is compared with each prefix.
+            self.file_prefixes = {""}
 
     def _note(self, token: str, following: str) -> None:
         if token[0] in '"`':

@@ -15,11 +15,13 @@ from yarl import URL
 from reconciler.model.config import GitRepo, SecretData
 from reconciler.model.data import Object
 from reconciler.model.errors import InputError, ReconcilerError
+from reconciler.model.patterns import compile_pattern
 from reconciler.model.yaml_reader import read_one
 from reconciler.sources.charts.reference import shown
 from reconciler.sources.git.credentials import text
 
 _PATHS_KEY = "secrets-path.yaml"
+_LONGEST_HOST = 253  # DNS has no longer names.
 _TRUE = {"1", "t", "true"}
 # In `charts.example.org` nobody means the dots to match any character.
 _BARE_DOT = re.compile(r"(?<=[A-Za-z0-9)])\.(?=[A-Za-z0-9(])")
@@ -72,10 +74,8 @@ class Keyring:
     def trusts(self, url: URL) -> bool:
         try:
             return matches(self.repo.spec.helm_repo_url_regex, url)
-        except re.error as error:
-            raise ReconcilerError(
-                f"GitRepo {self.repo.name}: helmRepoURLRegex: {error.msg}; correct it"
-            ) from None
+        except ValueError as error:
+            raise ReconcilerError(f"GitRepo {self.repo.name}: helmRepoURLRegex {error}; correct it") from None
 
     def _configured(self) -> Login:
         spec = self.repo.spec
@@ -122,9 +122,9 @@ class Keyring:
 
 def matches(pattern: str, url: URL) -> bool:
     """Fleet's test, which is anchored at the start only, and besides that the pattern pins the host's end."""
-    if not pattern:
+    if not pattern or len(url.raw_host or "") > _LONGEST_HOST:
         return False
-    expression = re.compile(_BARE_DOT.sub(r"\\.", pattern))
+    expression = compile_pattern(_BARE_DOT.sub(r"\\.", pattern))
     host, port = url.host_subcomponent or "", f":{url.explicit_port}" if url.explicit_port else ""
 
     def accepts(host: str) -> bool:
@@ -136,7 +136,7 @@ def matches(pattern: str, url: URL) -> bool:
             ]
         if url.scheme == "oci":
             forms.append(forms[0] + "/")
-        return any(expression.match(prefix + form) for form in forms for prefix in ("", "git::"))
+        return any(expression.matches_start_of(prefix + form) for form in forms for prefix in ("", "git::"))
 
     # If the host still matches when cut short, its end is the repository's to choose: example.org.evil.test.
     climbs = ".." in re.split(r"[/\\;]", url.path)

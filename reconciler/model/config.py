@@ -2,7 +2,6 @@
 
 import base64
 import binascii
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, ClassVar, Self
@@ -13,6 +12,7 @@ from reconciler.model.data import Object
 from reconciler.model.errors import InputError
 from reconciler.model.fleet import CorrectDrift
 from reconciler.model.notification import NotificationSpec
+from reconciler.model.patterns import check_pattern
 from reconciler.model.placement import (
     DeployerSetSpec,
     LoneDeployerSpec,
@@ -203,14 +203,6 @@ class BundleNamespaceMapping(Resource):
     namespace_selector: Selector | None = None
 
 
-def _check_pattern(text: str) -> str:
-    try:
-        re.compile(text)
-    except re.error:
-        raise ValueError("should be a regular expression") from None
-    return text
-
-
 class GitRepoRestriction(Resource):
     closed = True  # A misspelt list would allow everything.
 
@@ -218,7 +210,7 @@ class GitRepoRestriction(Resource):
     default_client_secret_name: str = ""
     allowed_service_accounts: list[ServiceAccount] = []
     allowed_client_secret_names: list[str] = []
-    allowed_repo_patterns: list[Annotated[str, AfterValidator(_check_pattern)]] = []
+    allowed_repo_patterns: list[Annotated[str, AfterValidator(check_pattern)]] = []
     allowed_target_namespaces: list[NamespaceName] = []
     allowed_target_namespace_selector: Selector | None = None
     allow_override_targets: bool = False

@@ -1,13 +1,14 @@
 """`fleet.yaml`: a bundle's options, and how they differ between clusters."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
+from reconciler.model import limits
 from reconciler.model.data import Json, Object
+from reconciler.model.patterns import check_pattern
 from reconciler.model.placement import ReplicaScheduling, ServiceAccount, Toleration
 from reconciler.model.rollout import Strategy
 from reconciler.model.schema import NamespaceName, Spec, matching
@@ -85,17 +86,22 @@ class ComparePatch(Spec):
     json_pointers: list[Pointer] = []
     operations: list[Operation] = []
 
-    @model_validator(mode="after")
-    def _name_is_a_pattern(self) -> Self:
-        try:
-            re.compile(self.name)
-        except re.error:
-            raise ValueError("should have a name or a regular expression as its name") from None
-        return self
+
+def _check_patterns(patch: ComparePatch) -> ComparePatch:
+    """Not a validator of the class, because a ledger that holds a pattern must always be readable."""
+    if max(len(patch.api_version), len(patch.kind)) > limits.PATTERN_LENGTH:
+        raise ValueError(f"has an apiVersion or kind past the limit of {limits.PATTERN_LENGTH:,} characters")
+    try:
+        check_pattern(patch.name)
+    except ValueError as error:
+        raise ValueError(f"has a name that {error}") from None
+    return patch
 
 
 class Diff(Spec):
-    compare_patches: list[ComparePatch] = []
+    compare_patches: list[Annotated[ComparePatch, AfterValidator(_check_patterns)]] = Field(
+        default=[], max_length=limits.BUNDLE_PATTERNS
+    )
 
 
 class Ignore(Spec):

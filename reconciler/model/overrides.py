@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from reconciler.model import limits
 from reconciler.model.data import Json, Object, clone
 
 
@@ -37,8 +38,8 @@ class Override:
 def parse_overrides(text: str) -> tuple[Override, ...]:
     """Raises ValueError."""
     try:
-        entries = json.loads(text)
-    except (ValueError, RecursionError):
+        entries = clone(json.loads(text))  # Cloning refuses huge numbers and deep nesting.
+    except (ValueError, TypeError, RecursionError):
         raise ValueError("should be a JSON list") from None
     if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
         raise ValueError("should be a JSON list of objects")
@@ -69,6 +70,8 @@ def _parse_path(path: str) -> tuple[Step, ...]:
             steps.append(match["field"] or match["text"])
     if not steps or position < len(path):
         raise ValueError(f"has the path {path!r}, which should look like self.spec.ports[name='web'].port")
+    if len(steps) > limits.NESTING:
+        raise ValueError(f"has a path of more than {limits.NESTING} steps")
     if tuple(steps) in _IDENTITY:
         raise ValueError(f"may not change {path}")
     return tuple(steps)

@@ -8,11 +8,13 @@ from weakref import WeakValueDictionary
 
 import orjson
 
+from reconciler.model import limits
 from reconciler.model.annotations import Policy, read_policy
 from reconciler.model.data import Object, dig, digest, digest_bytes, encode_to_keep
 from reconciler.model.fleet import ComparePatch
 from reconciler.model.hooks import Hook, read_hook
 from reconciler.model.kinds import CRD, JOB, SECRET, Key, group_of
+from reconciler.model.patterns import compile_pattern
 from reconciler.model.schema import Spec
 
 PATCH_TYPES = {("reconciler.gitops", "Patch"), ("eno.azure.io", "Patch")}
@@ -151,4 +153,9 @@ def _covers(patch: ComparePatch, key: Key) -> bool:
 
 def _is_pattern_for(pattern: str, name: str) -> bool:
     """A plain name such as `web` is not a pattern, or it would also cover `web-canary`."""
-    return not re.fullmatch(r"[\w.:-]+", pattern) and re.search(pattern, name) is not None
+    if re.fullmatch(r"[\w.:-]+", pattern):
+        return False
+    try:
+        return compile_pattern(pattern).found_in(name[: limits.PATTERN_LENGTH])  # No real name is longer.
+    except ValueError:
+        return True  # An older ledger may hold Python's syntax. In doubt, a difference is left alone.

@@ -13,7 +13,7 @@ from reconciler.model.selectors import Criteria
 
 def _amount(value: object) -> object:
     if type(value) is int or (
-        isinstance(value, str) and re.fullmatch(r"[1-9][0-9]*|[0-9]+(\.[0-9]+)?%", value)
+        isinstance(value, str) and re.fullmatch(r"[1-9][0-9]{0,17}|[0-9]{1,18}(\.[0-9]+)?%", value)
     ):
         return value
     raise ValueError('should be a whole number, or a percentage such as "25%"')

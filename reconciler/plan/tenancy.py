@@ -1,11 +1,11 @@
 """What a workspace's repositories may reach: other workspaces, accounts, namespaces and credentials."""
 
-import re
 from collections.abc import Iterator, Sequence
 
 from reconciler.model.config import ClusterGroup, Configuration, GitRepo, GitRepoRestriction
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.fleet import FleetFile
+from reconciler.model.patterns import compile_pattern
 from reconciler.model.selectors import Selector
 from reconciler.plan.targets import Workspace
 
@@ -78,7 +78,9 @@ def check_repo(repo: GitRepo, restrictions: Sequence[GitRepoRestriction]) -> Non
     """The lists of one workspace are united, and an empty one allows everything."""
     spec = repo.spec
     patterns = [pattern for each in restrictions for pattern in each.allowed_repo_patterns]
-    if patterns and not any(pattern == spec.repo or re.search(pattern, spec.repo) for pattern in patterns):
+    if patterns and not any(
+        pattern == spec.repo or compile_pattern(pattern).found_in(spec.repo) for pattern in patterns
+    ):
         raise Restricted("its URL matches none of allowedRepoPatterns")
     secrets = {name for each in restrictions for name in each.allowed_client_secret_names}
     if secrets and spec.client_secret_name not in ("", *secrets):

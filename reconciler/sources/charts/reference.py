@@ -36,7 +36,7 @@ class Reference:
         if self.sha256:
             return True
         if self.kind == "archive":
-            return bool(re.search(r"\d+\.\d+\.\d+", self.url.path))
+            return bool(re.search(r"\d\.\d+\.\d", self.url.path))
         if self.kind == "git" and re.fullmatch(r"[0-9a-f]{40}", self.version):
             return True
         return bool(_EXACT.fullmatch(self.version))

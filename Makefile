@@ -7,7 +7,7 @@ BASE ?= localhost/reconciler-base
 # This driver, and chroot isolation, work even inside another container.
 BUILDAH ?= buildah --storage-driver vfs
 
-.PHONY: demo test lint bench chaos image base requirements
+.PHONY: demo test lint bench chaos fuzz image base requirements
 
 demo: $(READY)
 	$(BIN)/reconciler demo $(ARGS)
@@ -26,6 +26,11 @@ bench: $(READY)
 
 chaos: $(READY)
 	$(BIN)/python -m tests.chaos.run --faults 1000 $(ARGS)
+
+# ARGS names targets and a time, as in ARGS='yaml --seconds 60'. By default each runs for three minutes.
+fuzz: $(READY)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check atheris
+	$(BIN)/python -m tests.fuzz $(ARGS)
 
 # Needs root, buildah and debootstrap. Builds the image, and runs `sync` from it against the sandbox.
 image: $(READY) $(if $(filter localhost/reconciler-base,$(BASE)),base)

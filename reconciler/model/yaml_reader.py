@@ -248,6 +248,7 @@ class _Builder:
     def _mapping(self, depth: int) -> Json:
         mapping: dict[str, Json] = {}
         inherited: set[str] = set()  # Overriding a key that '<<' brought is no repetition.
+        event: Any
         while type(event := self._next()) is not yaml.MappingEndEvent:
             key = self._value(event, depth)
             value = self._value(self._next(), depth)

@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from stat import S_ISDIR, S_ISLNK
 
+from dulwich.errors import ObjectFormatException
 from dulwich.objects import S_ISGITLINK, parse_tree
 
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.tree import Entry
-from reconciler.sources.entries import safe_name, too_large
+from reconciler.sources.entries import object_id, safe_name, too_large
 from reconciler.sources.git.cache import Cache
 
 SUBMODULE = "submodule-"  # Followed by a commit id, this is the id of a submodule's folder.
@@ -30,6 +31,8 @@ def read_commit(cache: Cache, tip: str) -> Commit:
     """The commit that `tip` is, or that it tags."""
     id, (kind, raw) = tip, cache.read(tip)
     while kind == "tag":
+        if _first_id(raw) not in cache:
+            raise _malformed(id)
         id = _first_id(raw)
         kind, raw = cache.read(id)
     if kind != "commit":
@@ -43,7 +46,7 @@ def read_commit(cache: Cache, tip: str) -> Commit:
 def children(kind: str, data: bytes) -> Iterator[str]:
     """The objects that a checkout of this one needs: neither parents nor submodules."""
     if kind == "tree":
-        yield from (id.decode() for _, mode, id in parse_tree(data, 20) if not S_ISGITLINK(mode))
+        yield from (id for _, mode, id in _tree_entries(data) if not S_ISGITLINK(mode))
     elif kind != "blob":
         yield _first_id(data)
 
@@ -70,7 +73,7 @@ class GitObjects:
         if listing is None:
             if len(self.listings) >= _MOST_LISTINGS:
                 self.listings.clear()
-            listing = self.listings[id] = _parse_listing(id, self._read(id, "tree"))
+            listing = self.listings[id] = _parse_listing(self._read(id, "tree"))
         return listing
 
     def blob(self, id: str) -> bytes:
@@ -102,12 +105,16 @@ def _first_id(data: bytes) -> str:
     return data.partition(b"\n")[0].partition(b" ")[2].decode(errors="replace")
 
 
-def _parse_listing(id: str, data: bytes) -> Listing:
+def _tree_entries(data: bytes) -> list[tuple[bytes, int, str]]:
+    """The name, mode and id of each."""
     try:
-        entries = list(parse_tree(data, 20))
-    except Exception:
-        raise _malformed(id) from None
-    return {name: _entry(mode, child.decode()) for raw, mode, child in entries if (name := safe_name(raw))}
+        return [(name, mode, id.decode()) for name, mode, id in parse_tree(data, 20)]
+    except (ObjectFormatException, ValueError):
+        raise _malformed(object_id("tree", data)) from None
+
+
+def _parse_listing(data: bytes) -> Listing:
+    return {name: _entry(mode, id) for raw, mode, id in _tree_entries(data) if (name := safe_name(raw))}
 
 
 def _entry(mode: int, id: str) -> Entry:

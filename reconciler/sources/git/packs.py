@@ -5,6 +5,7 @@ import zlib
 from collections import defaultdict
 from typing import IO, NamedTuple
 
+from dulwich.errors import ApplyDeltaError
 from dulwich.pack import OFS_DELTA, REF_DELTA, apply_delta
 
 from reconciler.model import limits
@@ -12,6 +13,7 @@ from reconciler.sources.git.cache import KINDS, Cache
 from reconciler.sources.git.call import Call
 
 _STEP = 4096  # zlib inflates at most about a thousandfold, so this bounds each piece too.
+_DAMAGED = "the pack is cut short or damaged"
 
 
 class Header(NamedTuple):
@@ -21,7 +23,7 @@ class Header(NamedTuple):
 
 
 def unpack(pack: IO[bytes], cache: Cache, call: Call) -> bool:
-    """Adds every object within the size limit, and says whether there was one past it."""
+    """Adds every object within the size limit, and says whether there was one past it. Raises ValueError."""
     pack.seek(8)
     count = int.from_bytes(pack.read(4))
     deltas: defaultdict[int | str, list[int]] = defaultdict(list)  # Base -> offsets.
@@ -45,12 +47,12 @@ def unpack(pack: IO[bytes], cache: Cache, call: Call) -> bool:
                 pack.seek(offset)
                 delta = _inflate(pack, read_header(pack).size, call)
                 assert delta is not None
-                ready.append((offset, cache.add(kind, b"".join(apply_delta(base, delta)))))
+                ready.append((offset, cache.add(kind, _apply(base, delta))))
     return oversized
 
 
 def read_header(pack: IO[bytes]) -> Header:
-    offset, first = pack.tell(), pack.read(1)[0]
+    offset, first = pack.tell(), _byte(pack)
     kind, size = first >> 4 & 7, first & 15
     if first & 128:
         size |= _number(pack) << 4
@@ -59,7 +61,7 @@ def read_header(pack: IO[bytes]) -> Header:
     if kind == OFS_DELTA:
         distance, byte = -1, 128
         while byte & 128 and distance < offset:
-            byte = pack.read(1)[0]
+            byte = _byte(pack)
             distance = (distance + 1) << 7 | byte & 127
         return Header(kind, size, offset - distance)
     if not 0 < kind < len(KINDS):
@@ -73,10 +75,24 @@ def result_size(delta: bytes) -> int:
     return _number(start)
 
 
+def _apply(base: bytes, delta: bytes) -> bytes:
+    try:
+        return b"".join(apply_delta(base, delta))
+    except ApplyDeltaError:
+        raise ValueError("the pack holds a delta that does not fit its base") from None
+
+
+def _byte(stream: IO[bytes]) -> int:
+    data = stream.read(1)
+    if not data:
+        raise ValueError(_DAMAGED)
+    return data[0]
+
+
 def _number(stream: IO[bytes]) -> int:
     number = 0
     for shift in range(0, 70, 7):
-        byte = stream.read(1)[0]
+        byte = _byte(stream)
         number |= (byte & 127) << shift
         if not byte & 128:
             return number
@@ -90,10 +106,13 @@ def _inflate(pack: IO[bytes], size: int, call: Call) -> bytes | None:
     while not inflater.eof:
         call.check()
         compressed = pack.read(_STEP)
-        piece = inflater.decompress(compressed)
+        try:
+            piece = inflater.decompress(compressed)
+        except zlib.error:
+            raise ValueError(_DAMAGED) from None
         seen += len(piece)
         if not compressed or seen > size:
-            raise ValueError("the pack is cut short or damaged")
+            raise ValueError(_DAMAGED)
         if keep:
             content.write(piece)
     pack.seek(-len(inflater.unused_data), io.SEEK_CUR)

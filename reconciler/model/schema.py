@@ -17,6 +17,8 @@ from reconciler.model.errors import InputError, InputErrors
 from reconciler.model.secrecy import HIDDEN_KEY, is_name, shown_key
 from reconciler.model.yaml_reader import Document, Path
 
+_MOST_ERRORS = 100
+
 
 class Spec(BaseModel):
     """A block of a document that users write. Keys are camelCase, and match without regard to case."""
@@ -57,11 +59,11 @@ def parse(model: type[S], document: Document, warnings: list[str]) -> S:
     try:
         parsed = model.model_validate(value)
     except ValidationError as invalid:
-        for error in invalid.errors():
+        for error in invalid.errors()[:_MOST_ERRORS]:
             name = _name_of(error["loc"], error["input"])
             tidier.errors.append(_explain(document, error["loc"], name, error["type"], error["msg"]))
     if tidier.errors:
-        raise InputErrors(tidier.errors)
+        raise InputErrors(tidier.errors[:_MOST_ERRORS])
     return parsed
 
 

@@ -13,19 +13,23 @@ from typing import Any
 import orjson
 import yaml
 
-from reconciler.model import limits
-from reconciler.model.data import Json
+from reconciler.model import limits, quota
+from reconciler.model.data import Json, Object, dig
 from reconciler.model.errors import InputError
+from reconciler.model.placeholders import refuse_placeholder
 from reconciler.model.scalars import key_text, number, plain, resolve, tagged
 from reconciler.model.yaml_positions import locate
+from reconciler.model.yaml_separators import RepeatedKey, find_lost_manifest
 
 Path = Sequence[str | int]
 
 _MERGE_TAG = "tag:yaml.org,2002:merge"
 _GUARD, _GUARD_AS_READ = r"\uFDD0", "\ufdd0"
 _UNFINISHED = object()
+_VALUES_PER_CHARGE = 1000
 _JSON_START = re.compile(r"\s*\{")
 _BLANKS = re.compile(r"\s*")
+_MISTYPED_SEPARATOR = re.compile(r"(?!---\s*$)\s*+(-{2,}+|[\u2013\u2014]-*+)\s*+")
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +38,7 @@ class Document:
     path: str
     line: int
     text: str = field(default="", repr=False)  # The whole file, to find a key's line when one is wrong.
+    repeated_keys: Sequence[RepeatedKey] = field(default=(), repr=False, compare=False)
 
     def error(self, at: Path, problem: str, *, remedy: str) -> InputError:
         return InputError(self.path, self.locate(at)[0], problem, remedy=remedy)
@@ -47,6 +52,7 @@ def decode(data: bytes, path: str) -> str:
     if len(data) > limits.FILE_BYTES:
         problem = f"the file is larger than {limits.FILE_BYTES // limits.MIB} MiB"
         raise InputError(path, None, problem, remedy="split it")
+    refuse_placeholder(data, path)
     try:
         return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
@@ -58,6 +64,49 @@ def read_documents(data: bytes, path: str) -> list[Document]:
     """Every document of a file, leaving out the empty ones. `path` is only for messages."""
     text = decode(data, path).replace("\n\ufeff", "\n")  # Joining files leaves their BOMs behind.
     text = text.replace("\n---#", "\n--- #") + ("" if text.endswith("\n") else "\n")
+    quota.charge("text", len(data), path)
+    _refuse_merge_conflict(text, path)
+    documents = _parse(text, path)
+    for document in documents:
+        if lost := find_lost_manifest(document.value, document.repeated_keys):
+            line = lost.place if isinstance(lost.place, int) else document.locate(lost.place)[0]
+            remedy = "close the first object before the second" if _JSON_START.match(text) else lost.remedy
+            raise InputError(path, line, lost.problem, remedy=remedy)
+    return documents
+
+
+def read_one(data: bytes, path: str) -> Document:
+    """The only document of a file; its value is None if the file is empty."""
+    documents = read_documents(data, path)
+    if len(documents) > 1:
+        raise documents[1].error((), "the file holds more than one document", remedy="merge them into one")
+    return documents[0] if documents else Document(None, path, 1)
+
+
+def refuse_fragments(documents: Sequence[Document]) -> None:
+    """In a file of manifests, a map or list that has no type is a piece that a stray `---` has cut off."""
+    with_manifests = {each.path for each in documents if _type_keys(each.value) == 2}
+    for document in documents:
+        is_collection = isinstance(document.value, dict | list) and bool(document.value)
+        if document.path in with_manifests and is_collection and not _type_keys(document.value):
+            problem = "this document has no apiVersion or kind, but the file holds manifests"
+            remedy = "remove the '---' above it if it belongs to a manifest, or move it to a file of its own"
+            raise document.error((), problem, remedy=remedy)
+
+
+def _type_keys(value: Json) -> int:
+    return sum(dig(value, key) is not None for key in ("apiVersion", "kind"))
+
+
+def _refuse_merge_conflict(text: str, path: str) -> None:
+    """Inside a quoted string, Git's markers would be valid YAML."""
+    start = ("\n" + text).find("\n<<<<<<< ")
+    if start >= 0:
+        line = text.count("\n", 0, start) + 1
+        raise InputError(path, line, "Git has marked a merge conflict here", remedy="resolve it")
+
+
+def _parse(text: str, path: str) -> list[Document]:
     try:
         documents = _read_json(text, path) if _JSON_START.match(text) else None
         return documents or _read_yaml(text, path)
@@ -68,14 +117,6 @@ def read_documents(data: bytes, path: str) -> list[Document]:
         raise InputError(path, line, "there is a control character", remedy="remove or escape it") from None
     except UnicodeDecodeError:
         raise InputError(path, None, "a tag has an invalid % escape", remedy="remove the tag") from None
-
-
-def read_one(data: bytes, path: str) -> Document:
-    """The only document of a file; its value is None if the file is empty."""
-    documents = read_documents(data, path)
-    if len(documents) > 1:
-        raise documents[1].error((), "the file holds more than one document", remedy="merge them into one")
-    return documents[0] if documents else Document(None, path, 1)
 
 
 def _read_yaml(text: str, path: str) -> list[Document]:
@@ -91,26 +132,44 @@ def _read_yaml(text: str, path: str) -> list[Document]:
 
 def _read_json(text: str, path: str) -> list[Document] | None:
     """A stream of JSON objects, or None for anything else: YAML then reads it, or says what is wrong."""
-    if sum(map(text.count, ",[{")) > limits.FILE_VALUES:
+    most_values = sum(map(text.count, ",[{"))
+    if most_values > limits.FILE_VALUES:
         return None
+    quota.charge("values", most_values, path)
+    documents: list[Document] = []
+    repeated: list[RepeatedKey] = []
+    line = 1
+    start = end = 0
+
+    def build_map(pairs: list[tuple[str, Json]]) -> Object:
+        mapping: Object = {}
+        for key, item in pairs:
+            if key in mapping:
+                repeated.append(RepeatedKey(mapping, key, mapping[key], line))
+            mapping[key] = item
+        return mapping
+
     decoder = json.JSONDecoder(
-        parse_float=lambda s: number(float(s)), parse_int=lambda s: number(int(s)), parse_constant=int
+        object_pairs_hook=build_map,
+        parse_float=lambda s: number(float(s)),
+        parse_int=lambda s: number(int(s)),
+        parse_constant=int,
     )
-    documents, line, start, end = [], 1, 0, 0
     try:
         while (blanks := _BLANKS.match(text, end)) and blanks.end() < len(text):
             line += text.count("\n", start, blanks.end())
             start = blanks.end()
             value, end = decoder.raw_decode(text, start)
-            _check_nesting(value)
+            check_nesting(value)
             if value is not None:
-                documents.append(Document(value, path, line, text))
+                documents.append(Document(value, path, line, text, tuple(repeated)))
+            repeated.clear()
     except (ValueError, OverflowError, RecursionError, orjson.JSONEncodeError):
         return None
     return documents
 
 
-def _check_nesting(value: Json, depth: int = 0) -> bytes:
+def check_nesting(value: Json, depth: int = 0) -> bytes:
     """Encodes `value`, failing if it would be too deep when placed at `depth`."""
     for _ in range(254 - limits.NESTING + depth):  # orjson refuses 255 levels.
         value = [value]
@@ -122,8 +181,8 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, path: str) -> InputErr
     lines = text.split("\n", line + 1)
     found = lines[line] if line < len(lines) else ""
     remedy = "check the indentation and quoting here and just above"
-    if conflict := re.search(r"^<{7} ", text, re.MULTILINE):
-        line, remedy = text.count("\n", 0, conflict.start()), "resolve the merge conflict"
+    if any(_MISTYPED_SEPARATOR.fullmatch(near) for near in lines[max(0, line - 1) : line + 1]):
+        remedy = "write the separator here or just above as '---', not indented"
     elif "\t" in found[: len(found) - len(found.lstrip())]:
         remedy = "indent with spaces, not tabs"
     elif "\xa0" in "".join(lines[max(0, line - 1) : line + 1]):
@@ -144,6 +203,7 @@ class _Builder:
         self._text, self._path, self._guarded = text, path, guarded
         self._next = yaml.CSafeLoader(text).get_event
         self._anchors: dict[str, Json] = {}
+        self._repeated: list[RepeatedKey] = []
         self._alias_bytes = 0
         self._values = 0
 
@@ -152,9 +212,12 @@ class _Builder:
         while (event := self._next()) is not None:
             if type(event) is yaml.DocumentStartEvent:
                 self._anchors.clear()
+                self._repeated.clear()
                 first: Any = self._next()
                 if (value := self._value(first, 0)) is not None:
-                    documents.append(Document(value, self._path, first.start_mark.line + 1, self._text))
+                    line = first.start_mark.line + 1
+                    documents.append(Document(value, self._path, line, self._text, tuple(self._repeated)))
+        quota.charge("values", self._values % _VALUES_PER_CHARGE, self._path)
         return documents
 
     def _value(self, event: Any, depth: int) -> Json:
@@ -162,6 +225,8 @@ class _Builder:
         self._values += 1
         if self._values > limits.FILE_VALUES:
             raise self._error(event, f"the file holds more than {limits.FILE_VALUES:,} values", "split it")
+        if self._values % _VALUES_PER_CHARGE == 0:
+            quota.charge("values", _VALUES_PER_CHARGE, self._path, event.start_mark.line + 1)
         if kind is yaml.AliasEvent:
             return self._alias(event, depth)
         if anchor := event.anchor:
@@ -182,6 +247,8 @@ class _Builder:
 
     def _mapping(self, depth: int) -> Json:
         mapping: dict[str, Json] = {}
+        inherited: set[str] = set()  # Overriding a key that '<<' brought is no repetition.
+        event: Any
         while type(event := self._next()) is not yaml.MappingEndEvent:
             key = self._value(event, depth)
             value = self._value(self._next(), depth)
@@ -192,8 +259,13 @@ class _Builder:
                 for merged in reversed(value) if isinstance(value, list) else [value]:
                     if not isinstance(merged, dict):
                         raise self._error(event, "'<<' can only merge maps", "give it an alias of a map")
+                    inherited.update(name for name in merged if name not in mapping)
                     mapping.update(merged)
             else:
+                if key in inherited:
+                    inherited.remove(key)
+                elif key in mapping:
+                    self._repeated.append(RepeatedKey(mapping, key, mapping[key], event.start_mark.line + 1))
                 mapping[key] = value
         return mapping
 
@@ -225,14 +297,16 @@ class _Builder:
             raise self._error(event, "an alias stands inside its own anchor", "remove it")
         if isinstance(value, dict | list):
             try:
-                _check_nesting(value, depth)
+                check_nesting(value, depth)
             except orjson.JSONEncodeError:
                 raise self._too_deep(event) from None
         encoded = orjson.dumps(value)
-        self._alias_bytes += len(encoded)
+        size = quota.copy_size(encoded)
+        self._alias_bytes += size
         if self._alias_bytes > limits.ALIAS_BYTES:
             problem = f"aliases expand to more than {limits.ALIAS_BYTES // limits.MIB} MiB"
             raise self._error(event, problem, "use fewer aliases")
+        quota.charge("copies", size, self._path, event.start_mark.line + 1)
         return orjson.loads(encoded)  # A copy, so that editing one use leaves the others alone.
 
     def _too_deep(self, event: Any) -> InputError:

@@ -32,7 +32,7 @@ async def resolve(
     """Removes the excluding fields and sets ours in one patch. Raises `refusal` if no removal helps."""
     extras: list[Place] = []
     content = _merge_maps(_content(live), _content(body), _managed(live), (), extras)
-    named = [re.sub(r"\[.*?\]", "", cause.field).split(".") for cause in refusal.causes]
+    named = [re.sub(r"\[[^\[\]]*\]", "", cause.field).split(".") for cause in refusal.causes]
     emptied = named if '"null"' in refusal.message else []
     ours = fields.owned_by(live, manager)
     remnants = [p for p in extras if _is_remnant(p, named, emptied) and fields.owns_part(live, ours, p)]

@@ -28,11 +28,13 @@ from reconciler.model.config import (
 from reconciler.model.data import dig
 from reconciler.model.errors import InputError, InputErrors, ReconcilerError, location
 from reconciler.model.kinds import group_of
+from reconciler.model.placeholders import broken_link, may_be_folder
 from reconciler.model.placement import HYBRID
+from reconciler.model.quota import BundleLimitError, RepositoryQuota
 from reconciler.model.schema import parse
 from reconciler.model.secrecy import is_name
 from reconciler.model.tree import Tree
-from reconciler.model.yaml_reader import Document, read_documents
+from reconciler.model.yaml_reader import Document, read_documents, refuse_fragments
 from reconciler.sources import urls
 
 GROUP = "reconciler.gitops"
@@ -61,11 +63,14 @@ _INTERPRETERS = ("Interpreter", "ResourceInterpreterCustomization")
 def read_configuration(tree: Tree, paths: Sequence[str], folder: Path | None) -> Configuration:
     """`folder` is where the tree is on this machine, if it is: relative paths start there. Raises InputErrors."""
     reader = _Reader(folder)
-    for path in (path for start in paths or [""] for path in _files(tree, start.strip("/"))):
-        try:
-            reader.read(path, tree.read(path) or b"")
-        except ReconcilerError as error:
-            reader.errors.append(error)
+    with RepositoryQuota().for_bundle("", "scan"):  # The configuration has the limits of one bundle.
+        for path in (path for start in paths or [""] for path in _files(tree, start.strip("/"))):
+            try:
+                reader.read(path, tree.read(path) or b"")
+            except BundleLimitError:
+                raise
+            except ReconcilerError as error:
+                reader.errors.append(error)
     if reader.errors:
         raise InputErrors(reader.errors)
     return Configuration(
@@ -81,12 +86,13 @@ def _files(tree: Tree, path: str, depth: int = 0) -> Iterator[str]:
     found = tree.resolve(path)
     if found is None and depth == 0:
         raise InputError(path, None, "the configuration has no such path", remedy="correct --path")
-    if found is None and path.lower().endswith(_ENDINGS):
-        raise InputError(path, None, "this link leads nowhere", remedy="restore its target, or remove it")
+    wanted = path.lower().endswith(_ENDINGS)
+    if found is None and (wanted or may_be_folder(path)):
+        raise broken_link(path)
     if found and found[1].kind == "dir" and depth < 32:
         for name in sorted(name for name in tree.listing(path) if not name.startswith(".")):
             yield from _files(tree, posixpath.join(path, name), depth + 1)
-    elif found and path.lower().endswith(_ENDINGS):
+    elif found and wanted:
         yield path
 
 
@@ -114,7 +120,9 @@ class _Reader:
         if path.endswith(".lua"):
             self.scripts[path] = data
             return
-        for document in read_documents(data, path):
+        documents = read_documents(data, path)
+        refuse_fragments(documents)
+        for document in documents:
             items = dig(document.value, "items") if dig(document.value, "kind") == "List" else None
             listed = [Document(v, path, document.locate(("items", i))[0]) for i, v in enumerate(items or ())]
             for each in listed or [document]:

@@ -173,7 +173,8 @@ class Resolver:
         values: Object = {}
         view, per_cluster = None, False
         if recipe.uses_helm:
-            values, view, per_cluster = await self._chart_inputs(variant, recipe, settings, added)
+            with recipe.quota.for_bundle(variant.bundle.directory, "values"):
+                values, view, per_cluster = await self._chart_inputs(variant, recipe, settings, added)
             if any(source.secret_key_ref for source in options.helm.values_from):
                 settings = settings.model_copy(update={"sensitive": True})
         in_namespaces = bool(self.cluster.spec.namespace) and len(self.config.clusters) > 1

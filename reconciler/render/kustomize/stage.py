@@ -13,6 +13,7 @@ from typing import NamedTuple
 from reconciler.model import limits
 from reconciler.model.data import Json, dig, digest, digest_bytes
 from reconciler.model.errors import InputError
+from reconciler.model.placeholders import refuse_link_as_text, refuse_placeholder
 from reconciler.model.tree import Tree
 from reconciler.model.yaml_reader import Document, Path, read_documents, read_one
 from reconciler.model.yaml_writer import write_documents
@@ -111,6 +112,7 @@ class Stage:
         document = read_one(_plain(self._budget.spend(path, data), path), path)
         if not isinstance(document.value, dict | None):
             raise document.error((), "a kustomization should be a map of keys", remedy="correct it")
+        _refuse_repeated_lists(document)
         return document
 
     def _rewrite(self, document: Document, shape: fields.Fields, home: Place) -> Json:
@@ -172,7 +174,10 @@ class Stage:
         place = home._replace(path=found[0])
         if found[1].kind == "dir":
             return place, None
-        return place, self._budget.spend(str(place), home.reads.tree.objects.blob(found[1].id))
+        data = self._budget.spend(str(place), home.reads.tree.objects.blob(found[1].id))
+        refuse_placeholder(data, str(place))
+        refuse_link_as_text(data, place.path, home.reads.tree)
+        return place, data
 
     def _plugins(self, reference: _Reference) -> Iterator[Document]:
         """A folder of settings is flattened here: built by kustomize, its paths would go unchecked."""
@@ -214,6 +219,19 @@ class Stage:
             name = join(home.staged, f"{_OURS}/{len(self.inputs)}.file")
         self.inputs[name] = file
         return _relative(name, home.staged)
+
+
+def _refuse_repeated_lists(kustomization: Document) -> None:
+    """kustomize keeps only one of two keys that are equal without regard to case."""
+    value = kustomization.value or {}
+    overwritten = [(r.key, r.overwritten) for r in kustomization.repeated_keys if r.holder is value]
+    seen: dict[str, Json] = {}
+    for key, listed in (*overwritten, *value.items()):
+        name = key.casefold()
+        if name in fields.OBJECT_LISTS and seen.get(name) and seen[name] != listed:
+            problem = f"{key} is set twice, which drops the objects of one list"
+            raise kustomization.error((key,), problem, remedy="join the two lists")
+        seen[name] = listed
 
 
 def _input(origin: str, data: bytes, role: Role) -> Input:

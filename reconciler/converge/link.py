@@ -17,6 +17,8 @@ from reconciler.model.kinds import BUILT_IN_GROUPS, NAMESPACE, SECRET, Key, grou
 from reconciler.model.release import Settings
 
 _HELM_CACHE_SECONDS = 2
+_RIGHTS_CACHE_SECONDS = 60
+_ACCESS_REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 
 
 class KindUnavailable(ReconcilerError):
@@ -45,6 +47,7 @@ class Link:
         self.locks = KeyLocks()  # At most one request at a time writes any object.
         self._namespaces: set[str] | None = None
         self._helm_releases: dict[str, tuple[float, set[str] | None]] = {}
+        self._list_rights: dict[Resource, tuple[float, bool]] = {}
         self._version = ""
         self._accounts: dict[str, Link] = {}
 
@@ -172,6 +175,20 @@ class Link:
         if self._version:
             self._version = ""
             await asyncio.gather(self.discovery.refresh(), self.version())
+
+    async def may_list(self, resource: Resource, namespace: str) -> bool:
+        """For a list that we can do without. A confined daemon often lacks the right, so it asks first,
+        since each refusal would show in the cluster's audit log."""
+        if not self.confined_to:
+            return True
+        async with self.locks.hold(("rights", resource)):
+            asked_at, allowed = self._list_rights.get(resource, (float("-inf"), False))
+            if time.monotonic() - asked_at > _RIGHTS_CACHE_SECONDS:
+                attributes = {"verb": "list", "group": resource.group, "resource": resource.plural}
+                review = {"spec": {"resourceAttributes": attributes | {"namespace": namespace}}}
+                allowed = (await self.client.send("POST", _ACCESS_REVIEWS, review))["status"]["allowed"]
+                self._list_rights[resource] = time.monotonic(), allowed
+        return allowed
 
     async def _list_if_allowed(self, path: str, query: dict[str, str]) -> list[Object] | None:
         try:

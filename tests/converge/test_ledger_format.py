@@ -1,6 +1,7 @@
 """The stored form of entries, and how they are laid out in pages and slices."""
 
 import orjson
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -58,6 +59,15 @@ SIZES = st.lists(st.sampled_from([10, 5_000, 30_000, 100_000, 400_000]), max_siz
 @given(ENTRIES)
 def test_an_entry_comes_back_as_it_was(entry):
     assert form.decode_entry(orjson.loads(form.encode_entry(entry, {})), None, set()) == entry
+
+
+@pytest.mark.parametrize("damage", [{"kind": 1.5}, {"metadata": {"name": []}}, {"metadata": {"name": None}}])
+def test_an_entry_whose_object_has_no_proper_name_is_damaged(damage):
+    stored = orjson.loads(form.encode_entry(Entry(release=make_release([o.config_map("a")], Settings())), {}))
+    stored["release"] |= {"id": "not in memory", "objects": [o.config_map("a") | damage]}
+
+    with pytest.raises(form.UNREADABLE):
+        form.decode_entry(stored, None, set())
 
 
 def test_every_field_of_an_entry_is_stored():

@@ -34,12 +34,16 @@ def test_a_confined_repository_reads_nothing_of_other_tenants(render, server, na
     server.create(o.config_map("settings", other, data={"values.yaml": "key: private"}))
     server.create(o.config_map("settings", namespace, key="own"))
 
-    for arguments in (f'"ConfigMap" "{other}" "settings"', '"ConfigMap" "" ""', '"PersistentVolume" "" ""'):
+    for arguments in (f'"ConfigMap" "{other}" "settings"', '"Namespace" "" ""', '"PersistentVolume" "" ""'):
         assert "is not allowed to read" in render(f'lookup "v1" {arguments} | toJson')
     elsewhere = {"helm": {"valuesFrom": [{"configMapKeyRef": {"name": "settings", "namespace": other}}]}}
     assert "may not be read" in render(".Values.key", elsewhere)
 
     assert render('(lookup "v1" "ConfigMap" .Release.Namespace "settings").data.key') == "own"
+    assert (
+        "private" not in (everywhere := render('lookup "v1" "ConfigMap" "" "" | toJson'))
+        and "own" in everywhere
+    )
     assert render('(lookup "v1" "Namespace" "" .Release.Namespace).metadata.name') == namespace
     assert render('lookup "storage.k8s.io/v1" "StorageClass" "" "absent" | toJson') == "{}"
 

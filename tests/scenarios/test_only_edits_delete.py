@@ -109,8 +109,8 @@ def test_what_a_chart_drops_because_an_api_has_gone_is_held(with_an_edit, cli, a
 
 @pytest.mark.parametrize(
     "condition",
-    [f"not {finds('ConfigMap', 'once')}", ".Release.IsInstall", finds("ConfigMap", "foreign")],
-    ids=["itself", "install", "another object"],
+    [f"not {finds('ConfigMap', 'once')}", finds("ConfigMap", "foreign")],
+    ids=["itself", "another object"],
 )
 def test_what_a_chart_drops_because_of_another_answer_is_held(condition, cli, app, server, namespace, tools):
     server.create(o.config_map("foreign", namespace))
@@ -125,6 +125,20 @@ def test_what_a_chart_drops_because_of_another_answer_is_held(condition, cli, ap
     app.repo.commit(chart("shop", templates, fleet={"helm": {"values": {"v": "2"}}}))
 
     assert held(synced(cli, *app.source)).keys() == {"once"} and names(app) == {"stays", "once"}
+
+
+def test_a_secret_that_a_chart_renders_only_at_its_installation_is_held(cli, app, tools):
+    templates = {
+        "db": f"{{{{ if .Release.IsInstall }}}}\n{PASSWORD}{{{{ end }}}}",
+        "setup": config_map_if(".Release.IsInstall", "setup"),
+        "stays": o.config_map("stays", v="{{ .Values.v }}"),
+    }
+    app.repo.commit(chart("shop", templates))
+    app.cli("sync")
+
+    app.repo.commit(chart("shop", templates, fleet={"helm": {"values": {"v": "2"}}}))
+
+    assert held(synced(cli, *app.source)).keys() == {"db"} and names(app) == {"stays"}
 
 
 RAW = {"app/fleet.yaml": "{}", "app/stays.yaml": STAYS, "app/more/goes.yaml": GOES}

@@ -234,11 +234,15 @@ def decode_entry(value: Json, read_chunk: Callable[[str], list[Object]], used: s
     def release_from(release: Object | None) -> Release | None:
         if release is None:
             return None
-        if "chunks" not in release:
-            return restore_release(release)
-        used.update(release["chunks"])
-        objects = [obj for id in release["chunks"] for obj in read_chunk(id)]
-        return restore_release(release | {"objects": objects})
+        if "chunks" in release:
+            used.update(release["chunks"])
+            release = release | {"objects": [obj for id in release["chunks"] for obj in read_chunk(id)]}
+        restored = restore_release(release)
+        for manifest in (*restored.manifests, *restored.hooks):
+            names = (*manifest.key, *(manifest.account or ()))
+            if not all(isinstance(name, str) for name in names):
+                raise ValueError("an object's name is not text")
+        return restored
 
     stored = _Entry.model_validate(value)
     release = release_from(stored.release)

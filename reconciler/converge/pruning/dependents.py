@@ -83,12 +83,13 @@ class Dependents:
 
     async def _list_owned(self, resource: Resource, namespace: str) -> Listed:
         if (resource, namespace) not in self._owned:
+            found: Listed = {}
             try:
-                found = await list_metadata(self._cluster, resource, namespace)
+                if await self._link.may_list(resource, namespace):
+                    found = await list_metadata(self._cluster, resource, namespace)
             except ApiError as error:
                 if error.status not in (403, 404):
                     raise
-                found = {}
             owned = {key: metadata for key, metadata in found.items() if metadata.get("ownerReferences")}
             self._owned[resource, namespace] = owned
         return self._owned[resource, namespace]

@@ -105,8 +105,10 @@ class InUse:
             return None  # They have left too, and are deleted first.
         interpreters = self._cluster.interpreters
         moving_on = [item for item in workloads if stone.key not in needed_by(item.manifest, interpreters)]
+        # A copy that `propagateDeps` made has no files, and waits only for the Pods that really mount it.
+        is_copy = not self._entry.origin.recipe
         for item in moving_on:
-            if not (item.confirmed and is_ready(item.health)):
+            if not (is_copy or (item.confirmed and is_ready(item.health))):
                 return Use(f"waiting for {item.key} to be ready, since its old Pods use it")
         if pod := (await self._mounts_in(stone.key.namespace)).get(stone.key):
             lasting = not moving_on or len(moving_on) < len(workloads)
@@ -117,14 +119,13 @@ class InUse:
         link = self._cluster.link
         async with self._turn:
             if namespace not in self._mounts:
+                resource, running = link.catalog.preferred["", "Pod"], []
                 try:
-                    running = await link.client.list(
-                        link.catalog.preferred["", "Pod"].path(namespace), _RUNNING
-                    )
+                    if await link.may_list(resource, namespace):
+                        running = await link.client.list(resource.path(namespace), _RUNNING)
                 except ApiError as error:
                     if error.status != 403:
                         raise
-                    running = []
                 self._mounts[namespace] = {
                     Key("", needed["kind"], namespace, needed["name"]): Key(
                         "", "Pod", namespace, metadata["name"]

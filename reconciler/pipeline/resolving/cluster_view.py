@@ -70,13 +70,12 @@ class GuardedView:
         found = None if about_the_api else _OBJECTS.fullmatch(url.path)
         if not (about_the_api or found):
             return _refusal(403, "Forbidden", "a repository may only read objects")
-        if found and not self._is_within_bounds(found):
+        path = self._within_bounds(found) if found else url.path
+        if path is None:
             return _refusal(403, "Forbidden", f"the repository is confined to namespace {self._bound}")
-        self.paths.add(url.path)
+        self.paths.add(path)
         secrets = found is not None and found["plural"] == "secrets"
-        reply = await self._link.client.exchange(
-            "GET", url.path, query=query, accept=JSON if secrets else accept
-        )
+        reply = await self._link.client.exchange("GET", path, query=query, accept=JSON if secrets else accept)
         if not secrets or reply.status != 200:
             return Answer(*reply)
         body = orjson.loads(reply.body)
@@ -88,13 +87,19 @@ class GuardedView:
             )
         return Answer(200, JSON, orjson.dumps(body))
 
-    def _is_within_bounds(self, path: re.Match[str]) -> bool:
-        if not self._bound:
-            return True
+    def _within_bounds(self, path: re.Match[str]) -> str | None:
+        """The path to read, or None if the repository may not. "All namespaces" are those that it may see."""
+        kind = path["group"] or "", path["plural"]
+        if not self._bound or path["namespace"] == self._bound:
+            return path[0]
         if path["namespace"]:
-            return path["namespace"] == self._bound
-        own_namespace = (path["group"], path["plural"], path["name"]) == (None, "namespaces", self._bound)
-        return own_namespace or (path["group"], path["plural"]) in _OFFERED_TO_ALL
+            return None
+        if kind in _OFFERED_TO_ALL or (kind == ("", "namespaces") and path["name"] == self._bound):
+            return path[0]
+        resources = self._link.catalog.preferred.values()
+        if not path["name"] and any(r.namespaced and (r.group, r.plural) == kind for r in resources):
+            return f"{path[0].rpartition('/')[0]}/namespaces/{self._bound}/{path['plural']}"
+        return None
 
     def _hidden(self, secret: Object) -> bool:
         namespace, name = secret["metadata"].get("namespace"), secret["metadata"]["name"]

@@ -15,6 +15,7 @@ from reconciler.model.data import dig, digest
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.kinds import Key
 from reconciler.model.ledger import Entry, Origin
+from reconciler.model.quota import RepositoryQuota
 from reconciler.model.tree import Entry as TreeEntry
 from reconciler.model.tree import Tree
 from reconciler.model.yaml_reader import read_documents
@@ -88,7 +89,8 @@ class Leftovers:
         def search() -> Reasons:
             other_bundles = _bundle_folders(revision) - {directory}
             files = _walk(tree, directory, lambda path: path not in skipped and path not in other_bundles)
-            return _declarations(tree, files, keys)
+            with RepositoryQuota().for_bundle(directory, "scan"):
+                return _declarations(tree, files, keys)
 
         key = digest(tree.id, directory, reader, sorted(each.id for each in keys))
         return await self._searches.get(key, lambda: asyncio.to_thread(search))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from reconciler.kube.discovery import Catalog
 from reconciler.model.data import Object, digest
 from reconciler.model.errors import ReconcilerError, TransientError
-from reconciler.model.kinds import Key
+from reconciler.model.kinds import SECRET, Key
 from reconciler.model.ledger import Entry
 from reconciler.model.release import Release, Settings
 from reconciler.pipeline.resolving import answers
@@ -106,13 +106,26 @@ class Rendering:
         if old.origin.input == result.input or (self._edited() is False and not retargeted):
             return dict.fromkeys(vanished, _NOT_EDITED)
         unread = await self.releases.leftovers.of_bundle(self.revision, self.variant, old.origin, vanished)
-        earlier = answers.changed(old.origin.answers, result.answers)
-        if not earlier:
-            return unread
-        with_earlier_answers = await self._rendered_with(earlier, result, shared)
-        if with_earlier_answers is None:
-            return dict.fromkeys(vanished, _CLUSTER_MAY_HAVE_CHANGED) | unread
-        return dict.fromkeys(vanished & with_earlier_answers, _CLUSTER_CHANGED) | unread
+        return await self._dropped_by_answers(vanished - unread.keys(), result, shared) | unread
+
+    async def _dropped_by_answers(self, vanished: set[Key], result: Result, shared: str) -> dict[Key, str]:
+        assert self.old
+        earlier = answers.changed(self.old.origin.answers, result.answers)
+        # As under helm, what a chart renders only at its installation goes with the first upgrade.
+        # A Secret is the exception, since it may hold a generated value.
+        others = {key for key in vanished if key.type != SECRET}
+        if earlier.keys() == {IS_UPGRADE}:
+            vanished = vanished - others
+        if not (earlier and vanished):
+            return {}
+        rendered = await self._rendered_with(earlier, result, shared)
+        if rendered is None:
+            return dict.fromkeys(vanished, _CLUSTER_MAY_HAVE_CHANGED)
+        dropped = vanished & rendered
+        if IS_UPGRADE in earlier and dropped & others:
+            at_install = await self._rendered_with({IS_UPGRADE: earlier[IS_UPGRADE]}, result, shared)
+            dropped -= others & (at_install or set())
+        return dict.fromkeys(dropped, _CLUSTER_CHANGED)
 
     async def _rendered_with(self, earlier: Answers, result: Result, shared: str) -> set[Key] | None:
         """The objects that the edited chart would have if the cluster were as it was. None if that is unknown."""

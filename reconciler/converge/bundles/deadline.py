@@ -24,13 +24,16 @@ class Deadline:
         self._over = not self._seconds or entry.noted(HEALTHY) or entry.event == "rollback"
         self._progress = -1
         self._ends_at = math.inf
+        self._judged_at = -math.inf
 
     @property
     def due_at(self) -> float:
-        return self._ends_at if not self._over and self._ends_at > time.monotonic() else math.inf
+        """It stays due until a step has seen it pass, since it may pass in the middle of one."""
+        return math.inf if self._over or self._judged_at >= self._ends_at else self._ends_at
 
     async def enforce(self, entry: Entry, step: Step) -> None:
         """Leaves its verdict in the step. Raises Outdated once it has begun a rollback."""
+        self._judged_at = time.monotonic()
         if self._over:
             return
         if step.awaits_dependency:
@@ -57,7 +60,7 @@ class Deadline:
         for item in step.items:
             if item.failure and item.failure.refused and item.failure.retry_at == math.inf:
                 return f"{item.key}: {item.failure.message}"
-        if time.monotonic() < self._ends_at:
+        if self._judged_at < self._ends_at:
             return None
         culprits = ", ".join(str(item.key) for item in late if is_applied(item) or item.failure)
         return f"not ready after {self._seconds} seconds: {culprits or step.gate}"

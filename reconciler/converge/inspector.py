@@ -8,7 +8,7 @@ from dataclasses import replace
 from reconciler.converge import fields
 from reconciler.converge.applying import adoption, hand_edits, recreation
 from reconciler.converge.health import assess
-from reconciler.converge.item import Item, View
+from reconciler.converge.item import OTHER_WRITER, Item, View
 from reconciler.converge.scope import ClusterScope
 from reconciler.interpret.interpreters import Health
 from reconciler.model.annotations import INTENT_MARK
@@ -83,12 +83,20 @@ def _view(item: Item, live: Object) -> View:
         fingerprint=fingerprint,
         still_owned=None if item.confirmed in (None, fingerprint) else owned,
         lens=item.lens,
-        rival=fields.last_rival(live, manager),
+        rival=_rival(item, live),
         owns_replicas=fields.owns_replicas(live, manager),
         headless=recreation.is_headless(live, manager),
         inherits=not owned or bool(predecessors) or hand_edits.any_shared(live, manager),
         extended=item.manifest.policy.replace and fields.extended_by_others(live, manager),
     )
+
+
+def _rival(item: Item, live: Object) -> str:
+    """A confined and an unconfined process keep their ledgers apart, and so cannot challenge each other."""
+    intent = dig(live, "metadata", "annotations", INTENT_MARK) or item.intent
+    rewritten = item.confirmed is not None and intent.partition(".")[0] != item.intent.partition(".")[0]
+    rival = fields.last_rival(live, item.identity.manager)
+    return rival or (OTHER_WRITER if rewritten else "")
 
 
 def _has_finished(item: Item) -> bool:

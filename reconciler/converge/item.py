@@ -15,6 +15,10 @@ from reconciler.model.ledger import Identity
 from reconciler.model.release import Manifest, Settings
 
 _VOLATILE = ("managedFields", "resourceVersion", "generation", "creationTimestamp", "uid")
+OTHER_WRITER = "another reconciler that deploys this repository"
+
+_LONGEST_PAUSE_SECONDS = 300.0
+_REPAIRS_AGAINST_A_WRITER = 3
 _FREE_REPAIRS = 20
 _REMEMBERED_MANIFESTS = 3
 _NO_VALUES: Mapping[str, Object] = {}
@@ -243,8 +247,10 @@ class Item:
         return self.repaired_at + self._pause()
 
     def _pause(self) -> float:
+        if self.rival == OTHER_WRITER and self.repairs >= _REPAIRS_AGAINST_A_WRITER:
+            return _LONGEST_PAUSE_SECONDS
         excess = self.repairs - _FREE_REPAIRS
-        return 0.0 if excess < 0 else min(300.0, 0.1 * 1.5 ** min(excess, 32))
+        return 0.0 if excess < 0 else min(_LONGEST_PAUSE_SECONDS, 0.1 * 1.5 ** min(excess, 32))
 
 
 def intent_of(label: str, bundle: str, manifest: Manifest) -> str:

@@ -81,6 +81,7 @@ class Delivery:
         spec = repository.access.repo.spec
         tenant.follows = (tenant.identity.url, spec.branch, spec.revision)
         tenant.lock.me = self._writer()
+        tenant.lock.is_single_pass = mode != "run"
         self._races = 0  # Offers in a row that another process's write has overtaken.
         if mode == "run":
             tenant.start()  # Drift is repaired from the ledger, even while the source is down.

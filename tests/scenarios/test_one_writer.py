@@ -95,3 +95,69 @@ def test_a_ledger_whose_label_was_removed_is_read_whole_and_mended(which, cli, a
     assert held(synced(cli, *app.source)) == {"data": "deleting this kind destroys data"}
     assert "new" in alive(server, "ConfigMap", namespace) and len(ledger_secrets(server, namespace)) == 2
     assert len(server.requests(mark)) < 50
+
+
+def test_sync_writes_one_server_under_two_addresses_through_one_cluster(
+    cli, repo, server, namespace, tmp_path
+):
+    dev = {"clusterName": "dev", "yaml": {"overlays": ["dev"]}}
+    files = {"app.yaml": o.config_map("app", v="prod"), "overlays/dev/app.yaml": o.config_map("app", v="dev")}
+    repo.commit(files | {"fleet.yaml": {"targetCustomizations": [dev]}})
+    with Proxy(server) as proxy:
+        documents = [
+            document("GitRepo", "shop", repo=repo.url, targets=[{"clusterSelector": {}}]),
+            document("Cluster", "prod", namespace=namespace),
+            document("Cluster", "dev", namespace=namespace, kubeconfig=str(proxy.kubeconfig)),
+        ]
+        write_files(tmp_path, {"config.yaml": documents})
+
+        done = cli("sync", "--config", tmp_path / "config.yaml")
+
+    assert done.returncode == 1 and "it is the same cluster as" in done.stderr
+
+
+def until_one_says(text, *daemons):
+    def found():
+        return any(text in target["message"] for each in daemons for target in each.status()["targets"])
+
+    until(found, describe=lambda: [each.status() for each in daemons])
+
+
+def test_two_daemons_on_one_commit_with_other_groups_stop_undoing_each_other(
+    daemon, repo, server, namespace, tmp_path
+):
+    canary = {"clusterGroup": "canary", "yaml": {"overlays": ["canary"]}}
+    files = {"app.yaml": o.config_map("app", v="1"), "overlays/canary/app.yaml": o.config_map("app", v="2")}
+    repo.commit(files | {"fleet.yaml": {"targetCustomizations": [canary]}})
+
+    def start(colour):
+        documents = [
+            document("GitRepo", "shop", repo=repo.url, targets=[{"clusterSelector": {}}]),
+            document("Cluster", "prod", {"colour": "red"}, namespace=namespace),
+            document("ClusterGroup", "canary", selector={"matchLabels": {"colour": colour}}),
+        ]
+        write_files(tmp_path, {f"{colour}.yaml": documents})
+        return daemon("--config", tmp_path / f"{colour}.yaml", state_dir=tmp_path / colour)
+
+    first = start("red")
+    first.until_state("shop", "Ready")
+    mark = server.audit_mark()
+
+    until_one_says("keeps undoing this commit", first, start("blue"))
+
+    assert len(object_writes(server, mark)) < 20
+
+
+def test_a_confined_and_an_unconfined_daemon_name_each_other(daemon, repo, server, namespace, tmp_path):
+    repo.commit({"app.yaml": o.config_map("app", namespace, v="1")})
+    repo.git("branch", "old")
+    repo.commit({"app.yaml": o.config_map("app", namespace, v="2")})
+    source = repo.url, "--name", namespace
+    first = daemon(*source)
+    first.until_state("", "Ready")
+    mark = server.audit_mark()
+
+    second = daemon(*source, "--namespace", namespace, "--branch", "old", state_dir=tmp_path / "second")
+
+    until_one_says("another reconciler that deploys this repository keeps changing it", first, second)
+    assert len(object_writes(server, mark)) < 30

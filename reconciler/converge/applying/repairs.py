@@ -4,7 +4,7 @@ import time
 from itertools import islice
 
 from reconciler.converge import fields
-from reconciler.converge.item import Item, View
+from reconciler.converge.item import OTHER_WRITER, Item, View
 from reconciler.converge.scope import Blocked, ClusterScope
 from reconciler.model.data import Object
 from reconciler.model.secrecy import shown_path
@@ -17,6 +17,8 @@ def yield_to_a_fight(item: Item) -> None:
     if (until := item.next_repair_at()) > time.monotonic():
         item.drift = f"{item.rival} keeps changing it, so repairs have slowed down"
         remedy = "remove the field from Git, or list it in diff.comparePatches"
+        if item.rival == OTHER_WRITER:
+            remedy = "stop one of the two, or deploy the object through only one Cluster"
         raise Blocked(f"{item.drift}; {remedy}", until=until)
 
 

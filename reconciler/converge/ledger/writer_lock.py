@@ -28,9 +28,9 @@ class Contested(ReconcilerError):
     def __init__(self, other: Writer | None, me: Writer, retry_at: float) -> None:
         self.retry_at = retry_at
         if other is None or other.settings == me.settings:
-            problem = "another process keeps undoing this commit, from other files under the same name"
+            problem = "another process keeps undoing this commit, from other files or another configuration"
             remedy = "stop one of the two, or give each repository a name of its own"
-        elif _process_of(other) == _process_of(me):
+        elif _in_one_process(other, me):
             problem = f"it is the same cluster as {other.cluster}"
             remedy = "give each its own context or namespace"
         else:
@@ -52,22 +52,25 @@ def this_host() -> str:
     return socket.gethostname()
 
 
-def _process_of(writer: Writer) -> str:
-    return writer.process.partition("/")[0]
+def _in_one_process(one: Writer | None, other: Writer) -> bool:
+    return one is not None and one.process.partition("/")[0] == other.process.partition("/")[0]
 
 
 class WriterLock:
     """Decides whether this process may record commits in one ledger, and answers other writers' challenges.
 
-    It guarantees that a process which disagrees with a running writer changes no release and no object.
+    A process that disagrees with the ledger's writer changes nothing, as long as that writer answers in time.
     """
 
     def __init__(self, journal: Journal, ledger: Callable[[], Ledger]) -> None:
         self._journal, self._ledger = journal, ledger
         self.me: Writer | None = None  # None for `uninstall`, which follows nothing.
         self.refusal: Contested | None = None
+        self.is_single_pass = False  # If so, the other Clusters of this process answer no challenge.
         self._held: Writer | None = None
+        self._token = ""  # Of this process's last challenge.
         self._backoff = Backoff(5, _LONGEST_PAUSE_SECONDS)
+        self._overwritten_at = ""  # The commit that was on offer when another process last wrote.
         self._undone = "", 0  # A commit, and how often offering it has overwritten another process's write.
 
     async def acquire(self, advanced: Callable[[Ledger], Ledger], commit: str) -> bool:
@@ -79,11 +82,12 @@ class WriterLock:
             raise self.refusal.with_traceback(None)
         action = turn(ledger, me, held=self._held)
         if action in (Turn.WRITE, Turn.DEFEND):
-            self._count_undoing(ledger, advanced, commit, me)
+            if self._undoes_too_often(ledger, advanced, commit, me):
+                await self._challenge(me)
         elif not differs(ledger, advanced(ledger)):
             self.refusal = None
             return False  # The two deploy the same for now, so there is nothing to decide.
-        elif action is Turn.STOP:
+        elif action is Turn.STOP or (self.is_single_pass and _in_one_process(ledger.writer, me)):
             raise self._refuse(me, _LONGEST_PAUSE_SECONDS)
         else:
             await self._challenge(me)
@@ -101,12 +105,15 @@ class WriterLock:
         """Answers a challenge, if there is one and this process agrees with the ledger's writer."""
         with contextlib.suppress(Superseded):
             await self._journal.check()
-        if self.me and not self.refusal and turn(self._ledger(), self.me, held=self._held) is Turn.DEFEND:
+        ledger = self._ledger()
+        if self.me is None or self.refusal or ledger.challenger == self._token:
+            return
+        if turn(ledger, self.me, held=self._held) is Turn.DEFEND:
             await self._journal.change(self.signed)
             self.written()
 
     async def _challenge(self, me: Writer) -> None:
-        token = secrets.token_hex(8)
+        token = self._token = secrets.token_hex(8)
         await self._journal.change(lambda ledger: replace(ledger, challenger=token))
         await asyncio.sleep(ANSWER_SECONDS)
         try:
@@ -117,18 +124,18 @@ class WriterLock:
         if self._ledger().challenger != token:
             raise self._refuse(me, self._backoff.next_delay())
 
-    def _count_undoing(
+    def _undoes_too_often(
         self, ledger: Ledger, advanced: Callable[[Ledger], Ledger], commit: str, me: Writer
-    ) -> None:
+    ) -> bool:
         """Writers with equal settings can still disagree, as when one path is another folder on each host."""
-        others_write = ledger.offer is None and ledger.writer and ledger.writer.process != me.process
-        if not others_write or ledger.commit == commit or not differs(ledger, advanced(ledger)):
-            return
+        if ledger.offer is None and ledger.writer and ledger.writer.process != me.process:
+            self._overwritten_at = commit  # The first offer afterwards may still withhold what differs.
+        if self._overwritten_at != commit or not differs(ledger, advanced(ledger)):
+            return False
+        self._overwritten_at = ""
         count = self._undone[1] + 1 if self._undone[0] == commit else 1
         self._undone = commit, count
-        if count > _MOST_UNDOINGS:
-            self._undone = commit, _MOST_UNDOINGS - 1  # After the pause it may try once more.
-            raise self._refuse(me, _LONGEST_PAUSE_SECONDS)
+        return count > _MOST_UNDOINGS
 
     def _refuse(self, me: Writer, seconds: float) -> Contested:
         self._held = None

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -27,18 +28,18 @@ def lineage_of(folder: Path) -> Lineage:
         with Repo.discover(os.path.realpath(folder)) as repo:
             head = repo.refs.follow(HEADREF)[0][-1].decode(errors="replace")
             branch = head.removeprefix(HEADS) if head.startswith(HEADS) else ""
-            return Lineage(_remote_url(repo) or _first_commit(repo.path, repo.head()), branch)
+            return Lineage(next(_remote_urls(repo), "") or _first_commit(repo.path, repo.head()), branch)
     except Exception:  # dulwich's errors share no base class, and a folder is a source without its `.git`.
         return Lineage()
 
 
-def _remote_url(repo: Repo) -> str:
+def _remote_urls(repo: Repo) -> Iterator[str]:
+    """Normalised, with that of `origin` first."""
     config = repo.get_config()
     remotes = sorted(section for section in config.sections() if section[0] == b"remote")
     for section in ((b"remote", b"origin"), *remotes):
         with contextlib.suppress(KeyError, UsageError):
-            return urls.normalise(config.get(section, b"url").decode(errors="replace"))
-    return ""
+            yield urls.normalise(config.get(section, b"url").decode(errors="replace"))
 
 
 @lru_cache(maxsize=256)
@@ -73,13 +74,8 @@ class Checkout:
 
     def addresses(self) -> set[str]:
         """Its own and its remotes', normalised."""
-        found = {urls.normalise(str(self.root))}
         with Repo(self.root) as repo:
-            config = repo.get_config()
-            for section in (section for section in config.sections() if section[0] == b"remote"):
-                with contextlib.suppress(KeyError, UsageError):
-                    found.add(urls.normalise(config.get(section, b"url").decode(errors="replace")))
-        return found
+            return {urls.normalise(str(self.root)), *_remote_urls(repo)}
 
     def branch(self, revision: str) -> str:
         """The branch that `revision` names, without its remote, if it names one."""

@@ -62,6 +62,7 @@ class Feed:
     def __init__(self, client: Client, resource: Resource, namespace: str, listener: Listener) -> None:
         self.resource, self._listener = resource, listener
         self.objects: dict[Key, Seen] = {}
+        self._by_bundle: dict[tuple[str, str], set[Key]] | None = None
         self.watch = Watch(client, resource.path(namespace), {"labelSelector": REPO_LABEL}, self)
         self._gone_at: dict[Key, int] = {}  # So that a late answer to a write cannot revive an object.
         self._news: set[Key] | None = None  # What answers have told us since a list began.
@@ -82,6 +83,14 @@ class Feed:
         if is_latest := not 0 < version < last:
             self._record(key, obj, version)
         return is_latest
+
+    def marked_for(self, repo: str, bundle: str) -> dict[Key, Seen]:
+        """The objects that carry a bundle's marks. The index is kept only once someone has asked."""
+        if self._by_bundle is None:
+            self._by_bundle = {}
+            for key, seen in self.objects.items():
+                self._by_bundle.setdefault((seen.repo, seen.bundle), set()).add(key)
+        return {key: self.objects[key] for key in self._by_bundle.get((repo, bundle), ())}
 
     def abandon(self) -> None:
         for key in list(self.objects):
@@ -110,12 +119,16 @@ class Feed:
     def _record(self, key: Key, obj: Object | None, version: int) -> None:
         if self._news is not None:
             self._news.add(key)
+        if self._by_bundle is not None and (before := self.objects.get(key)):
+            self._by_bundle[before.repo, before.bundle].discard(key)
         if obj is None or not (seen := Seen.of(obj)).repo:
             self.objects.pop(key, None)
             self._gone_at[key] = version
         else:
             self.objects[key] = seen
             self._gone_at.pop(key, None)
+            if self._by_bundle is not None:
+                self._by_bundle.setdefault((seen.repo, seen.bundle), set()).add(key)
         if obj is not None:
             obj["apiVersion"], obj["kind"] = self.resource.api_version, self.resource.kind  # Lists omit them.
         self._listener(key, self.resource, obj)

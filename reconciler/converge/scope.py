@@ -13,7 +13,7 @@ from reconciler.interpret.interpreters import Interpreters
 from reconciler.model.data import Object
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.kinds import Key
-from reconciler.model.ledger import Desired, Entry, Identity, Ledger, Provenance
+from reconciler.model.ledger import Desired, Entry, Identity, Ledger, Provenance, Tombstone
 
 
 class Blocked(ReconcilerError):
@@ -103,6 +103,9 @@ class RepoScope(Hashable, Protocol):
 
     def yields(self, bundle: str, key: Key) -> bool:
         """Whether the bundle only still declares the object because its rollout is held back."""
+
+    def tombstone(self, key: Key) -> Tombstone | None:
+        """`key` is as the cluster identifies the object."""
 
     def siblings(self) -> "list[RepoScope]":
         """The cluster's other repositories that follow the same commits."""

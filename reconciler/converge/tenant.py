@@ -20,7 +20,7 @@ from reconciler.converge.ledger.writer_lock import Contested, WriterLock
 from reconciler.converge.pruning.strays import Strays
 from reconciler.converge.scope import Blocked, ClusterScope, RepoScope
 from reconciler.model.kinds import Key
-from reconciler.model.ledger import Desired, Entry, Identity, Ledger, Provenance
+from reconciler.model.ledger import Desired, Entry, Identity, Ledger, Provenance, Tombstone
 from reconciler.model.release import Manifest
 from reconciler.plan.removal import advance
 from reconciler.plan.succession import added_since_fallback
@@ -49,6 +49,7 @@ class Tenant:
         self.approved: set[tuple[Key, str]] = set()
         self.follows: tuple[str, ...] = ()  # URL, branch and revision.
         self.on_superseded: Callable[[], None] = lambda: None
+        self._tombstones: dict[Key, Tombstone] | None = None  # The ledger's, indexed on first use.
         self._offers = 0  # On their way into the ledger.
         link = cluster.link
         store = LedgerStore(link.client, link.ledger_namespace, identity, self._make_ledger_namespace)
@@ -97,6 +98,13 @@ class Tenant:
     def yields(self, bundle: str, key: Key) -> bool:
         unknown = self.desired.unknown.get(bundle) if self.desired else None
         return unknown is not None and bool(unknown.withheld) and key not in unknown.staged
+
+    def tombstone(self, key: Key) -> Tombstone | None:
+        if self._tombstones is None:
+            identify = self.cluster.link.catalog.identify
+            stones = (stone for entry in self.ledger.entries.values() for stone in entry.tombstones.values())
+            self._tombstones = {identify(stone.key): stone for stone in stones}
+        return self._tombstones.get(key)
 
     def siblings(self) -> list[RepoScope]:
         alike = (other for other in self.cluster.tenants.values() if other.follows == self.follows)
@@ -194,6 +202,7 @@ class Tenant:
 
     def _follow(self, ledger: Ledger, loaded: bool) -> None:
         before, self.ledger = self.ledger, ledger
+        self._tombstones = None
         offered = not loaded and ledger.offer is not before.offer
         self._crew.follow(before.entries, self._reindex(fresh=not loaded), offered=offered)
         self.cluster.ledger_changed()

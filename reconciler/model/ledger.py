@@ -70,9 +70,7 @@ class Writer:
     host: str
     cluster: str  # The name by which the process knows the cluster.
     ref: str  # What it follows, in words, such as "branch main".
-    settings: (
-        str  # A digest of the configuration that decides what it deploys. Two writers agree if it is equal.
-    )
+    settings: str  # A digest of the configuration that decides what it deploys.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -114,6 +112,8 @@ class Origin:
     folder: str = ""  # The id of the folder's tree.
     recipe: str = ""  # A digest of the files and the options that affect a render.
     content: str = ""  # A digest of the files, values, release name and namespace, without any other option.
+    chart_content: str = ""  # A digest of the chart's own files and values.
+    other_source: bool = False  # The ledger has moved to another origin, branch or scope since.
     tailored: bool = False  # Placement or federation has fitted the release to this cluster.
     input: str = ""  # A digest of all that the release is made from, apart from the cluster's answers.
     capabilities: str = ""
@@ -137,6 +137,10 @@ class Entry:
     event: Literal["install", "upgrade", "rollback"] = "install"
     previous: Release | None = None  # The last healthy release; after removal, the last one.
     previous_commit: str = ""
+    previous_origin: Origin | None = None
+    abandoned: Release | None = (
+        None  # A first release that `atomic` undid. A retry keeps its generated values.
+    )
     notes: Mapping[str, str] = field(default_factory=dict)  # What has been done once and must not repeat.
     tombstones: Mapping[Key, Tombstone] = field(default_factory=dict)
     # The objects that a rollback would take away although this release did not create them.

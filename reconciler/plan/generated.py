@@ -1,10 +1,14 @@
 """Generated values are state: a chart's passwords, keys and random names outlast a new render.
 
-A field is generated if two renders of the same input disagree on it.
+A field is generated if two renders of the same input disagree on it. Text such as a URL or a configuration
+file may be generated only in part, so it is compared line by line and word by word.
 """
 
 import base64
-from collections.abc import Collection, Mapping, Sequence
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import islice
 
 from reconciler.model.data import Json, Object, dig
@@ -12,6 +16,10 @@ from reconciler.model.kinds import SECRET, Key
 
 _SHORTEST_COPY = 8  # A shorter value could turn up inside another by chance.
 _MOST_COPIED = 200
+_SHORTEST_AFFIX = 4  # Two random words may share a shorter start or end by chance.
+_CLOCK_READING = re.compile(r"[\d.+=TZm-]+")
+# No base64 text, UUID or host name contains one. An equals sign is one only after another, as in `a = b`.
+_SEPARATOR = re.compile(r"([^\w+/=.-][^\w+/.-]*)")
 
 
 def differ_only_in_generated(
@@ -20,7 +28,7 @@ def differ_only_in_generated(
     """Whether `present` equals two renders in every field that they agree on."""
     if not len(first) == len(second) == len(present):
         return False
-    return all(map(_agrees, first, second, present))
+    return all(map(_agrees, *(map(_decoded, objects) for objects in (first, second, present))))
 
 
 def _agrees(one: Json, other: Json, present: Json) -> bool:
@@ -32,7 +40,61 @@ def _agrees(one: Json, other: Json, present: Json) -> bool:
     if isinstance(one, list) and isinstance(other, list) and len(one) == len(other):
         same_length = isinstance(present, list) and len(present) == len(one)
         return same_length and all(map(_agrees, one, other, present))
+    if isinstance(one, str) and isinstance(other, str):
+        return isinstance(present, str) and _text_agrees(one, other, present)
     return True
+
+
+def _text_agrees(one: str, other: str, present: str) -> bool:
+    if split := _split_alike(one, other):
+        parts = [split(text) for text in (one, other, present)]
+        return len(parts[0]) == len(parts[2]) and all(map(_agrees, *parts))
+    start, end = _shared_start(one, other), _shared_start(one[::-1], other[::-1])[::-1]
+    return (
+        (len(one) != len(other) or len(present) == len(one))
+        and (len(start) < _SHORTEST_AFFIX or present.startswith(start))
+        and (len(end) < _SHORTEST_AFFIX or present.endswith(end))
+    )
+
+
+def _shared_start(one: str, other: str) -> str:
+    return os.path.commonprefix([one, other])  # noqa: RUF071  These are not paths.
+
+
+def _split_alike(one: str, other: str) -> Callable[[str], list[str]] | None:
+    """How to cut two renders of a text into parts that correspond, if there is a way."""
+    if "\n" in one and one.count("\n") == other.count("\n"):
+        return lambda text: text.split("\n")
+    return _SEPARATOR.split if _separated_alike(one, other) else None
+
+
+def _separated_alike(one: str, other: str) -> bool:
+    separators = _SEPARATOR.findall(one)
+    return bool(separators) and separators == _SEPARATOR.findall(other)
+
+
+def _with_present_words(one: str, other: str, present: str) -> str | None:
+    """`one`, with the generated words of `present`. None if those cannot be told from the rest."""
+    if "-----BEGIN" in one or not _separated_alike(one, other):
+        return None  # Two certificates may share a line, but a line from another would spoil either.
+    parts, old = _SEPARATOR.split(one), _SEPARATOR.split(present)
+    generated = [i for i, part in enumerate(_SEPARATOR.split(other)) if part != parts[i]]
+    if all(_CLOCK_READING.fullmatch(parts[i]) for i in generated):
+        return None  # Two renders agree on the date and the hour, which are generated all the same.
+    if _separated_alike(one, present):
+        kept = {i: old[i] for i in generated}
+    else:  # A word is then found by the word and the separator before it, as after `password: `.
+        places = defaultdict(list)
+        for i in range(0, len(old), 2):
+            places[_before(old, i)].append(old[i])
+        kept = {i: found[0] for i in generated if len(found := places[_before(parts, i)]) == 1}
+    if len(kept) < len(generated):
+        return None
+    return "".join(kept.get(i, part) for i, part in enumerate(parts))
+
+
+def _before(parts: list[str], index: int) -> str:
+    return "".join(parts[max(0, index - 2) : index])
 
 
 def with_present_values(
@@ -79,9 +141,11 @@ class _Keeper:
         if any(name in one for name in self._random_names):
             return one  # It refers to an object that has a new name.
         if isinstance(present, str):
+            kept = _with_present_words(one, other, present) if isinstance(other, str) else None
+            kept = present if kept is None else kept
             if len(one) >= _SHORTEST_COPY:
-                self._learnt[one] = present
-            return present
+                self._learnt[one] = kept
+            return kept
         for new, kept in self._copies.items():
             one = one.replace(new, kept)
         return one

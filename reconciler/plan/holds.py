@@ -28,7 +28,6 @@ class Change(NamedTuple):
     name: str
     old: Entry
     new: Entry
-    ledger: Ledger
     desired: Desired
 
     @property
@@ -55,12 +54,12 @@ def doubt(change: Change, key: Key | None = None) -> Doubt | None:
 
     Only an edit deletes. This function is the one place that decides what counts as an edit.
     """
-    name, old, new, ledger, desired = change
+    name, old, new, desired = change
     if desired.uninstall:
         return None
     if change.is_rollback:  # It undoes an edit, and so may delete only what that edit created.
         return Doubt("handed") if key in old.provenance else None
-    if not same_source(ledger, desired):
+    if old.origin.other_source:
         return Doubt("scope")
     unedited = desired.wanted[name].unedited if name in desired.wanted else desired.unedited
     if key is not None and key in unedited:

@@ -1,12 +1,12 @@
 """The next ledger: each bundle's release, and a tombstone for every object that no bundle declares any more."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import replace
 from functools import cache
 
-from reconciler.model.kinds import MOUNTED, Key
-from reconciler.model.ledger import FAREWELL, Desired, Entry, Ledger, Tombstone
+from reconciler.model.kinds import MOUNTED, NAMESPACE, Key
+from reconciler.model.ledger import FAREWELL, Desired, Entry, Ledger, Origin, Tombstone
 from reconciler.model.release import Manifest
 from reconciler.model.tree import Lineage
 from reconciler.plan import holds
@@ -34,6 +34,8 @@ def advance(
     `needs` gives the objects that a manifest names, such as the ConfigMaps that its Pods mount.
     """
     before = _follow_moves(ledger.entries, desired.moves)
+    if not holds.same_source(ledger, desired):
+        before = {name: _from_other_source(entry) for name, entry in before.items()}
     entries = {
         name: succeed(before.get(name), new, desired.commit, now, was_healthy(desired.moves.get(name, name)))
         for name, new in desired.wanted.items()
@@ -41,20 +43,18 @@ def advance(
     for name in before.keys() - entries.keys():
         entries[name] = before[name] if name in desired.unknown else _departed(before[name], desired)
     entries |= _with_provenance(before, entries, identify)
-    entries |= _buried(before, entries, ledger, desired, identify, needs)
+    entries |= _buried(before, entries, desired, identify, needs)
 
     known_in_full = all(unknown.error and not unknown.withheld for unknown in desired.unknown.values())
     if removed := _unweighed(entries):
         removed += _removed_later(entries, desired)
         hold = not desired.uninstall and holds.too_many(removed, _size_before(ledger))
         entries = {name: _weighed(entry, hold=hold, final=known_in_full) for name, entry in entries.items()}
-    # While a bundle has yet to meet a change of scope, the ledger matches neither the old scope nor the new.
-    between_scopes = not holds.same_source(ledger, desired) and not desired.unknown.keys().isdisjoint(before)
     return replace(
         ledger,
         entries={name: entry for name, entry in entries.items() if not entry.finished},
         commit=desired.commit,
-        scope="" if between_scopes else desired.scope,
+        scope=desired.scope,
         lineage=Lineage(desired.lineage.origin, desired.lineage.branch or ledger.lineage.branch),
         size=_size(entries) if known_in_full else ledger.size,
         decisions=ledger.decisions if desired.decisions is None else desired.decisions,
@@ -65,6 +65,12 @@ def advance(
 def _follow_moves(entries: Entries, moves: Mapping[str, str]) -> Entries:
     renamed = {old: new for new, old in moves.items() if old in entries and new not in entries}
     return {renamed.get(name, name): entry for name, entry in entries.items()} if renamed else entries
+
+
+def _from_other_source(entry: Entry) -> Entry:
+    """The mark lasts until the bundle is rendered from the new source, and a rollback brings it back."""
+    previous = replace(entry.previous_origin or Origin(), other_source=True) if entry.previous else None
+    return replace(entry, origin=replace(entry.origin, other_source=True), previous_origin=previous)
 
 
 def _departed(entry: Entry, desired: Desired) -> Entry:
@@ -100,9 +106,7 @@ def _with_provenance(before: Entries, after: Entries, identify: Identify) -> Ent
     return changed
 
 
-def _buried(
-    before: Entries, after: Entries, ledger: Ledger, desired: Desired, identify: Identify, needs: Needs
-) -> Entries:
+def _buried(before: Entries, after: Entries, desired: Desired, identify: Identify, needs: Needs) -> Entries:
     """The entries whose tombstones may change, with those that they have now."""
     names = [name for name, old in before.items() if old.tombstones or old.release is not after[name].release]
     claimed_by_all = cache(lambda: _claimed(after, identify))
@@ -110,7 +114,7 @@ def _buried(
     buried = {}
     for name in names:
         old, new = before[name], after[name]
-        change = holds.Change(name, old, new, ledger, desired)
+        change = holds.Change(name, old, new, desired)
         stones = [holds.reconsidered(stone, new) for stone in old.tombstones.values()]
         if old.release is not new.release:
             stones += [_with_users(stone, users) for stone in holds.tombstones(change)]
@@ -133,7 +137,9 @@ def _lives_on(change: holds.Change, stones: list[Tombstone], leaving: Mapping[Ke
     """Whether the objects of a bundle that has left are not about to go."""
     if not stones:  # It has only hooks, so there is nothing that could be held in their place.
         return holds.doubt(change) is not None
-    return len(leaving) < len(stones) or all(stone.keep for stone in leaving.values())
+    # Bundles share a Namespace, so it is no sign that this one lives on.
+    handed_over = any(stone.key not in leaving and stone.key.type != NAMESPACE for stone in stones)
+    return handed_over or all(stone.keep for stone in leaving.values())
 
 
 def _with_users(stone: Tombstone, users: Callable[[], Mapping[Key, list[Key]]]) -> Tombstone:
@@ -157,7 +163,7 @@ def _users(before: Entries, after: Entries, needs: Needs) -> dict[Key, list[Key]
 def _claimed(entries: Entries, identify: Identify) -> tuple[set[Key], set[Key]]:
     """Objects that some bundle declares, and those that one only patches or uses as a hook."""
     releases = [entry.release for entry in entries.values() if entry.release]
-    declared = {identify(m.key) for release in releases for m in release.manifests if not m.is_patch}
+    declared = {identify(key) for release in releases for key in release.declared()}
     patched = {identify(m.key) for release in releases for m in release.manifests if m.is_patch}
     return declared, patched | {identify(hook.key) for release in releases for hook in release.hooks}
 
@@ -196,12 +202,12 @@ def _removed_later(entries: Entries, desired: Desired) -> int:
     return sum(key not in staying for entry in withheld for key in _objects(entry))
 
 
-def _objects(entry: Entry) -> Iterator[Key]:
-    return (m.key for m in (entry.release.manifests if entry.release else ()) if not m.is_patch)
+def _objects(entry: Entry) -> Set[Key]:
+    return entry.release.declared() if entry.release else set()
 
 
 def _size(entries: Entries) -> int:
-    return sum(1 for entry in entries.values() for _ in _objects(entry))
+    return sum(len(_objects(entry)) for entry in entries.values())
 
 
 def _size_before(ledger: Ledger) -> int:

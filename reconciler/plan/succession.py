@@ -4,6 +4,7 @@ import posixpath
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import lru_cache
 from typing import Literal
 
 from reconciler.model.kinds import Key
@@ -18,6 +19,7 @@ RENDER_AGAIN = "render-again"  # A note: now they are. A wanted entry repeats it
 ONCE = "once:"  # Notes that start so belong to an object, and outlive the release.
 
 _FACTS = ("origin", "labels", "depends_on", "clusters", "strategy", "paused")  # They change with no release.
+_RENDERED_FROM = ("style", "content", "chart_content", "other_source", "tailored", "answers")
 _SIGNS_OF_A_MOVE: tuple[Callable[[Origin], object], ...] = (
     lambda origin: (origin.directory, origin.chart),
     lambda origin: (origin.recipe, posixpath.basename(origin.directory)),
@@ -33,13 +35,13 @@ def succeed(old: Entry | None, new: Entry, commit: str, now: float, was_healthy:
         return replace(new, commit=commit, released_at=now, unedited={})
     old = _reinstated(old)
     if FAILED in old.notes and (old.notes[FAILED] == new.release.id or old.origin.input == new.origin.input):
-        # The origin stays that of the failed release, so that an unchanged input is not rendered again.
-        return _with_facts(_rolled_back(old), replace(new, origin=old.origin))
+        undone = _rolled_back(old)
+        return _with_facts(undone, replace(new, origin=undone.origin))
     if old.release is new.release:
         if old.noted(RENDER_AGAIN) and new.notes.get(RENDER_AGAIN) == old.run:
             old = old.without_note(EARLY).without_note(RENDER_AGAIN)
         return _with_facts(_forgiven(old), new)
-    previous, previous_commit = _last_good(old, new, was_healthy)
+    previous, previous_commit, previous_origin = _last_good(old, new, was_healthy)
     objects = {ONCE + manifest.key.id for manifest in new.release.manifests}
     notes = {key: value for key, value in old.notes.items() if key.partition("#")[0] in objects}
     replaced_in_full = (
@@ -55,6 +57,7 @@ def succeed(old: Entry | None, new: Entry, commit: str, now: float, was_healthy:
         event=_next_event(old, new),
         previous=previous,
         previous_commit=previous_commit,
+        previous_origin=previous_origin,
         notes=notes,
         tombstones=old.tombstones,
         provenance={},
@@ -70,17 +73,31 @@ def fallback_of(entry: Entry) -> Release | None:
 
 
 def is_rolled_back(entry: Entry) -> bool:
-    """Whether Git still asks for a release that has been undone. The entry's origin is then not its release's."""
+    """Whether Git still asks for a release that has been undone."""
     return entry.event == "rollback" and (FAILED in entry.notes or not entry.origin.input)
 
 
-def added_since_fallback(entry: Entry) -> set[Key]:
+def origin_after_rollback(entry: Entry) -> Origin:
+    """The entry's origin, with what its previous release was rendered from. An edit is judged against that.
+
+    The input stays that of the undone release, so that it is not rendered again while it is unchanged.
+    """
+    previous = entry.previous_origin or Origin()
+    return replace(entry.origin, **{name: getattr(previous, name) for name in _RENDERED_FROM})
+
+
+def added_since_fallback(entry: Entry) -> frozenset[Key]:
     """The objects that a rollback of the entry's release would take away. Empty if there can be none."""
     release = entry.release
     if release is None or (entry.previous is None and not release.settings.atomic):
-        return set()
+        return frozenset()
     fallback = fallback_of(entry)
-    return release.declared() - fallback.declared() if fallback else set()
+    return _added(release, fallback) if fallback else frozenset()
+
+
+@lru_cache(maxsize=4)  # It is asked once for each object that a release adopts.
+def _added(release: Release, fallback: Release) -> frozenset[Key]:
+    return frozenset(release.declared() - fallback.declared())
 
 
 def _next_event(old: Entry, new: Entry) -> Literal["install", "upgrade", "rollback"]:
@@ -109,9 +126,12 @@ def _rolled_back(entry: Entry) -> Entry:
     return replace(
         entry,
         release=fallback_of(entry) or entry.release,
+        origin=origin_after_rollback(entry) if entry.previous else entry.origin,
         commit=entry.previous_commit or entry.commit,
         previous=None,
         previous_commit="",
+        previous_origin=None,
+        abandoned=entry.release if entry.event == "install" and not entry.previous else None,
         serial=entry.serial + 1,
         event="rollback",
         provenance={},
@@ -126,20 +146,26 @@ def _forgiven(entry: Entry) -> Entry:
     return replace(entry, notes=notes)
 
 
-def _last_good(old: Entry, new: Entry, was_healthy: bool | None) -> tuple[Release | None, str]:
-    """The release to go back to from `new`, and its commit. `was_healthy` is None if nobody watched `old`."""
+def _last_good(old: Entry, new: Entry, was_healthy: bool | None) -> tuple[Release | None, str, Origin | None]:
+    """The release to go back to from `new`, with its commit and origin.
+
+    `was_healthy` is None if nobody watched `old`.
+    """
+    none = None, "", None
+    present = old.release, old.commit, old.origin
+    earlier = old.previous, old.previous_commit, old.previous_origin
     if new.event == "rollback" or old.release is None or new.release is None:
-        return None, ""
+        return none
     if was_healthy or old.noted(HEALTHY) or (old.event == "rollback" and old.installed):
-        return old.release, old.commit
+        return present
     # An atomic release notes its own health, so one without the note is known never to have had it.
     if old.previous and (was_healthy is False or old.release.settings.atomic):
-        return old.previous, old.previous_commit
+        return earlier
     if old.noted(EARLY):
-        return old.previous, old.previous_commit
+        return earlier
     if new.release.settings.atomic and old.installed:
-        return old.release, old.commit  # Like Helm, it takes whatever was deployed last.
-    return None, ""
+        return present  # Like Helm, it takes whatever was deployed last.
+    return none
 
 
 def approximate(count: int) -> int:

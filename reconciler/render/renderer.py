@@ -78,7 +78,7 @@ class Renderer:
                 keys.digest if encrypted or (kustomization and kustomization.encrypted) else None,
                 *dns,
             ),
-            files=digest(manifests, chart and chart.digest, kustomization and kustomization.digest, *dns),
+            files=digest(manifests, chart and chart.digest, kustomization and kustomization.digest),
             footprint=reads.footprint(floating=any(part.floating for part in (chart, kustomization) if part)),
             manifests=chosen.manifests,
             chart=chart,

@@ -1,7 +1,9 @@
 """Generated values outlast a new render."""
 
 import base64
+import hashlib
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -10,7 +12,8 @@ from reconciler.plan.generated import differ_only_in_generated, with_present_val
 from tests.support import objects as o
 
 seeded = settings(derandomize=True, deadline=None, max_examples=100)
-PASSWORDS = st.lists(st.text("abcdef", min_size=12, max_size=12), min_size=3, max_size=3, unique=True)
+PASSWORD = st.integers().map(lambda seed: hashlib.sha256(str(seed).encode()).hexdigest()[:24])
+PASSWORDS = st.lists(PASSWORD, min_size=3, max_size=3, unique=True)
 
 
 def render(password, colour="red", suffix="fixed"):
@@ -61,3 +64,42 @@ def test_a_value_is_found_by_name_in_a_list_that_a_webhook_has_added_to():
     present[0]["spec"]["template"]["spec"]["containers"][0]["env"].insert(0, {"name": "PROXY", "value": "on"})
 
     assert with_present_values(render("a" * 12), render("b" * 12), by_key(present)) == render("c" * 12)
+
+
+TEXTS = [
+    ("db://app:{}@old/shop", "db://app:{}@new/shop"),
+    ("db://app:{}@db", "db://admin:{}@db"),
+    ("db://app:{}@db", "db://app:{}@db?sslmode=require"),
+    ("cookie = {}\nlevel = info\n", "cookie = {}\nlevel = debug\n"),
+    ("level = info\ncookie = {}\n", "level = info\nport = 80\ncookie = {}\n"),
+    ("a: {0}\nhost: old\nb: {0}\n", "a: {0}\nhost: new\nb: {0}\n"),
+]
+
+
+@pytest.mark.parametrize(("before", "after"), TEXTS)
+@seeded
+@given(passwords=PASSWORDS)
+def test_an_edit_beside_a_generated_word_is_seen_and_lands(before, after, passwords):
+    def rendered(text, password):
+        return [o.config_map("settings", text=text.format(password))]
+
+    old, *new = passwords
+    present = rendered(before, old)
+    edited = [rendered(after, password) for password in new]
+
+    assert differ_only_in_generated(*(rendered(before, password) for password in new), present)
+    assert not differ_only_in_generated(*edited, present)
+    assert with_present_values(*edited, by_key(present)) == rendered(after, old)
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ("2027-01-02 12:00:01.123", "2027-01-02 12:00:01.456", "2026-12-31 08:30:00.789"),
+        tuple(f"-----BEGIN X-----\n{lines}\n-----END X-----" for lines in ("a\nb", "a\nc", "d\ne")),
+    ],
+)
+def test_a_time_or_a_certificate_is_kept_whole(texts):
+    first, second, present = ([o.config_map("settings", text=text)] for text in texts)
+
+    assert with_present_values(first, second, by_key(present)) == present

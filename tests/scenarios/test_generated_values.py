@@ -6,9 +6,10 @@ import pytest
 
 from tests.support import objects as o
 from tests.support.bundles import Space, chart, hook, states
-from tests.support.charts import PASSWORD
+from tests.support.charts import PASSWORD, finds
 from tests.support.fleets import Fleet
 from tests.support.removals import alive, held, ledger_secrets, synced
+from tests.support.wait import until
 
 pytestmark = pytest.mark.usefixtures("tools")
 
@@ -156,3 +157,112 @@ def test_a_release_name_that_no_ledger_or_mark_has_any_more_is_asked_for(app):
 
     assert "set helm.releaseName" in app.cli("sync", status=1)
     assert alive(app.server, "Service", app.namespace).keys() == {"former"}
+
+
+URL = PASSWORD.replace("{{ randAlphaNum 16 | quote }}", "'pg://{{ randAlphaNum 16 }}@{{ .Values.v }}/'")
+
+
+def with_value(templates, v, **helm):
+    return chart("db", templates, fleet={"helm": {"values": {"v": v}, **helm}})
+
+
+@pytest.mark.parametrize("before", ["nothing", "a rollback", "a lost ledger"])
+def test_a_value_that_shares_a_field_with_a_password_is_deployed(before, app):
+    app.repo.commit(with_value({"db": URL}, "old", atomic=True))
+    app.cli("sync")
+    first = password(app)
+    if before == "a rollback":
+        app.repo.commit({"db/templates/bad.yaml": o.service("bad", port=0)})
+        app.cli("sync", status=1)
+        app.repo.commit({"db/templates/bad.yaml": None})
+    if before == "a lost ledger":
+        lose_ledger(app)
+
+    app.repo.commit(with_value({"db": URL}, "new", atomic=True))
+    app.cli("sync")
+
+    assert password(app).endswith("@new/")
+    assert before != "a lost ledger" or password(app) == first.replace("@old/", "@new/")
+
+
+@pytest.mark.parametrize(
+    "derived", ["(genSelfSignedCert .Values.v nil nil 1).Cert", 'htpasswd "a" .Values.v']
+)
+def test_a_certificate_or_a_hash_follows_the_value_that_it_is_made_from(derived, app):
+    templates = {"db": PASSWORD.replace("randAlphaNum 16", derived)}
+    app.repo.commit(with_value(templates, "old"))
+    app.cli("sync")
+    first = password(app)
+
+    app.repo.commit(with_value(templates, "old", takeOwnership=True))
+    app.cli("sync")
+    assert password(app) == first
+
+    app.repo.commit(with_value(templates, "new"))
+    app.cli("sync")
+    assert password(app) != first
+
+
+def test_no_change_around_a_chart_changes_its_password(cli, repo, server, tmp_path):
+    fleet = Fleet(server, tmp_path, repo, {"one": {}})
+    space = Space(server, fleet.namespaces["one"])
+    about = o.config_map("about", release="{{ .Release.Name }}", first="{{ .Release.IsInstall }}")
+
+    def generated(files):
+        repo.commit(files)
+        fleet.write()
+        synced(cli, "--config", fleet.path)
+        return space.secret("db")
+
+    first = generated(chart("db", {"db": PASSWORD, "about": about}))
+    fleet.repo_spec = {"helmEnableDNS": True}
+    assert generated({"README.md": "DNS is on.\n"}) == first
+    assert generated({"db/fleet.yaml": {"helm": {"releaseName": "db"}}}) == first
+    assert generated({"db/kustomization.yaml": "commonAnnotations: {team: shop}\n"}) == first
+    assert space.data("about")["release"] == "db"
+
+
+def test_a_new_generation_looks_up_again_and_keeps_the_password(app, server, namespace):
+    server.create(o.config_map("site", namespace, colour="red"))
+    copy = o.config_map("copy", colour=f"{{{{ {finds('ConfigMap', 'site')}.data.colour }}}}")
+    app.repo.commit(chart("db", {"db": PASSWORD, "copy": copy}))
+    app.cli("sync")
+    first = password(app)
+    app.patch("ConfigMap", "site", {"data": {"colour": "blue"}})
+
+    app.repo.commit({"db/fleet.yaml": {"forceSyncGeneration": 2}})
+    app.cli("sync")
+
+    assert app.get("ConfigMap", "copy", "data") == {"colour": "blue"} and password(app) == first
+
+
+def test_a_retry_of_an_atomic_install_has_the_password_that_its_volume_knows(app):
+    def secret():
+        return Space(app.server, app.namespace).secret("db")
+
+    options = {"helm": {"atomic": True, "timeoutSeconds": 3}}
+    templates = {"db": PASSWORD, "data": o.pvc("data"), "web": o.deployment("web")}
+    app.repo.commit(chart("db", templates, fleet=options))
+    running = app.start()
+    first = until(secret)
+    until(lambda: not secret())
+    running.kill()
+
+    app.repo.commit({"db/fleet.yaml": options | {"forceSyncGeneration": 2}})
+    app.start()
+
+    assert until(secret) == first
+
+
+def test_a_lost_ledger_keeps_a_password_in_the_ledgers_own_namespace(cli, repo, fresh_server):
+    server = fresh_server()
+    source, space = (repo.url, "--kubeconfig", server.kubeconfig), Space(server, "reconciler-system")
+    repo.commit(chart("db", {"db": PASSWORD}, fleet={"defaultNamespace": "reconciler-system"}))
+    synced(cli, *source)
+    first = space.secret("db")
+    for name in ledger_secrets(server, "reconciler-system"):
+        server.delete("Secret", name, "reconciler-system")
+
+    synced(cli, *source)
+
+    assert first and space.secret("db") == first

@@ -1,5 +1,7 @@
 """An object goes unasked only if someone removed it. One that merely stopped appearing is held."""
 
+import base64
+import gzip
 import shutil
 
 import pytest
@@ -8,15 +10,20 @@ from tests.support import objects as o
 from tests.support.aggregated import aggregated_api
 from tests.support.bundles import chart, raw
 from tests.support.charts import PASSWORD, config_map_if, finds, serves
-from tests.support.removals import alive, held, synced
+from tests.support.removals import alive, held, ledger_secrets, synced
 from tests.support.repo import write_files
 from tests.support.wait import until
 
 STAYS, GOES = o.config_map("stays"), o.config_map("goes")
+VALUED = o.config_map("stays", v="{{ .Values.v }}")
 
 
 def names(app, kind="ConfigMap"):
     return alive(app.server, kind, app.namespace).keys()
+
+
+def values(**given):
+    return {"helm": {"values": given}}
 
 
 def test_everyday_changes_need_no_approval(cli, app, tools):
@@ -127,6 +134,55 @@ def test_what_a_chart_drops_because_of_another_answer_is_held(condition, cli, ap
     assert held(synced(cli, *app.source)).keys() == {"once"} and names(app) == {"stays", "once"}
 
 
+@pytest.mark.parametrize(
+    ("condition", "kind", "patch"),
+    [
+        (f'dig "data" "key" "" {finds("Secret", "foreign")}', "Secret", {"data": None}),
+        (
+            f'dig "metadata" "annotations" "role" "" {finds("ServiceAccount", "foreign")}',
+            "ServiceAccount",
+            {"metadata": {"annotations": None}},
+        ),
+        (
+            f"(first {finds('ServiceAccount', '')}.items).metadata.labels",
+            "ServiceAccount",
+            {"metadata": {"labels": None}},
+        ),
+    ],
+    ids=["key", "annotation", "list"],
+)
+def test_a_changed_lookup_holds_only_what_depends_on_it(condition, kind, patch, cli, app, server, tools):
+    role = {"role": "x"}
+    server.create(o.secret("foreign", app.namespace, key="not-for-the-ledger"))
+    server.create(o.service_account("foreign", app.namespace, annotations=role, labels=role))
+    templates = GATED | {"asked": config_map_if(condition, "asked")}
+    app.repo.commit(chart("shop", templates, fleet=values(enabled=True)))
+    app.cli("sync")
+    head = app.get("Secret", *ledger_secrets(server, app.namespace), "data", "ledger")
+    assert base64.b64encode(b"not-for-the-ledger") not in gzip.decompress(base64.b64decode(head))
+    app.patch(kind, "foreign", patch)
+
+    app.repo.commit({"shop/fleet.yaml": values(enabled=False)})
+
+    assert held(synced(cli, *app.source)).keys() == {"asked"} and names(app) == {"stays", "asked"}
+
+
+def test_an_api_whose_name_a_chart_computes_is_remembered_too(cli, app, server, namespace, tools):
+    group = f"{namespace}.example.com"
+    server.create(o.crd("Monitor", group))
+    until(lambda: group in server.kubectl("api-versions"))
+    asks = '.Capabilities.APIVersions.Has (printf "%s/v1" .Values.group)'
+    templates = GATED | {"asked": config_map_if(asks, "asked")}
+    app.repo.commit(chart("shop", templates, fleet=values(enabled=True, group=group)))
+    app.cli("sync")
+    server.delete("CustomResourceDefinition", f"monitors.{group}")
+    until(lambda: group not in server.kubectl("api-versions"))
+
+    app.repo.commit({"shop/fleet.yaml": values(enabled=False, group=group)})
+
+    assert held(synced(cli, *app.source)).keys() == {"asked"} and names(app) == {"stays", "asked"}
+
+
 def test_a_secret_that_a_chart_renders_only_at_its_installation_is_held(cli, app, tools):
     templates = {
         "db": f"{{{{ if .Release.IsInstall }}}}\n{PASSWORD}{{{{ end }}}}",
@@ -144,6 +200,12 @@ def test_a_secret_that_a_chart_renders_only_at_its_installation_is_held(cli, app
 RAW = {"app/fleet.yaml": "{}", "app/stays.yaml": STAYS, "app/more/goes.yaml": GOES}
 OVERLAID = {"app/fleet.yaml": {"yaml": {"overlays": ["prod"]}}, "app/stays.yaml": STAYS}
 CHART = chart("app", {"stays": STAYS, "goes": config_map_if("true", "goes")})
+GATED = {"stays": STAYS, "goes": config_map_if(".Values.enabled", "goes")}
+SUBCHART = {
+    "charts/sub/Chart.yaml": "apiVersion: v2\nname: sub\nversion: 1.0.0\n",
+    "charts/sub/templates/goes.yaml": config_map_if("true", "goes"),
+}
+POST_RENDERED = {"kustomization.yaml": "resources: [goes.yaml]\n", "goes.yaml": GOES}
 GENERATED = {"resources": ["stays.yaml"], "configMapGenerator": [{"name": "goes"}]}
 GENERATED["generatorOptions"] = {"disableNameSuffixHash": True}
 
@@ -162,6 +224,20 @@ GENERATED["generatorOptions"] = {"disableNameSuffixHash": True}
             id="overlay",
         ),
         pytest.param(CHART, {"app/.fleetignore": "goes.yaml\n"}, id="ignored template"),
+        pytest.param(CHART, ("app/templates/goes.yaml", "app/template/goes.yaml"), id="moved template"),
+        pytest.param(
+            chart("app", {"stays": STAYS}, files=SUBCHART), ("app/charts", "app/chart"), id="subchart"
+        ),
+        pytest.param(
+            chart("app", GATED, files={"values.yaml": "enabled: true\n"}),
+            ("app/values.yaml", "app/values.yml"),
+            id="values",
+        ),
+        pytest.param(
+            chart("app", {"stays": STAYS}, files=POST_RENDERED),
+            ("app/kustomization.yaml", "app/kustomisation.yaml"),
+            id="post-render",
+        ),
         pytest.param(
             {"app/fleet.yaml": "{}", "app/stays.yaml": STAYS, "app/kustomization.yaml": GENERATED},
             ("app/kustomization.yaml", "app/kustomization.txt"),
@@ -182,11 +258,44 @@ def test_objects_whose_files_are_still_there_but_unread_are_held(before, slip, c
     assert held(synced(cli, *app.source)).keys() == {"goes"} and names(app) == {"stays", "goes"}
 
 
-def test_a_folder_that_leaves_the_paths_is_held(cli, app):
+def test_a_mistyped_options_file_at_the_root_of_the_paths_is_held(cli, app, tools):
+    app.repo.commit(chart("app", GATED, fleet=values(enabled=True)))
+    app.cli("sync", "--path", "app")
+
+    app.repo.move("app/fleet.yaml", "app/fleet.ymal")
+
+    assert "app/fleet.ymal is not read" in held(synced(cli, *app.source, "--path", "app"))["goes"]
+
+
+def test_an_ignored_template_of_another_name_holds_nothing(cli, app, tools):
+    templates = GATED | {"debug": config_map_if("true", "debug")}
+    app.repo.commit(
+        chart("app", templates, fleet=values(enabled=True), files={".fleetignore": "debug.yaml\n"})
+    )
+    app.cli("sync")
+
+    app.repo.commit({"app/fleet.yaml": values(enabled=False)})
+
+    assert held(synced(cli, *app.source)) == {} and names(app) == {"stays"}
+
+
+def test_a_bundle_that_another_environment_has_too_needs_no_approval(cli, app):
+    for stage in ("staging", "prod"):
+        app.repo.commit(raw(f"{stage}/a", STAYS) | raw(f"{stage}/b", GOES))
+    app.cli("sync", "--path", "staging")
+
+    app.repo.commit({"staging/b": None})
+
+    assert held(synced(cli, *app.source, "--path", "staging")) == {} and names(app) == {"stays"}
+
+
+@pytest.mark.parametrize("edit", [{}, {"b/README.md": "It has moved.\n"}], ids=["as it was", "edited"])
+def test_a_folder_that_leaves_the_paths_is_held(edit, cli, app):
     app.repo.commit(raw("apps/a", STAYS) | raw("apps/b", GOES))
     app.cli("sync", "--path", "apps")
 
     app.repo.move("apps/b", "b")
+    app.repo.commit(edit)
 
     assert "as b, but is no longer read" in held(synced(cli, *app.source, "--path", "apps"))["goes"]
 
@@ -240,3 +349,53 @@ def test_another_default_branch_holds_but_a_moved_pin_deletes(cli, app):
 
     assert held(synced(cli, *app.source, "--revision", "v1")) == {}
     assert held(synced(cli, *app.source, "--revision", "v2")) == {} and names(app) == {"stays"}
+
+
+@pytest.mark.parametrize("cause", ["branch", "lookup"])
+def test_a_rollback_does_not_make_a_disappearance_look_like_an_edit(cause, cli, app, server, tools):
+    server.create(o.config_map("foreign", app.namespace))
+    templates = {"goes": config_map_if(finds("ConfigMap", "foreign"), "goes"), "stays": VALUED}
+    app.repo.commit(chart("shop", templates, fleet={"helm": {"atomic": True}}))
+    app.cli("sync")
+    if cause == "lookup":
+        app.delete("ConfigMap", "foreign")
+    else:
+        app.repo.git("switch", "--create", "experiment")
+        app.repo.commit({"shop/templates/goes.yaml": None})
+    app.repo.commit({"shop/templates/bad.yaml": o.service("bad", port=0)})
+    assert "rolled back" in app.cli("sync", status=1)
+
+    app.repo.commit({"shop/templates/bad.yaml": None, "shop/values.yaml": "v: two\n"})
+
+    assert held(synced(cli, *app.source)).keys() == {"goes"}
+
+
+def test_an_operators_rollback_remembers_a_change_of_branch(cli, app):
+    app.commit(o.config_map("stays", v="1"), GOES)
+    app.run()
+    running = app.daemon
+    app.repo.git("switch", "--create", "experiment")
+    app.commit(o.config_map("stays", v="2"))
+    until(lambda: held(running.status()))
+    assert cli("rollback", "repo").returncode == 0
+    app.until_data("stays", {"v": "1"})
+
+    app.commit(o.config_map("stays", v="3"))
+
+    app.until_data("stays", {"v": "3"})
+    assert until(lambda: held(running.status())).keys() == {"goes"}
+
+
+def test_a_change_of_branch_concerns_only_the_bundles_that_have_yet_to_meet_it(cli, app):
+    app.repo.commit(raw("web", STAYS, GOES) | raw("late", o.config_map("a"), o.config_map("b")))
+    app.cli("sync")
+    app.repo.git("branch", "--move", "trunk")
+    app.repo.commit({"late/objects.yaml": "a: [\n"})
+    app.cli("sync", status=1)
+
+    app.repo.commit(raw("web", STAYS))
+    app.cli("sync", status=1)
+    assert "goes" not in names(app)
+
+    app.repo.commit(raw("late", o.config_map("a")))
+    assert held(synced(cli, *app.source)).keys() == {"b"}

@@ -159,3 +159,35 @@ def test_another_repositorys_claim_counts_only_once_it_has_applied_the_object(
         assert until_message(running, "shop", "has not been able to apply it")["held"]
     tenant.commit({"key.yaml": None})
     until(lambda: space.get("Secret", "key") is None, describe=running.status)
+
+
+def test_a_bundle_that_is_installed_again_runs_its_install_hook_again(cli, app):
+    setup = o.config_map("setup", annotations={"helm.sh/hook": "pre-install"})
+    files = raw("app", setup, o.config_map("app"))
+    app.repo.commit(files | OTHER)
+    app.cli("sync")
+    first = app.uid("ConfigMap", "setup")
+    app.repo.commit({"app": None})
+    app.cli("sync")
+
+    app.repo.commit(raw("app", setup | {"data": {"run": "2"}}, o.config_map("app")))
+    app.cli("sync")
+
+    assert app.uid("ConfigMap", "setup") != first
+
+
+def test_a_namespace_that_another_bundle_declares_too_does_not_cancel_delete_hooks(
+    cli, app, server, namespace
+):
+    app.unconfine()
+    shared = {"defaultNamespace": f"{namespace}-shop", "namespaceLabels": {"team": "shop"}}
+    farewell = o.config_map("farewell", annotations={"helm.sh/hook": "pre-delete"})
+    app.repo.commit(
+        raw("app", farewell, o.config_map("app"), **shared) | raw("b", o.config_map("b"), **shared)
+    )
+    synced(cli, *app.source)
+
+    app.repo.commit({"app": None})
+    synced(cli, *app.source)
+
+    assert alive(server, "ConfigMap", f"{namespace}-shop").keys() == {"b", "farewell"}

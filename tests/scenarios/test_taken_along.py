@@ -5,7 +5,7 @@ import pytest
 from tests.support import objects as o
 from tests.support.bundles import Space, raw
 from tests.support.fleets import Fleet, document
-from tests.support.removals import ALLOW, alive, held, owned_by, synced, waiting, with_metadata
+from tests.support.removals import ALLOW, ORPHAN, alive, held, owned_by, synced, waiting, with_metadata
 from tests.support.wait import until
 
 STAYS = o.config_map("stays")
@@ -170,3 +170,97 @@ def test_a_config_map_that_a_foreign_pod_mounts_is_held(cli, app, server, namesp
 
     assert held(synced(cli, *app.source)) == {"shared": f"Pod {namespace}/foreign still uses it"}
     assert held(synced(cli, *app.source, "--approve")) == {} and app.get("ConfigMap", "shared") is None
+
+
+def pod(name, namespace, config_map):
+    containers = [{"name": "app", "image": "nginx", **mounting(config_map)}]
+    return o.manifest("v1", "Pod", name, namespace, spec={"containers": containers})
+
+
+@pytest.mark.parametrize("annotations", [{ALLOW: "false"}, ORPHAN], ids=["held", "kept"])
+def test_a_workload_that_outlasts_its_bundle_keeps_what_it_mounts(annotations, cli, app, server, namespace):
+    web = o.deployment("web", container=mounting("settings"), annotations=annotations)
+    app.repo.commit(raw("web", web, o.config_map("settings")) | raw("other", STAYS))
+    app.cli("sync")
+    server.create(pod("web-1", namespace, "settings"))
+
+    app.repo.commit({"web": None})
+    synced(cli, *app.source)
+
+    assert app.get("Deployment", "web") and app.get("ConfigMap", "settings")
+    assert held(synced(cli, *app.source, "--approve")) == {} and app.get("ConfigMap", "settings") is None
+
+
+def test_a_pod_that_goes_with_a_removed_resource_needs_no_approval(cli, app, server, namespace):
+    group = f"{namespace}.example.com"
+    define(server, "Shop", group)
+    app.sync(STAYS, o.config_map("settings"), o.manifest(f"{group}/v1", "Shop", "x"))
+    owner = server.request("GET", f"/apis/{group}/v1/namespaces/{namespace}/shops/x")
+    between = server.create(owned_by(o.service_account("between", namespace), owner))
+    server.create(owned_by(pod("x-0", namespace, "settings"), between))
+
+    app.commit(STAYS)
+    status = synced(cli, *app.source)
+
+    assert held(status) == {} and waiting(status) == {"settings": f"Pod {namespace}/x-0 still uses it"}
+
+
+def test_delete_hooks_wait_for_an_object_that_a_foreign_pod_mounts(cli, app, server, namespace):
+    hooks = [
+        o.config_map(event, annotations={"helm.sh/hook": event}) for event in ("pre-delete", "post-delete")
+    ]
+    app.repo.commit(raw("app", *hooks, o.config_map("shared")) | raw("other", STAYS))
+    app.cli("sync")
+    server.create(pod("foreign", namespace, "shared"))
+
+    app.repo.commit({"app": None})
+
+    assert held(synced(cli, *app.source)).keys() == {"shared"}
+    assert alive(server, "ConfigMap", namespace).keys() == {"shared", "stays"}
+
+
+def test_an_operators_delete_hook_waits_for_its_resources(cli, app, server, namespace):
+    app.unconfine()
+    group = f"{namespace}.example.com"
+    farewell = o.config_map("farewell", namespace, annotations={"helm.sh/hook": "pre-delete"})
+    store = o.manifest(f"{group}/v1", "Store", "x", namespace)
+    operator = raw("operator", o.crd("Store", group), o.deployment("operator", namespace), farewell)
+    stores = raw("store", with_metadata(store, annotations={ALLOW: "false"}))
+    app.repo.commit(operator | stores | raw("stays", o.config_map("stays", namespace)))
+    synced(cli, *app.source)
+
+    app.repo.commit({"operator": None, "store": None})
+
+    assert "x" in held(synced(cli, *app.source))
+    assert app.get("Deployment", "operator") and app.get("ConfigMap", "farewell") is None
+
+
+def test_a_dependant_that_declares_the_namespace_of_its_dependency_leaves_with_it(
+    cli, app, server, namespace
+):
+    app.unconfine()
+    shop = {"defaultNamespace": f"{namespace}-shop"}
+    web = raw("web", o.config_map("web"), deleteNamespace=True, dependsOn=[{"name": "db"}], **shop)
+    other = raw("other", o.config_map("other", namespace))
+    app.repo.commit(web | raw("db", o.config_map("db"), name="db", **shop) | other)
+    synced(cli, *app.source)
+
+    app.repo.commit({"web": None, "db": None})
+    synced(cli, *app.source)
+
+    assert server.get("ConfigMap", "db", f"{namespace}-shop") is None
+
+
+def test_a_namespace_outlasts_an_object_in_git_that_cannot_be_updated(cli, app, server, namespace):
+    app.unconfine()
+    shop = f"{namespace}-shop"
+    space = o.manifest("v1", "Namespace", shop)
+    app.repo.commit(raw("space", with_metadata(space, annotations={ALLOW: "true"})))
+    app.repo.commit(raw("web", o.service("web", shop)))
+    synced(cli, *app.source)
+
+    app.repo.commit({"space": None} | raw("web", o.service("web", shop, port=0)))
+    for options in ((), ("--approve",)):
+        cli("sync", *app.source, *options)
+
+    assert "deletionTimestamp" not in server.get("Namespace", shop)["metadata"]

@@ -9,8 +9,8 @@ import pytest
 
 from tests.support import objects as o
 from tests.support.bundles import Space, chart, raw
-from tests.support.charts import PASSWORD
-from tests.support.removals import alive, held
+from tests.support.charts import PASSWORD, config_map_if, finds
+from tests.support.removals import alive, held, synced
 from tests.support.wait import until
 
 FIRST_RELEASE = "64912ca"
@@ -64,3 +64,29 @@ def test_an_upgrade_writes_no_object_and_keeps_holds_pauses_and_passwords(
     assert space.secret("db") == password and "held" in alive(server, "PersistentVolumeClaim", namespace)
     running.stop()
     assert "upgrade reconciler" in cli("sync", *app.source, env=first_release).stderr
+
+
+def test_the_first_start_learns_what_a_random_chart_asks(first_release, app, cli, server, namespace, tools):
+    server.create(o.config_map("foreign", namespace))
+    templates = {"db": PASSWORD, "asked": config_map_if(finds("ConfigMap", "foreign"), "asked")}
+    app.repo.commit(chart("shop", templates))
+    assert cli("sync", *app.source, env=first_release).returncode == 0
+    app.cli("sync")
+    app.delete("ConfigMap", "foreign")
+
+    app.repo.commit({"shop/templates/new.yaml": o.config_map("new")})
+
+    assert held(synced(cli, *app.source)).keys() == {"asked"}
+
+
+def test_an_edit_that_waits_at_the_upgrade_lands_and_keeps_the_password(first_release, app, cli, tools):
+    url = PASSWORD.replace("{{ randAlphaNum 16 | quote }}", "'pg://{{ randAlphaNum 16 }}@{{ .Values.host }}'")
+    app.repo.commit(chart("db", {"db": url}, fleet={"helm": {"values": {"host": "old"}}}))
+    assert cli("sync", *app.source, env=first_release).returncode == 0
+    space = Space(app.server, app.namespace)
+    first = space.secret("db")["password"]
+
+    app.repo.commit({"db/fleet.yaml": {"helm": {"values": {"host": "new"}}}})
+    app.cli("sync")
+
+    assert space.secret("db")["password"] == first.replace("@old", "@new")

@@ -40,11 +40,10 @@ async def require_handover(repo: RepoScope, item: Item, live: Object) -> None:
 
 def _is_given_up(repo: RepoScope, key: Key, owner: str | None) -> bool:
     """Whether the object's owner is a repository of this process, which lets `repo` have it."""
-    identify = repo.cluster.link.catalog.identify
     for other in repo.cluster.repos():
         if other is not repo and other.identity.label == owner:
-            stones = (stone for entry in other.ledger.entries.values() for stone in entry.tombstones.values())
-            return any(identify(stone.key) == key and gives_way(other, stone, repo) for stone in stones)
+            stone = other.tombstone(key)
+            return stone is not None and gives_way(other, stone, repo)
     return False
 
 

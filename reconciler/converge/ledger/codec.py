@@ -3,7 +3,7 @@
 import gzip
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Literal
 
 import orjson
@@ -63,6 +63,8 @@ class _Entry(_Stored):
     origin: Origin
     commit: str
     previous_commit: str
+    previous_origin: Origin | None = None
+    abandoned: Object | None = None
     released_at: float
     strategy: Object | None
     paused: bool
@@ -77,13 +79,24 @@ class _Entry(_Stored):
 
 
 @dataclass(slots=True)
+class Layout:
+    """Where the parts of a ledger are stored, apart from the entries that fit in its head."""
+
+    pages: list[tuple[Blob, frozenset[str]]] = field(default_factory=list)  # Each with its bundles' names.
+    chunks: dict[str, Blob] = field(default_factory=dict)
+    chunks_of: dict[str, set[str]] = field(default_factory=dict)  # By bundle.
+
+    def slices(self) -> set[str]:
+        blobs = [*(blob for blob, _ in self.pages), *self.chunks.values()]
+        return {name for blob in blobs for name in blob.slices}
+
+
+@dataclass(slots=True)
 class Contents:
     """What could be read of a stored ledger."""
 
     ledger: Ledger
-    pages: list[tuple[Blob, frozenset[str]]]  # Each with the names of its bundles.
-    chunks: dict[str, Blob]
-    chunks_of: dict[str, set[str]]  # By bundle.
+    layout: Layout
     whole: bool
 
 
@@ -114,7 +127,8 @@ def decode(head: Head, slices: Mapping[str, bytes]) -> Contents:
         size=head.size,
         decisions=decisions.restored(head.decisions),
     )
-    contents = Contents(ledger, pages=[], chunks={}, chunks_of={}, whole=True)
+    layout = Layout()
+    contents = Contents(ledger, layout, whole=True)
 
     def read_entries(page: Object) -> bool:
         for name, stored in page.items():
@@ -124,8 +138,8 @@ def decode(head: Head, slices: Mapping[str, bytes]) -> Contents:
             except UNREADABLE:
                 continue
             if used:
-                contents.chunks_of[name] = used
-                contents.chunks.update({id: head.chunks[id] for id in used})
+                layout.chunks_of[name] = used
+                layout.chunks.update({id: head.chunks[id] for id in used})
         return page.keys() <= entries.keys()
 
     contents.whole = read_entries(head.entries)
@@ -136,7 +150,7 @@ def decode(head: Head, slices: Mapping[str, bytes]) -> Contents:
             contents.whole = False
             continue
         if read_entries(page):
-            contents.pages.append((blob, frozenset(page)))
+            layout.pages.append((blob, frozenset(page)))
         else:
             contents.whole = False
     return contents
@@ -173,6 +187,8 @@ def encode_entry(entry: Entry, chunks: Chunks) -> bytes:
         "origin": entry.origin,
         "commit": entry.commit,
         "previous_commit": entry.previous_commit,
+        "previous_origin": entry.previous_origin,
+        "abandoned": entry.abandoned and _encode_release(entry.abandoned, chunks),
         "released_at": entry.released_at,
         "strategy": entry.strategy and entry.strategy.model_dump(exclude_unset=True),
         "paused": entry.paused,
@@ -259,6 +275,8 @@ def decode_entry(value: Json, read_chunk: Callable[[str], list[Object]], used: s
         origin=stored.origin,
         commit=stored.commit,
         previous_commit=stored.previous_commit,
+        previous_origin=stored.previous_origin,
+        abandoned=release_from(stored.abandoned),
         released_at=stored.released_at,
         strategy=None if stored.strategy is None else Strategy.model_validate(stored.strategy),
         paused=stored.paused,

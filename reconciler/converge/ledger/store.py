@@ -7,7 +7,7 @@ import logging
 import re
 import secrets
 from collections.abc import Awaitable, Callable, Collection, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Literal
 
 from reconciler.concurrency.tasks import together
@@ -46,19 +46,6 @@ class _UnwritableForNow(Unwritable, TransientError):
     pass
 
 
-@dataclass(slots=True)
-class _Layout:
-    """Where the parts of a ledger are stored, apart from the entries that fit in its head."""
-
-    pages: list[tuple[Blob, frozenset[str]]] = field(default_factory=list)  # Each with its bundles' names.
-    chunks: dict[str, Blob] = field(default_factory=dict)
-    chunks_of: dict[str, set[str]] = field(default_factory=dict)  # By bundle.
-
-    def slices(self) -> set[str]:
-        blobs = [*(blob for blob, _ in self.pages), *self.chunks.values()]
-        return {name for blob in blobs for name in blob.slices}
-
-
 class LedgerStore:
     """Reads and writes the Secrets of one ledger. A save is atomic, because only the head is ever changed.
 
@@ -77,7 +64,7 @@ class LedgerStore:
         self.head_name = NAME_PREFIX + identity.label
         self._saved = Ledger()
         self._version: str | None = None  # The head's resourceVersion.
-        self._layout = _Layout()
+        self._layout = codec.Layout()
         self._litter: set[str] = set()  # Slices that no head can name once we have switched it.
         self._garbage: set[str] = set()  # Slices that no head can name.
         self._stale = False  # The cluster may not hold what `_saved` says.
@@ -92,12 +79,12 @@ class LedgerStore:
         head = found.get(self.head_name) or await self._get(self.head_name)
         contents = await self._read(head, found) if head else None
         if contents:
-            self._layout = _Layout(contents.pages, contents.chunks, contents.chunks_of)
+            self._layout = contents.layout
             self._saved = replace(
                 contents.ledger, challenger=dig(head, "metadata", "labels", CHALLENGER_LABEL) or ""
             )
         else:
-            self._layout = _Layout()
+            self._layout = codec.Layout()
             self._saved = Ledger()
         self._version = dig(head, "metadata", "resourceVersion")
         self.condition = "missing" if head is None else "whole" if contents and contents.whole else "damaged"
@@ -204,7 +191,7 @@ class LedgerStore:
         written = await self._put(self.head_name, head, self._version, challenger=ledger.challenger)
         self._switch(written["metadata"]["resourceVersion"], layout)
 
-    def _encode(self, ledger: Ledger, changed: set[str]) -> tuple[_Layout, dict[str, bytes], bytes]:
+    def _encode(self, ledger: Ledger, changed: set[str]) -> tuple[codec.Layout, dict[str, bytes], bytes]:
         """The next layout, the slices that it adds, and the head that names it."""
         old, slices = self._layout, {}
 
@@ -215,7 +202,9 @@ class LedgerStore:
             return Blob(slices=list(pieces), digest=digest_bytes(data))
 
         changed = changed | {name for name, ids in old.chunks_of.items() if not ids <= old.chunks.keys()}
-        new = _Layout(pages=[(blob, bundles) for blob, bundles in old.pages if bundles.isdisjoint(changed)])
+        new = codec.Layout(
+            pages=[(blob, bundles) for blob, bundles in old.pages if bundles.isdisjoint(changed)]
+        )
         placed = frozenset[str]().union(*(bundles for _, bundles in new.pages))
         for name in placed & old.chunks_of.keys():
             new.chunks_of[name] = old.chunks_of[name]
@@ -258,9 +247,9 @@ class LedgerStore:
         reply = await self._client.exchange("DELETE", SECRETS.path(self._namespace, self.head_name), options)
         if reply.status not in (200, 404):
             raise ApiError(reply.status, reply.body)
-        self._switch(None, _Layout())
+        self._switch(None, codec.Layout())
 
-    def _switch(self, version: str | None, layout: _Layout) -> None:
+    def _switch(self, version: str | None, layout: codec.Layout) -> None:
         self._litter |= self._layout.slices()
         self._version = version
         self._layout = layout

@@ -5,17 +5,21 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
+from reconciler.concurrency.tasks import together
 from reconciler.converge.bundles.order import needed_by
 from reconciler.converge.health import is_ready
 from reconciler.converge.scope import RepoScope
 from reconciler.interpret import pods
+from reconciler.kube.client import METADATA
 from reconciler.kube.errors import ApiError
-from reconciler.model.kinds import BUILT_IN_GROUPS, CRD, MOUNTED, Key
+from reconciler.model.data import Object, dig
+from reconciler.model.kinds import BUILT_IN_GROUPS, CRD, MOUNTED, NAMESPACE, Key
 from reconciler.model.ledger import FAREWELL, Entry, Tombstone
 from reconciler.plan.dependencies import find_cycle, names
 from reconciler.plan.removal import POST_DELETE_FAILED
 
 _OPERATORS = {("apps", "Deployment"), ("apps", "StatefulSet")}
+_MOST_OWNERS = 5  # From a Pod upwards.
 _RUNNING = {"fieldSelector": "status.phase!=Succeeded,status.phase!=Failed"}
 
 Node = tuple[RepoScope, str]  # A bundle, and its repository.
@@ -35,7 +39,8 @@ class InUse:
 
     def __init__(self, repo: RepoScope, bundle: str, entry: Entry) -> None:
         self._repo, self._cluster, self._bundle, self._entry = repo, repo.cluster, bundle, entry
-        self._mounts: dict[str, dict[Key, Key]] = {}  # By namespace: for each object, a Pod that needs it.
+        # By namespace: for each object, the metadata of a Pod that needs it.
+        self._mounts: dict[str, dict[Key, Object]] = {}
         self._turn = asyncio.Lock()
 
     async def use_of(self, stone: Tombstone) -> Use | None:
@@ -43,12 +48,17 @@ class InUse:
         if use := self.use_of_bundle(approved=approved):
             return use
         # An operator needs its account, roles and webhooks too. A deletion group states an order of its own.
-        if stone.group is None and stone.key.group in BUILT_IN_GROUPS and self._custom_resource:
-            return Use(f"waiting for {self._custom_resource} to go", user=self._custom_resource)
+        if stone.group is None and stone.key.group in BUILT_IN_GROUPS and self._custom_resources:
+            return _waiting_for(self._custom_resources[0])
         return await self._mount_of(stone) if stone.key.type in MOUNTED and not approved else None
 
     def use_of_bundle(self, *, approved: bool) -> Use | None:
         return next((use for use in self._dependants if not (use.lasting and approved)), None)
+
+    def use_as_operator(self) -> Use | None:
+        """Whether another bundle's resources, which have yet to go, still need this bundle's operator."""
+        others = (key for key in self._custom_resources if key not in self._entry.tombstones)
+        return next(map(_waiting_for, others), None)
 
     @cached_property
     def _dependants(self) -> list[Use]:
@@ -79,30 +89,37 @@ class InUse:
         )
 
     @cached_property
-    def _custom_resource(self) -> Key | None:
-        """If an operator is leaving: one of its resources that has yet to go, and may need its finalizer."""
+    def _custom_resources(self) -> list[Key]:
+        """If an operator is leaving: its resources that have yet to go, and may need its finalizer."""
         entry = self._entry
         if _OPERATORS.isdisjoint(key.type for key in entry.tombstones):
-            return None
+            return []
         last = entry.previous.declared() if entry.previous and entry.release is None else set()
         definitions = {key.name for key in (*entry.tombstones, *last) if key.type == CRD}
         if not definitions:
-            return None
-        for repo in self._cluster.repos():
-            for name, other in repo.ledger.entries.items():
-                in_this_bundle = (repo, name) == (self._repo, self._bundle)
-                for key, stone in other.tombstones.items():
-                    if stone.keep or key.group in BUILT_IN_GROUPS:
-                        continue
-                    resource = self._cluster.link.catalog.preferred.get(key.type)
-                    if resource and (in_this_bundle or f"{resource.plural}.{key.group}" in definitions):
-                        return key
-        return None
+            return []
+        kinds = self._cluster.link.catalog.preferred
+        return [
+            key
+            for key in self._leaving
+            if key.group not in BUILT_IN_GROUPS and key.type in kinds
+            if key in entry.tombstones or f"{kinds[key.type].plural}.{key.group}" in definitions
+        ]
+
+    @cached_property
+    def _leaving(self) -> dict[Key, Tombstone]:
+        """What any repository is to delete from the cluster, now or once it is approved."""
+        entries = (entry for repo in self._cluster.repos() for entry in repo.ledger.entries.values())
+        return {key: stone for entry in entries for key, stone in entry.tombstones.items() if not stone.keep}
 
     async def _mount_of(self, stone: Tombstone) -> Use | None:
         workloads = [item for key in stone.used_by for _, item in self._cluster.wanted(key)]
-        if stone.used_by and not workloads:
-            return None  # They have left too, and are deleted first.
+        remaining = await self._still_there([key for key in stone.used_by if not self._cluster.wanted(key)])
+        for key in remaining:
+            if key in self._leaving:
+                return _waiting_for(key) if stone.group is None else None
+        if stone.used_by and not (workloads or remaining):
+            return None  # Their Pods go with them.
         interpreters = self._cluster.interpreters
         moving_on = [item for item in workloads if stone.key not in needed_by(item.manifest, interpreters)]
         # A copy that `propagateDeps` made has no files, and waits only for the Pods that really mount it.
@@ -111,11 +128,47 @@ class InUse:
             if not (is_copy or (item.confirmed and is_ready(item.health))):
                 return Use(f"waiting for {item.key} to be ready, since its old Pods use it")
         if pod := (await self._mounts_in(stone.key.namespace)).get(stone.key):
-            lasting = not moving_on or len(moving_on) < len(workloads)
-            return Use(f"{pod} still uses it", lasting=lasting, unwatched=True)
+            all_move_on = bool(moving_on) and len(moving_on) == len(workloads) + len(remaining)
+            lasting = not (all_move_on or await self._goes_with_its_owner(pod))
+            user = Key("", "Pod", stone.key.namespace, pod["name"])
+            return Use(f"{user} still uses it", lasting=lasting, unwatched=True)
         return None
 
-    async def _mounts_in(self, namespace: str) -> dict[Key, Key]:
+    async def _goes_with_its_owner(self, pod: Object) -> bool:
+        """Whether an object that owns the Pod, such as an operator's resource, is leaving or has gone."""
+        metadata = pod
+        for _ in range(_MOST_OWNERS):
+            if not (owners := metadata.get("ownerReferences")):
+                break
+            group = owners[0]["apiVersion"].rpartition("/")[0]
+            owner = Key(group, owners[0]["kind"], pod["namespace"], owners[0]["name"])
+            try:
+                found = None if owner in self._leaving else await self._metadata_of(owner)
+            except ApiError as error:
+                if error.status != 403:
+                    raise
+                break
+            if found is None:
+                return True
+            metadata = found
+        return False
+
+    async def _still_there(self, workloads: list[Key]) -> list[Key]:
+        """Of the workloads that have left Git, those that are held, kept or have yet to be deleted."""
+        found = await together(map(self._metadata_of, workloads))
+        return [key for key, metadata in zip(workloads, found, strict=True) if metadata]
+
+    async def _metadata_of(self, key: Key) -> Object | None:
+        """None if the object has gone, or is being deleted."""
+        link = self._cluster.link
+        if (resource := link.catalog.preferred.get(key.type)) is None:
+            return None
+        metadata: Object | None = dig(
+            await link.client.get(resource.path_of(key), accept=METADATA), "metadata"
+        )
+        return metadata if metadata and "deletionTimestamp" not in metadata else None
+
+    async def _mounts_in(self, namespace: str) -> dict[Key, Object]:
         link = self._cluster.link
         async with self._turn:
             if namespace not in self._mounts:
@@ -127,14 +180,16 @@ class InUse:
                     if error.status != 403:
                         raise
                 self._mounts[namespace] = {
-                    Key("", needed["kind"], namespace, needed["name"]): Key(
-                        "", "Pod", namespace, metadata["name"]
-                    )
+                    Key("", needed["kind"], namespace, needed["name"]): metadata
                     for pod in running
                     if "deletionTimestamp" not in (metadata := pod["metadata"])
                     for needed in pods.dependencies(pod["spec"], namespace)
                 }
         return self._mounts[namespace]
+
+
+def _waiting_for(user: Key) -> Use:
+    return Use(f"waiting for {user} to go", user=user)
 
 
 def _in_workspace_of(repo: RepoScope) -> Iterator[RepoScope]:
@@ -154,9 +209,14 @@ def _dependants_of(node: Node) -> Iterator[Node]:
 
 
 def _still_leaving(name: str, dependant: Entry) -> list[Use]:
-    """A volume that is held needs nothing of the dependency. A custom resource that is held may."""
+    """A volume that is held needs nothing of the dependency. A custom resource that is held may.
+
+    A Namespace or a CRD may contain the dependency's objects, and then waits for them.
+    """
     for key, stone in dependant.tombstones.items():
-        if not stone.keep and (stone.hold is None or key.group not in BUILT_IN_GROUPS):
+        if stone.keep or key.type in (NAMESPACE, CRD):
+            continue
+        if stone.hold is None or key.group not in BUILT_IN_GROUPS:
             return [Use(f"waiting for {key} to go, since its bundle {name} depends on this one", user=key)]
     if FAREWELL in dependant.notes and not (dependant.tombstones or POST_DELETE_FAILED in dependant.notes):
         return [Use(f"waiting for the delete hooks of bundle {name}, which depends on this one")]

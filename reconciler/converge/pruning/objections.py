@@ -70,9 +70,7 @@ class Objections:
             is_inside = other.namespace == namespace if namespace else other.type == kind
             # A claim counts only if its claimant is able to apply the object.
             if is_inside and any(item.confirmed or not item.failure for _, item in cluster.wanted(other)):
-                # An approval must not lie in wait until, much later, the last object leaves.
-                refusal = Objection if stone.approved_uid else Blocked
-                raise refusal(f"it still holds {other}, which is in Git")
+                raise _still_in_git(stone, other)
         await self._link.discovery.refresh()
         catalog = self._link.catalog
         failing = catalog.failing_groups if namespace else catalog.failing_groups & {kind[0]}
@@ -85,6 +83,8 @@ class Objections:
         listed = await together(list_metadata(cluster, resource, namespace) for resource in resources)
         for resource, found in zip(resources, listed, strict=True):
             for inside, metadata in found.items():
+                if cluster.wanted(inside):
+                    raise _still_in_git(stone, inside)
                 self._check_inside(inside, metadata, stones.get(inside))
                 if stone.approved_uid is None and await listed_holds_data(
                     cluster, resource, inside, metadata
@@ -101,3 +101,9 @@ class Objections:
         applied = fields.owned_by({"metadata": metadata}, f"{fields.OUR_MANAGERS}{owner}")
         if applied and owner != self._repo.identity.label:
             raise Objection(f"it still holds {key}, which belongs to repository {owner}")
+
+
+def _still_in_git(container: Tombstone, inside: Key) -> ReconcilerError:
+    """An approval must not lie in wait until, much later, the last object leaves."""
+    refusal = Objection if container.approved_uid else Blocked
+    return refusal(f"it still holds {inside}, which is in Git")

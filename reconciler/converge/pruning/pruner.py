@@ -17,7 +17,7 @@ from reconciler.converge.pruning.objections import Objection
 from reconciler.converge.scope import Blocked, RepoScope
 from reconciler.kube.errors import describe
 from reconciler.model.errors import ReconcilerError
-from reconciler.model.kinds import SECRET, Key, wave
+from reconciler.model.kinds import MOUNTED, SECRET, Key, wave
 from reconciler.model.ledger import BEGUN, FAREWELL, Entry, Tombstone
 from reconciler.plan.succession import is_rolled_back
 
@@ -44,6 +44,7 @@ class Pruner:
         self._doubts, self._outcome = Doubts(repo), Pruning()
         self._in_use = InUse(repo, bundle, entry)
         self._feeds: dict[Key, Feed] = {}
+        self._watched: set[Key] = set()
         self._changes: dict[Tombstone, Tombstone | None] = {}
 
     async def run(self, unsafe: str | None, pre_delete: Callable[[], Awaitable[None]] | None) -> Pruning:
@@ -53,8 +54,6 @@ class Pruner:
         due = {stone for stone, is_due in zip(stones, verdicts, strict=True) if is_due}
         if pre_delete and not all(stone.keep for stone in due):
             due = await self._after_hooks(due, pre_delete)
-        uses = await together(self._is_in_use(stone) for stone in due)
-        due = {stone for stone, in_use in zip(list(due), uses, strict=True) if not in_use}
         await self._remove_in_order(stones, due)
         if self._changes:
             await self._repo.amend(self._bundle, self._settle)
@@ -138,11 +137,12 @@ class Pruner:
                 self._repo.wake(self._bundle)
 
         key = self._repo.cluster.link.catalog.identify(stone.key)
+        self._watched.add(key)
         self._repo.cluster.on_change(key, shown, slot=(self._repo, self._bundle))
 
     def _wake_on(self, key: Key) -> None:
         """For another bundle's object, which a Namespace or CRD of this one waits for."""
-        if not any(self._repo.cluster.link.catalog.identify(own) == key for own in self._feeds):
+        if key not in self._watched:
             repo, bundle = self._repo, self._bundle
             repo.cluster.on_change(key, lambda _: repo.wake(bundle), slot=(repo, bundle))
 
@@ -150,19 +150,20 @@ class Pruner:
         if seen := self._seen(stone):
             self._outcome.held.append(Request(action="delete", key=stone.key, reason=reason, uid=seen.uid))
 
-    async def _is_in_use(self, stone: Tombstone) -> bool:
-        """If it is, the outcome says by what."""
+    async def _use_of(self, stone: Tombstone) -> Use | None:
         seen = self._seen(stone)
         if stone.keep or seen is None or seen.terminating or seen.repo != self._repo.identity.label:
-            return False
+            return None
+        return await self._in_use.use_of(stone)
+
+    async def _remove_unless_in_use(self, stone: Tombstone) -> None:
         try:
-            use = await self._in_use.use_of(stone)
+            use = await self._use_of(stone)
         except ReconcilerError as error:
-            self._failed(stone, error)
-            return True
+            return self._failed(stone, error)
         if use:
-            self._wait_while(use, [stone])
-        return use is not None
+            return self._wait_while(use, [stone])
+        return await self._remove(stone)
 
     def _wait_while(self, use: Use, stones: Collection[Tombstone]) -> None:
         cluster = self._repo.cluster
@@ -199,16 +200,21 @@ class Pruner:
         ]
         going = [stone for stone in due if stone not in self._changes]
         if undecided:
-            self._wait_while(
-                Use(f"its bundle's delete hooks come first, and wait for {undecided[0].key}"), going
-            )
+            self._wait_for_hooks(undecided[0], going)
             return "wait"
-        if use := self._in_use.use_of_bundle(
-            approved=all(stone.approved_uid or stone.keep for stone in going)
-        ):
+        approved = all(stone.approved_uid or stone.keep for stone in going)
+        if use := self._in_use.use_of_bundle(approved=approved) or self._in_use.use_as_operator():
             self._wait_while(use, going)
             return "wait"
+        for stone in (stone for stone in going if stone.key.type in MOUNTED):
+            if (use := await self._use_of(stone)) and use.lasting:
+                self._wait_while(use, [stone])
+                self._wait_for_hooks(stone, [other for other in going if other is not stone])
+                return "wait"
         return "run" if "goes" in fates else "skip"
+
+    def _wait_for_hooks(self, undecided: Tombstone, waiting: Collection[Tombstone]) -> None:
+        self._wait_while(Use(f"its bundle's delete hooks come first, and wait for {undecided.key}"), waiting)
 
     async def _after_hooks(self, due: set[Tombstone], hooks: Callable[[], Awaitable[None]]) -> set[Tombstone]:
         """What is still due once they have had their turn."""
@@ -243,7 +249,7 @@ class Pruner:
             if blocker:
                 self._wait_for(blocker, due.intersection(batch))
                 continue
-            await together(self._remove(stone) for stone in batch if stone in due)
+            await together(self._remove_unless_in_use(stone) for stone in batch if stone in due)
             for stone in (stone for stone in batch if self._changes.get(stone, stone) and not stone.keep):
                 if stone.group is not None:
                     blocker = stone

@@ -134,9 +134,7 @@ def federated_kinds(variant: Variant) -> set[str]:
 def is_unstable(variant: Variant) -> bool:
     """Whether two renders of the same input may differ."""
     recipe, values = variant.recipe, variant.options.helm.values
-    return bool(
-        recipe and recipe.uses_helm and (recipe.per_cluster or helm_values.per_cluster_values(values))
-    )
+    return bool(recipe and recipe.uses_helm and (recipe.per_cluster or helm_values.unstable_in(values)))
 
 
 def blind_spots(variant: Variant) -> list[str]:

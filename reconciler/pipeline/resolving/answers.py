@@ -11,13 +11,19 @@ import orjson
 
 from reconciler.kube.client import JSON
 from reconciler.model.annotations import REPO_LABEL
-from reconciler.model.data import dig, digest
+from reconciler.model.data import Object, dig, digest, encode
+from reconciler.model.kinds import BUILT_IN_GROUPS
 from reconciler.render.job import ANY_API, IS_UPGRADE, KUBE_VERSION, Answer, ClusterView
 
 # A question is an API version such as `apps/v1/Deployment`, the path of a `lookup`, or a name from `job`.
 Answers = Mapping[str, str]
 
 PRESENT, ABSENT = "present", "absent"
+
+_LARGEST_COPY_BYTES = 16 * 1024  # Of one answer to a `lookup`. A larger one is kept as a digest.
+_MOST_COPIED_BYTES = 64 * 1024  # Of all those of one render.
+_LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
+_HIDDEN = "aGlkZGVu"  # "hidden" in base64, in place of each value of a Secret.
 
 
 class AnsweringView:
@@ -26,6 +32,7 @@ class AnsweringView:
     def __init__(self, cluster: ClusterView, given: Answers) -> None:
         self._cluster, self._given = cluster, given
         self._looked_up: dict[str, str] = {}
+        self._room = _MOST_COPIED_BYTES
 
     @property
     def version(self) -> str:
@@ -33,19 +40,27 @@ class AnsweringView:
 
     @property
     def api_versions(self) -> Sequence[str]:
+        served = self._cluster.api_versions
+        if ANY_API in self._given:
+            added = set(self._given[ANY_API].split())
+            served = [*added, *(api for api in served if not _is_added(api) or _group_version(api) in added)]
         given = {question: answer for question, answer in self._given.items() if _is_api(question)}
-        if not given:
-            return self._cluster.api_versions
-        served = {*self._cluster.api_versions, *(api for api, answer in given.items() if answer == PRESENT)}
+        if not given and served is self._cluster.api_versions:
+            return served
+        served = [*served, *(api for api, answer in given.items() if answer == PRESENT)]
         absent = {api for api, answer in given.items() if answer == ABSENT}
-        return sorted(api for api in served if api not in absent and api.rpartition("/")[0] not in absent)
+        return sorted({api for api in served if api not in absent and api.rpartition("/")[0] not in absent})
 
     async def get(self, path_and_query: str, accept: str = JSON) -> Answer:
-        if self._given.get(path_and_query) == ABSENT:
+        given = self._given.get(path_and_query, "")
+        if given == ABSENT:
             return _NOT_FOUND
+        if _is_copy(given):
+            return Answer(HTTPStatus.OK, JSON, given.encode())
         answer = await self._cluster.get(path_and_query, accept)
-        if answer.status in (HTTPStatus.OK, HTTPStatus.NOT_FOUND):
-            self._looked_up[path_and_query] = _gist(answer)
+        if answer.status in (HTTPStatus.OK, HTTPStatus.NOT_FOUND) and path_and_query not in self._looked_up:
+            self._looked_up[path_and_query] = gist = _gist(answer, min(self._room, _LARGEST_COPY_BYTES))
+            self._room -= len(gist)
         return answer
 
     def answers(self, questions: Collection[str], *, upgrade: bool) -> dict[str, str]:
@@ -57,6 +72,10 @@ class AnsweringView:
                 answers[question] = self.version
             elif question == IS_UPGRADE:
                 answers[question] = PRESENT if upgrade else ABSENT
+            elif question == ANY_API:
+                answers[question] = " ".join(
+                    sorted({_group_version(api) for api in served if _is_added(api)})
+                )
             elif _is_api(question):
                 answers[question] = PRESENT if question in served else ABSENT
         return answers
@@ -75,20 +94,49 @@ def _is_api(question: str) -> bool:
     return not question.startswith("/") and question not in (ANY_API, IS_UPGRADE, KUBE_VERSION)
 
 
-def _gist(answer: Answer) -> str:
-    """It leaves out what changes by itself, a Secret's data, and the content of what Git deploys."""
+def _is_added(api: str) -> bool:
+    """Whether a CRD or an aggregated server brings the API, so that it can go without a new Kubernetes."""
+    group = api.partition("/")[0]
+    return "." in group and group not in BUILT_IN_GROUPS
+
+
+def _group_version(api: str) -> str:
+    return "/".join(api.split("/")[:2])
+
+
+def _gist(answer: Answer, room: int) -> str:
+    """A copy that can be given to the chart again, or if that needs more bytes than `room`, a digest."""
     if answer.status == HTTPStatus.NOT_FOUND:
         return ABSENT
     body = orjson.loads(answer.body)
-    if "items" in body:
-        return digest(sorted(item["metadata"]["name"] for item in body["items"] or () if not _is_ours(item)))
-    if body.get("kind") in ("Secret", "APIResourceList") or _is_ours(body):
+    if "metadata" not in body:  # It describes the API, and is no object.
         return PRESENT
-    return digest(body.get("spec"), body.get("data"), dig(body, "metadata", "labels"))
+    is_secret = body.get("kind") in ("Secret", "SecretList")
+    is_list = "items" in body
+    objects = [_lasting_part(obj, is_secret) for obj in ((body["items"] or ()) if is_list else [body])]
+    copy = encode(body | {"metadata": {}, "items": objects} if is_list else objects[0])
+    if len(copy) <= room:
+        return copy.decode()
+    # A digest cannot be given again, so it leaves out all that often changes without meaning anything.
+    foreign = [obj for obj in objects if dig(obj, "metadata", "labels", REPO_LABEL) is None]
+    if is_list:
+        return digest(sorted(obj["metadata"]["name"] for obj in foreign))
+    return digest([(obj.get("spec"), obj.get("data"), dig(obj, "metadata", "labels")) for obj in foreign])
 
 
-def _is_ours(obj: object) -> bool:
-    return dig(obj, "metadata", "labels", REPO_LABEL) is not None
+def _lasting_part(obj: Object, is_secret: bool) -> Object:
+    """An object without its bookkeeping, and a Secret without its values."""
+    metadata = {k: v for k, v in obj["metadata"].items() if k not in ("managedFields", "resourceVersion")}
+    if annotations := metadata.get("annotations"):
+        metadata["annotations"] = {
+            key: _HIDDEN if is_secret else value for key, value in annotations.items() if key != _LAST_APPLIED
+        }
+    hidden = {"data": dict.fromkeys(obj["data"], _HIDDEN)} if is_secret and obj.get("data") else {}
+    return obj | {"metadata": metadata} | hidden
+
+
+def _is_copy(answer: str) -> bool:
+    return answer.startswith("{")
 
 
 def unanswerable(questions: Collection[str], failing_groups: Collection[str]) -> bool:
@@ -113,5 +161,5 @@ def changed(old: Answers, new: Answers) -> Answers:
 
 
 def can_be_given_again(answers: Answers) -> bool:
-    """The ledger keeps no object that a `lookup` found, so it can repeat only that there was none."""
-    return all(answer == ABSENT for question, answer in answers.items() if question.startswith("/"))
+    lookups = (answer for question, answer in answers.items() if question.startswith("/"))
+    return all(answer == ABSENT or _is_copy(answer) for answer in lookups)

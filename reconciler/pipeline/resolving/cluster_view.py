@@ -14,7 +14,8 @@ import orjson
 from reconciler.converge.ledger.store import HOME_NAMESPACE, NAME_PREFIX
 from reconciler.converge.link import Link
 from reconciler.kube.client import JSON
-from reconciler.model.data import Object
+from reconciler.model.annotations import REPO_LABEL
+from reconciler.model.data import Object, dig
 from reconciler.model.kinds import Key
 from reconciler.render.job import Answer
 
@@ -36,6 +37,7 @@ _OFFERED_TO_ALL = {
     ("scheduling.k8s.io", "priorityclasses"),
     ("storage.k8s.io", "storageclasses"),
 }
+_ACCOUNT_TOKEN = "kubernetes.io/service-account-token"
 _QUERY = ("labelSelector", "fieldSelector", "limit", "continue", "hash")
 
 
@@ -63,7 +65,8 @@ class GuardedView:
         resource = catalog.served.get((api_version, key.kind)) or catalog.preferred.get(key.type)
         return resource.path_of(key) if resource else None
 
-    async def get(self, path_and_query: str, accept: str = JSON) -> Answer:
+    async def get(self, path_and_query: str, accept: str = JSON, *, author: str = "") -> Answer:
+        """`author` is the label of a repository that may read back the Secrets that it has applied."""
         url = urlsplit(path_and_query)
         query = {key: value for key, value in parse_qsl(url.query) if key in _QUERY}
         about_the_api = _ABOUT_THE_API.fullmatch(url.path)
@@ -81,7 +84,7 @@ class GuardedView:
         body = orjson.loads(reply.body)
         if "items" in body:
             body["items"] = [secret for secret in body["items"] or () if not self._hidden(secret)]
-        elif self._hidden(body):
+        elif self._hidden(body) and not _is_applied_by(author, body):
             return _refusal(
                 403, "Forbidden", f"a repository may not read the Secret {body['metadata']['name']}"
             )
@@ -107,13 +110,19 @@ class GuardedView:
             return True
         # A sidecar shares its namespace with the application, so there its Secrets are known by their values.
         if namespace in (HOME_NAMESPACE, pod_namespace()) and (
-            namespace != self._link.confined_to or secret.get("type") == "kubernetes.io/service-account-token"
+            namespace != self._link.confined_to or secret.get("type") == _ACCOUNT_TOKEN
         ):
             return True
         return any(
             base64.b64decode(value).strip() in self._credentials
             for value in (secret.get("data") or {}).values()
         )
+
+
+def _is_applied_by(repo: str, secret: Object) -> bool:
+    """Kubernetes, and not the repository, fills in an account's token."""
+    is_marked = dig(secret, "metadata", "labels", REPO_LABEL) == repo
+    return is_marked and secret.get("type") != _ACCOUNT_TOKEN
 
 
 def _refusal(code: int, reason: str, message: str) -> Answer:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
+from enum import Enum, auto
 from http import HTTPStatus
 
 import orjson
@@ -13,6 +14,14 @@ from reconciler.model.kinds import NAMESPACE, Key
 from reconciler.model.release import Manifest, Release, make_release
 from reconciler.pipeline.resolving.cluster_view import GuardedView
 from reconciler.plan.generated import differ_only_in_generated, with_present_values
+
+
+class Edit(Enum):
+    """What is known to have happened to a chart's files and values."""
+
+    NONE = auto()
+    COMPARABLE = auto()  # A comparison of renders shows whether the edit has changed the output.
+    OPAQUE = auto()  # The chart makes certificates, hashes or ciphertext, in which an edit cannot be seen.
 
 
 def with_objects_of(last: Release, release: Release) -> Release:
@@ -30,18 +39,17 @@ async def keep_generated(
     release: Release,
     render_again: Callable[[], Awaitable[Release]],
     last: Release | None,
-    view: GuardedView | None,
+    live: Callable[[list[Manifest]], Awaitable[dict[Key, Object]]],
     *,
-    edited: bool,
+    edit: Edit,
 ) -> Release:
     """`release`, with the generated values that the cluster has from `last` or from anyone else.
 
     The values of `last` give way to new ones, as under `helm upgrade`, only if the chart's files or values
-    are known to be `edited` and the edit shows in the output.
+    are known to be edited and the edit may show in the output.
     """
     recorded = {manifest.key: manifest for manifest in _rendered(last)} if last else {}
-    unrecorded = [manifest for manifest in _rendered(release) if manifest.key not in recorded]
-    present = await _live_objects(unrecorded, view) if view else {}
+    present = await live([manifest for manifest in _rendered(release) if manifest.key not in recorded])
     if not (present or last):
         return release
     second = await render_again()
@@ -49,14 +57,13 @@ async def keep_generated(
         return release
 
     def merged() -> Release:
-        first_objects, second_objects = _parsed(_rendered(release)), _parsed(_rendered(second))
-        if last and differ_only_in_generated(first_objects, second_objects, _parsed(_rendered(last))):
+        renders = _parsed(_rendered(release)), _parsed(_rendered(second))
+        if last and edit is not Edit.OPAQUE and differ_only_in_generated(*renders, _parsed(_rendered(last))):
             return with_objects_of(last, release)
-        if not edited:
+        if edit is Edit.NONE:
             present.update({key: manifest.parse() for key, manifest in recorded.items()})
         added = _parsed(release.manifests[len(release.from_files) :])
-        objects = with_present_values(first_objects, second_objects, present)
-        return make_release([*objects, *added], release.settings)
+        return make_release([*with_present_values(*renders, present), *added], release.settings)
 
     return await asyncio.to_thread(merged)
 
@@ -69,14 +76,16 @@ def _parsed(manifests: Iterable[Manifest]) -> list[Object]:
     return [manifest.parse() for manifest in manifests]
 
 
-async def _live_objects(manifests: list[Manifest], view: GuardedView) -> dict[Key, Object]:
-    """They are read with the rights of `lookup`, so a chart learns nothing that it could not ask for."""
+async def live_objects(view: GuardedView | None, repo: str, manifests: list[Manifest]) -> dict[Key, Object]:
+    """A chart learns nothing by this that `lookup` would not tell it, or that `repo` did not write itself."""
+    if view is None:
+        return {}
 
     async def read(manifest: Manifest) -> Object | None:
         path = view.path_of(manifest.api_version, manifest.key)
         if path is None or manifest.is_patch:
             return None
-        answer = await view.get(path)
+        answer = await view.get(path, author=repo)
         if answer.status in (HTTPStatus.NOT_FOUND, HTTPStatus.FORBIDDEN):
             return None
         if answer.status != HTTPStatus.OK:

@@ -2,6 +2,7 @@
 
 import contextlib
 
+from reconciler.converge.bundles.hooks import HOOK_INTENT
 from reconciler.converge.link import Link
 from reconciler.converge.observer import Observer, Seen, Unlistable
 from reconciler.model.errors import InputError
@@ -23,8 +24,9 @@ async def marked_objects(
             continue
         with contextlib.suppress(Unlistable):  # Applying the object reports it.
             feed = await observer.feed(resource)
-            for key, seen in feed.objects.items():
-                if seen.bundle == bundle and seen.repo == repo and seen.genuine:
+            for key, seen in feed.marked_for(repo, bundle).items():
+                # A hook outlasts its bundle, so it is no sign that the bundle is installed.
+                if seen.genuine and not (seen.terminating or seen.intent.startswith(HOOK_INTENT)):
                     found[key] = seen
     return found
 

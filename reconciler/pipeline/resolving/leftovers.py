@@ -8,7 +8,10 @@ import asyncio
 import contextlib
 import posixpath
 import re
-from collections.abc import Callable, Collection, Container, Iterator, Mapping, Set
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Set
+from difflib import get_close_matches
+from typing import NamedTuple
 
 from reconciler.model import limits
 from reconciler.model.data import dig, digest
@@ -20,7 +23,7 @@ from reconciler.model.tree import Entry as TreeEntry
 from reconciler.model.tree import Tree
 from reconciler.model.yaml_reader import read_documents
 from reconciler.pipeline.revision import Revision, Variant
-from reconciler.render.folders import CHART_FILE, KUSTOMIZATION_FILES
+from reconciler.render.folders import CHART_FILE, FLEET_FILES, KUSTOMIZATION_FILES
 from reconciler.render.reads import join
 from reconciler.render.recipe import Recipe
 from reconciler.sources.charts.shared import Shared
@@ -28,7 +31,17 @@ from reconciler.sources.charts.shared import Shared
 Reasons = dict[Key, str]
 
 _SHARING_SECONDS = 10  # For one commit to reach the clusters of a fleet.
-_TEMPLATED_KIND = re.compile(rb"(?m)^kind: *[\"']?(\w+)")
+_NEARLY = 0.9  # As alike as `fleet.ymal` and `fleet.yaml`, and more than `values-qa.yaml` and `values.yaml`.
+_TEMPLATED_KIND = re.compile(r"(?m)^kind: *[\"']?(\w+)")
+_FIXED_NAME = re.compile(r"(?m)^metadata:\s*\{?\s*name: *[\"']?([\w.:-]+)[\"']? *(?:[,}]|$)")
+
+
+class _Folders(NamedTuple):
+    """The paths of the bundles' folders, and of all others."""
+
+    bundles: Set[str]
+    by_id: dict[str, list[str]]
+    by_name: dict[str, list[str]]
 
 
 class Leftovers:
@@ -36,7 +49,7 @@ class Leftovers:
 
     def __init__(self) -> None:
         self._searches: Shared[Reasons] = Shared(_SHARING_SECONDS)
-        self._folders: Shared[dict[str, str]] = Shared(_SHARING_SECONDS)
+        self._folders: Shared[_Folders] = Shared(_SHARING_SECONDS)
 
     async def close(self) -> None:
         await self._searches.close()
@@ -49,16 +62,19 @@ class Leftovers:
         if old.style not in ("", "raw", recipe.style):
             reason = f"its folder was read by {old.style}, and is now read as {recipe.style}"
             return dict.fromkeys(keys, reason)
+        tree = revision.snapshot.tree
+        if mistyped := await asyncio.to_thread(_mistyped_file, tree, directory, recipe):
+            return dict.fromkeys(keys, mistyped)
+        skipped = _paths_read(recipe)
         if recipe.manifests or old.style == "raw":
-            read = _paths_read(recipe)
-            passed_over = _overlays_passed_over(revision.snapshot.tree, variant)
-        elif recipe.chart:
+            skipped |= _overlays_passed_over(tree, variant)
+        elif recipe.chart and recipe.kustomization:
             directory = join(recipe.chart.path, "templates")
-            read = _paths_read(recipe)
-            passed_over = set()
+        elif recipe.chart:
+            directory = recipe.chart.path
         else:
             return {}  # A kustomization names its files, so leaving one out is an edit.
-        return await self._search(revision, directory, keys, read | passed_over, recipe.digest)
+        return await self._search(revision, directory, keys, skipped, recipe.digest)
 
     async def of_departed(self, revision: Revision, entry: Entry) -> Reasons:
         """For a bundle that the scan no longer finds."""
@@ -71,7 +87,7 @@ class Leftovers:
         except ReconcilerError:
             return dict.fromkeys(keys, f"its folder {origin.directory} cannot be read")
         if not names:
-            moved_to = (await self._unread_folders(revision)).get(origin.folder)
+            moved_to = await asyncio.to_thread(_new_place, tree, origin, await self._index(revision))
             reason = f"its folder is still in the repository, as {moved_to}, but is no longer read"
             return dict.fromkeys(keys, reason) if moved_to else {}
         if origin.directory in _bundle_folders(revision):
@@ -95,17 +111,59 @@ class Leftovers:
         key = digest(tree.id, directory, reader, sorted(each.id for each in keys))
         return await self._searches.get(key, lambda: asyncio.to_thread(search))
 
-    async def _unread_folders(self, revision: Revision) -> Mapping[str, str]:
-        """The path, by the id of its tree, of each folder that is no bundle."""
+    async def _index(self, revision: Revision) -> _Folders:
         tree, bundles = revision.snapshot.tree, _bundle_folders(revision)
 
-        def index() -> dict[str, str]:
-            everything = _walk(tree, "", lambda path: True)
-            return {
-                entry.id: path for path, entry in everything if entry.kind == "dir" and path not in bundles
-            }
+        def index() -> _Folders:
+            folders = _Folders(bundles, defaultdict(list), defaultdict(list))
+            for path, entry in _walk(tree, "", lambda path: True):
+                if entry.kind == "dir" and path not in bundles:
+                    folders.by_id[entry.id].append(path)
+                    folders.by_name[posixpath.basename(path)].append(path)
+            return folders
 
         return await self._folders.get(digest(tree.id, sorted(bundles)), lambda: asyncio.to_thread(index))
+
+
+def _new_place(tree: Tree, origin: Origin, folders: _Folders) -> str | None:
+    """Where a bundle's folder has been moved to, if it is still in the repository."""
+    candidates = list(folders.by_id.get(origin.folder, ()))
+    # A Git mirror still has the old folder, so it is recognised even if it was edited on the way.
+    with contextlib.suppress(ReconcilerError, KeyError):
+        old = tree.objects.listing(origin.folder).items() if origin.folder else set()
+        for path in folders.by_name.get(posixpath.basename(origin.directory), ()):
+            if 2 * len(old & tree.listing(path).items()) > len(old):
+                candidates.append(path)
+    moved = (path for path in candidates if not _is_parallel(tree, origin.directory, path, folders.bundles))
+    return next(moved, None)
+
+
+def _is_parallel(tree: Tree, directory: str, twin: str, bundles: Set[str]) -> bool:
+    """Whether `twin` is in another environment, as `prod/b` is to `staging/b` if both have an `a` too."""
+    own, other = directory.split("/"), twin.split("/")
+    differing = [index for index, names in enumerate(zip(own, other, strict=False)) if names[0] != names[1]]
+    if len(own) != len(other) or len(differing) != 1:
+        return False
+    index = differing[0]
+    return any(
+        tree.listing("/".join([*names[:index], other[index], *names[index + 1 :]]))
+        for names in (bundle.split("/") for bundle in bundles)
+        if names[index : index + 1] == [own[index]]
+    )
+
+
+def _mistyped_file(tree: Tree, directory: str, recipe: Recipe) -> str | None:
+    """Says which file, if any, has nearly the name of one that would decide what the bundle renders."""
+    expected: list[tuple[str, tuple[str, ...]]] = [(directory, FLEET_FILES)]
+    if recipe.chart:
+        expected += [(directory, KUSTOMIZATION_FILES), (recipe.chart.path, ("values.yaml",))]
+    for folder, proper in expected:
+        with contextlib.suppress(ReconcilerError):
+            names = tree.listing(folder)
+            for name in names if names.keys().isdisjoint(proper) else ():
+                if name.startswith(f"{proper[0]}.") or get_close_matches(name.lower(), proper, 1, _NEARLY):
+                    return f"{join(folder, name)} is not read, because its name is not {proper[0]}"
+    return None
 
 
 def _bundle_folders(revision: Revision) -> set[str]:
@@ -151,8 +209,7 @@ def _walk(tree: Tree, directory: str, wanted: Callable[[str], bool]) -> Iterator
 
 
 def _declarations(tree: Tree, files: Iterator[tuple[str, TreeEntry]], keys: Collection[Key]) -> Reasons:
-    kinds = {key.kind.encode() for key in keys}
-    paths: dict[tuple[str, str | None], str] = {}  # By kind and name. A template's name is not known.
+    paths: dict[tuple[str, str | None], str] = {}  # By kind and name. A template may compute its name.
     budget = limits.BUNDLE_BYTES
     for path, entry in files:
         if entry.kind != "file" or budget < 0:
@@ -160,7 +217,7 @@ def _declarations(tree: Tree, files: Iterator[tuple[str, TreeEntry]], keys: Coll
         with contextlib.suppress(ReconcilerError):
             data = tree.objects.blob(entry.id)
             budget -= len(data)
-            paths.update(dict.fromkeys(_declared_in(path, data, kinds), path))
+            paths.update(dict.fromkeys(_declared_in(path, data), path))
     return {
         key: f"{found} still declares it, but is no longer read"
         for key in keys
@@ -168,10 +225,13 @@ def _declarations(tree: Tree, files: Iterator[tuple[str, TreeEntry]], keys: Coll
     }
 
 
-def _declared_in(path: str, data: bytes, kinds: Container[bytes]) -> Iterator[tuple[str, str | None]]:
-    if b"{{" in data and "/templates/" in f"/{path}":
-        if not posixpath.basename(path).startswith("_"):  # helm renders no object from a helper.
-            yield from ((kind.decode(), None) for kind in _TEMPLATED_KIND.findall(data) if kind in kinds)
+def _declared_in(path: str, data: bytes) -> Iterator[tuple[str, str | None]]:
+    if b"{{" in data and re.search(r"(^|/)templates?/", path):
+        if posixpath.basename(path).startswith("_"):  # helm renders no object from a helper.
+            return
+        for text in data.decode(errors="replace").split("\n---"):
+            name = _FIXED_NAME.search(text)
+            yield from ((kind, name[1] if name else None) for kind in _TEMPLATED_KIND.findall(text))
         return
     if b"kind" not in data.replace(b"\0", b""):  # UTF-16 text has a zero beside each letter.
         return

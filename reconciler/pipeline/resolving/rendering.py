@@ -1,6 +1,8 @@
 """One bundle's release for one cluster: taken from the ledger if its input is unchanged, or else rendered."""
 
 import asyncio
+import contextlib
+import re
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -14,11 +16,11 @@ from reconciler.model.release import Release, Settings
 from reconciler.pipeline.resolving import answers
 from reconciler.pipeline.resolving.answers import AnsweringView, Answers
 from reconciler.pipeline.resolving.cluster_view import GuardedView
-from reconciler.pipeline.resolving.generated import keep_generated, with_objects_of
+from reconciler.pipeline.resolving.generated import Edit, keep_generated, live_objects, with_objects_of
 from reconciler.pipeline.resolving.releases import Releases
 from reconciler.pipeline.resolving.tailoring import Tailor
 from reconciler.pipeline.revision import Revision, Variant
-from reconciler.plan.succession import EARLY, FAILED, RENDER_AGAIN, is_rolled_back
+from reconciler.plan.succession import EARLY, FAILED, RENDER_AGAIN
 from reconciler.render.job import IS_UPGRADE, Context
 from reconciler.render.release import finish
 from reconciler.render.renderer import Recipe
@@ -26,6 +28,8 @@ from reconciler.render.renderer import Recipe
 _CLUSTER_CHANGED = "the chart no longer renders it, because the cluster answers it differently"
 _CLUSTER_MAY_HAVE_CHANGED = "the chart may have stopped rendering it only because the cluster has changed"
 _NOT_EDITED = "it is no longer rendered, although the bundle's files and values are the same"
+_ASKING = frozenset({"lookup", "getHostByName"})
+_DERIVING = re.compile(r"gen[A-Z]\w*|htpasswd|bcrypt|encryptAES|shuffle")
 
 
 class Result(NamedTuple):
@@ -51,9 +55,14 @@ class Rendering:
     old: Entry | None
     view: GuardedView | None  # None offline, and without a chart.
     catalog: Catalog | None
-    per_cluster: bool  # The chart is random, reads the clock or calls `lookup`.
+    unstable: frozenset[str]  # The functions by which the chart is random, reads the clock or looks up.
+    repo_label: str
     confined: bool  # The release is for one namespace of many, and not worth keeping on disk.
     shares_output: bool  # Other clusters will put the same objects in namespaces of their own.
+
+    @property
+    def per_cluster(self) -> bool:
+        return bool(self.unstable)
 
     @property
     def helm_release_name(self) -> str:
@@ -65,9 +74,13 @@ class Rendering:
         return digest(self.recipe.digest, settings, self.added, self.helm_release_name, self.values)
 
     def content(self) -> str:
-        """A digest of what someone must edit for an object to go, or for a generated value to change."""
+        """A digest of what someone must edit for an object to go."""
         namespace = self.settings.namespace, self.settings.namespace_forced
         return digest(self.recipe.files, self.values, self.helm_release_name, namespace)
+
+    def chart_content(self) -> str:
+        """A digest of what someone must edit for a generated value to change."""
+        return digest(self.recipe.chart.digest, self.values) if self.recipe.chart else ""
 
     async def result(self, shared: str, *, unchanged: bool, upgrade: bool) -> Result:
         """`unchanged` says that the old entry was made from this same input."""
@@ -82,16 +95,33 @@ class Rendering:
             return result
         if old is None or old.noted(EARLY):
             last = None  # Nothing that the ledger knows of has been applied.
-        edited = self._edited()
-        if old and last and edited is False and not old.origin.tailored and result.input == shared:
+        elif old.abandoned:
+            last = old.abandoned
+        if old and last and result.input == shared and self._needs_no_new_objects(old, last):
             release = await asyncio.to_thread(with_objects_of, last, result.release)
             return result._replace(release=release, answers=old.origin.answers)
 
         async def render_again() -> Release:
             return (await render()).release
 
-        release = await keep_generated(result.release, render_again, last, self.view, edited=bool(edited))
+        live = partial(live_objects, self.view, self.repo_label)
+        release = await keep_generated(result.release, render_again, last, live, edit=self._chart_edit())
         return result._replace(release=release)
+
+    def _needs_no_new_objects(self, old: Entry, last: Release) -> bool:
+        """Whether only options have changed, and none that makes a chart ask the cluster or DNS again."""
+        if self._edited() is not False or old.origin.tailored:
+            return False
+        same_options = (last.settings.generation, old.origin.recipe) == (
+            self.settings.generation,
+            self.recipe.digest,
+        )
+        return same_options or self.unstable.isdisjoint(_ASKING)
+
+    def _chart_edit(self) -> Edit:
+        if self.old is None or self.old.origin.chart_content in ("", self.chart_content()):
+            return Edit.NONE
+        return Edit.OPAQUE if any(map(_DERIVING.fullmatch, self.unstable)) else Edit.COMPARABLE
 
     async def unedited(self, result: Result, shared: str) -> dict[Key, str]:
         """Of the objects that the old release has and the new one lacks, those that no edit removed."""
@@ -100,32 +130,32 @@ class Rendering:
             return {}
         from_files = {manifest.key for manifest in old.release.from_files if not manifest.is_patch}
         vanished = from_files - result.release.declared()
+        earlier = dict(answers.changed(old.origin.answers, result.answers))
+        if vanished and earlier.get(IS_UPGRADE):
+            # As under helm, what a chart renders only at its installation goes with the first upgrade.
+            # A Secret is the exception, since it may hold a generated value.
+            at_install = await self._rendered_with({IS_UPGRADE: earlier[IS_UPGRADE]}, result, shared)
+            vanished -= {key for key in at_install or () if key.type != SECRET}
+            if at_install is None and all(key.type != SECRET for key in vanished):
+                del earlier[IS_UPGRADE]
         if not vanished:
             return {}
         retargeted = old.origin.tailored or result.input != shared
         if old.origin.input == result.input or (self._edited() is False and not retargeted):
             return dict.fromkeys(vanished, _NOT_EDITED)
         unread = await self.releases.leftovers.of_bundle(self.revision, self.variant, old.origin, vanished)
-        return await self._dropped_by_answers(vanished - unread.keys(), result, shared) | unread
+        return await self._dropped_by(earlier, vanished - unread.keys(), result, shared) | unread
 
-    async def _dropped_by_answers(self, vanished: set[Key], result: Result, shared: str) -> dict[Key, str]:
-        assert self.old
-        earlier = answers.changed(self.old.origin.answers, result.answers)
-        # As under helm, what a chart renders only at its installation goes with the first upgrade.
-        # A Secret is the exception, since it may hold a generated value.
-        others = {key for key in vanished if key.type != SECRET}
-        if earlier.keys() == {IS_UPGRADE}:
-            vanished = vanished - others
+    async def _dropped_by(
+        self, earlier: Answers, vanished: set[Key], result: Result, shared: str
+    ) -> dict[Key, str]:
+        """Those of `vanished` that the chart would still render if it got the `earlier` answers."""
         if not (earlier and vanished):
             return {}
         rendered = await self._rendered_with(earlier, result, shared)
         if rendered is None:
             return dict.fromkeys(vanished, _CLUSTER_MAY_HAVE_CHANGED)
-        dropped = vanished & rendered
-        if IS_UPGRADE in earlier and dropped & others:
-            at_install = await self._rendered_with({IS_UPGRADE: earlier[IS_UPGRADE]}, result, shared)
-            dropped -= others & (at_install or set())
-        return dict.fromkeys(dropped, _CLUSTER_CHANGED)
+        return dict.fromkeys(vanished & rendered, _CLUSTER_CHANGED)
 
     async def _rendered_with(self, earlier: Answers, result: Result, shared: str) -> set[Key] | None:
         """The objects that the edited chart would have if the cluster were as it was. None if that is unknown."""
@@ -142,7 +172,7 @@ class Rendering:
     def _edited(self) -> bool | None:
         """Whether the files or values differ from those of the old release. None if the ledger cannot say."""
         old = self.old
-        if old is None or not old.origin.content or is_rolled_back(old):
+        if old is None or not old.origin.content:
             return None
         return old.origin.content != self.content()
 
@@ -172,14 +202,20 @@ class Rendering:
         if FAILED in old.notes:
             return Result(last, origin.input, origin.capabilities, origin.answers)
         result = Result(await self.tailor.again(last), origin.input, origin.capabilities, origin.answers)
-        if self.per_cluster or origin.capabilities != self._capabilities({}):
+        if origin.capabilities != self._capabilities({}):
             return result
-        if origin.input == shared:
+        if origin.input == shared and not self.per_cluster:
             self.releases.note_use(self._cache_key(shared, {}, upgrade=upgrade), result.release)
-        if self.view and not origin.answers:  # The ledger has format 1, and the cluster is as it was then.
-            asked = AnsweringView(self.view, {}).answers(self._questions, upgrade=upgrade)
-            return result._replace(answers=asked)
+        if self.view and not origin.content:
+            return result._replace(answers=await self._present_answers(self.view, shared, upgrade=upgrade))
         return result
+
+    async def _present_answers(self, view: GuardedView, shared: str, *, upgrade: bool) -> Answers:
+        """For an entry of ledger format 1, which has none."""
+        if "lookup" in self.unstable:
+            with contextlib.suppress(ReconcilerError):
+                return (await self._render_for_cluster(shared, {}, upgrade=upgrade)).answers
+        return AnsweringView(view, {}).answers(self._questions, upgrade=upgrade)
 
     def _cache_key(self, shared: str, given: Answers, *, upgrade: bool) -> object:
         return shared, self._capabilities(given), upgrade and self.recipe.uses_helm

@@ -138,6 +138,7 @@ class Resolver:
                 style=recipe.style,
                 folder=folder[1].id if folder else "",
                 content=rendering.content(),
+                chart_content=rendering.chart_content(),
                 tailored=result.input != shared,
                 input=result.input,
                 capabilities=result.capabilities,
@@ -171,10 +172,10 @@ class Resolver:
             added = declared_namespace(options, settings)
         added += downstream.copies(variant, settings.namespace, self.config, self.own_secrets)
         values: Object = {}
-        view, per_cluster = None, False
+        view, unstable = None, frozenset[str]()
         if recipe.uses_helm:
             with recipe.quota.for_bundle(variant.bundle.directory, "values"):
-                values, view, per_cluster = await self._chart_inputs(variant, recipe, settings, added)
+                values, view, unstable = await self._chart_inputs(variant, recipe, settings, added)
             if any(source.secret_key_ref for source in options.helm.values_from):
                 settings = settings.model_copy(update={"sensitive": True})
         in_namespaces = bool(self.cluster.spec.namespace) and len(self.config.clusters) > 1
@@ -191,7 +192,8 @@ class Resolver:
             old=old,
             view=view,
             catalog=self.link.catalog if self.link else None,
-            per_cluster=per_cluster,
+            unstable=unstable,
+            repo_label=self._repo_label(revision) if unstable else "",
             confined=confined,
             shares_output=in_namespaces and not recipe.uses_helm,  # Only a chart can tell its namespace.
         )
@@ -201,8 +203,11 @@ class Resolver:
     ) -> dict[Key, Seen]:
         if self.link is None or self.observer is None:
             return {}
-        repo = identify(revision.access.repo, with_paths=self.config.paths_identify).label
+        repo = self._repo_label(revision)
         return await installed.marked_objects(release, repo, variant.bundle.name, self.link, self.observer)
+
+    def _repo_label(self, revision: Revision) -> str:
+        return identify(revision.access.repo, with_paths=self.config.paths_identify).label
 
     def _tailor(self, revision: Revision, variant: Variant, offer: Offer | None) -> Tailor:
         return Tailor(
@@ -228,7 +233,7 @@ class Resolver:
 
     async def _chart_inputs(
         self, variant: Variant, recipe: Recipe, settings: Settings, added: list[Object]
-    ) -> tuple[Object, GuardedView | None, bool]:
+    ) -> tuple[Object, GuardedView | None, frozenset[str]]:
         from reconciler.render.helm import values as helm_values
 
         helm, view = variant.options.helm, None
@@ -253,7 +258,8 @@ class Resolver:
                     self.follow(read)
         elif helm.values_from:
             self.releases.warn(f"{path}: helm.valuesFrom is left out, because no cluster is contacted")
-        return values, view, recipe.per_cluster or helm_values.per_cluster_values(values)
+        assert recipe.chart
+        return values, view, recipe.chart.unstable | helm_values.unstable_in(values)
 
 
 def _chart_name(tree: Tree, variant: Variant) -> str:

@@ -18,7 +18,7 @@ from reconciler.pipeline.rollout.rollouts import KNOWN, Rollouts
 from reconciler.plan.board import ABSENT, Standing
 from reconciler.plan.moves import moves_by_content
 from reconciler.plan.partitions import is_staged
-from reconciler.plan.succession import FAILED, HEALTHY
+from reconciler.plan.succession import FAILED, HEALTHY, origin_after_rollback
 from reconciler.plan.windows import closure
 
 ITS_TURN = "it waits for its turn"  # The rollout knows more, and status asks it.
@@ -243,7 +243,7 @@ def _still_rolled_back(undo: Decision, staged: _Staged, commit: str) -> bool:
 
 def _undone(entry: Entry) -> Entry:
     """With no input, so that the bad one is not taken to give these manifests."""
-    origin = replace(entry.origin, input="")
+    origin = replace(origin_after_rollback(entry), input="")
     return replace(
         entry, release=entry.previous, origin=origin, commit=entry.previous_commit, event="rollback"
     )

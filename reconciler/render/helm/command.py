@@ -12,7 +12,7 @@ from reconciler.model.fleet import Helm
 from reconciler.render.helm.failures import explain
 from reconciler.render.helm.output import read_output
 from reconciler.render.helm.sealed import Chart
-from reconciler.render.helm.values import per_cluster_values
+from reconciler.render.helm.values import unstable_in
 from reconciler.render.job import Context, Rendered
 from reconciler.tools import programs
 
@@ -23,7 +23,7 @@ _NOT_YAML = re.compile("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
 async def run_helm(chart: Chart, helm: Helm, context: Context, folder: Path) -> Rendered:
     """`folder` holds the chart under `chart/`."""
     output = f"output-{secrets.token_hex(8)}"
-    per_cluster = chart.per_cluster or per_cluster_values(context.values)
+    per_cluster = chart.per_cluster or bool(unstable_in(context.values))
     warnings, looked_up = list(chart.warnings), []
 
     async def run(flags: Sequence[str], env: dict[str, str]) -> programs.Finished:

@@ -33,8 +33,7 @@ class Kind(NamedTuple):
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Chart:
     digest: str  # Of the files that can affect the output.
-    per_cluster: bool  # Whether it looks objects up, or uses randomness or the time.
-    looks_up: bool
+    unstable: frozenset[str]  # The functions that it calls which answer differently for equal inputs.
     questions: frozenset[str]  # What it asks of `.Capabilities` and `.Release`; see `_questions`.
     portable: bool  # Whether one render can serve every namespace.
     floating: bool  # Whether loading it again may give a newer chart, with no commit.
@@ -45,6 +44,15 @@ class Chart:
     own_kinds: frozenset[Kind] = field(repr=False)  # What its `crds/` are certain to define.
     warnings: tuple[str, ...]
     packed: bytes = field(repr=False)  # Compressed, because thousands of charts may be held at once.
+
+    @property
+    def per_cluster(self) -> bool:
+        """Whether it looks objects up, or uses randomness or the time."""
+        return bool(self.unstable)
+
+    @property
+    def looks_up(self) -> bool:
+        return "lookup" in self.unstable
 
     def files(self) -> dict[str, bytes]:
         files: dict[str, bytes] = marshal.loads(zlib.decompress(self.packed))
@@ -75,8 +83,7 @@ def seal(root: Package, *, floating: bool, reads: Iterable[str]) -> Chart:
     named = _names(root)
     return Chart(
         digest=digest(relevant),
-        per_cluster=bool(uses.unstable),
-        looks_up="lookup" in uses.unstable,
+        unstable=frozenset(uses.unstable),
         questions=frozenset(_questions(data for name, data in files.items() if name in relevant)),
         portable=not uses.unstable and is_portable({name: files[name] for name in relevant}),
         floating=floating,

@@ -33,12 +33,12 @@ def varies(helm: Helm) -> bool:
     return b'"' + _LABEL_PREFIX.encode() in text or (b"${" in text and not helm.disable_pre_process)
 
 
-def per_cluster_values(values: Object) -> bool:
-    """Whether a chart that passes these values through `tpl` would look up, or be random."""
+def unstable_in(values: Object) -> frozenset[str]:
+    """The functions with which a chart that passes these values through `tpl` would look up, or be random."""
     uses = Uses()
     for text in strings(values) if b"{{" in orjson.dumps(values) else ():
         uses.scan(text)
-    return bool(uses.unstable)
+    return frozenset(uses.unstable)
 
 
 def cluster_values(helm: Helm, cluster: Cluster, *, path: str) -> Object:

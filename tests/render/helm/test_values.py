@@ -10,7 +10,7 @@ from reconciler.model.errors import InputError
 from reconciler.model.fleet import Helm
 from reconciler.render.helm.actions import Uses
 from reconciler.render.helm.templating import fill
-from reconciler.render.helm.values import cluster_values, per_cluster_values, varies
+from reconciler.render.helm.values import cluster_values, unstable_in, varies
 from tests.support.chart_servers import chart_files, config_map
 
 LABELS = {"env": "prod", "size": "4", "fleet.cattle.io/x": "kept", "other.cattle.io/x": "hidden"}
@@ -83,9 +83,9 @@ def test_plain_values_start_nothing():
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
 
 
-def test_per_cluster_values():
-    assert per_cluster_values({"a": [{"b": "{{ randAlpha 3 }}"}]})
-    assert not per_cluster_values({"a": "now {{ .Release.Name }}"})
+def test_unstable_functions_are_found_in_values():
+    assert unstable_in({"a": [{"b": "{{ randAlpha 3 }}"}]})
+    assert not unstable_in({"a": "now {{ .Release.Name }}"})
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from reconciler.model.errors import ReconcilerError
 from reconciler.model.ledger import Identity
 from reconciler.pipeline.reports.outcomes import Outcome
 from tests.support import objects as o
+from tests.support.bundles import Space, hook, raw
 from tests.support.fleets import Fleet, document, gated
 from tests.support.wait import until
 
@@ -198,3 +199,20 @@ def test_an_unusable_secret_is_named_and_not_quoted(kind, secret):
     with pytest.raises(ReconcilerError, match="Secret s ") as raised:
         composed(kind, "github.com/a/b", **secret)
     assert "private" not in str(raised.value)
+
+
+def test_a_failed_post_delete_hook_is_announced(server, tmp_path, repo, daemon, receiver):
+    fleet = Fleet(server, tmp_path, repo, {"one": {}})
+    url = f"http://127.0.0.1:{receiver.server_port}/slack"
+    fleet.extra = [
+        document("Notification", "slack", type="slack", secretName="slack"),
+        {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "slack"}, "stringData": {"url": url}},
+    ]
+    fleet.write()
+    repo.commit(raw("app", hook("sweep", "post-delete"), o.config_map("app")) | raw("b", o.config_map("b")))
+    daemon("--config", fleet.path).until_state("app", "Ready")
+
+    repo.commit({"app": None})
+    Space(server, fleet.namespaces["one"]).finish("sweep", failed=True)
+
+    until(lambda: any(b"post-delete hook" in body for *_, body in receiver.calls))

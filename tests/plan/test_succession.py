@@ -41,3 +41,24 @@ def test_turning_atomic_on_goes_back_to_what_was_deployed_even_if_it_was_never_r
     entry = succeed(succeed(None, first, "a", 0, None), second, "b", 0, False)
     entry = succeed(failed(entry), replace(second, paused=True), "b", 0, False)
     assert (entry.release, entry.commit, entry.event, entry.paused) == (first.release, "a", "rollback", True)
+
+
+def test_an_entry_stays_sensitive_until_a_plain_release_has_replaced_every_value():
+    secret = Entry(release=make_release([o.config_map("map", "shop")], Settings(sensitive=True)))
+    entry = succeed(None, secret, "a", 0, None)
+
+    for version, was_healthy, sensitive in [(1, True, True), (2, False, True), (3, True, False)]:
+        entry = succeed(entry, wanted(version), str(version), 0, was_healthy)
+        assert entry.sensitive is sensitive
+
+
+def test_a_rollback_brings_back_what_its_release_was_rendered_from():
+    def rendered(version):
+        origin = Origin(input=f"input-{version}", content=f"files-{version}", answers={"api": str(version)})
+        return replace(wanted(version), origin=origin)
+
+    entry = succeed(succeed(None, rendered(0), "a", 0, None), rendered(1), "b", 0, True)
+
+    entry = succeed(failed(entry), rendered(1), "b", 0, False)
+
+    assert entry.origin == replace(rendered(0).origin, input="input-1")

@@ -38,9 +38,14 @@ def test_the_second_of_two_writers_that_keep_undoing_each_other_stops(server, na
     async def fight():
         async with stores(server, namespace, 2) as (one, two):
             first, second = Process(one, "first"), Process(two, "second")
-            return [(await first.offer(), await second.offer()) for _ in range(6)]
+            rounds = [(await first.offer(), await second.offer()) for _ in range(3)]
+            await first.offer()
+            challenge = asyncio.create_task(second.offer())
+            while not challenge.done():
+                await first.lock.defend()
+            return rounds, challenge.result()
 
-    rounds = asyncio.run(fight())
+    rounds, refusal = asyncio.run(fight())
 
-    assert [first for first, _ in rounds] == ["written"] * 6
-    assert all("keeps undoing this commit" in second for _, second in rounds[3:])
+    assert rounds == [("written", "written")] * 3
+    assert "keeps undoing this commit" in refusal

@@ -14,7 +14,7 @@ from tests.support import objects as o
 seeded = settings(derandomize=True, deadline=None, max_examples=100)
 PASSWORD = st.integers().map(lambda seed: hashlib.sha256(str(seed).encode()).hexdigest()[:24])
 # Random words that share their start or end count as an edit, which is the safe mistake.
-PASSWORDS = st.lists(PASSWORD, min_size=3, max_size=3, unique_by=(lambda p: p[:4], lambda p: p[-4:]))
+PASSWORDS = st.lists(PASSWORD, min_size=3, max_size=3, unique_by=(lambda p: p[0], lambda p: p[-1]))
 
 
 def render(password, colour="red", suffix="fixed"):

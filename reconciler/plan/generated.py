@@ -8,7 +8,7 @@ import base64
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from itertools import islice
 
 from reconciler.model.data import Json, Object, dig
@@ -95,6 +95,33 @@ def _with_present_words(one: str, other: str, present: str) -> str | None:
 
 def _before(parts: list[str], index: int) -> str:
     return "".join(parts[max(0, index - 2) : index])
+
+
+def present_names(first: Sequence[Key], second: Sequence[Key], present: Set[Key]) -> dict[str, str]:
+    """For each random name in two renders, that of the one `present` object which it stands for."""
+    if len(first) != len(second):
+        return {}
+    random = [(one, other) for one, other in zip(first, second, strict=True) if one != other]
+    unmatched = present - set(first)
+    names: dict[str, str] = {}
+    for one, other in random[:_MOST_COPIED]:
+        alike = (key.name for key in unmatched if key[:3] == one[:3] == other[:3])
+        found = [name for name in alike if _text_agrees(one.name, other.name, name)]
+        if len(found) == 1 and found[0] not in names.values():
+            names[one.name] = names[other.name] = found[0]
+    return names
+
+
+def with_names(value: Json, names: Mapping[str, str]) -> Json:
+    """`value`, with other names for some objects and in all references to them."""
+    if isinstance(value, dict):
+        return {key: with_names(item, names) for key, item in value.items()}
+    if isinstance(value, list):
+        return [with_names(item, names) for item in value]
+    if isinstance(value, str):
+        for new, kept in names.items():
+            value = value.replace(new, kept)
+    return value
 
 
 def with_present_values(

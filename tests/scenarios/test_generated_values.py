@@ -80,6 +80,26 @@ def test_a_lost_ledger_keeps_the_password_and_gives_it_to_a_missing_copy(app):
     assert Space(app.server, app.namespace).secret("url") == {"url": f"db://app:{first}@db"}
 
 
+def test_an_object_that_is_named_after_its_password_outlasts_the_ledger_and_a_kustomization(app):
+    name = "db-{{ $p | sha256sum | trunc 12 }}"
+    named = PASSWORD.replace("randAlphaNum 16", "$p").replace("{name: db}", f"{{name: '{name}'}}")
+    user = f"apiVersion: v1\nkind: ConfigMap\nmetadata: {{name: user}}\ndata: {{secret: '{name}'}}\n"
+    space = Space(app.server, app.namespace)
+
+    def generated():
+        app.cli("sync")
+        [found] = [each for each in space.names("Secret") if each.startswith("db-")]
+        assert space.data("user") == {"secret": found}
+        return found, space.secret(found)
+
+    app.repo.commit(chart("db", {"db": "{{ $p := randAlphaNum 16 }}\n" + named + "---\n" + user}))
+    first = generated()
+    lose_ledger(app)
+    assert generated() == first
+    app.repo.commit({"db/kustomization.yaml": "commonAnnotations: {team: shop}\n"})
+    assert generated() == first
+
+
 def test_a_lost_ledger_runs_no_install_hook_and_keeps_a_hooks_password(cli, app):
     as_hook = PASSWORD.replace(
         "{name: db}", "{name: db, annotations: {helm.sh/hook: 'pre-install,pre-upgrade'}}"

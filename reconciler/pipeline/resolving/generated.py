@@ -1,7 +1,7 @@
 """Keeps a chart's generated values through a new render. `plan.generated` has the comparisons."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from enum import Enum, auto
 from http import HTTPStatus
 
@@ -13,7 +13,7 @@ from reconciler.model.errors import TransientError
 from reconciler.model.kinds import NAMESPACE, Key
 from reconciler.model.release import Manifest, Release, make_release
 from reconciler.pipeline.resolving.cluster_view import GuardedView
-from reconciler.plan.generated import differ_only_in_generated, with_present_values
+from reconciler.plan.generated import differ_only_in_generated, present_names, with_names, with_present_values
 
 
 class Edit(Enum):
@@ -40,21 +40,27 @@ async def keep_generated(
     render_again: Callable[[], Awaitable[Release]],
     last: Release | None,
     live: Callable[[list[Manifest]], Awaitable[dict[Key, Object]]],
+    marked: Collection[Key],
     *,
     edit: Edit,
 ) -> Release:
     """`release`, with the generated values that the cluster has from `last` or from anyone else.
 
     The values of `last` give way to new ones, as under `helm upgrade`, only if the chart's files or values
-    are known to be edited and the edit may show in the output.
+    are known to be edited and the edit may show in the output. Without `last`, the `marked` objects are the
+    bundle's.
     """
     recorded = {manifest.key: manifest for manifest in _rendered(last)} if last else {}
     present = await live([manifest for manifest in _rendered(release) if manifest.key not in recorded])
-    if not (present or last):
+    if not (present or last or marked):
         return release
     second = await render_again()
     if second is release:
         return release
+    keys = [[manifest.key for manifest in _rendered(each)] for each in (release, second)]
+    if edit is Edit.NONE and (names := present_names(keys[0], keys[1], {*recorded, *marked})):
+        release, second = [await asyncio.to_thread(_renamed, each, names) for each in (release, second)]
+        present |= await live([m for m in _rendered(release) if m.key not in present and m.key in marked])
 
     def merged() -> Release:
         renders = _parsed(_rendered(release)), _parsed(_rendered(second))
@@ -66,6 +72,11 @@ async def keep_generated(
         return make_release([*with_present_values(*renders, present), *added], release.settings)
 
     return await asyncio.to_thread(merged)
+
+
+def _renamed(release: Release, names: Mapping[str, str]) -> Release:
+    added = _parsed(release.manifests[len(release.from_files) :])
+    return make_release([*with_names(_parsed(_rendered(release)), names), *added], release.settings)
 
 
 def _rendered(release: Release) -> list[Manifest]:

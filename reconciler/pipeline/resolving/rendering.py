@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import re
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -57,6 +58,7 @@ class Rendering:
     catalog: Catalog | None
     unstable: frozenset[str]  # The functions by which the chart is random, reads the clock or looks up.
     repo_label: str
+    marked: Callable[[Release], Awaitable[Collection[Key]]]  # Finds the live objects with the bundle's marks.
     confined: bool  # The release is for one namespace of many, and not worth keeping on disk.
     shares_output: bool  # Other clusters will put the same objects in namespaces of their own.
 
@@ -105,18 +107,19 @@ class Rendering:
             return (await render()).release
 
         live = partial(live_objects, self.view, self.repo_label)
-        release = await keep_generated(result.release, render_again, last, live, edit=self._chart_edit())
+        marked = () if last else await self.marked(result.release)
+        edit = self._chart_edit()
+        release = await keep_generated(result.release, render_again, last, live, marked, edit=edit)
         return result._replace(release=release)
 
     def _needs_no_new_objects(self, old: Entry, last: Release) -> bool:
         """Whether only options have changed, and none that makes a chart ask the cluster or DNS again."""
         if self._edited() is not False or old.origin.tailored:
             return False
-        same_options = (last.settings.generation, old.origin.recipe) == (
-            self.settings.generation,
-            self.recipe.digest,
+        same_generation = last.settings.generation == self.settings.generation
+        return (same_generation and old.origin.recipe == self.recipe.digest) or self.unstable.isdisjoint(
+            _ASKING
         )
-        return same_options or self.unstable.isdisjoint(_ASKING)
 
     def _chart_edit(self) -> Edit:
         if self.old is None or self.old.origin.chart_content in ("", self.chart_content()):

@@ -193,6 +193,7 @@ class Resolver:
             view=view,
             catalog=self.link.catalog if self.link else None,
             unstable=unstable,
+            marked=partial(self._marked_objects, revision, variant),
             repo_label=self._repo_label(revision) if unstable else "",
             confined=confined,
             shares_output=in_namespaces and not recipe.uses_helm,  # Only a chart can tell its namespace.

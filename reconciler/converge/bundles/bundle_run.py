@@ -44,6 +44,9 @@ class BundleRun:
         rechecks.forget_due(self.items)
         step, pruning = Step(self._repo, self.name, entry, self._hooks, gate), Pruning()
         try:
+            if self.report.outage:
+                # Another process may have removed an object meanwhile, which a retry would create untracked.
+                await self._repo.check_ledger()
             if entry.release and self._deadline:
                 await step.deploy(entry.release)
                 await self._deadline.enforce(entry, step)

@@ -9,7 +9,11 @@ from tests.support.wait import until
 
 _SECONDS = 150  # A daemon that a second writer displaced during an outage waits for a minute.
 # The holds that the faults may rightly cause. A stray would mean a lost tombstone.
-_EXPECTED_HOLDS = tuple(HOLD_REASONS[hold] for hold in ("many", "scope", "handed"))
+_EXPECTED_HOLDS = (
+    *(HOLD_REASONS[hold] for hold in ("many", "scope", "handed")),
+    # A folder moved to the other GitRepo, and an object was removed before that one had applied it.
+    "its folder is still in the repository",
+)
 
 
 class Promises:
@@ -71,7 +75,7 @@ class Promises:
         ]
 
     def _approve(self, held):
-        if ids := [each["id"] for each in held if each["message"] in _EXPECTED_HOLDS]:
+        if ids := [each["id"] for each in held if each["message"].startswith(_EXPECTED_HOLDS)]:
             self._world.approve(ids)
             self.approved += len(ids)
 

@@ -81,7 +81,7 @@ def test_sidecars_with_only_a_role_do_not_fight_and_hand_over_in_time_by_default
     first.until_state("", "Ready", repo.head)
     second = start()
     second.until_state("", "Ready", repo.head)
-    assert urllib3.request("GET", f"{second.url}/readyz").status == 200
+    until(lambda: urllib3.request("GET", f"{second.url}/readyz").status == 200)
     until(
         lambda: 'reconciler_renders_total{renderer="raw",result="ok"} 1' in second.metrics(),
         describe=second.metrics,

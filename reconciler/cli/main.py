@@ -12,20 +12,10 @@ from typing import Never
 from reconciler.cli import arguments, discover
 from reconciler.cli.arguments import Parser, option, repeated, switch, timed
 from reconciler.cli.completion import SHELLS
+from reconciler.interpret.operations import OPERATIONS
 from reconciler.model.errors import ReconcilerError, UsageError
 from reconciler.telemetry import logs
 
-_OPERATIONS = (
-    "health",
-    "replicas",
-    "components",
-    "revise",
-    "retain",
-    "dependencies",
-    "status",
-    "aggregate",
-    "holdsData",
-)
 _EXAMPLE = "https://git.example.org/platform.git"
 
 
@@ -156,7 +146,7 @@ def build_parser() -> Parser:
     interpret = command(
         "interpret", "local:interpret", "try interpreters on objects in a file", "health web.yaml"
     )
-    interpret.add_argument("operation", choices=_OPERATIONS, metavar="OPERATION", help=", ".join(_OPERATIONS))
+    interpret.add_argument("operation", choices=OPERATIONS, metavar="OPERATION", help=", ".join(OPERATIONS))
     interpret.add_argument("file", type=Path, metavar="FILE", help="objects, or - for standard input")
     repeated(interpret, "--interpreters", metavar="PATH", help="a file or folder of your own")
 

@@ -8,8 +8,9 @@ from reconciler.interpret import results
 from reconciler.interpret.data_kinds import holds_data_otherwise
 from reconciler.interpret.errors import InterpreterError
 from reconciler.interpret.health import Health, standard_health
+from reconciler.interpret.operations import OPERATIONS
 from reconciler.interpret.pool import Pool
-from reconciler.interpret.rules import OPERATIONS, Rule
+from reconciler.interpret.rules import Rule
 from reconciler.interpret.shipped import shipped_rule
 from reconciler.interpret.statuses import as_on_a_hub, summary
 from reconciler.interpret.users import UserRules

@@ -11,18 +11,6 @@ from reconciler.model.data import Json, Object
 from reconciler.model.schema import Spec, matching
 from reconciler.model.yaml_reader import Document, Path
 
-OPERATIONS = (
-    "health",
-    "replicas",
-    "components",
-    "revise",
-    "retain",
-    "dependencies",
-    "status",
-    "aggregate",
-    "holdsData",
-)
-
 _EXACT = 1 << 16
 
 one_or_more = BeforeValidator(lambda given: given if isinstance(given, list) else [given])

@@ -13,7 +13,7 @@ from reconciler.interpret import pods
 from reconciler.kube.client import METADATA
 from reconciler.kube.errors import ApiError
 from reconciler.model.data import Object, dig
-from reconciler.model.kinds import BUILT_IN_GROUPS, CRD, MOUNTED, NAMESPACE, Key
+from reconciler.model.kinds import BUILT_IN_GROUPS, CRD, MOUNTED, NAMESPACE, Key, group_of
 from reconciler.model.ledger import FAREWELL, Entry, Tombstone
 from reconciler.plan.dependencies import find_cycle, names
 from reconciler.plan.removal import POST_DELETE_FAILED
@@ -140,7 +140,7 @@ class InUse:
         for _ in range(_MOST_OWNERS):
             if not (owners := metadata.get("ownerReferences")):
                 break
-            group = owners[0]["apiVersion"].rpartition("/")[0]
+            group = group_of(owners[0]["apiVersion"])
             owner = Key(group, owners[0]["kind"], pod["namespace"], owners[0]["name"])
             try:
                 found = None if owner in self._leaving else await self._metadata_of(owner)

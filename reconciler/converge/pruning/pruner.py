@@ -107,7 +107,7 @@ class Pruner:
         delay, doubt = self._doubts.delay, unsafe or self._doubts.possible_move(stone.key)
         if stone.approved_uid or not (stone.hold or delay or doubt):
             return True
-        if seen is None or seen.terminating or seen.repo != self._repo.identity.label:
+        if not self._is_live_and_ours(seen):
             await self._remove(stone, may_delete=False)  # There may be nothing left to hold.
         elif stone.keep or (delay and not stone.hold):
             self._outcome.pending[stone.key] = str(delay or doubt)
@@ -126,6 +126,9 @@ class Pruner:
 
     def _seen(self, stone: Tombstone) -> Seen | None:
         return self._feeds[stone.key].objects.get(self._repo.cluster.link.catalog.identify(stone.key))
+
+    def _is_live_and_ours(self, seen: Seen | None) -> bool:
+        return seen is not None and not seen.terminating and seen.repo == self._repo.identity.label
 
     def _watch(self, stone: Tombstone, seen: Seen | None) -> None:
         """Our own reads show the object too. Waking on those would retry a refused deletion without pause."""
@@ -151,8 +154,7 @@ class Pruner:
             self._outcome.held.append(Request(action="delete", key=stone.key, reason=reason, uid=seen.uid))
 
     async def _use_of(self, stone: Tombstone) -> Use | None:
-        seen = self._seen(stone)
-        if stone.keep or seen is None or seen.terminating or seen.repo != self._repo.identity.label:
+        if stone.keep or not self._is_live_and_ours(self._seen(stone)):
             return None
         return await self._in_use.use_of(stone)
 

@@ -29,10 +29,9 @@ def with_objects_of(last: Release, release: Release) -> Release:
     # Options may add labels to a Namespace that the files declare, and so the new one is taken.
     namespaces = {m.key: m for m in release.from_files if m.key.type == NAMESPACE}
     from_files = [namespaces.get(manifest.key, manifest) for manifest in last.from_files]
-    added = release.manifests[len(release.from_files) :]
-    objects = [manifest.parse() for manifest in (*from_files, *last.hooks, *added)]
     sensitive = release.settings.sensitive or last.settings.sensitive
-    return make_release(objects, release.settings.model_copy(update={"sensitive": sensitive}))
+    settings = release.settings.model_copy(update={"sensitive": sensitive})
+    return make_release(_parsed([*from_files, *last.hooks, *_from_options(release)]), settings)
 
 
 async def keep_generated(
@@ -68,19 +67,23 @@ async def keep_generated(
             return with_objects_of(last, release)
         if edit is Edit.NONE:
             present.update({key: manifest.parse() for key, manifest in recorded.items()})
-        added = _parsed(release.manifests[len(release.from_files) :])
+        added = _parsed(_from_options(release))
         return make_release([*with_present_values(*renders, present), *added], release.settings)
 
     return await asyncio.to_thread(merged)
 
 
 def _renamed(release: Release, names: Mapping[str, str]) -> Release:
-    added = _parsed(release.manifests[len(release.from_files) :])
+    added = _parsed(_from_options(release))
     return make_release([*with_names(_parsed(_rendered(release)), names), *added], release.settings)
 
 
 def _rendered(release: Release) -> list[Manifest]:
     return [*release.from_files, *release.hooks]
+
+
+def _from_options(release: Release) -> tuple[Manifest, ...]:
+    return release.manifests[len(release.from_files) :]
 
 
 def _parsed(manifests: Iterable[Manifest]) -> list[Object]:

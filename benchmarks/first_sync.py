@@ -8,9 +8,9 @@ from benchmarks import replay
 from benchmarks.meter import Cost, measure
 from benchmarks.table import Row
 from benchmarks.workload import NAMESPACE, Workload, empty_cluster, workload
-from reconciler.model.yaml_writer import write_documents
+from reconciler.api.yaml_writer import write_documents
+from reconciler.runtime.install import install_control_plane, install_renderers
 from reconciler.sandbox.daemon import COMMAND
-from reconciler.tools.install import install_control_plane, install_renderers
 from tests.support.proxy import Proxy
 from tests.support.repo import write_files
 

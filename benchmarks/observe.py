@@ -10,11 +10,11 @@ from statistics import median
 
 from benchmarks.table import Row
 from benchmarks.workload import empty_cluster
+from reconciler.runtime.programs import cache_dir
 from reconciler.sandbox.daemon import COMMAND, Daemon, isolated_environment
 from reconciler.sandbox.processes import scratch_folder
 from reconciler.sandbox.repository import Repository
 from reconciler.sandbox.server import Server
-from reconciler.tools.programs import cache_dir
 from tests.support import objects
 from tests.support.browser import chromium, tab
 from tests.support.fleets import Fleet

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from statistics import median
 
 from benchmarks.table import Row
-from reconciler.model.config import Cluster, ClusterGroup, Configuration, GitRepo
-from reconciler.model.fleet import FleetFile
-from reconciler.model.placement import PlacementRuleSpec
+from reconciler.api.config import Cluster, ClusterGroup, Configuration, GitRepo
+from reconciler.api.fleet import FleetFile
+from reconciler.api.placement import PlacementRuleSpec
 from reconciler.pipeline.placing.advisors import by_expression
 from reconciler.plan import tenancy
 from reconciler.plan.options import options_for

@@ -9,8 +9,8 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.table import Row
+from reconciler.runtime.programs import cache_dir
 from reconciler.sandbox.daemon import COMMAND, isolated_environment
-from reconciler.tools.programs import cache_dir
 from tests.support import objects
 from tests.support.fleets import document
 from tests.support.repo import Repo

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import aiohttp
 
-from reconciler.model.data import Object, encode
+from reconciler.api.data import Object, encode
 from reconciler.sandbox.server import Server
 
 CONCURRENCY = 32

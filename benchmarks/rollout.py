@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from statistics import median
 
 from benchmarks.table import Row
-from reconciler.model.rollout import Strategy
+from reconciler.api.rollout import Strategy
 from reconciler.plan.board import Board, Standing
 from reconciler.plan.partitions import lay_out
 from reconciler.plan.rollout import next_pass
+from reconciler.runtime.programs import cache_dir
 from reconciler.sandbox.daemon import Daemon, isolated_environment
 from reconciler.sandbox.processes import scratch_folder
 from reconciler.sandbox.repository import Repository
 from reconciler.sandbox.server import control_plane
-from reconciler.tools.programs import cache_dir
 from tests.support.fleets import Fleet, gated
 from tests.support.repo import write_files
 

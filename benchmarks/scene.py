@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator
 import urllib3
 
 from benchmarks.workload import IMAGE, NAMESPACE, Workload, app, empty_cluster, workload
+from reconciler.runtime.install import install_renderers
 from reconciler.sandbox.daemon import Daemon
 from reconciler.sandbox.server import Server
-from reconciler.tools.install import install_renderers
 from tests.support import objects
 
 _QUIET_SECONDS = 0.3

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from dulwich.repo import Repo
 
-from reconciler.model.data import Object
+from reconciler.api.data import Object
+from reconciler.runtime.programs import cache_dir
 from reconciler.sandbox.daemon import isolated_environment
 from reconciler.sandbox.processes import scratch_folder
 from reconciler.sandbox.repository import Repository
 from reconciler.sandbox.server import Server, control_plane
-from reconciler.tools.programs import cache_dir
 from tests.support import objects
 from tests.support.repo import write_files
 

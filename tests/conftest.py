@@ -8,11 +8,11 @@ import uuid
 
 import pytest
 
+from reconciler.runtime.install import install_control_plane, install_renderers
+from reconciler.runtime.programs import cache_dir
 from reconciler.sandbox.daemon import COMMAND, isolated_environment
 from reconciler.sandbox.etcd import etcd
 from reconciler.sandbox.server import control_plane
-from reconciler.tools.install import install_control_plane, install_renderers
-from reconciler.tools.programs import cache_dir
 from tests.support import objects
 from tests.support.daemon import Daemon
 from tests.support.repo import Repo

@@ -6,8 +6,8 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple, Never
 
-from reconciler.model.durations import parse_duration
-from reconciler.model.errors import UsageError
+from reconciler.api.durations import parse_duration
+from reconciler.api.errors import UsageError
 from reconciler.sources import urls
 
 Group = argparse._ActionsContainer

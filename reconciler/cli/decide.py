@@ -3,11 +3,11 @@
 import contextlib
 from argparse import Namespace
 
+from reconciler.api.errors import ReconcilerError, UsageError
 from reconciler.cli import output, questions
 from reconciler.cli.remote import ask
 from reconciler.cli.status import fits, selected
-from reconciler.model.errors import ReconcilerError, UsageError
-from reconciler.telemetry.logs import printable
+from reconciler.runtime.logs import printable
 
 
 def approve(args: Namespace) -> int:

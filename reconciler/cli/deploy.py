@@ -6,24 +6,24 @@ import logging
 import sys
 from argparse import Namespace
 
+from reconciler.api.errors import ReconcilerError
 from reconciler.cli import output, questions
 from reconciler.cli.inputs import execute, inputs_from
 from reconciler.cli.remote import ask
 from reconciler.converge.bundles.report import is_applied
 from reconciler.kube.kubeconfig import Address
-from reconciler.model.errors import ReconcilerError
 from reconciler.pipeline.commands import passes
 from reconciler.pipeline.commands import uninstall as uninstalling
 from reconciler.pipeline.engine import Engine, started
 from reconciler.pipeline.reports import status
-from reconciler.replicas.options import ReplicaOptions
-from reconciler.telemetry.logs import printable
+from reconciler.runtime.logs import printable
+from reconciler.sharding.options import ReplicaOptions
 
 _PROGRESS_SECONDS = 0.2
 
 
 def run(args: Namespace) -> int:
-    from reconciler.daemon import run as daemon
+    from reconciler.server import run as daemon
 
     options = daemon.DaemonOptions(
         listen=args.listen,

@@ -6,8 +6,8 @@ from argparse import Namespace
 from collections.abc import Mapping
 from pathlib import Path
 
+from reconciler.api.errors import ReconcilerError, UsageError
 from reconciler.cli import arguments
-from reconciler.model.errors import ReconcilerError, UsageError
 
 _OPTIONS = """\
 # While this says `enabled`, the bundle is only compared with the cluster: see `reconciler diff`.
@@ -38,11 +38,11 @@ def discover(args: Namespace) -> int:
 async def _files(args: Namespace) -> dict[str, str]:
     from dataclasses import replace
 
+    from reconciler.api.yaml_writer import write_documents
     from reconciler.cli.inputs import inputs_from
-    from reconciler.model.yaml_writer import write_documents
     from reconciler.pipeline.engine import Engine, started
     from reconciler.pipeline.resolving import discovery
-    from reconciler.telemetry.logs import printable
+    from reconciler.runtime.logs import printable
 
     async with started(
         replace(inputs_from(args), namespace=""), "preview", Engine.without_repositories

@@ -7,7 +7,7 @@ from typing import Any
 
 from reconciler.cli import output
 from reconciler.cli.remote import ask
-from reconciler.telemetry.logs import printable
+from reconciler.runtime.logs import printable
 
 
 def explain(args: Namespace) -> int:

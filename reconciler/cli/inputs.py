@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 import uvloop
 
+from reconciler.api.errors import UsageError
 from reconciler.cli.arguments import labels
-from reconciler.model.errors import UsageError
 from reconciler.pipeline.configuration.inputs import Inputs
 
 T = TypeVar("T")

@@ -5,12 +5,12 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from reconciler.api.data import Json, Object, encode
+from reconciler.api.errors import InputError, InputErrors, UsageError
+from reconciler.api.yaml_reader import read_documents
 from reconciler.interpret.errors import InterpreterError
 from reconciler.interpret.files import load_interpreters, read_file
 from reconciler.interpret.interpreters import Interpreters
-from reconciler.model.data import Json, Object, encode
-from reconciler.model.errors import InputError, InputErrors, UsageError
-from reconciler.model.yaml_reader import read_documents
 
 
 def run(operation: str, file: Path, interpreters: Sequence[Path]) -> int:

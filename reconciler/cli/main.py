@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Never
 
+from reconciler.api.errors import ReconcilerError, UsageError
 from reconciler.cli import arguments, discover
 from reconciler.cli.arguments import Parser, option, repeated, switch, timed
 from reconciler.cli.completion import SHELLS
 from reconciler.interpret.operations import OPERATIONS
-from reconciler.model.errors import ReconcilerError, UsageError
-from reconciler.telemetry import logs
+from reconciler.runtime import logs
 
 _EXAMPLE = "https://git.example.org/platform.git"
 

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from reconciler.telemetry.logs import printable
+from reconciler.runtime.logs import printable
 
 RED, GREEN, YELLOW, BOLD = "31", "32", "33", "1"
 _STATE_COLOURS = {"Ready": GREEN, "ErrApplied": RED}

@@ -5,11 +5,11 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 
+from reconciler.api.data import Json, Object
+from reconciler.api.secrecy import HIDDEN
+from reconciler.api.yaml_writer import write_documents
 from reconciler.cli.output import counted, name_of, some
-from reconciler.model.data import Json, Object
-from reconciler.model.secrecy import HIDDEN
-from reconciler.model.yaml_writer import write_documents
-from reconciler.telemetry.logs import printable
+from reconciler.runtime.logs import printable
 
 COMMENT_BYTES = 60_000  # GitHub takes 65,536 characters. The rest is for what a workflow adds.
 _LINE_LENGTH = 300

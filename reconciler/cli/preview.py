@@ -3,15 +3,15 @@
 import sys
 from argparse import Namespace
 
+from reconciler.api.errors import UsageError
+from reconciler.api.kinds import wave
+from reconciler.api.yaml_writer import write_documents
 from reconciler.cli import output
 from reconciler.cli.inputs import execute, inputs_from
 from reconciler.converge.diff import Difference
-from reconciler.model.errors import UsageError
-from reconciler.model.kinds import wave
-from reconciler.model.yaml_writer import write_documents
 from reconciler.pipeline.commands import passes
 from reconciler.pipeline.engine import started
-from reconciler.telemetry.logs import printable
+from reconciler.runtime.logs import printable
 
 _LINE_COLOURS = {"+": output.GREEN, "-": output.RED}
 

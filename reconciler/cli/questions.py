@@ -5,7 +5,7 @@ import sys
 from argparse import Namespace
 from typing import TextIO
 
-from reconciler.model.errors import ReconcilerError, UsageError
+from reconciler.api.errors import ReconcilerError, UsageError
 
 
 def stream_for_details(args: Namespace) -> TextIO:

@@ -7,7 +7,7 @@ from argparse import Namespace
 from typing import Any
 from urllib.parse import SplitResult, urlencode, urlsplit
 
-from reconciler.model.errors import ReconcilerError, UsageError
+from reconciler.api.errors import ReconcilerError, UsageError
 
 _SECONDS = 60
 

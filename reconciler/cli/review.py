@@ -5,12 +5,12 @@ import sys
 from argparse import Namespace
 from itertools import chain
 
+from reconciler.api.errors import location
 from reconciler.cli import output, plan_text
 from reconciler.cli.inputs import execute, inputs_from
-from reconciler.model.errors import location
 from reconciler.pipeline.commands.validation import find_problems
 from reconciler.pipeline.forecast.report import forecast
-from reconciler.telemetry.logs import printable
+from reconciler.runtime.logs import printable
 
 _COLOURS = {"+": output.GREEN, "-": output.RED, "!": output.YELLOW, "?": output.YELLOW, "#": output.BOLD}
 

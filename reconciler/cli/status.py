@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
+from reconciler.api.errors import ReconcilerError, UsageError
 from reconciler.cli import output
 from reconciler.cli.remote import ask
-from reconciler.model.errors import ReconcilerError, UsageError
-from reconciler.telemetry.logs import printable
+from reconciler.runtime.logs import printable
 
 STATES = ("Ready", "NotReady", "Pending", "OutOfSync", "Modified", "WaitApplied", "ErrApplied")
 _MOST_OBJECTS = 40

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterable
 from pathlib import Path
 
-from reconciler.store.files import write_atomically
+from reconciler.runtime.files import write_atomically
 
 
 class Confirmations:

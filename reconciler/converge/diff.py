@@ -3,7 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from reconciler.concurrency.tasks import together
+from reconciler.api.annotations import MARKS, REPO_LABEL
+from reconciler.api.changes import unified
+from reconciler.api.data import Object, deep_merge
+from reconciler.api.errors import ReconcilerError
+from reconciler.api.kinds import NAMESPACE, Key
+from reconciler.api.ledger import Tombstone
 from reconciler.converge.applying import adoption, claimants, patches, prediction, recreation, writer
 from reconciler.converge.applying.desired import desired_body, overridden_body
 from reconciler.converge.item import Item, content
@@ -14,13 +19,8 @@ from reconciler.converge.pruning import removal
 from reconciler.converge.pruning.objections import Objection, Objections
 from reconciler.converge.tenant import Tenant
 from reconciler.kube.errors import ApiError, describe
-from reconciler.model.annotations import MARKS, REPO_LABEL
-from reconciler.model.changes import unified
-from reconciler.model.data import Object, deep_merge
-from reconciler.model.errors import ReconcilerError
-from reconciler.model.kinds import NAMESPACE, Key
-from reconciler.model.ledger import Tombstone
 from reconciler.plan.succession import ONCE
+from reconciler.runtime.tasks import together
 
 _States = tuple[Object | None, Object | None, str]  # The live object, what it would become, and a note.
 _SAME: _States = None, None, ""

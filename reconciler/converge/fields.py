@@ -9,7 +9,7 @@ from functools import lru_cache
 
 import orjson
 
-from reconciler.model.data import Json, Object, deep_merge, dig
+from reconciler.api.data import Json, Object, deep_merge, dig
 
 OUR_MANAGERS = "reconciler/"
 _ITSELF: Object = {".": {}}  # What a step with nothing below it stands for.

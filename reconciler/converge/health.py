@@ -2,11 +2,11 @@
 
 import contextlib
 
+from reconciler.api.data import Json, Object, dig
+from reconciler.api.errors import ReconcilerError
+from reconciler.api.release import Manifest, Settings
 from reconciler.interpret.cel import readiness_check
 from reconciler.interpret.interpreters import Health, Interpreters
-from reconciler.model.data import Json, Object, dig
-from reconciler.model.errors import ReconcilerError
-from reconciler.model.release import Manifest, Settings
 
 HEALTHY = Health("Healthy", "")
 

@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Mapping
 from functools import reduce
 
+from reconciler.api.data import Object, deep_merge
+from reconciler.api.kinds import CRD, NAMESPACE, Key
+from reconciler.api.ledger import Entry, Identity
+from reconciler.api.release import Manifest, Release, make_manifest
 from reconciler.converge.item import Item
 from reconciler.interpret.interpreters import Interpreters
 from reconciler.kube.discovery import Catalog
-from reconciler.model.data import Object, deep_merge
-from reconciler.model.kinds import CRD, NAMESPACE, Key
-from reconciler.model.ledger import Entry, Identity
-from reconciler.model.release import Manifest, Release, make_manifest
 
 
 class Index:

@@ -5,14 +5,14 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
+from reconciler.api.annotations import INTENT_MARK
+from reconciler.api.data import Json, Object, dig
 from reconciler.converge import fields
 from reconciler.converge.applying import adoption, hand_edits, recreation
 from reconciler.converge.health import assess
 from reconciler.converge.item import OTHER_WRITER, Item, View
 from reconciler.converge.scope import ClusterScope
 from reconciler.interpret.interpreters import Health
-from reconciler.model.annotations import INTENT_MARK
-from reconciler.model.data import Json, Object, dig
 
 _MISSING = Health("Missing", "it is missing")
 _UNJUDGED = Health("Progressing", "its health is being checked")

@@ -5,14 +5,14 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from reconciler.api.annotations import BUNDLE_MARK, INTENT_MARK, RELEASE_NAME_MARK, REPO_LABEL
+from reconciler.api.data import Json, Object, dig, digest, encode
+from reconciler.api.kinds import NAMESPACE, Key
+from reconciler.api.ledger import Identity
+from reconciler.api.release import Manifest, Settings
 from reconciler.converge import fields, pointers
 from reconciler.converge.overriding import apply_overrides
 from reconciler.interpret.interpreters import Health
-from reconciler.model.annotations import BUNDLE_MARK, INTENT_MARK, RELEASE_NAME_MARK, REPO_LABEL
-from reconciler.model.data import Json, Object, dig, digest, encode
-from reconciler.model.kinds import NAMESPACE, Key
-from reconciler.model.ledger import Identity
-from reconciler.model.release import Manifest, Settings
 
 _VOLATILE = ("managedFields", "resourceVersion", "generation", "creationTimestamp", "uid")
 OTHER_WRITER = "another reconciler that deploys this repository"

@@ -4,17 +4,17 @@ import asyncio
 import copy
 import time
 
-from reconciler.concurrency.tasks import KeyLocks
+from reconciler.api.annotations import is_the_daemons
+from reconciler.api.data import Object
+from reconciler.api.errors import ReconcilerError
+from reconciler.api.kinds import BUILT_IN_GROUPS, NAMESPACE, SECRET, Key, group_of
+from reconciler.api.release import Settings
 from reconciler.converge.ledger.store import HOME_NAMESPACE, NAME_PREFIX
 from reconciler.kube.aggregation import ApiServices
 from reconciler.kube.client import APPLY, JSON_PATCH, METADATA_LIST, Client
 from reconciler.kube.discovery import NAMESPACES, SECRETS, Catalog, Discovery, Resource
 from reconciler.kube.errors import ApiError
-from reconciler.model.annotations import is_the_daemons
-from reconciler.model.data import Object
-from reconciler.model.errors import ReconcilerError
-from reconciler.model.kinds import BUILT_IN_GROUPS, NAMESPACE, SECRET, Key, group_of
-from reconciler.model.release import Settings
+from reconciler.runtime.tasks import KeyLocks
 
 _HELM_CACHE_SECONDS = 2
 _RIGHTS_CACHE_SECONDS = 60

@@ -4,14 +4,14 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from functools import cached_property
 
+from reconciler.api.annotations import BUNDLE_MARK, INTENT_MARK, REPO_LABEL
+from reconciler.api.data import Object, dig
+from reconciler.api.release import Manifest
+from reconciler.api.secrecy import holds_secret
 from reconciler.converge import fields
 from reconciler.converge.applying import patches
 from reconciler.converge.item import intent_of
 from reconciler.converge.tenant import Tenant
-from reconciler.model.annotations import BUNDLE_MARK, INTENT_MARK, REPO_LABEL
-from reconciler.model.data import Object, dig
-from reconciler.model.release import Manifest
-from reconciler.model.secrecy import holds_secret
 
 
 def may_hold_secret(live: Object, manifests: Collection[Manifest]) -> bool:

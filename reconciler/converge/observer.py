@@ -4,16 +4,16 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Collection, Iterator, Set
 from dataclasses import dataclass, replace
 
-from reconciler.concurrency.tasks import Tasks
+from reconciler.api.annotations import BUNDLE_MARK, INTENT_MARK, RELEASE_NAME_MARK, REPO_LABEL
+from reconciler.api.data import Object
+from reconciler.api.errors import ReconcilerError
+from reconciler.api.kinds import Key
 from reconciler.converge import fields
 from reconciler.kube.client import Client
 from reconciler.kube.discovery import Resource
 from reconciler.kube.errors import ApiError
 from reconciler.kube.watch import Watch
-from reconciler.model.annotations import BUNDLE_MARK, INTENT_MARK, RELEASE_NAME_MARK, REPO_LABEL
-from reconciler.model.data import Object
-from reconciler.model.errors import ReconcilerError
-from reconciler.model.kinds import Key
+from reconciler.runtime.tasks import Tasks
 
 # Called with the object, or with None once it is gone or has lost our label.
 Listener = Callable[[Key, Resource, Object | None], None]

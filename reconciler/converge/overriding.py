@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
+from reconciler.api.data import Json, Object
+from reconciler.api.overrides import Override, Step, Where, assign
 from reconciler.converge import fields
 from reconciler.interpret.cel import override_expression
-from reconciler.model.data import Json, Object
-from reconciler.model.overrides import Override, Step, Where, assign
 
 
 def apply_overrides(

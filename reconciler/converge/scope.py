@@ -3,17 +3,17 @@
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Protocol
 
-from reconciler.concurrency.tasks import Tasks
+from reconciler.api.data import Object
+from reconciler.api.errors import ReconcilerError
+from reconciler.api.kinds import Key
+from reconciler.api.ledger import Desired, Entry, Identity, Ledger, Provenance, Tombstone
 from reconciler.converge.confirmations import Confirmations
 from reconciler.converge.index import Index
 from reconciler.converge.item import Item, Request
 from reconciler.converge.link import Link
 from reconciler.converge.observer import Observer
 from reconciler.interpret.interpreters import Interpreters
-from reconciler.model.data import Object
-from reconciler.model.errors import ReconcilerError
-from reconciler.model.kinds import Key
-from reconciler.model.ledger import Desired, Entry, Identity, Ledger, Provenance, Tombstone
+from reconciler.runtime.tasks import Tasks
 
 
 class Blocked(ReconcilerError):

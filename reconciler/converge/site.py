@@ -8,7 +8,11 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from reconciler.concurrency.tasks import Tasks, together
+from reconciler.api.annotations import BUNDLE_MARK, CHALLENGER_LABEL, REPO_LABEL
+from reconciler.api.data import Object, dig, digest
+from reconciler.api.errors import ReconcilerError
+from reconciler.api.kinds import BUILT_IN_GROUPS, Key
+from reconciler.api.ledger import Entry, Identity
 from reconciler.converge.bundles.gates import Gates
 from reconciler.converge.bundles.report import Report
 from reconciler.converge.confirmations import Confirmations
@@ -27,11 +31,7 @@ from reconciler.kube.discovery import SECRETS, Resource
 from reconciler.kube.fence import Fence
 from reconciler.kube.kubeconfig import Address
 from reconciler.kube.watch import IDLE_SECONDS, Watch
-from reconciler.model.annotations import BUNDLE_MARK, CHALLENGER_LABEL, REPO_LABEL
-from reconciler.model.data import Object, dig, digest
-from reconciler.model.errors import ReconcilerError
-from reconciler.model.kinds import BUILT_IN_GROUPS, Key
-from reconciler.model.ledger import Entry, Identity
+from reconciler.runtime.tasks import Tasks, together
 
 log = logging.getLogger(__name__)
 

@@ -6,6 +6,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
+from reconciler.api.kinds import Key
+from reconciler.api.ledger import Desired, Entry, Identity, Ledger, Provenance, Tombstone
+from reconciler.api.release import Manifest
 from reconciler.converge.bundles import handover
 from reconciler.converge.bundles.bundle_run import BundleRun
 from reconciler.converge.bundles.crew import Crew
@@ -19,9 +22,6 @@ from reconciler.converge.ledger.store import LedgerStore
 from reconciler.converge.ledger.writer_lock import Contested, WriterLock
 from reconciler.converge.pruning.strays import Strays
 from reconciler.converge.scope import Blocked, ClusterScope, RepoScope
-from reconciler.model.kinds import Key
-from reconciler.model.ledger import Desired, Entry, Identity, Ledger, Provenance, Tombstone
-from reconciler.model.release import Manifest
 from reconciler.plan.removal import advance
 from reconciler.plan.succession import added_since_fallback
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
+from reconciler.api.data import Object, dig
 from reconciler.interpret.health import HEALTHY, UNSEEN, Health, conditions, explain, holds, unsettled
-from reconciler.model.data import Object, dig
 
 _STUCK = frozenset(
     ("CrashLoopBackOff", "ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull",

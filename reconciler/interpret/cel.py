@@ -6,11 +6,11 @@ from collections.abc import Callable
 from functools import cache, lru_cache
 from typing import Any
 
+from reconciler.api.data import Json, Object, clone, encode
+from reconciler.api.quota import count_values
 from reconciler.interpret import quantities
 from reconciler.interpret.errors import InterpreterError, OverrunError
 from reconciler.interpret.pool import Pool, Script
-from reconciler.model.data import Json, Object, clone, encode
-from reconciler.model.quota import count_values
 
 _FIELDS = r"(?:\.\??[A-Za-z_]\w*+(?!\s*\())*"  # A name before `(` is a method.
 _USE_OF_SELF = re.compile(rf"\bself\b({_FIELDS})")

@@ -5,10 +5,10 @@ import re
 from collections.abc import Callable
 from fractions import Fraction
 
+from reconciler.api.data import Json, Object, clone, dig
 from reconciler.interpret import pods, quantities
 from reconciler.interpret.declarative import whole
 from reconciler.interpret.errors import InterpreterError
-from reconciler.model.data import Json, Object, clone, dig
 
 _SPARK_LEAST_OVERHEAD = Fraction(384 * 1024**2)
 _JVM_SIZE = re.compile(r"(\d+(?:\.\d+)?)(?:([kmgtp])b?|(b))?")

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from reconciler.api.data import Json, Object
+from reconciler.api.durations import parse_duration
 from reconciler.interpret import quantities
-from reconciler.model.data import Json, Object
-from reconciler.model.durations import parse_duration
 
 
 class Report(NamedTuple):

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from fnmatch import fnmatchcase
 
-from reconciler.model.data import Object, dig
+from reconciler.api.data import Object, dig
 
 # Patterns for an API group, and for the kinds in it that always count.
 _KINDS = {

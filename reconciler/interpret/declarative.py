@@ -6,16 +6,16 @@ from typing import Annotated
 
 from pydantic import Field
 
+from reconciler.api.config import Resource
+from reconciler.api.data import Json, Object, clone, dig
+from reconciler.api.schema import Spec, matching, parse
+from reconciler.api.yaml_reader import Document
 from reconciler.interpret import pods
 from reconciler.interpret.errors import InterpreterError
 from reconciler.interpret.health import UNSEEN, Health, Status, conditions, explain, trails, unsettled
 from reconciler.interpret.rules import Entry, Rule, Target, one_or_more
 from reconciler.interpret.statuses import StatusRule
 from reconciler.interpret.values import Expression, Readable, Template, Values, Writable
-from reconciler.model.config import Resource
-from reconciler.model.data import Json, Object, clone, dig
-from reconciler.model.schema import Spec, matching, parse
-from reconciler.model.yaml_reader import Document
 
 _WAITING = Health("Progressing", "its controller has not reported it healthy")
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from reconciler.model.data import Json
+from reconciler.api.data import Json
 
 _DROPPED = object()
 

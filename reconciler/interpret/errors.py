@@ -1,6 +1,6 @@
 """How interpreting an object can fail."""
 
-from reconciler.model.errors import ReconcilerError
+from reconciler.api.errors import ReconcilerError
 
 
 class InterpreterError(ReconcilerError):

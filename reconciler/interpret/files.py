@@ -4,11 +4,11 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from reconciler.api.data import dig
+from reconciler.api.errors import InputError
+from reconciler.api.yaml_reader import Document, read_documents
 from reconciler.interpret.interpreters import Interpreters
 from reconciler.interpret.users import DOCUMENT_KINDS
-from reconciler.model.data import dig
-from reconciler.model.errors import InputError
-from reconciler.model.yaml_reader import Document, read_documents
 
 _OURS = re.compile(rf"kind\W+({'|'.join(DOCUMENT_KINDS)})\b".encode())
 

@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from reconciler.model.data import Json, Object, dig
+from reconciler.api.data import Json, Object, dig
 
 Status = Literal["Healthy", "Progressing", "Degraded", "Suspended", "Missing", "Unknown"]
 

@@ -4,6 +4,8 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
+from reconciler.api.data import Json, Object
+from reconciler.api.yaml_reader import Document
 from reconciler.interpret import results
 from reconciler.interpret.data_kinds import holds_data_otherwise
 from reconciler.interpret.errors import InterpreterError
@@ -14,8 +16,6 @@ from reconciler.interpret.rules import Rule
 from reconciler.interpret.shipped import shipped_rule
 from reconciler.interpret.statuses import as_on_a_hub, summary
 from reconciler.interpret.users import UserRules
-from reconciler.model.data import Json, Object
-from reconciler.model.yaml_reader import Document
 
 __all__ = ["OPERATIONS", "Health", "InterpreterError", "Interpreters", "Replicas"]
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
-from reconciler.model.data import Json, Object, clone
+from reconciler.api.data import Json, Object, clone
 
 _STEP = re.compile(
     r"""\.(?P<name>[A-Za-z_]\w*) | \[(?P<quote>['"])(?P<key>[^'"]+)(?P=quote)\] | \[(?P<index>\d{1,9})\]

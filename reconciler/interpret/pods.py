@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
 
+from reconciler.api.data import Json, Object, dig
 from reconciler.interpret.quantities import Notation, Quantity, parse, round_up
-from reconciler.model.data import Json, Object, dig
 
 # Volume type -> the kind that it names, and where.
 _VOLUMES = {

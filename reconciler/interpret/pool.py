@@ -11,9 +11,9 @@ from typing import Literal
 
 import orjson
 
+from reconciler.api import limits
+from reconciler.api.data import Json
 from reconciler.interpret.errors import InterpreterError, OverrunError
-from reconciler.model import limits
-from reconciler.model.data import Json
 
 _WORKERS = 4
 _OVERRUNS_TO_STOP_QUEUEING = 2

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from fractions import Fraction
 from typing import Literal, NamedTuple
 
-from reconciler.model.data import Json
+from reconciler.api.data import Json
 
 Notation = Literal["binary", "decimal", "exponent"]
 

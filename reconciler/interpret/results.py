@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
+from reconciler.api.data import Json, Object, encode
+from reconciler.api.selectors import Selector
 from reconciler.interpret import quantities
 from reconciler.interpret.errors import InterpreterError
-from reconciler.model.data import Json, Object, encode
-from reconciler.model.selectors import Selector
 
 _TYPE_NAMES = {dict: "a map", list: "a list", str: "text", int: "a whole number"}
 

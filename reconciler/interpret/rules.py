@@ -7,9 +7,9 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field
 
-from reconciler.model.data import Json, Object
-from reconciler.model.schema import Spec, matching
-from reconciler.model.yaml_reader import Document, Path
+from reconciler.api.data import Json, Object
+from reconciler.api.schema import Spec, matching
+from reconciler.api.yaml_reader import Document, Path
 
 _EXACT = 1 << 16
 

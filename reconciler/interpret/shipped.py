@@ -7,11 +7,11 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
+from reconciler.api.yaml_reader import Document, read_documents
 from reconciler.interpret import data_kinds, declarative
 from reconciler.interpret.builtin_health import BUILTIN_HEALTH
 from reconciler.interpret.clustered_kinds import CLUSTERED_KINDS
 from reconciler.interpret.rules import Rule, Target
-from reconciler.model.yaml_reader import Document, read_documents
 
 LIBRARY = Path(__file__).with_name("library")
 

@@ -5,11 +5,11 @@ from typing import Annotated
 
 from pydantic import PlainValidator
 
+from reconciler.api.data import Json, Object, clone, dig
+from reconciler.api.schema import Spec
 from reconciler.interpret.combiners import COMBINERS, Combiner, Report, worst_of
 from reconciler.interpret.empties import restore_empties
 from reconciler.interpret.values import Readable, Writable
-from reconciler.model.data import Json, Object, clone, dig
-from reconciler.model.schema import Spec
 
 _TEMPLATE_GENERATION = "resourcetemplate.karmada.io/generation"
 

@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
+from reconciler.api.data import dig
+from reconciler.api.errors import InputError, InputErrors, ReconcilerError, location
+from reconciler.api.yaml_reader import Document
 from reconciler.interpret import declarative
 from reconciler.interpret.lua import karmada
 from reconciler.interpret.lua.argo import ArgoScripts
 from reconciler.interpret.pool import Pool
 from reconciler.interpret.rules import Entry, Rule
-from reconciler.model.data import dig
-from reconciler.model.errors import InputError, InputErrors, ReconcilerError, location
-from reconciler.model.yaml_reader import Document
 
 DOCUMENT_KINDS = ("Interpreter", "ResourceInterpreterCustomization")
 

@@ -6,10 +6,10 @@ from typing import Annotated
 
 from pydantic import PlainValidator
 
+from reconciler.api.data import Json, Object
 from reconciler.interpret import cel
 from reconciler.interpret.errors import InterpreterError
 from reconciler.interpret.paths import FieldPath, field_path
-from reconciler.model.data import Json, Object
 
 _PLACEHOLDER = re.compile(r"\{([^{}]*)\}")
 

@@ -15,10 +15,10 @@ from functools import cache
 
 import orjson
 
+from reconciler.api import limits
+from reconciler.api.data import Json
 from reconciler.interpret import cel
 from reconciler.interpret.lua.machine import Machine
-from reconciler.model import limits
-from reconciler.model.data import Json
 
 _machine = cache(Machine)
 

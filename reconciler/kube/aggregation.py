@@ -2,10 +2,10 @@
 
 import asyncio
 
+from reconciler.api.data import dig
+from reconciler.api.kinds import BUILT_IN_GROUPS
 from reconciler.kube.client import Client
 from reconciler.kube.errors import ApiError
-from reconciler.model.data import dig
-from reconciler.model.kinds import BUILT_IN_GROUPS
 
 _API_SERVICES = "/apis/apiregistration.k8s.io/v1/apiservices"
 

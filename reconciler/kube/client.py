@@ -13,13 +13,13 @@ import aiohttp
 import orjson
 from yarl import URL
 
+from reconciler.api.data import Json, Object
+from reconciler.api.errors import TransientError
 from reconciler.kube.credentials import Credentials, Login
 from reconciler.kube.errors import ApiError
 from reconciler.kube.fence import Fence, fenced
-from reconciler.model.data import Json, Object
-from reconciler.model.errors import TransientError
 from reconciler.runtime import http
-from reconciler.telemetry.metrics import API_REQUESTS
+from reconciler.runtime.metrics import API_REQUESTS
 
 JSON = "application/json"
 APPLY = "application/apply-patch+yaml"

@@ -16,11 +16,11 @@ from kubernetes.aio.config import incluster_config
 from kubernetes.aio.config.config_exception import ConfigException
 from yarl import URL
 
+from reconciler.api.data import Object
+from reconciler.api.errors import UsageError
 from reconciler.kube import oidc, plugin
 from reconciler.kube.kubeconfig import Address, Context, pem, refuse_contradictions, select
 from reconciler.kube.renewal import Renewable
-from reconciler.model.data import Object
-from reconciler.model.errors import UsageError
 from reconciler.runtime import proxies, tls
 
 _REREAD_SECONDS = 60  # Token files and certificates rotate.

@@ -8,11 +8,11 @@ from urllib.parse import quote
 
 import orjson
 
+from reconciler.api.data import Object, dig, digest
+from reconciler.api.errors import ReconcilerError
+from reconciler.api.kinds import Key
 from reconciler.kube.client import Client
 from reconciler.kube.errors import ApiError
-from reconciler.model.data import Object, dig, digest
-from reconciler.model.errors import ReconcilerError
-from reconciler.model.kinds import Key
 
 _ACCEPT = ",".join(
     f"application/json;g=apidiscovery.k8s.io;v={version};as=APIGroupDiscoveryList"

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import orjson
 
-from reconciler.model.data import Json, dig
-from reconciler.model.errors import ReconcilerError, TransientError
-from reconciler.model.secrecy import HIDDEN_KEY, shown_path
+from reconciler.api.data import Json, dig
+from reconciler.api.errors import ReconcilerError, TransientError
+from reconciler.api.secrecy import HIDDEN_KEY, shown_path
 
 _LONGEST_MESSAGE = 1000
 # Parts of a refusal that the server words itself, from names alone.

@@ -15,10 +15,10 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 
-from reconciler.model.data import Object, clone, dig
-from reconciler.model.errors import UsageError
-from reconciler.model.yaml_reader import read_one
-from reconciler.model.yaml_writer import write_documents
+from reconciler.api.data import Object, clone, dig
+from reconciler.api.errors import UsageError
+from reconciler.api.yaml_reader import read_one
+from reconciler.api.yaml_writer import write_documents
 
 _SECTIONS = {"clusters": "cluster", "users": "user", "contexts": "context"}
 _PATH_FIELDS = ("certificate-authority", "client-certificate", "client-key", "tokenFile")

@@ -8,11 +8,11 @@ from collections.abc import AsyncIterator, Mapping
 from datetime import UTC, datetime
 from typing import NamedTuple
 
+from reconciler.api.data import Object, dig
+from reconciler.api.errors import ReconcilerError, TransientError
 from reconciler.kube.client import Client
 from reconciler.kube.discovery import Resource
 from reconciler.kube.errors import ApiError
-from reconciler.model.data import Object, dig
-from reconciler.model.errors import ReconcilerError, TransientError
 
 LEASES = Resource(
     group="coordination.k8s.io",

@@ -16,11 +16,11 @@ import aiohttp
 import orjson
 from yarl import URL
 
+from reconciler.api import limits
+from reconciler.api.data import Json, Object, dig, digest
+from reconciler.api.errors import ReconcilerError, TransientError, UsageError
 from reconciler.kube import kubeconfig
 from reconciler.kube.renewal import EXPIRY_MARGIN_SECONDS, Renewable, renewal_time
-from reconciler.model import limits
-from reconciler.model.data import Json, Object, dig, digest
-from reconciler.model.errors import ReconcilerError, TransientError, UsageError
 from reconciler.runtime import http, tls
 
 log = logging.getLogger(__name__)

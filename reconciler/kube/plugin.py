@@ -18,9 +18,9 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import orjson
 
+from reconciler.api.data import Object, dig
+from reconciler.api.errors import TransientError, UsageError
 from reconciler.kube.renewal import Renewable, renewal_time
-from reconciler.model.data import Object, dig
-from reconciler.model.errors import TransientError, UsageError
 
 _SECONDS = 60
 _AT_ONCE = 8  # A cloud's command line takes a second of processor time and 100 MB.

@@ -5,7 +5,7 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Generic, Protocol, TypeVar
 
-from reconciler.model.errors import ReconcilerError
+from reconciler.api.errors import ReconcilerError
 
 EXPIRY_MARGIN_SECONDS = 10
 

@@ -10,11 +10,11 @@ from typing import Protocol
 
 import orjson
 
-from reconciler.concurrency.backoff import Backoff
+from reconciler.api.data import Object
+from reconciler.api.errors import ReconcilerError, TransientError
 from reconciler.kube.client import JSON, METADATA, METADATA_LIST, Client, Dropped, Query
 from reconciler.kube.errors import ApiError
-from reconciler.model.data import Object
-from reconciler.model.errors import ReconcilerError, TransientError
+from reconciler.runtime.backoff import Backoff
 
 IDLE_SECONDS = 70.0  # Servers send a bookmark about once a minute.
 _PATIENCE = 5  # How many times in a row a watch may be throttled or cut short before that is an error.

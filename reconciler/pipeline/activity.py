@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
-from reconciler.telemetry import metrics
+from reconciler.runtime import metrics
 
 
 class Activity:

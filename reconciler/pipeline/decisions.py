@@ -10,11 +10,11 @@ from typing import Protocol
 
 import orjson
 
-from reconciler.model.config import Ref
-from reconciler.model.data import Json
-from reconciler.model.decisions import Decision, Facts, Subject, restored, stored
-from reconciler.model.errors import ReconcilerError, TransientError
-from reconciler.store.files import write_atomically
+from reconciler.api.config import Ref
+from reconciler.api.data import Json
+from reconciler.api.decisions import Decision, Facts, Subject, restored, stored
+from reconciler.api.errors import ReconcilerError, TransientError
+from reconciler.runtime.files import write_atomically
 
 log = logging.getLogger(__name__)
 

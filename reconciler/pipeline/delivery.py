@@ -8,18 +8,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Protocol
 
-from reconciler.concurrency.backoff import Backoff
-from reconciler.concurrency.worker import Worker
+from reconciler.api.config import Schedule
+from reconciler.api.data import digest
+from reconciler.api.errors import ReconcilerError
+from reconciler.api.ledger import Desired, Entry, Writer
 from reconciler.converge.bundles.report import Report
 from reconciler.converge.ledger.store import Superseded
 from reconciler.converge.ledger.writer_lock import Contested, new_process_id, this_host
 from reconciler.converge.site import Site
 from reconciler.converge.tenant import Tenant
 from reconciler.kube.errors import is_outage
-from reconciler.model.config import Schedule
-from reconciler.model.data import digest
-from reconciler.model.errors import ReconcilerError
-from reconciler.model.ledger import Desired, Entry, Writer
 from reconciler.pipeline.modes import Mode
 from reconciler.pipeline.repository import Repository
 from reconciler.pipeline.resolving.propagation import with_dependencies
@@ -28,7 +26,9 @@ from reconciler.pipeline.resolving.wishes import Wishes
 from reconciler.pipeline.rollout.admission import CHECKING, Admission
 from reconciler.pipeline.rollout.rollouts import Rollouts
 from reconciler.plan.succession import HEALTHY
-from reconciler.telemetry import metrics
+from reconciler.runtime import metrics
+from reconciler.runtime.backoff import Backoff
+from reconciler.runtime.worker import Worker
 
 log = logging.getLogger(__name__)
 

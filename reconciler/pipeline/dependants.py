@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
+from reconciler.api.ledger import Entry
 from reconciler.converge.bundles.report import Report
 from reconciler.converge.site import Site
 from reconciler.converge.tenant import Tenant
-from reconciler.model.ledger import Entry
 from reconciler.pipeline.delivery import Delivery
 from reconciler.pipeline.revision import Variant
 from reconciler.plan.dependencies import names

@@ -7,15 +7,13 @@ import math
 from collections.abc import AsyncIterator, Callable, Iterator
 from functools import partial
 
-from reconciler.concurrency.tasks import Tasks
-from reconciler.concurrency.worker import Worker
+from reconciler.api.config import Cluster, Configuration, Ref, Schedule
+from reconciler.api.decisions import Subject
+from reconciler.api.errors import InputError, InputErrors, ReconcilerError, UsageError
 from reconciler.converge.site import Site, SiteOptions
 from reconciler.interpret.interpreters import Interpreters
 from reconciler.kube.kubeconfig import Address
 from reconciler.kube.watch import IDLE_SECONDS
-from reconciler.model.config import Cluster, Configuration, Ref, Schedule
-from reconciler.model.decisions import Subject
-from reconciler.model.errors import InputError, InputErrors, ReconcilerError, UsageError
 from reconciler.pipeline.activity import Activity
 from reconciler.pipeline.configuration.addresses import twins
 from reconciler.pipeline.configuration.credentials import credential_values, own_secrets
@@ -36,7 +34,9 @@ from reconciler.plan import tenancy
 from reconciler.plan.placement.deployers import Inventory, inventory
 from reconciler.plan.targets import Workspace, repo_targets
 from reconciler.render.job import Access
-from reconciler.store.files import private_folder
+from reconciler.runtime.files import private_folder
+from reconciler.runtime.tasks import Tasks
+from reconciler.runtime.worker import Worker
 
 log = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import orjson
 
-from reconciler.model.data import Object
-from reconciler.store.files import write_atomically
+from reconciler.api.data import Object
+from reconciler.runtime.files import write_atomically
 
 _MOST_EVENTS = 5000
 _NAMED_CLUSTERS = 20

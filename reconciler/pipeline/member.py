@@ -7,14 +7,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Protocol
 
-from reconciler.concurrency.backoff import Backoff
-from reconciler.concurrency.worker import Worker
+from reconciler.api.config import Schedule
+from reconciler.api.errors import ReconcilerError, TransientError
 from reconciler.converge.bundles.report import Report
 from reconciler.converge.site import Site
 from reconciler.converge.tenant import Tenant
 from reconciler.kube.kubeconfig import Address
-from reconciler.model.config import Schedule
-from reconciler.model.errors import ReconcilerError, TransientError
 from reconciler.pipeline.delivery import Delivery
 from reconciler.pipeline.dependants import Dependants
 from reconciler.pipeline.modes import Mode
@@ -22,6 +20,8 @@ from reconciler.pipeline.repository import Repository
 from reconciler.pipeline.resolving.resolver import Resolver
 from reconciler.pipeline.resolving.value_sources import ValueSources
 from reconciler.pipeline.rollout.rollouts import Rollouts
+from reconciler.runtime.backoff import Backoff
+from reconciler.runtime.worker import Worker
 
 log = logging.getLogger(__name__)
 

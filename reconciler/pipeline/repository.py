@@ -6,12 +6,12 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from reconciler.model.config import GitRepo
-from reconciler.model.data import digest
-from reconciler.model.decisions import Subject
-from reconciler.model.errors import InputError, InputErrors, ReconcilerError
-from reconciler.model.ledger import Identity
-from reconciler.model.tree import Snapshot
+from reconciler.api.config import GitRepo
+from reconciler.api.data import digest
+from reconciler.api.decisions import Subject
+from reconciler.api.errors import InputError, InputErrors, ReconcilerError
+from reconciler.api.ledger import Identity
+from reconciler.api.tree import Snapshot
 from reconciler.pipeline.decisions import Decisions
 from reconciler.pipeline.revision import Revision, revise
 from reconciler.plan.placement.seating import Topic
@@ -19,9 +19,9 @@ from reconciler.plan.placement.seats import Assignment
 from reconciler.plan.targets import Workspace
 from reconciler.render.job import Access
 from reconciler.render.scan import Scan, Scanner
+from reconciler.runtime import metrics
 from reconciler.sources import urls
 from reconciler.sources.source import Source, open_source
-from reconciler.telemetry import metrics
 
 log = logging.getLogger(__name__)
 

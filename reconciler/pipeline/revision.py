@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from reconciler.model.config import Ref
-from reconciler.model.errors import InputError, InputErrors, ReconcilerError
-from reconciler.model.fleet import Bundle, Customization, Options
-from reconciler.model.release import Release
-from reconciler.model.tree import Snapshot, Tree
+from reconciler.api.config import Ref
+from reconciler.api.errors import InputError, InputErrors, ReconcilerError
+from reconciler.api.fleet import Bundle, Customization, Options
+from reconciler.api.release import Release
+from reconciler.api.tree import Snapshot, Tree
 from reconciler.plan.options import options_for
 from reconciler.plan.placement.seating import (
     LEAVING,

@@ -1,7 +1,7 @@
 """The part that a process plays in a fleet."""
 
+from reconciler.api.config import Cluster
 from reconciler.kube.fence import Fence
-from reconciler.model.config import Cluster
 
 
 class Role:

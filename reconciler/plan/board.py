@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from reconciler.model.config import Ref
+from reconciler.api.config import Ref
 
 ABSENT = ""  # In place of a release's id: the bundle is not there, or is to go.
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import TypeVar
 
-from reconciler.model.fleet import Dependency
+from reconciler.api.fleet import Dependency
 
 T = TypeVar("T", bound=Hashable)
 

@@ -11,8 +11,8 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from itertools import islice
 
-from reconciler.model.data import Json, Object, dig
-from reconciler.model.kinds import SECRET, Key
+from reconciler.api.data import Json, Object, dig
+from reconciler.api.kinds import SECRET, Key
 
 _SHORTEST_COPY = 8  # A shorter value could turn up inside another by chance.
 _MOST_COPIED = 200

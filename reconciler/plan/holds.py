@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from reconciler.model.kinds import CRD, HOLDS_DATA, NAMESPACE, Key
-from reconciler.model.ledger import Desired, Entry, Hold, Ledger, Tombstone
-from reconciler.model.release import Manifest, Release, Settings
-from reconciler.model.tree import Lineage
+from reconciler.api.kinds import CRD, HOLDS_DATA, NAMESPACE, Key
+from reconciler.api.ledger import Desired, Entry, Hold, Ledger, Tombstone
+from reconciler.api.release import Manifest, Release, Settings
+from reconciler.api.tree import Lineage
 
 MANY = 10
 # These doubt the size of a change, so `allow-deletion` lifts them. The others doubt that there was an edit.

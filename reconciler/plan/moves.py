@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from reconciler.model.kinds import NAMESPACE
-from reconciler.model.ledger import Desired, Entry
+from reconciler.api.kinds import NAMESPACE
+from reconciler.api.ledger import Desired, Entry
 
 
 def moves_by_content(entries: Mapping[str, Entry], desired: Desired) -> dict[str, str]:

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
-from reconciler.model.config import GitRepoSpec
-from reconciler.model.data import deep_merge
-from reconciler.model.fleet import Customization, FleetFile, Options, ValuesFrom
-from reconciler.model.schema import Spec
+from reconciler.api.config import GitRepoSpec
+from reconciler.api.data import deep_merge
+from reconciler.api.fleet import Customization, FleetFile, Options, ValuesFrom
+from reconciler.api.schema import Spec
 
 S = TypeVar("S", bound=Spec)
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Set
 from dataclasses import dataclass
 
-from reconciler.model.config import Ref
-from reconciler.model.rollout import Partition, Strategy
-from reconciler.model.selectors import Criteria
+from reconciler.api.config import Ref
+from reconciler.api.rollout import Partition, Strategy
+from reconciler.api.selectors import Criteria
 
 DEFAULT_STRATEGY = Strategy()
 _NO_RULES = Partition()

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
-from reconciler.model.config import GitRepo, Ref
-from reconciler.model.data import Json, Object
-from reconciler.model.field_changes import path_to
-from reconciler.model.fleet import Bundle, Customization, Options
-from reconciler.model.secrecy import shown_keys
-from reconciler.model.selectors import Criteria, Selector
+from reconciler.api.config import GitRepo, Ref
+from reconciler.api.data import Json, Object
+from reconciler.api.field_changes import path_to
+from reconciler.api.fleet import Bundle, Customization, Options
+from reconciler.api.secrecy import shown_keys
+from reconciler.api.selectors import Criteria, Selector
 from reconciler.plan.targets import Workspace, follows_repo
 from reconciler.plan.tenancy import labels_of
 

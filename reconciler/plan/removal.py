@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import replace
 from functools import cache
 
-from reconciler.model.kinds import MOUNTED, NAMESPACE, Key
-from reconciler.model.ledger import FAREWELL, Desired, Entry, Ledger, Origin, Tombstone
-from reconciler.model.release import Manifest
-from reconciler.model.tree import Lineage
+from reconciler.api.kinds import MOUNTED, NAMESPACE, Key
+from reconciler.api.ledger import FAREWELL, Desired, Entry, Ledger, Origin, Tombstone
+from reconciler.api.release import Manifest
+from reconciler.api.tree import Lineage
 from reconciler.plan import holds
 from reconciler.plan.succession import added_since_fallback, succeed
 

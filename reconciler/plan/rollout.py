@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Set
 from dataclasses import dataclass, field
 from itertools import islice
 
-from reconciler.model.config import Ref
+from reconciler.api.config import Ref
 from reconciler.plan.board import Board
 from reconciler.plan.partitions import Layout, Stage, in_order
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Literal
 
-from reconciler.model.kinds import Key
-from reconciler.model.ledger import FAREWELL, WAS_SENSITIVE, Entry, Origin
-from reconciler.model.release import Release, make_release
+from reconciler.api.kinds import Key
+from reconciler.api.ledger import FAREWELL, WAS_SENSITIVE, Entry, Origin
+from reconciler.api.release import Release, make_release
 
 FAILED = "failed"  # A note: the id of the release that `atomic` gave up on.
 FAILURE = "failure"  # A note: why it did.

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from reconciler.model.data import Object
-from reconciler.model.fleet import State
+from reconciler.api.data import Object
+from reconciler.api.fleet import State
 
 _RANKS = ("Ready", "NotReady", "Pending", "OutOfSync", "Modified", "WaitApplied", "ErrApplied")
 

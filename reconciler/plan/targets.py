@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from functools import cached_property
 
-from reconciler.model.config import Cluster, ClusterGroup, GitRepoSpec, Ref
-from reconciler.model.data import digest
-from reconciler.model.fleet import Customization, FleetFile
-from reconciler.model.selectors import Criteria, Selector
+from reconciler.api.config import Cluster, ClusterGroup, GitRepoSpec, Ref
+from reconciler.api.data import digest
+from reconciler.api.fleet import Customization, FleetFile
+from reconciler.api.selectors import Criteria, Selector
 
 _DISPLAY_NAME = "management.cattle.io/cluster-display-name"
 _DEFAULT_TARGETS = [Criteria(cluster_group="default")]

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from reconciler.model.config import ClusterGroup, Configuration, GitRepo, GitRepoRestriction
-from reconciler.model.errors import ReconcilerError
-from reconciler.model.fleet import FleetFile
-from reconciler.model.patterns import compile_pattern
-from reconciler.model.selectors import Selector
+from reconciler.api.config import ClusterGroup, Configuration, GitRepo, GitRepoRestriction
+from reconciler.api.errors import ReconcilerError
+from reconciler.api.fleet import FleetFile
+from reconciler.api.patterns import compile_pattern
+from reconciler.api.selectors import Selector
 from reconciler.plan.targets import Workspace
 
 REPO_NAME_LABEL, BUNDLE_NAME_LABEL = "fleet.cattle.io/repo-name", "fleet.cattle.io/bundle-name"

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
-from reconciler.model.config import Schedule
-from reconciler.model.cron import parse_cron
+from reconciler.api.config import Schedule
+from reconciler.api.cron import parse_cron
 
 
 def closure(schedules: Sequence[Schedule], now: float) -> tuple[str, float]:

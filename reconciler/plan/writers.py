@@ -6,7 +6,7 @@ disagrees with that writer therefore challenges it, and takes over only if the c
 
 from enum import Enum, auto
 
-from reconciler.model.ledger import Ledger, Writer
+from reconciler.api.ledger import Ledger, Writer
 
 
 class Turn(Enum):

@@ -5,11 +5,11 @@ import re
 from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass
 
-from reconciler.model import limits
-from reconciler.model.errors import InputError, ReconcilerError
-from reconciler.model.placeholders import broken_link, may_be_folder, refuse_link_as_text
-from reconciler.model.tree import Entry, Tree
-from reconciler.model.yaml_reader import decode
+from reconciler.api import limits
+from reconciler.api.errors import InputError, ReconcilerError
+from reconciler.api.placeholders import broken_link, may_be_folder, refuse_link_as_text
+from reconciler.api.tree import Entry, Tree
+from reconciler.api.yaml_reader import decode
 from reconciler.render import globs
 from reconciler.render.reads import Reads, join, within
 

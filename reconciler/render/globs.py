@@ -4,8 +4,8 @@ import fnmatch
 import re
 from collections.abc import Callable
 
-from reconciler.model import limits
-from reconciler.model.errors import InputError
+from reconciler.api import limits
+from reconciler.api.errors import InputError
 
 _SPECIAL = re.compile(r"\\(.)|\[\^|\[!", re.DOTALL)
 

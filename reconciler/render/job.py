@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from reconciler.model.config import GitRepo, SecretData
-from reconciler.model.data import Object
-from reconciler.model.quota import RepositoryQuota
-from reconciler.model.yaml_reader import Document
+from reconciler.api.config import GitRepo, SecretData
+from reconciler.api.data import Object
+from reconciler.api.quota import RepositoryQuota
+from reconciler.api.yaml_reader import Document
 
 # What a chart may ask besides API versions. ANY_API stands for one that it puts together while rendering.
 KUBE_VERSION, IS_UPGRADE, ANY_API = "KubeVersion", "IsUpgrade", "*"

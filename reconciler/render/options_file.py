@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from reconciler.model import quota
-from reconciler.model.data import deep_merge, encode
-from reconciler.model.errors import InputError
-from reconciler.model.fleet import Bundle, Customization, FleetFile, Options
-from reconciler.model.schema import parse
-from reconciler.model.yaml_reader import Document, Path, read_one
+from reconciler.api import quota
+from reconciler.api.data import deep_merge, encode
+from reconciler.api.errors import InputError
+from reconciler.api.fleet import Bundle, Customization, FleetFile, Options
+from reconciler.api.schema import parse
+from reconciler.api.yaml_reader import Document, Path, read_one
 from reconciler.render import sops_files
 from reconciler.render.folders import Budget
 from reconciler.render.reads import Reads, join

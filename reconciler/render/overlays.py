@@ -8,11 +8,11 @@ import jsonpatch
 import orjson
 from jsonpointer import JsonPointerException, resolve_pointer
 
-from reconciler.model import limits, quota
-from reconciler.model.data import Json, clone, dig, encode
-from reconciler.model.errors import InputError
-from reconciler.model.secrecy import HIDDEN, is_name
-from reconciler.model.yaml_reader import Document, check_nesting
+from reconciler.api import limits, quota
+from reconciler.api.data import Json, clone, dig, encode
+from reconciler.api.errors import InputError
+from reconciler.api.secrecy import HIDDEN, is_name
+from reconciler.api.yaml_reader import Document, check_nesting
 from reconciler.render import strategic
 from reconciler.render.folders import KUSTOMIZATION_FILES, Folder, Walker
 from reconciler.render.reads import join

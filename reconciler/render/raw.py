@@ -4,13 +4,13 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from reconciler.model import limits
-from reconciler.model.data import digest
-from reconciler.model.errors import InputError
-from reconciler.model.fleet import Bundle, Options
-from reconciler.model.placeholders import looks_like_link_target
-from reconciler.model.tree import Objects
-from reconciler.model.yaml_reader import Document, decode, read_documents
+from reconciler.api import limits
+from reconciler.api.data import digest
+from reconciler.api.errors import InputError
+from reconciler.api.fleet import Bundle, Options
+from reconciler.api.placeholders import looks_like_link_target
+from reconciler.api.tree import Objects
+from reconciler.api.yaml_reader import Document, decode, read_documents
 from reconciler.render import overlays, sops_files
 from reconciler.render.folders import Budget, Folder, Walker
 from reconciler.render.objects import objects_in

@@ -4,8 +4,8 @@ import posixpath
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from reconciler.model.errors import ReconcilerError
-from reconciler.model.tree import Entry, Tree
+from reconciler.api.errors import ReconcilerError
+from reconciler.api.tree import Entry, Tree
 
 Found = tuple[str, Entry] | None
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from reconciler.model.errors import ReconcilerError
-from reconciler.model.fleet import Helm
-from reconciler.model.quota import RepositoryQuota
-from reconciler.model.tree import Tree
+from reconciler.api.errors import ReconcilerError
+from reconciler.api.fleet import Helm
+from reconciler.api.quota import RepositoryQuota
+from reconciler.api.tree import Tree
 from reconciler.render.raw import Raw
 from reconciler.render.reads import Footprint
 from reconciler.render.sops import Keys

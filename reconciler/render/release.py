@@ -5,9 +5,8 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from reconciler.interpret.cel import override_expression, readiness_check
-from reconciler.model import limits
-from reconciler.model.annotations import (
+from reconciler.api import limits
+from reconciler.api.annotations import (
     MARKS,
     PREFIX,
     REPO_LABEL,
@@ -15,16 +14,17 @@ from reconciler.model.annotations import (
     is_the_daemons,
     read_policy,
 )
-from reconciler.model.data import Json, Object, dig, without_nulls
-from reconciler.model.errors import InputError, InputErrors, ReconcilerError, location
-from reconciler.model.federation import Federated, is_federated
-from reconciler.model.fleet import Options
-from reconciler.model.hooks import read_hook
-from reconciler.model.kinds import BUILT_IN_GROUPS, CLUSTER_SCOPED, CRD, NAMESPACE, SECRET, Key, group_of
-from reconciler.model.release import PATCH_TYPES, Release, Settings, make_release
-from reconciler.model.schema import parse
-from reconciler.model.secrecy import shown_key
-from reconciler.model.yaml_reader import Document
+from reconciler.api.data import Json, Object, dig, without_nulls
+from reconciler.api.errors import InputError, InputErrors, ReconcilerError, location
+from reconciler.api.federation import Federated, is_federated
+from reconciler.api.fleet import Options
+from reconciler.api.hooks import read_hook
+from reconciler.api.kinds import BUILT_IN_GROUPS, CLUSTER_SCOPED, CRD, NAMESPACE, SECRET, Key, group_of
+from reconciler.api.release import PATCH_TYPES, Release, Settings, make_release
+from reconciler.api.schema import parse
+from reconciler.api.secrecy import shown_key
+from reconciler.api.yaml_reader import Document
+from reconciler.interpret.cel import override_expression, readiness_check
 from reconciler.render.job import Rendered
 from reconciler.render.secret_slips import refuse_slips
 

@@ -7,10 +7,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from reconciler.model import limits
-from reconciler.model.data import digest
-from reconciler.model.fleet import Bundle, Options
-from reconciler.model.tree import Tree
+from reconciler.api import limits
+from reconciler.api.data import digest
+from reconciler.api.fleet import Bundle, Options
+from reconciler.api.tree import Tree
 from reconciler.render import sops_files, style
 from reconciler.render.folders import Walker
 from reconciler.render.job import Access, Context, Rendered

@@ -5,11 +5,11 @@ import posixpath
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from reconciler.model.data import dig
-from reconciler.model.errors import InputError, InputErrors, ReconcilerError
-from reconciler.model.fleet import Bundle
-from reconciler.model.names import release_name
-from reconciler.model.tree import Tree
+from reconciler.api.data import dig
+from reconciler.api.errors import InputError, InputErrors, ReconcilerError
+from reconciler.api.fleet import Bundle
+from reconciler.api.names import release_name
+from reconciler.api.tree import Tree
 from reconciler.render import options_file, search
 from reconciler.render.folders import FLEET_FILES
 from reconciler.render.job import Access

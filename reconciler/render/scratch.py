@@ -10,7 +10,7 @@ import weakref
 from collections.abc import AsyncIterator, Iterator, Mapping
 from pathlib import Path
 
-from reconciler.model.errors import InputError, TransientError
+from reconciler.api.errors import InputError, TransientError
 from reconciler.render import pipes
 
 _MOST_QUICK = 8  # A Pod counts its node's cores, and has not the memory for a helm on each.

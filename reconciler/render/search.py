@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from reconciler.model import limits
-from reconciler.model.errors import InputError, ReconcilerError
-from reconciler.model.placeholders import PlaceholderError, broken_link, looks_like_link_target, may_be_folder
-from reconciler.model.tree import Entry, Objects, Tree
-from reconciler.model.yaml_reader import read_documents
+from reconciler.api import limits
+from reconciler.api.errors import InputError, ReconcilerError
+from reconciler.api.placeholders import PlaceholderError, broken_link, looks_like_link_target, may_be_folder
+from reconciler.api.tree import Entry, Objects, Tree
+from reconciler.api.yaml_reader import read_documents
 from reconciler.render import globs
 from reconciler.render.folders import (
     CHART_FILE,

@@ -2,8 +2,8 @@
 
 import re
 
-from reconciler.model.data import dig
-from reconciler.model.yaml_reader import Document
+from reconciler.api.data import dig
+from reconciler.api.yaml_reader import Document
 
 _DATA_KEY = re.compile(r"[-._a-zA-Z0-9]{1,253}")  # What Kubernetes accepts.
 

@@ -8,13 +8,13 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from reconciler.model.config import SecretData
-from reconciler.model.data import digest
-from reconciler.model.errors import InputError, TransientError
+from reconciler.api.config import SecretData
+from reconciler.api.data import digest
+from reconciler.api.errors import InputError, TransientError
 from reconciler.render import pipes, sops_files
 from reconciler.render.job import Access
 from reconciler.render.scratch import slots
-from reconciler.tools import programs
+from reconciler.runtime import programs
 
 _ARMOUR = re.compile(rb"(?s)-----BEGIN PGP PRIVATE KEY BLOCK-----(.*?)-----END")
 _ARMOUR_LINE = re.compile(rb"(?m)^\s*([A-Za-z0-9+/]+={0,2})\s*$")  # Neither a header nor the checksum.

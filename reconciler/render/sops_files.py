@@ -8,9 +8,9 @@ from typing import Literal, NamedTuple
 
 import yaml
 
-from reconciler.model.data import Json, Object, dig, encode
-from reconciler.model.errors import InputError
-from reconciler.model.yaml_reader import Document, decode, read_documents
+from reconciler.api.data import Json, Object, dig, encode
+from reconciler.api.errors import InputError
+from reconciler.api.yaml_reader import Document, decode, read_documents
 
 Format = Literal["yaml", "json", "binary", "dotenv", "ini"]
 

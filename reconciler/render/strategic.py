@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Hashable, Sequence
 
-from reconciler.model.data import Json, Object, encode
+from reconciler.api.data import Json, Object, encode
 
 _BUILT_IN_GROUPS = frozenset({"", "apps", "autoscaling", "batch", "extensions", "policy"}) | {
     f"{group}.k8s.io"

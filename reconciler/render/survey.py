@@ -4,7 +4,7 @@ import posixpath
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from reconciler.model.errors import InputError
+from reconciler.api.errors import InputError
 from reconciler.render.folders import CHART_FILE, FLEET_FILES, KUSTOMIZATION_FILES, Folder, Walker
 from reconciler.render.reads import join
 

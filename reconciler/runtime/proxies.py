@@ -9,7 +9,7 @@ from functools import lru_cache
 from python_socks import ProxyType
 from yarl import URL
 
-from reconciler.model.errors import UsageError
+from reconciler.api.errors import UsageError
 
 _SOCKS_SCHEMES = ("socks5", "socks5h")
 _SOCKS_PORT = 1080

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
 
-from reconciler.model.data import Object
+from reconciler.api.data import Object
 
 POLICY = {
     "apiVersion": "audit.k8s.io/v1",

@@ -7,7 +7,7 @@ from urllib.parse import quote, urlencode
 
 import urllib3
 
-from reconciler.model.data import Json, Object
+from reconciler.api.data import Json, Object
 from reconciler.sandbox.processes import SandboxError
 
 _PATCH_TYPES = {

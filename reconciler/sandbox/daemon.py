@@ -7,7 +7,7 @@ from pathlib import Path
 
 import urllib3
 
-from reconciler.model.data import Object
+from reconciler.api.data import Object
 from reconciler.sandbox.processes import Process, SandboxError
 
 COMMAND = (sys.executable, "-m", "reconciler")

@@ -11,15 +11,15 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from reconciler.model.data import Object
+from reconciler.api.data import Object
+from reconciler.runtime.install import install_control_plane, install_renderers
+from reconciler.runtime.programs import cache_dir, tools_prefix
 from reconciler.sandbox.daemon import COMMAND, Daemon, isolated_environment
 from reconciler.sandbox.etcd import etcd
 from reconciler.sandbox.pods import BROKEN_TAG, ready_pods
 from reconciler.sandbox.processes import SandboxError, scratch_folder
 from reconciler.sandbox.repository import Repository
 from reconciler.sandbox.server import Server, control_plane, write_kubeconfig
-from reconciler.tools.install import install_control_plane, install_renderers
-from reconciler.tools.programs import cache_dir, tools_prefix
 
 _CLUSTERS = ("dev", "test", "prod")
 _NAMESPACE = "samples"

@@ -5,8 +5,8 @@ import platform
 import socket
 from collections.abc import Iterator
 
+from reconciler.runtime.install import install_control_plane
 from reconciler.sandbox.processes import Process, free_port, scratch_folder
-from reconciler.tools.install import install_control_plane
 
 
 @contextlib.contextmanager

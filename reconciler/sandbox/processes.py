@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from reconciler.model.errors import ReconcilerError
+from reconciler.api.errors import ReconcilerError
 
 T = TypeVar("T")
 

@@ -8,13 +8,13 @@ import subprocess
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from reconciler.model.data import Object
+from reconciler.api.data import Object
+from reconciler.runtime.install import install_control_plane
 from reconciler.sandbox.audit import POLICY, Request, read_requests
 from reconciler.sandbox.certificates import Authority
 from reconciler.sandbox.client import Client
 from reconciler.sandbox.etcd import etcd
 from reconciler.sandbox.processes import Process, SandboxError, free_port, scratch_folder
-from reconciler.tools.install import install_control_plane
 
 _FLAGS = (
     "--bind-address=127.0.0.1",

@@ -2,8 +2,8 @@
 
 import hashlib
 
-from reconciler.model import limits
-from reconciler.model.errors import ReconcilerError
+from reconciler.api import limits
+from reconciler.api.errors import ReconcilerError
 
 
 def object_id(kind: str, data: bytes) -> str:

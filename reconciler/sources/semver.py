@@ -4,7 +4,7 @@ import contextlib
 import re
 from collections.abc import Iterable
 
-from reconciler.model.errors import ReconcilerError
+from reconciler.api.errors import ReconcilerError
 
 _LONGEST_RANGE = 512
 _HYPHEN = re.compile(r"([^\s,|]+)\s+-\s+([^\s,|]+)")

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
-from reconciler.model.config import GitRepo, SecretData
-from reconciler.model.errors import ReconcilerError, UsageError
-from reconciler.model.tree import Snapshot
+from reconciler.api.config import GitRepo, SecretData
+from reconciler.api.errors import ReconcilerError, UsageError
+from reconciler.api.tree import Snapshot
 from reconciler.sources import urls
 
 Secrets = Mapping[str, SecretData]

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field, replace
 from urllib.parse import unquote, urlsplit
 
-from reconciler.model.errors import UsageError
+from reconciler.api.errors import UsageError
 
 DEFAULT_PORTS = {"https": 443, "http": 80, "ssh": 22, "git": 9418, "file": 0}
 

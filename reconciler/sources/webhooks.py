@@ -11,10 +11,10 @@ from urllib.parse import unquote_to_bytes
 
 import orjson
 
-from reconciler.model import limits
-from reconciler.model.config import GitRepo, SecretData
-from reconciler.model.data import Json, dig
-from reconciler.model.errors import UsageError
+from reconciler.api import limits
+from reconciler.api.config import GitRepo, SecretData
+from reconciler.api.data import Json, dig
+from reconciler.api.errors import UsageError
 from reconciler.sources import urls
 from reconciler.sources.git.credentials import text
 from reconciler.sources.git.revisions import HEADS, TAGS, Wanted

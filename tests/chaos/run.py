@@ -11,9 +11,9 @@ import time
 from collections import Counter
 from typing import NamedTuple
 
+from reconciler.runtime.install import install_renderers
 from reconciler.sandbox.processes import scratch_folder
 from reconciler.sandbox.server import control_plane
-from reconciler.tools.install import install_renderers
 from tests.chaos.promises import Promises
 from tests.chaos.world import World
 

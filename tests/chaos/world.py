@@ -6,10 +6,10 @@ import resource
 import shutil
 import subprocess
 
-from reconciler.model.yaml_writer import write_documents
+from reconciler.api.yaml_writer import write_documents
+from reconciler.runtime.programs import cache_dir
 from reconciler.sandbox.client import ApiError
 from reconciler.sandbox.daemon import COMMAND, isolated_environment
-from reconciler.tools.programs import cache_dir
 from tests.chaos.content import REPOS, VERSION, Content
 from tests.support import objects as o
 from tests.support.aggregated import aggregated_api

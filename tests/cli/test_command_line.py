@@ -11,9 +11,9 @@ from typing import get_args
 
 import pytest
 
+from reconciler.api.fleet import State
 from reconciler.cli import arguments, status
 from reconciler.cli.main import build_parser
-from reconciler.model.fleet import State
 from reconciler.sandbox.daemon import COMMAND
 from tests.support import objects as o
 from tests.support.git_servers import program

@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from reconciler.api.errors import UsageError
 from reconciler.cli.plan_text import markdown
-from reconciler.model.errors import UsageError
 from reconciler.plan.classes import refine
 from reconciler.sources.git.checkout import Checkout
 from tests.support import objects as o

@@ -7,7 +7,7 @@ import pytest
 
 PROGRAM = """
 import asyncio, logging, sys, threading
-from reconciler.telemetry import logs
+from reconciler.runtime import logs
 
 def bug(password):
     try:

@@ -6,7 +6,7 @@ from pathlib import Path
 import jsonschema
 import pytest
 
-from reconciler.model.yaml_reader import read_documents
+from reconciler.api.yaml_reader import read_documents
 from reconciler.pipeline.configuration import schemas
 from tests.support import objects as o
 from tests.support.fleets import document

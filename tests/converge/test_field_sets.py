@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from reconciler.api.data import clone
+from reconciler.api.kinds import Key
 from reconciler.converge import fields, pointers
 from reconciler.converge.applying import adoption, patches, pod_specs, versions
 from reconciler.converge.scope import Refused
-from reconciler.model.data import clone
-from reconciler.model.kinds import Key
 from tests.support import objects as o
 
 quick = settings(derandomize=True, max_examples=100, deadline=None)

@@ -5,7 +5,8 @@ import json
 import threading
 from types import SimpleNamespace
 
-from reconciler.concurrency.tasks import Tasks
+from reconciler.api.annotations import INTENT_MARK, PREFIX, REPO_LABEL
+from reconciler.api.release import Settings, make_manifest
 from reconciler.converge import health, overriding
 from reconciler.converge.applying.desired import desired_body
 from reconciler.converge.confirmations import Confirmations
@@ -17,8 +18,7 @@ from reconciler.kube.client import Client
 from reconciler.kube.credentials import Credentials
 from reconciler.kube.discovery import CONFIG_MAPS
 from reconciler.kube.kubeconfig import Address
-from reconciler.model.annotations import INTENT_MARK, PREFIX, REPO_LABEL
-from reconciler.model.release import Settings, make_manifest
+from reconciler.runtime.tasks import Tasks
 from tests.support import objects as o
 
 

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import pytest
 
-from reconciler.concurrency.tasks import Tasks
+from reconciler.api.decisions import Decision, Subject
+from reconciler.api.ledger import Entry, Identity
 from reconciler.converge.ledger.journal import Journal
 from reconciler.converge.ledger.store import LedgerStore, Superseded
 from reconciler.kube.client import Client
 from reconciler.kube.credentials import Credentials
 from reconciler.kube.kubeconfig import Address
-from reconciler.model.decisions import Decision, Subject
-from reconciler.model.ledger import Entry, Identity
+from reconciler.runtime.tasks import Tasks
 from tests.support.removals import with_metadata
 
 SHOP = Identity(label="shop-0123456789", workspace="default", name="shop", url="https://example.com/shop")

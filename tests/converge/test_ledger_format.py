@@ -5,12 +5,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from reconciler.api.fleet import Dependency
+from reconciler.api.kinds import Key
+from reconciler.api.ledger import HOLD_REASONS, Entry, Origin, Tombstone
+from reconciler.api.release import Settings, make_release
+from reconciler.api.rollout import Strategy
 from reconciler.converge.ledger import codec as form
-from reconciler.model.fleet import Dependency
-from reconciler.model.kinds import Key
-from reconciler.model.ledger import HOLD_REASONS, Entry, Origin, Tombstone
-from reconciler.model.release import Settings, make_release
-from reconciler.model.rollout import Strategy
 from tests.support import objects as o
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60)

@@ -3,10 +3,10 @@
 import asyncio
 from dataclasses import replace
 
-from reconciler.concurrency.tasks import Tasks
+from reconciler.api.ledger import Entry, Ledger, Writer
 from reconciler.converge.ledger.journal import Journal
 from reconciler.converge.ledger.writer_lock import Contested, WriterLock
-from reconciler.model.ledger import Entry, Ledger, Writer
+from reconciler.runtime.tasks import Tasks
 from tests.converge.test_journal import stores
 
 

@@ -2,8 +2,8 @@
 
 import json
 
+from reconciler.api.yaml_reader import read_documents
 from reconciler.interpret.interpreters import Interpreters
-from reconciler.model.yaml_reader import read_documents
 
 API = "pottery.example/v1"
 

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from reconciler.api.errors import UsageError
 from reconciler.cli.interpret import run
-from reconciler.model.errors import UsageError
 from tests.interpret.documents import customization, kiln, thing
 
 WEB = thing("apps/v1", "Deployment", {"replicas": 3})

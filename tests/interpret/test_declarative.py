@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from reconciler.api.errors import InputErrors
 from reconciler.interpret.interpreters import InterpreterError, Interpreters
-from reconciler.model.errors import InputErrors
 from tests.interpret.documents import condition, customization, having, interpreter, kiln, load, thing
 
 HEAD = """\

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from reconciler.api.yaml_reader import read_documents
 from reconciler.interpret import quantities
 from reconciler.interpret.interpreters import Interpreters
-from reconciler.model.yaml_reader import read_documents
 
 CORPUS = Path(__file__).parents[3] / "shared" / "corpus" / "karmada"
 FILES = sorted(CORPUS.glob("*.yaml"))

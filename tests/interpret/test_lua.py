@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from reconciler.api.errors import InputErrors
 from reconciler.interpret.interpreters import InterpreterError
 from reconciler.interpret.lua.dialect import translate
 from reconciler.interpret.pool import Pool, Script
-from reconciler.model.errors import InputErrors
 from tests.interpret.documents import API, customization, kiln, thing
 
 KUBE = 'local kube = require("kube") '

@@ -5,10 +5,10 @@ import sys
 
 import pytest
 
+from reconciler.api.yaml_reader import read_documents
 from reconciler.interpret import declarative
 from reconciler.interpret.interpreters import InterpreterError, Interpreters
 from reconciler.interpret.shipped import LIBRARY
-from reconciler.model.yaml_reader import read_documents
 from tests.interpret.documents import having, kiln, thing
 
 SHIPPED = Interpreters()

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from reconciler.model.errors import ReconcilerError, TransientError, UsageError
+from reconciler.api.errors import ReconcilerError, TransientError, UsageError
 from tests.support import objects as o
 from tests.support.certificates import Chain
 from tests.support.git_servers import HttpProxy, HttpServer, SocksProxy, basic

@@ -9,11 +9,11 @@ import sys
 import pytest
 from kubernetes.aio.config import incluster_config
 
+from reconciler.api.errors import ReconcilerError, UsageError
 from reconciler.kube.client import Client
 from reconciler.kube.credentials import Credentials
 from reconciler.kube.errors import ApiError
 from reconciler.kube.kubeconfig import Address, select
-from reconciler.model.errors import ReconcilerError, UsageError
 from tests.support.processes import alive
 from tests.support.repo import write_files
 from tests.support.wait import until

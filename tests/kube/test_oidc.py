@@ -9,9 +9,9 @@ from urllib.parse import parse_qsl
 import pytest
 import yaml
 
+from reconciler.api.errors import UsageError
 from reconciler.kube.credentials import Credentials
 from reconciler.kube.kubeconfig import Address
-from reconciler.model.errors import UsageError
 from tests.support import objects as o
 from tests.support.git_servers import HttpServer, basic
 

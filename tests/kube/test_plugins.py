@@ -6,10 +6,10 @@ import json
 
 import pytest
 
+from reconciler.api.errors import TransientError
 from reconciler.kube import plugin
 from reconciler.kube.credentials import Credentials
 from reconciler.kube.kubeconfig import Address
-from reconciler.model.errors import TransientError
 
 EXEC = "client.authentication.k8s.io/v1"
 

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from reconciler.model.config import Prometheus
+from reconciler.api.config import Prometheus
 from reconciler.pipeline.rollout.queries import objection
 from tests.support.git_servers import HttpServer
 

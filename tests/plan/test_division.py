@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from reconciler.model.placement import WeightPreference
+from reconciler.api.placement import WeightPreference
 from reconciler.plan.placement.division import Unschedulable, divide, needs_room, static_weight, webster
 from tests.support.documents import cases, parsed
 

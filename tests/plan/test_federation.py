@@ -1,8 +1,8 @@
 import pytest
 
-from reconciler.model.config import Cluster
-from reconciler.model.errors import InputErrors
-from reconciler.model.federation import Federated, Placement
+from reconciler.api.config import Cluster
+from reconciler.api.errors import InputErrors
+from reconciler.api.federation import Federated, Placement
 from reconciler.plan.placement.federation import FederationError, NotFederated, overridden, selects, unwrap
 from tests.support.documents import cases, parsed, resource
 

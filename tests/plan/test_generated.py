@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from reconciler.model.kinds import Key
+from reconciler.api.kinds import Key
 from reconciler.plan.generated import differ_only_in_generated, with_present_values
 from tests.support import objects as o
 

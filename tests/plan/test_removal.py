@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from reconciler.model.ledger import Desired, Entry, Ledger, Unknown
-from reconciler.model.release import Settings, make_release
-from reconciler.model.tree import Lineage
+from reconciler.api.ledger import Desired, Entry, Ledger, Unknown
+from reconciler.api.release import Settings, make_release
+from reconciler.api.tree import Lineage
 from reconciler.plan.removal import advance
 from tests.support import objects as o
 from tests.support.removals import ALLOW, ORPHAN, config_maps

@@ -4,8 +4,7 @@ import json
 
 import pytest
 
-from reconciler.kube.kubeconfig import Address
-from reconciler.model.config import (
+from reconciler.api.config import (
     BundleNamespaceMapping,
     Cluster,
     ClusterGroup,
@@ -16,9 +15,10 @@ from reconciler.model.config import (
     GitRepoRestriction,
     Namespace,
 )
-from reconciler.model.errors import InputError
-from reconciler.model.fleet import FleetFile, Options
-from reconciler.model.kinds import Key
+from reconciler.api.errors import InputError
+from reconciler.api.fleet import FleetFile, Options
+from reconciler.api.kinds import Key
+from reconciler.kube.kubeconfig import Address
 from reconciler.pipeline.configuration.addresses import twins
 from reconciler.pipeline.resolving.rights import bounded_settings
 from reconciler.plan import tenancy

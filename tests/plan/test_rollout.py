@@ -2,12 +2,12 @@ from pathlib import Path
 
 import pytest
 
-from reconciler.model.config import Cluster, ClusterGroup
-from reconciler.model.errors import InputErrors
-from reconciler.model.fleet import FleetFile
-from reconciler.model.rollout import Strategy
-from reconciler.model.schema import parse
-from reconciler.model.yaml_reader import read_one
+from reconciler.api.config import Cluster, ClusterGroup
+from reconciler.api.errors import InputErrors
+from reconciler.api.fleet import FleetFile
+from reconciler.api.rollout import Strategy
+from reconciler.api.schema import parse
+from reconciler.api.yaml_reader import read_one
 from reconciler.plan.board import ABSENT, Board, Standing
 from reconciler.plan.partitions import is_staged, lay_out, limit
 from reconciler.plan.rollout import next_pass

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from reconciler.model.rollout import Partition, Strategy
+from reconciler.api.rollout import Partition, Strategy
 from reconciler.plan.board import ABSENT, Board, Standing
 from reconciler.plan.partitions import lay_out
 from reconciler.plan.rollout import next_pass

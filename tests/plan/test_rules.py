@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from reconciler.model.config import Cluster, Configuration, Deployer, GitRepo
-from reconciler.model.errors import InputErrors, ReconcilerError
-from reconciler.model.placement import PlacementRuleSpec
+from reconciler.api.config import Cluster, Configuration, Deployer, GitRepo
+from reconciler.api.errors import InputErrors, ReconcilerError
+from reconciler.api.placement import PlacementRuleSpec
 from reconciler.pipeline.placing.advisors import by_capacity, by_expression
 from reconciler.pipeline.placing.capacity import Capacity, Node
 from reconciler.plan.placement.candidates import eligible, offered

@@ -3,8 +3,8 @@ from dataclasses import replace
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from reconciler.model.ledger import Entry, Origin
-from reconciler.model.release import Settings, make_release
+from reconciler.api.ledger import Entry, Origin
+from reconciler.api.release import Settings, make_release
 from reconciler.plan.succession import FAILED, FAILURE, HEALTHY, succeed
 from tests.support import objects as o
 

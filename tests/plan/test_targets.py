@@ -2,8 +2,8 @@
 
 import pytest
 
-from reconciler.model.config import Cluster, ClusterGroup, GitRepoSpec
-from reconciler.model.fleet import FleetFile
+from reconciler.api.config import Cluster, ClusterGroup, GitRepoSpec
+from reconciler.api.fleet import FleetFile
 from reconciler.plan.options import options_for
 from reconciler.plan.placement.seating import Arrangement, Topic
 from reconciler.plan.placement.seats import Assignment, Seat

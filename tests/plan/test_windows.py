@@ -2,8 +2,8 @@ from datetime import datetime
 
 import pytest
 
-from reconciler.model.config import Schedule
-from reconciler.model.cron import parse_cron
+from reconciler.api.config import Schedule
+from reconciler.api.cron import parse_cron
 from reconciler.plan.windows import closure
 
 

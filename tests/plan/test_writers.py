@@ -5,7 +5,7 @@ from dataclasses import replace
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from reconciler.model.ledger import Ledger, Writer
+from reconciler.api.ledger import Ledger, Writer
 from reconciler.plan.writers import Turn, turn
 
 

@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
-from reconciler.model.config import GitRepo
-from reconciler.model.fleet import Options
+from reconciler.api.config import GitRepo
+from reconciler.api.fleet import Options
 from reconciler.render.job import Access, Context
 from reconciler.render.renderer import Renderer
 from reconciler.render.scan import Scanner

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from reconciler.model.errors import InputError, ReconcilerError
-from reconciler.model.yaml_reader import read_documents
-from reconciler.model.yaml_writer import write_documents
+from reconciler.api.errors import InputError, ReconcilerError
+from reconciler.api.yaml_reader import read_documents
+from reconciler.api.yaml_writer import write_documents
 from reconciler.render.kustomize.remote import Remote, is_remote, parse
 from tests.support.git_servers import HttpServer
 from tests.support.objects import config_map, deployment, secret

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from reconciler.model.errors import InputError
-from reconciler.model.yaml_writer import write_documents
+from reconciler.api.errors import InputError
+from reconciler.api.yaml_writer import write_documents
 from tests.support import objects as o
 from tests.support.chart_servers import chart_files
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from reconciler.model.errors import InputError
+from reconciler.api.errors import InputError
 from tests.support.chart_servers import chart_files, under
 from tests.support.objects import config_map
 

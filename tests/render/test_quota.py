@@ -2,9 +2,9 @@
 
 import pytest
 
-from reconciler.model import limits
-from reconciler.model.errors import InputError, ReconcilerError
-from reconciler.model.quota import RepositoryLimitError
+from reconciler.api import limits
+from reconciler.api.errors import InputError, ReconcilerError
+from reconciler.api.quota import RepositoryLimitError
 from reconciler.sources.charts.index import read_index
 from tests.support.chart_servers import chart_files
 

@@ -1,6 +1,6 @@
 import pytest
 
-from reconciler.model.errors import InputError
+from reconciler.api.errors import InputError
 from tests.support.objects import config_map, deployment, secret, service
 
 CHART = "apiVersion: v2\nname: app\nversion: 1.0.0\n"
@@ -13,7 +13,7 @@ def maps(*paths):
 
 @pytest.fixture
 def no_programs(monkeypatch):
-    monkeypatch.setattr("reconciler.tools.programs.find", lambda name: pytest.fail(f"{name} was wanted"))
+    monkeypatch.setattr("reconciler.runtime.programs.find", lambda name: pytest.fail(f"{name} was wanted"))
 
 
 def test_which_files_are_manifests(shop, no_programs):

@@ -1,7 +1,7 @@
 import pytest
 
-from reconciler.model.errors import ReconcilerError
-from reconciler.model.tree import Entry, Tree
+from reconciler.api.errors import ReconcilerError
+from reconciler.api.tree import Entry, Tree
 from tests.support.objects import config_map
 
 MAP = config_map("a")

@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from reconciler.model.errors import InputError
+from reconciler.api.errors import InputError
 from reconciler.render.scratch import Scratch
 
 

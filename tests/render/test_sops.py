@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from reconciler.model.errors import InputError
-from reconciler.model.yaml_writer import write_documents
+from reconciler.api.errors import InputError
+from reconciler.api.yaml_writer import write_documents
 from reconciler.render import scratch
 from tests.support.git_servers import Listener, program
 from tests.support.objects import config_map, manifest

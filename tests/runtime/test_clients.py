@@ -11,15 +11,15 @@ import json
 import pytest
 from yarl import URL
 
-from reconciler.daemon.messages import Message
-from reconciler.daemon.notifier import _post as notify
-from reconciler.model.config import Prometheus
-from reconciler.model.errors import ReconcilerError, TransientError
-from reconciler.model.placement import Advisor
+from reconciler.api.config import Prometheus
+from reconciler.api.errors import ReconcilerError, TransientError
+from reconciler.api.placement import Advisor
 from reconciler.pipeline.placing.advisors import _post as ask_advisor
 from reconciler.pipeline.rollout.queries import objection
 from reconciler.render.kustomize.download import download
 from reconciler.runtime import tls
+from reconciler.server.messages import Message
+from reconciler.server.notifier import _post as notify
 from reconciler.sources.charts.logins import Login
 from reconciler.sources.charts.web import Web
 from reconciler.sources.source import open_source

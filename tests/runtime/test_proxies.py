@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from yarl import URL
 
-from reconciler.model.errors import UsageError
+from reconciler.api.errors import UsageError
 from reconciler.runtime.proxies import choose
 
 PROXY = URL("http://proxy:3128")

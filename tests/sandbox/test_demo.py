@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from reconciler.model.yaml_reader import read_documents
+from reconciler.api.yaml_reader import read_documents
 from reconciler.sandbox.daemon import COMMAND
 from reconciler.sandbox.demo import samples_folder
 from tests.support.processes import alive, descendants

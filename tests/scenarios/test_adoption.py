@@ -3,7 +3,7 @@
 import json
 import subprocess
 
-from reconciler.model.data import deep_merge
+from reconciler.api.data import deep_merge
 from tests.support import objects as o
 from tests.support.app import OURS, container
 from tests.support.repo import write_files

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from reconciler.model.yaml_writer import write_documents
+from reconciler.api.yaml_writer import write_documents
 from tests.support import objects as o
 from tests.support.chart_servers import chart_files
 from tests.support.fleets import Fleet

@@ -3,7 +3,7 @@
 import copy
 import shutil
 
-from reconciler.model.data import deep_merge
+from reconciler.api.data import deep_merge
 from tests.support import objects as o
 from tests.support.app import OURS, container, pod_spec
 from tests.support.wait import until

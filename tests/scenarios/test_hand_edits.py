@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from reconciler.model.data import deep_merge
+from reconciler.api.data import deep_merge
 from tests.support import objects as o
 from tests.support.app import pod_spec
 from tests.support.wait import until

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from reconciler.model.yaml_writer import write_documents
+from reconciler.api.yaml_writer import write_documents
 from reconciler.pipeline.configuration.declared_clusters import lost_fields
 from reconciler.sandbox.server import control_plane
 from tests.support import objects as o

@@ -3,7 +3,7 @@
 import base64
 import json
 
-from reconciler.model.data import deep_merge
+from reconciler.api.data import deep_merge
 from tests.support import objects as o
 from tests.support.admission import webhook
 from tests.support.app import OURS, container

@@ -8,7 +8,7 @@ import subprocess
 
 import urllib3
 
-from reconciler.model.yaml_writer import write_documents
+from reconciler.api.yaml_writer import write_documents
 from tests.support import objects as o
 from tests.support.bundles import Space, document, raw
 from tests.support.chart_servers import AUTHORITY, PASSWORD, USER, ChartServer, chart_files, config_map

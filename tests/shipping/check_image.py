@@ -101,5 +101,5 @@ def test_sync_over_ssh_with_helm_kustomize_and_sops(in_image, tools, repo, serve
     run(
         "python",
         "-c",
-        "import reconciler.daemon.shared_tokens, reconciler.daemon.run, cel_expr_python.cel, lupa",
+        "import reconciler.server.shared_tokens, reconciler.server.run, cel_expr_python.cel, lupa",
     )

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import yaml
 
-from reconciler.model.yaml_writer import write_documents
+from reconciler.api.yaml_writer import write_documents
 from reconciler.sandbox.client import ApiError
 from tests.shipping.pods import ROOT, swap_link
 from tests.support import objects as o

@@ -1,4 +1,4 @@
-from reconciler.model.config import GitRepo
+from reconciler.api.config import GitRepo
 
 
 def git_repo(url, api_version="reconciler.gitops/v1", **spec):

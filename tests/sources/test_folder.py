@@ -7,8 +7,8 @@ import time
 
 import pytest
 
-from reconciler.model import limits
-from reconciler.model.errors import ReconcilerError, TransientError
+from reconciler.api import limits
+from reconciler.api.errors import ReconcilerError, TransientError
 from reconciler.sources.folder import contents, source
 from tests.sources.reading import files
 from tests.support.repo import write_files

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from reconciler.model.errors import TransientError
+from reconciler.api.errors import TransientError
 from reconciler.sandbox.daemon import COMMAND
 from tests.support.objects import config_map
 from tests.support.repo import write_files

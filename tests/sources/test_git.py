@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from reconciler.model import limits
-from reconciler.model.errors import InputError, ReconcilerError, TransientError, UsageError
+from reconciler.api import limits
+from reconciler.api.errors import InputError, ReconcilerError, TransientError, UsageError
 from tests.sources.reading import files
 
 

@@ -7,7 +7,7 @@ import tracemalloc
 
 import pytest
 
-from reconciler.model.errors import TransientError
+from reconciler.api.errors import TransientError
 from reconciler.sources.git import cache
 from tests.sources.reading import files
 

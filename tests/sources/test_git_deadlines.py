@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from reconciler.model.errors import ReconcilerError, TransientError
+from reconciler.api.errors import ReconcilerError, TransientError
 from reconciler.sources.git import mirror
 from tests.support.git_servers import Listener, program
 from tests.support.wait import until

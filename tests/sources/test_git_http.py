@@ -6,7 +6,7 @@ import pytest
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import padding, rsa
 
-from reconciler.model.errors import ReconcilerError, TransientError
+from reconciler.api.errors import ReconcilerError, TransientError
 from reconciler.sources.git.github_app import api_url
 from reconciler.sources.urls import parse
 from tests.sources.reading import files

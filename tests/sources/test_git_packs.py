@@ -4,7 +4,7 @@ import io
 
 import pytest
 
-from reconciler.model.errors import ReconcilerError
+from reconciler.api.errors import ReconcilerError
 from reconciler.sources.git import packs
 from reconciler.sources.git.cache import Cache
 from reconciler.sources.git.call import Call

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from reconciler.model.errors import ReconcilerError
+from reconciler.api.errors import ReconcilerError
 from tests.support.git_servers import program, ssh_key
 
 

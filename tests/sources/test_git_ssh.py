@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from reconciler.model.errors import TransientError
+from reconciler.api.errors import TransientError
 from tests.sources.reading import files
 from tests.support.git_servers import SshServer, program, ssh_key
 from tests.support.wait import until

@@ -1,6 +1,6 @@
 import pytest
 
-from reconciler.model.errors import ReconcilerError, TransientError
+from reconciler.api.errors import ReconcilerError, TransientError
 from reconciler.sources.source import fetch_once
 from tests.sources.reading import files, git_repo
 from tests.support.git_servers import HttpServer, basic

@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 
-from reconciler.model.errors import ReconcilerError
+from reconciler.api.errors import ReconcilerError
 from reconciler.sources.semver import is_range, newest
 
 VERSIONS = ["0.0.3", "0.2.5", "0.3.0", "v1.2.3", "1.2.10", "1.10.0", "1.11.0-rc.1", "2.0.0", "2.1.0-rc.2",

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from reconciler.model.errors import UsageError
+from reconciler.api.errors import UsageError
 from reconciler.sources.urls import default_name, is_url, normalise, parse, redact
 
 IDENTITIES = {

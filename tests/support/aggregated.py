@@ -8,7 +8,7 @@ import uuid
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, urlsplit
 
-from reconciler.model.data import clone, dig
+from reconciler.api.data import clone, dig
 from reconciler.sandbox.client import ApiError
 from tests.support import objects as o
 from tests.support.wait import until

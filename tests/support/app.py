@@ -1,6 +1,6 @@
 """One repository deployed to one namespace of the shared server, which is all that many scenarios need."""
 
-from reconciler.model.data import dig
+from reconciler.api.data import dig
 from tests.support.wait import until
 
 OURS = "reconciler.gitops/"

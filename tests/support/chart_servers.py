@@ -15,10 +15,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from reconciler.model.config import GitRepo
-from reconciler.model.fleet import Helm
-from reconciler.model.tree import Entry, Tree
-from reconciler.model.yaml_writer import write_documents
+from reconciler.api.config import GitRepo
+from reconciler.api.fleet import Helm
+from reconciler.api.tree import Entry, Tree
+from reconciler.api.yaml_writer import write_documents
 from reconciler.render.helm.chart import Charts
 from reconciler.render.job import Access, Context
 from reconciler.sandbox.certificates import Authority

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from reconciler.model.schema import parse
-from reconciler.model.yaml_reader import Document
+from reconciler.api.schema import parse
+from reconciler.api.yaml_reader import Document
 
 
 def document(kind, name, workspace=None, *, labels=None, annotations=None, **spec):

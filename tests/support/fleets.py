@@ -2,7 +2,7 @@
 
 import uuid
 
-from reconciler.model.yaml_writer import write_documents
+from reconciler.api.yaml_writer import write_documents
 from tests.support import objects
 
 

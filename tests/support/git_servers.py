@@ -18,9 +18,9 @@ from urllib.parse import urlsplit
 import asyncssh
 import pytest
 
-from reconciler.model.errors import TransientError
-from reconciler.tools.install import link
-from reconciler.tools.programs import cache_dir
+from reconciler.api.errors import TransientError
+from reconciler.runtime.install import link
+from reconciler.runtime.programs import cache_dir
 from tests.support.certificates import Chain
 
 

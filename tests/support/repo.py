@@ -4,7 +4,7 @@ import os
 import shutil
 import subprocess
 
-from reconciler.model.yaml_writer import write_documents
+from reconciler.api.yaml_writer import write_documents
 
 _IDENTITY = {
     f"GIT_{role}_{part}": value

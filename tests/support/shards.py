@@ -7,13 +7,13 @@ from concurrent.futures import Future
 
 from aiohttp import web
 
-from reconciler.daemon.access import load_tokens
-from reconciler.daemon.http import application
-from reconciler.daemon.service import Service
-from reconciler.model.kinds import Key
+from reconciler.api.kinds import Key
 from reconciler.pipeline.configuration.inputs import Inputs
 from reconciler.pipeline.engine import Engine
 from reconciler.pipeline.reports.rows import ClusterRows, Held, Row, Sheet
+from reconciler.server.access import load_tokens
+from reconciler.server.http import application
+from reconciler.server.service import Service
 
 COMMIT = "c0ffee12" * 5
 

@@ -56,7 +56,7 @@ spec:
       initContainers:
         - name: token
           {{- include "reconciler.container" . | nindent 10 }}
-          command: [python, -m, reconciler.daemon.shared_tokens]
+          command: [python, -m, reconciler.server.shared_tokens]
           args: [{{ quote .Release.Namespace }}, {{ include "reconciler.tokenSecret" . }}, /etc/reconciler/token]
           volumeMounts:
             - {name: token, mountPath: /etc/reconciler/token}

@@ -1,9 +1,9 @@
 """Inheriting the fields of whatever made an object, so that one which leaves Git really goes."""
 
+from reconciler.api.data import Object, dig
 from reconciler.converge import fields
 from reconciler.converge.applying import pod_specs, versions
 from reconciler.converge.link import Link
-from reconciler.model.data import Object, dig
 
 LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 # The server gives this manager every field of an object that is applied while it has no `managedFields`.

@@ -4,6 +4,10 @@ import asyncio
 import logging
 import time
 
+from reconciler.api.annotations import INTENT_MARK, REPO_LABEL
+from reconciler.api.data import Object, dig
+from reconciler.api.errors import ReconcilerError
+from reconciler.api.kinds import NAMESPACE, Key
 from reconciler.converge.applying import claimants, patches, repairs, versions, writer
 from reconciler.converge.applying.desired import desired_body
 from reconciler.converge.applying.retries import failure_of, retry_on_change
@@ -14,12 +18,8 @@ from reconciler.converge.link import refuse_own
 from reconciler.converge.observer import Feed
 from reconciler.converge.scope import Blocked, RepoScope
 from reconciler.kube.errors import ApiError
-from reconciler.model.annotations import INTENT_MARK, REPO_LABEL
-from reconciler.model.data import Object, dig
-from reconciler.model.errors import ReconcilerError
-from reconciler.model.kinds import NAMESPACE, Key
 from reconciler.plan.succession import ONCE
-from reconciler.telemetry import metrics
+from reconciler.runtime import metrics
 
 log = logging.getLogger(__name__)
 

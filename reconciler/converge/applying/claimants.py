@@ -1,15 +1,15 @@
 """Who else would fight over a live object or delete it, and what to do about them."""
 
+from reconciler.api.annotations import BUNDLE_MARK, REPO_LABEL
+from reconciler.api.data import Object, dig
+from reconciler.api.kinds import NAMESPACE, Key
+from reconciler.api.ledger import Tombstone
 from reconciler.converge import fields
 from reconciler.converge.item import Item, Request
 from reconciler.converge.link import Link
 from reconciler.converge.scope import Blocked, RepoScope
 from reconciler.kube.client import METADATA
 from reconciler.kube.errors import ApiError
-from reconciler.model.annotations import BUNDLE_MARK, REPO_LABEL
-from reconciler.model.data import Object, dig
-from reconciler.model.kinds import NAMESPACE, Key
-from reconciler.model.ledger import Tombstone
 
 _FLUX_OWNERS = {"kustomize.toolkit.fluxcd.io": "Kustomization", "helm.toolkit.fluxcd.io": "HelmRelease"}
 # (label or annotation, its value or None for any) -> tool

@@ -2,11 +2,11 @@
 
 import orjson
 
+from reconciler.api.data import Object, encode
 from reconciler.converge import fields
 from reconciler.converge.link import Link
 from reconciler.kube.client import APPLY
 from reconciler.kube.errors import ApiError
-from reconciler.model.data import Object, encode
 
 
 async def create(link: Link, path: str, body: Object, manager: str) -> Object:

@@ -2,10 +2,10 @@
 
 import asyncio
 
+from reconciler.api.data import Object, dig
 from reconciler.converge.applying import pod_specs
 from reconciler.converge.item import Item
 from reconciler.interpret.interpreters import Interpreters
-from reconciler.model.data import Object, dig
 
 
 async def overridden_body(item: Item, live: Object | None) -> Object:

@@ -8,10 +8,10 @@ than list the cases, this asks the server by dry runs for the fewest fields that
 import re
 from collections.abc import Awaitable, Callable, Iterator
 
+from reconciler.api.data import Json, Object, clone
 from reconciler.converge import fields
 from reconciler.converge.link import Link
 from reconciler.kube.errors import ApiError
-from reconciler.model.data import Json, Object, clone
 
 Place = tuple[str | int, ...]
 

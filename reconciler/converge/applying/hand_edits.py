@@ -4,11 +4,11 @@ Managers that set a field to the same value share it, and an apply removes only 
 `managedFields` itself records the sharing, so nothing has to be remembered between the commits.
 """
 
+from reconciler.api.data import Object
 from reconciler.converge import fields
 from reconciler.converge.applying import versions
 from reconciler.converge.item import Item
 from reconciler.converge.link import Link
-from reconciler.model.data import Object
 
 # Any other manager may be a controller that still needs the field. A browser's requests count as "Mozilla".
 _INTERACTIVE_TOOLS = {"kubectl", "oc", "k9s", "curl", "Mozilla"}

@@ -6,16 +6,16 @@ import time
 import jsonpatch
 import jsonpointer
 
+from reconciler.api import limits
+from reconciler.api.annotations import asks_to_be_kept
+from reconciler.api.data import Object, clone, dig, digest, encode
 from reconciler.converge.applying.desired import overridden_body
 from reconciler.converge.health import HEALTHY
 from reconciler.converge.item import Item, Request, content
 from reconciler.converge.link import Link, refuse_own
 from reconciler.converge.scope import Blocked, Refused, RepoScope
-from reconciler.model import limits
-from reconciler.model.annotations import asks_to_be_kept
-from reconciler.model.data import Object, clone, dig, digest, encode
 from reconciler.plan.succession import ONCE
-from reconciler.telemetry import metrics
+from reconciler.runtime import metrics
 
 MANAGER = "reconciler-patch"
 _LOOKS = 9  # After 1, 2, 4 and up to 256 seconds. The full check does the rest.

@@ -4,8 +4,8 @@ import logging
 from collections import Counter
 from collections.abc import Iterator
 
-from reconciler.model.data import Object, dig, encode
-from reconciler.model.kinds import JOB, Key
+from reconciler.api.data import Object, dig, encode
+from reconciler.api.kinds import JOB, Key
 
 log = logging.getLogger(__name__)
 

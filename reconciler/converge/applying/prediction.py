@@ -4,12 +4,12 @@ An update may first edit `managedFields`, and a dry run of the apply cannot see 
 would then go are removed here, and a dry run of the result lets the server check it and fill in defaults.
 """
 
+from reconciler.api.data import Object, clone
 from reconciler.converge import fields
 from reconciler.converge.applying import adoption, exclusion, hand_edits, versions, writer
 from reconciler.converge.item import Item
 from reconciler.converge.link import Link
 from reconciler.kube.errors import ApiError
-from reconciler.model.data import Object, clone
 
 
 async def predict(link: Link, path: str, item: Item, body: Object, live: Object) -> Object:

@@ -2,14 +2,14 @@
 
 import re
 
+from reconciler.api.annotations import PREFIX, asks_to_be_kept
+from reconciler.api.data import Object, dig
+from reconciler.api.kinds import BUILT_IN_GROUPS, HOLDS_DATA
 from reconciler.converge import fields
 from reconciler.converge.item import Item
 from reconciler.converge.link import Link
 from reconciler.converge.scope import Blocked, Refused
 from reconciler.kube.errors import ApiError
-from reconciler.model.annotations import PREFIX, asks_to_be_kept
-from reconciler.model.data import Object, dig
-from reconciler.model.kinds import BUILT_IN_GROUPS, HOLDS_DATA
 
 _IMMUTABLE = re.compile(
     r"immutable|updates to statefulset spec|may not change once set|cannot change roleRef"

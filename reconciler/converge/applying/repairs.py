@@ -3,12 +3,12 @@
 import time
 from itertools import islice
 
+from reconciler.api.data import Object
+from reconciler.api.secrecy import shown_path
 from reconciler.converge import fields
 from reconciler.converge.item import OTHER_WRITER, Item, View
 from reconciler.converge.scope import Blocked, ClusterScope
-from reconciler.model.data import Object
-from reconciler.model.secrecy import shown_path
-from reconciler.telemetry import metrics
+from reconciler.runtime import metrics
 
 _FIELDS_NAMED = 20
 

@@ -3,12 +3,12 @@
 import math
 import time
 
+from reconciler.api.errors import ReconcilerError
+from reconciler.api.kinds import Key
 from reconciler.converge.item import Failure, Item
 from reconciler.converge.link import KindUnavailable, OutOfBounds
 from reconciler.converge.scope import Blocked, Refused, RepoScope
 from reconciler.kube.errors import ApiError, describe, is_outage
-from reconciler.model.errors import ReconcilerError
-from reconciler.model.kinds import Key
 
 _PATIENCE = 4  # Failures in a row that `sync` still takes for an outage.
 _LONGEST_PAUSE_SECONDS = 120

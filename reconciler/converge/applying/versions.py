@@ -10,10 +10,10 @@ Entries are left alone while conversion works, because a webhook may give a fiel
 import logging
 import re
 
+from reconciler.api.data import Object
 from reconciler.converge import fields
 from reconciler.converge.link import Link
 from reconciler.kube.errors import ApiError
-from reconciler.model.data import Object
 
 log = logging.getLogger(__name__)
 

@@ -3,14 +3,14 @@
 import logging
 from collections.abc import Awaitable, Callable
 
+from reconciler.api.annotations import REPO_LABEL
+from reconciler.api.data import Object, dig, without_nulls
+from reconciler.api.kinds import HOLDS_DATA, NAMESPACE
 from reconciler.converge import fields
 from reconciler.converge.applying import adoption, creation, exclusion, hand_edits, recreation
 from reconciler.converge.item import Item
 from reconciler.converge.link import Link
 from reconciler.kube.errors import ApiError
-from reconciler.model.annotations import REPO_LABEL
-from reconciler.model.data import Object, dig, without_nulls
-from reconciler.model.kinds import HOLDS_DATA, NAMESPACE
 
 log = logging.getLogger(__name__)
 

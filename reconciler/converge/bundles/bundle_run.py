@@ -4,7 +4,9 @@ import math
 import time
 from functools import partial
 
-from reconciler.concurrency.backoff import Backoff
+from reconciler.api.errors import ReconcilerError
+from reconciler.api.ledger import BEGUN, FAREWELL, Entry
+from reconciler.api.release import Release
 from reconciler.converge.bundles import rechecks
 from reconciler.converge.bundles.deadline import Deadline
 from reconciler.converge.bundles.hooks import Hooks, ReleaseFailed
@@ -15,11 +17,9 @@ from reconciler.converge.ledger.store import Superseded
 from reconciler.converge.pruning.pruner import Pruner, Pruning
 from reconciler.converge.scope import Blocked, Refused, RepoScope
 from reconciler.kube.errors import is_outage
-from reconciler.model.errors import ReconcilerError
-from reconciler.model.ledger import BEGUN, FAREWELL, Entry
-from reconciler.model.release import Release
 from reconciler.plan.removal import FAILED_AT, POST_DELETE_FAILED
 from reconciler.plan.succession import FAILURE
+from reconciler.runtime.backoff import Backoff
 
 _PATIENCE = 3  # Outages in a row that are still reported as a wait.
 

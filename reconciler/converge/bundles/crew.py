@@ -7,14 +7,14 @@ from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from functools import partial
 
-from reconciler.concurrency.worker import Worker
+from reconciler.api.kinds import CRD, NAMESPACE
+from reconciler.api.ledger import Entry
 from reconciler.converge.bundles.bundle_run import BundleRun
 from reconciler.converge.bundles.report import Report
 from reconciler.converge.bundles.step import Outdated
 from reconciler.converge.ledger.store import Superseded
 from reconciler.converge.scope import RepoScope
-from reconciler.model.kinds import CRD, NAMESPACE
-from reconciler.model.ledger import Entry
+from reconciler.runtime.worker import Worker
 
 log = logging.getLogger(__name__)
 

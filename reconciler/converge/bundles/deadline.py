@@ -3,13 +3,13 @@
 import math
 import time
 
+from reconciler.api.ledger import Entry
+from reconciler.api.release import Release
 from reconciler.converge.bundles.hooks import ReleaseFailed
 from reconciler.converge.bundles.report import is_applied, is_available
 from reconciler.converge.bundles.step import Outdated, Step
 from reconciler.converge.item import Item
 from reconciler.converge.scope import Blocked, RepoScope
-from reconciler.model.ledger import Entry
-from reconciler.model.release import Release
 from reconciler.plan.succession import FAILED, FAILURE, HEALTHY, fallback_of
 
 _ATOMIC_SECONDS = 300  # Helm's default.

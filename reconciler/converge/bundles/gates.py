@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Mapping
 
+from reconciler.api.fleet import Dependency, State
+from reconciler.api.ledger import Entry
 from reconciler.converge.bundles.step import Early
 from reconciler.converge.scope import Blocked, Refused
 from reconciler.converge.tenant import Tenant
-from reconciler.model.fleet import Dependency, State
-from reconciler.model.ledger import Entry
 from reconciler.plan.dependencies import find_cycle, names
 
 Node = tuple[Tenant, str]

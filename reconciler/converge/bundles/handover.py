@@ -1,7 +1,7 @@
 """Which of a repository's bundles holds an object that several of them declare."""
 
+from reconciler.api.kinds import NAMESPACE, Key
 from reconciler.converge.scope import RepoScope
-from reconciler.model.kinds import NAMESPACE, Key
 
 
 def settle(repo: RepoScope, key: Key, holder: str | None) -> None:

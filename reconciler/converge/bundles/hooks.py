@@ -2,19 +2,19 @@
 
 from typing import Literal
 
+from reconciler.api.annotations import BUNDLE_MARK, INTENT_MARK, REPO_LABEL, asks_to_be_kept
+from reconciler.api.data import Object, dig, digest
+from reconciler.api.errors import ReconcilerError, TransientError
+from reconciler.api.hooks import Hook, is_hook
+from reconciler.api.kinds import JOB, wave
+from reconciler.api.ledger import Entry
+from reconciler.api.release import Manifest, Release
 from reconciler.converge.applying import writer
 from reconciler.converge.applying.desired import desired_body
 from reconciler.converge.item import Item
 from reconciler.converge.pruning.dependents import holds_data
 from reconciler.converge.scope import Blocked, RepoScope
 from reconciler.kube.errors import ApiError, describe, is_outage
-from reconciler.model.annotations import BUNDLE_MARK, INTENT_MARK, REPO_LABEL, asks_to_be_kept
-from reconciler.model.data import Object, dig, digest
-from reconciler.model.errors import ReconcilerError, TransientError
-from reconciler.model.hooks import Hook, is_hook
-from reconciler.model.kinds import JOB, wave
-from reconciler.model.ledger import Entry
-from reconciler.model.release import Manifest, Release
 
 HOOK_INTENT = "hook-"
 Outcome = Literal["running", "succeeded", "failed"]

@@ -5,10 +5,10 @@ import contextlib
 from itertools import groupby
 from weakref import WeakKeyDictionary
 
+from reconciler.api.errors import ReconcilerError
+from reconciler.api.kinds import Key, group_of, wave
+from reconciler.api.release import Manifest, Release
 from reconciler.interpret.interpreters import Interpreters
-from reconciler.model.errors import ReconcilerError
-from reconciler.model.kinds import Key, group_of, wave
-from reconciler.model.release import Manifest, Release
 
 Groups = list[list[list[Manifest]]]
 

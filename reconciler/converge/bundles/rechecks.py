@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from reconciler.converge.bundles.report import is_available
 from reconciler.converge.item import Item
-from reconciler.telemetry import metrics
+from reconciler.runtime import metrics
 
 _UNWATCHED_POLL_SECONDS = 5
 

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from reconciler.api.fleet import State
+from reconciler.api.kinds import Key
 from reconciler.converge.health import is_ready
 from reconciler.converge.item import Item, Request
 from reconciler.converge.pruning.pruner import Pruning
-from reconciler.model.fleet import State
-from reconciler.model.kinds import Key
 
 _NAMED_IN_A_MESSAGE = 3
 

@@ -2,7 +2,10 @@
 
 import time
 
-from reconciler.concurrency.tasks import together
+from reconciler.api.errors import ReconcilerError
+from reconciler.api.kinds import CRD, JOB
+from reconciler.api.ledger import Entry
+from reconciler.api.release import Manifest, Release
 from reconciler.converge.applying import applier
 from reconciler.converge.bundles import volumes
 from reconciler.converge.bundles.hooks import Hooks, hooks_for
@@ -11,11 +14,8 @@ from reconciler.converge.bundles.report import is_applied, is_available
 from reconciler.converge.item import Item, Request
 from reconciler.converge.ledger.store import Superseded
 from reconciler.converge.scope import Blocked, RepoScope
-from reconciler.model.errors import ReconcilerError
-from reconciler.model.kinds import CRD, JOB
-from reconciler.model.ledger import Entry
-from reconciler.model.release import Manifest, Release
 from reconciler.plan.succession import EARLY, ONCE, RENDER_AGAIN
+from reconciler.runtime.tasks import together
 
 
 class Outdated(Exception):

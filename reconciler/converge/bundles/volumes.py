@@ -1,10 +1,10 @@
 """A claim that binds only once a Pod uses it must not hold up whatever brings that Pod."""
 
+from reconciler.api.data import Object, dig
 from reconciler.converge.item import Item
 from reconciler.converge.link import Link
 from reconciler.interpret.interpreters import Health
 from reconciler.kube.errors import ApiError
-from reconciler.model.data import Object, dig
 
 _CLAIM = ("", "PersistentVolumeClaim")
 _CLASSES = "/apis/storage.k8s.io/v1/storageclasses"

@@ -9,15 +9,15 @@ from typing import Literal
 import orjson
 from pydantic import BaseModel, ConfigDict
 
-from reconciler.model import decisions
-from reconciler.model.data import Json, Object, digest, digest_bytes, encode_to_keep
-from reconciler.model.errors import ReconcilerError
-from reconciler.model.fleet import Dependency
-from reconciler.model.kinds import Key
-from reconciler.model.ledger import Entry, Identity, Ledger, Origin, Provenance, Tombstone, Writer
-from reconciler.model.release import Manifest, Release, restore_release
-from reconciler.model.rollout import Strategy
-from reconciler.model.tree import Lineage
+from reconciler.api import decisions
+from reconciler.api.data import Json, Object, digest, digest_bytes, encode_to_keep
+from reconciler.api.errors import ReconcilerError
+from reconciler.api.fleet import Dependency
+from reconciler.api.kinds import Key
+from reconciler.api.ledger import Entry, Identity, Ledger, Origin, Provenance, Tombstone, Writer
+from reconciler.api.release import Manifest, Release, restore_release
+from reconciler.api.rollout import Strategy
+from reconciler.api.tree import Lineage
 
 FORMAT = 2
 PAGE_BYTES = 128 * 1024  # Before compression. A change rewrites one page, so they are kept small.

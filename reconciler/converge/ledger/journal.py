@@ -4,11 +4,11 @@ import asyncio
 import math
 from collections.abc import Callable, Mapping
 
-from reconciler.concurrency.tasks import Tasks
-from reconciler.concurrency.worker import Worker
+from reconciler.api.errors import ReconcilerError
+from reconciler.api.ledger import Ledger
 from reconciler.converge.ledger.store import LedgerStore, Superseded
-from reconciler.model.errors import ReconcilerError
-from reconciler.model.ledger import Ledger
+from reconciler.runtime.tasks import Tasks
+from reconciler.runtime.worker import Worker
 
 Change = Callable[[Ledger], Ledger]
 _Outcome = asyncio.Future[ReconcilerError | None]

@@ -9,7 +9,8 @@ import contextlib
 import logging
 from collections.abc import Awaitable, Callable
 
-from reconciler.concurrency.backoff import Backoff
+from reconciler.api.data import dig
+from reconciler.api.ledger import Ledger
 from reconciler.converge.applying import writer
 from reconciler.converge.applying.desired import desired_body
 from reconciler.converge.item import Item
@@ -18,8 +19,7 @@ from reconciler.converge.pruning.doubts import Doubts
 from reconciler.converge.pruning.objections import Objections
 from reconciler.converge.pruning.removal import is_ours, must_stay
 from reconciler.converge.scope import RepoScope
-from reconciler.model.data import dig
-from reconciler.model.ledger import Ledger
+from reconciler.runtime.backoff import Backoff
 
 log = logging.getLogger(__name__)
 

@@ -10,16 +10,16 @@ from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Literal
 
-from reconciler.concurrency.tasks import together
+from reconciler.api.annotations import CHALLENGER_LABEL, LEDGER_LABEL
+from reconciler.api.data import Object, dig, digest_bytes
+from reconciler.api.errors import ReconcilerError, TransientError
+from reconciler.api.ledger import Entry, Identity, Ledger
 from reconciler.converge.ledger import codec
 from reconciler.converge.ledger.codec import Blob
 from reconciler.kube.client import METADATA, METADATA_LIST, Client
 from reconciler.kube.discovery import SECRETS
 from reconciler.kube.errors import ApiError
-from reconciler.model.annotations import CHALLENGER_LABEL, LEDGER_LABEL
-from reconciler.model.data import Object, dig, digest_bytes
-from reconciler.model.errors import ReconcilerError, TransientError
-from reconciler.model.ledger import Entry, Identity, Ledger
+from reconciler.runtime.tasks import together
 
 log = logging.getLogger(__name__)
 

@@ -9,13 +9,13 @@ import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 
-from reconciler.concurrency.backoff import Backoff
+from reconciler.api.data import Object
+from reconciler.api.errors import ReconcilerError
+from reconciler.api.ledger import Ledger, Writer
 from reconciler.converge.ledger.journal import Journal
 from reconciler.converge.ledger.store import Superseded, differs
-from reconciler.model.data import Object
-from reconciler.model.errors import ReconcilerError
-from reconciler.model.ledger import Ledger, Writer
 from reconciler.plan.writers import Turn, turn
+from reconciler.runtime.backoff import Backoff
 
 ANSWER_SECONDS = 3  # How long a challenger waits for the ledger's writer to answer.
 _LONGEST_PAUSE_SECONDS = 60

@@ -1,9 +1,9 @@
 """A renamed Service with a fixed port or address, which cannot be created until the old one has gone."""
 
+from reconciler.api.data import Object, dig
+from reconciler.api.errors import ReconcilerError
 from reconciler.converge.item import Item
 from reconciler.converge.scope import RepoScope
-from reconciler.model.data import Object, dig
-from reconciler.model.errors import ReconcilerError
 
 SERVICE = ("", "Service")
 _SINGLE = ("clusterIP", "healthCheckNodePort")

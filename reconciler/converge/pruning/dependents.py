@@ -2,12 +2,12 @@
 
 import asyncio
 
+from reconciler.api.data import Object, dig
+from reconciler.api.kinds import BUILT_IN_GROUPS, HOLDS_DATA, SECRET, Key, group_of
 from reconciler.converge.scope import ClusterScope
 from reconciler.kube.client import METADATA, METADATA_LIST
 from reconciler.kube.discovery import Resource
 from reconciler.kube.errors import ApiError
-from reconciler.model.data import Object, dig
-from reconciler.model.kinds import BUILT_IN_GROUPS, HOLDS_DATA, SECRET, Key, group_of
 
 Listed = dict[Key, Object]  # The metadata of objects that are not being deleted.
 

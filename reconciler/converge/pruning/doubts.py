@@ -1,8 +1,8 @@
 """Whether an object that has left one bundle may yet turn up in another."""
 
+from reconciler.api.kinds import Key
+from reconciler.api.ledger import Desired
 from reconciler.converge.scope import RepoScope
-from reconciler.model.kinds import Key
-from reconciler.model.ledger import Desired
 
 
 class Doubts:

@@ -5,18 +5,18 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
-from reconciler.concurrency.tasks import together
+from reconciler.api.data import Object, dig
+from reconciler.api.kinds import BUILT_IN_GROUPS, CRD, MOUNTED, NAMESPACE, Key, group_of
+from reconciler.api.ledger import FAREWELL, Entry, Tombstone
 from reconciler.converge.bundles.order import needed_by
 from reconciler.converge.health import is_ready
 from reconciler.converge.scope import RepoScope
 from reconciler.interpret import pods
 from reconciler.kube.client import METADATA
 from reconciler.kube.errors import ApiError
-from reconciler.model.data import Object, dig
-from reconciler.model.kinds import BUILT_IN_GROUPS, CRD, MOUNTED, NAMESPACE, Key, group_of
-from reconciler.model.ledger import FAREWELL, Entry, Tombstone
 from reconciler.plan.dependencies import find_cycle, names
 from reconciler.plan.removal import POST_DELETE_FAILED
+from reconciler.runtime.tasks import together
 
 _OPERATORS = {("apps", "Deployment"), ("apps", "StatefulSet")}
 _MOST_OWNERS = 5  # From a Pod upwards.

@@ -2,16 +2,16 @@
 
 from collections.abc import Callable
 
-from reconciler.concurrency.tasks import together
+from reconciler.api.annotations import REPO_LABEL, asks_to_be_kept, read_policy
+from reconciler.api.data import Object, dig
+from reconciler.api.errors import ReconcilerError
+from reconciler.api.kinds import CRD, HOLDS_DATA, NAMESPACE, Key
+from reconciler.api.ledger import DESTROYS_DATA, HOLD_REASONS, Tombstone
 from reconciler.converge import fields
 from reconciler.converge.applying.claimants import claimant
 from reconciler.converge.pruning.dependents import Dependents, holds_data, list_metadata, listed_holds_data
 from reconciler.converge.scope import Blocked, RepoScope
-from reconciler.model.annotations import REPO_LABEL, asks_to_be_kept, read_policy
-from reconciler.model.data import Object, dig
-from reconciler.model.errors import ReconcilerError
-from reconciler.model.kinds import CRD, HOLDS_DATA, NAMESPACE, Key
-from reconciler.model.ledger import DESTROYS_DATA, HOLD_REASONS, Tombstone
+from reconciler.runtime.tasks import together
 
 
 class Objection(ReconcilerError):

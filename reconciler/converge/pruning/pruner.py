@@ -6,7 +6,9 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Literal
 
-from reconciler.concurrency.tasks import together
+from reconciler.api.errors import ReconcilerError
+from reconciler.api.kinds import MOUNTED, SECRET, Key, wave
+from reconciler.api.ledger import BEGUN, FAREWELL, Entry, Tombstone
 from reconciler.converge.item import Item, Request
 from reconciler.converge.ledger.store import Superseded
 from reconciler.converge.observer import Feed, Seen, Unlistable
@@ -16,10 +18,8 @@ from reconciler.converge.pruning.in_use import InUse, Use
 from reconciler.converge.pruning.objections import Objection
 from reconciler.converge.scope import Blocked, RepoScope
 from reconciler.kube.errors import describe
-from reconciler.model.errors import ReconcilerError
-from reconciler.model.kinds import MOUNTED, SECRET, Key, wave
-from reconciler.model.ledger import BEGUN, FAREWELL, Entry, Tombstone
 from reconciler.plan.succession import is_rolled_back
+from reconciler.runtime.tasks import together
 
 _UNSEEN = "unseen"  # In place of a UID, so that the approval can delete nothing.
 

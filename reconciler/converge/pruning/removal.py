@@ -5,6 +5,11 @@ import logging
 from collections.abc import Callable
 from typing import Literal
 
+from reconciler.api.annotations import BUNDLE_MARK, MARKS, REPO_LABEL, asks_to_be_kept
+from reconciler.api.data import Object, dig
+from reconciler.api.errors import ReconcilerError
+from reconciler.api.kinds import BUILT_IN_GROUPS, CRD, NAMESPACE, Key
+from reconciler.api.ledger import Tombstone
 from reconciler.converge import fields
 from reconciler.converge.applying.claimants import gives_way
 from reconciler.converge.link import Link
@@ -13,12 +18,7 @@ from reconciler.converge.pruning.objections import Objection, Objections
 from reconciler.converge.scope import Blocked, RepoScope
 from reconciler.kube.client import JSON_PATCH, METADATA_LIST
 from reconciler.kube.errors import ApiError
-from reconciler.model.annotations import BUNDLE_MARK, MARKS, REPO_LABEL, asks_to_be_kept
-from reconciler.model.data import Object, dig
-from reconciler.model.errors import ReconcilerError
-from reconciler.model.kinds import BUILT_IN_GROUPS, CRD, NAMESPACE, Key
-from reconciler.model.ledger import Tombstone
-from reconciler.telemetry import metrics
+from reconciler.runtime import metrics
 
 log = logging.getLogger(__name__)
 

@@ -5,8 +5,9 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from reconciler.concurrency.tasks import together
-from reconciler.concurrency.worker import Worker
+from reconciler.api.annotations import REPO_LABEL
+from reconciler.api.errors import ReconcilerError
+from reconciler.api.ledger import Entry, Ledger, Tombstone
 from reconciler.converge.bundles.hooks import HOOK_INTENT
 from reconciler.converge.ledger.journal import Journal
 from reconciler.converge.observer import Seen
@@ -14,9 +15,8 @@ from reconciler.converge.scope import RepoScope
 from reconciler.kube.client import METADATA_LIST
 from reconciler.kube.discovery import Resource
 from reconciler.kube.errors import ApiError
-from reconciler.model.annotations import REPO_LABEL
-from reconciler.model.errors import ReconcilerError
-from reconciler.model.ledger import Entry, Ledger, Tombstone
+from reconciler.runtime.tasks import together
+from reconciler.runtime.worker import Worker
 
 
 class Strays:

@@ -6,13 +6,13 @@ from functools import partial
 from pathlib import PurePosixPath
 from typing import get_args
 
+from reconciler.api.data import Object
+from reconciler.api.errors import InputError
+from reconciler.api.yaml_reader import decode
 from reconciler.interpret.errors import InterpreterError
 from reconciler.interpret.health import Health, Status, standard_health
 from reconciler.interpret.pool import Pool, Script
 from reconciler.interpret.rules import Rule
-from reconciler.model.data import Object
-from reconciler.model.errors import InputError
-from reconciler.model.yaml_reader import decode
 
 _UNDOTTED_GROUPS = ("_", "apps", "autoscaling", "batch", "extensions", "policy")
 

@@ -3,16 +3,16 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
+from reconciler.api.config import Resource
+from reconciler.api.data import Json, Object
+from reconciler.api.errors import InputErrors
+from reconciler.api.schema import Spec, parse
+from reconciler.api.yaml_reader import Document
 from reconciler.interpret.empties import restore_empties
 from reconciler.interpret.errors import InterpreterError
 from reconciler.interpret.health import HEALTHY, Health
 from reconciler.interpret.pool import Pool, Script
 from reconciler.interpret.rules import Entry, Rule, Target
-from reconciler.model.config import Resource
-from reconciler.model.data import Json, Object
-from reconciler.model.errors import InputErrors
-from reconciler.model.schema import Spec, parse
-from reconciler.model.yaml_reader import Document
 
 
 class _Lua(Spec):

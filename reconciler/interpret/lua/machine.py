@@ -10,11 +10,11 @@ from typing import Any
 
 from lupa import lua51
 
+from reconciler.api import limits
+from reconciler.api.data import Json
 from reconciler.interpret import pods, quantities
 from reconciler.interpret.empties import restore_empties
 from reconciler.interpret.lua.dialect import translate
-from reconciler.model import limits
-from reconciler.model.data import Json
 
 
 def syntax_error(source: str) -> str | None:

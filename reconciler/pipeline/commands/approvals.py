@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-from reconciler.concurrency.tasks import together
 from reconciler.converge.item import Request
 from reconciler.converge.pruning.doubts import Doubts
 from reconciler.pipeline.engine import Engine
 from reconciler.pipeline.reports.targets import Target, targets
+from reconciler.runtime.tasks import together
 
 
 async def approve(engine: Engine, chosen: Callable[[Target, Request], bool]) -> list[str]:

@@ -7,14 +7,14 @@ from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 
-from reconciler.model.config import Ref
-from reconciler.model.errors import InputError, ReconcilerError
-from reconciler.model.fleet import Dependency
-from reconciler.model.kinds import NAMESPACE, Key
-from reconciler.model.ledger import Entry
-from reconciler.model.release import Manifest
-from reconciler.model.tree import Tree
-from reconciler.model.yaml_reader import Path, read_one
+from reconciler.api.config import Ref
+from reconciler.api.errors import InputError, ReconcilerError
+from reconciler.api.fleet import Dependency
+from reconciler.api.kinds import NAMESPACE, Key
+from reconciler.api.ledger import Entry
+from reconciler.api.release import Manifest
+from reconciler.api.tree import Tree
+from reconciler.api.yaml_reader import Path, read_one
 from reconciler.pipeline.revision import Variant
 from reconciler.plan.dependencies import find_cycle, names
 from reconciler.plan.tenancy import labels_of

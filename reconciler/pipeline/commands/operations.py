@@ -10,10 +10,10 @@ from fnmatch import fnmatchcase
 
 from pydantic import ConfigDict
 
-from reconciler.model.config import Ref
-from reconciler.model.data import Object, digest
-from reconciler.model.decisions import Subject
-from reconciler.model.errors import ReconcilerError, TransientError
+from reconciler.api.config import Ref
+from reconciler.api.data import Object, digest
+from reconciler.api.decisions import Subject
+from reconciler.api.errors import ReconcilerError, TransientError
 from reconciler.pipeline.decisions import PAUSE, RELEASE, cluster_name
 from reconciler.pipeline.engine import Engine
 from reconciler.pipeline.reports.rows import ClusterRows

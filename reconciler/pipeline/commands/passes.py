@@ -5,19 +5,19 @@ import contextlib
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from reconciler.concurrency.backoff import Backoff
-from reconciler.concurrency.tasks import CRASHED, together
+from reconciler.api.config import Cluster
+from reconciler.api.errors import ReconcilerError
+from reconciler.api.ledger import Desired, Ledger
 from reconciler.converge.diff import Difference, differences
 from reconciler.kube.errors import is_outage
-from reconciler.model.config import Cluster
-from reconciler.model.errors import ReconcilerError
-from reconciler.model.ledger import Desired, Ledger
 from reconciler.pipeline.commands import approvals, operations
 from reconciler.pipeline.engine import Engine
 from reconciler.pipeline.reports.targets import Target, targets
 from reconciler.pipeline.repository import Repository
 from reconciler.pipeline.resolving.propagation import with_dependencies
 from reconciler.pipeline.resolving.wishes import Wishes
+from reconciler.runtime.backoff import Backoff
+from reconciler.runtime.tasks import CRASHED, together
 
 
 async def sync(engine: Engine, *, wait: bool, approve: bool, seconds: float) -> bool:

@@ -6,17 +6,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from reconciler.concurrency.tasks import together
+from reconciler.api.errors import ReconcilerError, UsageError
+from reconciler.api.kinds import Key
+from reconciler.api.ledger import Desired, Identity
 from reconciler.converge.bundles.report import listing
 from reconciler.converge.ledger.codec import UNREADABLE
 from reconciler.converge.ledger.store import NAME_PREFIX, list_versions, read_head
 from reconciler.converge.tenant import Tenant
 from reconciler.kube.discovery import SECRETS
-from reconciler.model.errors import ReconcilerError, UsageError
-from reconciler.model.kinds import Key
-from reconciler.model.ledger import Desired, Identity
 from reconciler.pipeline.engine import Engine
 from reconciler.pipeline.member import Member
+from reconciler.runtime.tasks import together
 from reconciler.sources import urls
 
 

@@ -7,12 +7,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from reconciler.concurrency.tasks import together
-from reconciler.model.config import Cluster, Ref
-from reconciler.model.data import Object
-from reconciler.model.errors import InputError, InputErrors, ReconcilerError, UsageError
-from reconciler.model.fleet import Customization
-from reconciler.model.ledger import Entry
+from reconciler.api.config import Cluster, Ref
+from reconciler.api.data import Object
+from reconciler.api.errors import InputError, InputErrors, ReconcilerError, UsageError
+from reconciler.api.fleet import Customization
+from reconciler.api.ledger import Entry
 from reconciler.pipeline.commands.crosschecks import Copy, double_claims, unmet_dependencies
 from reconciler.pipeline.configuration.inputs import Inputs
 from reconciler.pipeline.engine import Engine, started
@@ -29,6 +28,7 @@ from reconciler.pipeline.placing import placer
 from reconciler.pipeline.revision import Variant
 from reconciler.plan.classes import split
 from reconciler.plan.options import options_for
+from reconciler.runtime.tasks import together
 
 _PLACE = re.compile(r"(?s)(?:([^:\n]+):(\d+)|([^\s:]+)): (.+)")
 

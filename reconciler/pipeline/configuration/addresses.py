@@ -5,10 +5,10 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 
+from reconciler.api.config import Cluster, Configuration, Ref
+from reconciler.api.data import digest
+from reconciler.api.errors import ReconcilerError, UsageError
 from reconciler.kube.kubeconfig import Address, select
-from reconciler.model.config import Cluster, Configuration, Ref
-from reconciler.model.data import digest
-from reconciler.model.errors import ReconcilerError, UsageError
 
 
 class Addresses:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from reconciler.model.config import Configuration, Ref
+from reconciler.api.config import Configuration, Ref
 
 GLOBAL_WEBHOOK_SECRET = "gitjob-webhook"
 _PUBLIC_KEYS = {"username", "known_hosts", "cacerts", "allowed_signers", "azure-username"}

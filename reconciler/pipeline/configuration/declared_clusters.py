@@ -7,10 +7,10 @@ record of decisions, which outlasts a restart and is shared by replicas.
 
 from collections.abc import Mapping
 
-from reconciler.model.config import Cluster, ClusterSpec, Configuration
-from reconciler.model.data import Json, digest
-from reconciler.model.decisions import Subject
-from reconciler.model.errors import ReconcilerError, UsageError
+from reconciler.api.config import Cluster, ClusterSpec, Configuration
+from reconciler.api.data import Json, digest
+from reconciler.api.decisions import Subject
+from reconciler.api.errors import ReconcilerError, UsageError
 from reconciler.pipeline.configuration.addresses import Addresses, server_of
 from reconciler.pipeline.decisions import Decisions, cluster_name
 from reconciler.sources import urls

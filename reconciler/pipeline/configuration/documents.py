@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from reconciler.interpret.cel import program
-from reconciler.model.config import (
+from reconciler.api.config import (
     BundleNamespaceMapping,
     Cluster,
     ClusterGroup,
@@ -25,16 +24,17 @@ from reconciler.model.config import (
     Schedule,
     Secret,
 )
-from reconciler.model.data import dig
-from reconciler.model.errors import InputError, InputErrors, ReconcilerError, location
-from reconciler.model.kinds import group_of
-from reconciler.model.placeholders import broken_link, may_be_folder
-from reconciler.model.placement import HYBRID
-from reconciler.model.quota import BundleLimitError, RepositoryQuota
-from reconciler.model.schema import parse
-from reconciler.model.secrecy import is_name
-from reconciler.model.tree import Tree
-from reconciler.model.yaml_reader import Document, read_documents, refuse_fragments
+from reconciler.api.data import dig
+from reconciler.api.errors import InputError, InputErrors, ReconcilerError, location
+from reconciler.api.kinds import group_of
+from reconciler.api.placeholders import broken_link, may_be_folder
+from reconciler.api.placement import HYBRID
+from reconciler.api.quota import BundleLimitError, RepositoryQuota
+from reconciler.api.schema import parse
+from reconciler.api.secrecy import is_name
+from reconciler.api.tree import Tree
+from reconciler.api.yaml_reader import Document, read_documents, refuse_fragments
+from reconciler.interpret.cel import program
 from reconciler.sources import urls
 
 GROUP = "reconciler.gitops"

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from reconciler.model.config import Cluster, Configuration, GitRepo, Secret
-from reconciler.model.data import Object
-from reconciler.model.errors import InputError, InputErrors, ReconcilerError, TransientError, UsageError
-from reconciler.model.schema import S, parse
-from reconciler.model.tree import Snapshot
-from reconciler.model.yaml_reader import Document
+from reconciler.api.config import Cluster, Configuration, GitRepo, Secret
+from reconciler.api.data import Object
+from reconciler.api.errors import InputError, InputErrors, ReconcilerError, TransientError, UsageError
+from reconciler.api.schema import S, parse
+from reconciler.api.tree import Snapshot
+from reconciler.api.yaml_reader import Document
 from reconciler.pipeline.configuration.addresses import Addresses
 from reconciler.pipeline.configuration.declared_clusters import DeclaredClusters
 from reconciler.pipeline.configuration.documents import read_configuration

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
 from pydantic_core import core_schema
 
+from reconciler.api.data import Object
+from reconciler.api.durations import parse_duration
+from reconciler.api.fleet import FleetFile
+from reconciler.api.schema import Spec
 from reconciler.interpret.declarative import Interpreter
 from reconciler.interpret.lua.karmada import Customization
-from reconciler.model.data import Object
-from reconciler.model.durations import parse_duration
-from reconciler.model.fleet import FleetFile
-from reconciler.model.schema import Spec
 from reconciler.pipeline.configuration.documents import KINDS
 
 _DRAFT = "http://json-schema.org/draft-07/schema#"  # The one that editors support best.

@@ -9,11 +9,10 @@ from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 
-from reconciler.concurrency.tasks import together
-from reconciler.model.config import Ref
-from reconciler.model.errors import ReconcilerError
-from reconciler.model.federation import NAMESPACE_KIND
-from reconciler.model.ledger import Desired, Entry, Ledger
+from reconciler.api.config import Ref
+from reconciler.api.errors import ReconcilerError
+from reconciler.api.federation import NAMESPACE_KIND
+from reconciler.api.ledger import Desired, Entry, Ledger
 from reconciler.pipeline.forecast.outcome import Outcome, Transition, outcomes
 from reconciler.pipeline.forecast.side import Side, federated_kinds, is_tailored, is_templated
 from reconciler.pipeline.resolving.resolver import Resolver
@@ -21,6 +20,7 @@ from reconciler.pipeline.revision import Variant
 from reconciler.plan.classes import refine, split
 from reconciler.plan.moves import moves_by_content
 from reconciler.plan.removal import advance
+from reconciler.runtime.tasks import together
 
 Clusters = frozenset[Ref]
 

@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
+from reconciler.api.config import Ref
+from reconciler.api.data import Object, dig
+from reconciler.api.errors import ReconcilerError
+from reconciler.api.field_changes import UNKNOWN, blurred, field_changes, unknown_paths
+from reconciler.api.kinds import Key
+from reconciler.api.ledger import DESTROYS_DATA, Desired, Entry, Ledger, Tombstone
+from reconciler.api.release import Manifest, Release
 from reconciler.interpret.interpreters import Interpreters
-from reconciler.model.config import Ref
-from reconciler.model.data import Object, dig
-from reconciler.model.errors import ReconcilerError
-from reconciler.model.field_changes import UNKNOWN, blurred, field_changes, unknown_paths
-from reconciler.model.kinds import Key
-from reconciler.model.ledger import DESTROYS_DATA, Desired, Entry, Ledger, Tombstone
-from reconciler.model.release import Manifest, Release
 from reconciler.pipeline.forecast.side import Side, blind_spots, is_unstable, needs_cluster
 from reconciler.pipeline.resolving.installed import unpinned_note
 

@@ -8,9 +8,9 @@ from functools import lru_cache
 from itertools import filterfalse
 from operator import itemgetter
 
-from reconciler.model.config import Configuration, Ref
-from reconciler.model.data import Object, encode
-from reconciler.model.errors import UsageError
+from reconciler.api.config import Configuration, Ref
+from reconciler.api.data import Object, encode
+from reconciler.api.errors import UsageError
 from reconciler.pipeline.commands import passes
 from reconciler.pipeline.configuration.inputs import Inputs
 from reconciler.pipeline.engine import Engine, started

@@ -4,18 +4,18 @@ import contextlib
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from reconciler.concurrency.tasks import Tasks, together
-from reconciler.model.config import Ref
-from reconciler.model.data import digest
-from reconciler.model.errors import ReconcilerError
-from reconciler.model.federation import is_federated
-from reconciler.model.ledger import Desired, Ledger
+from reconciler.api.config import Ref
+from reconciler.api.data import digest
+from reconciler.api.errors import ReconcilerError
+from reconciler.api.federation import is_federated
+from reconciler.api.ledger import Desired, Ledger
 from reconciler.pipeline.engine import Engine
 from reconciler.pipeline.resolving.propagation import with_dependencies
 from reconciler.pipeline.resolving.resolver import Resolver
 from reconciler.pipeline.resolving.wishes import Wishes
 from reconciler.pipeline.revision import Revision, Variant
 from reconciler.render.helm import values as helm_values
+from reconciler.runtime.tasks import Tasks, together
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from reconciler.model.config import GitRepo
-from reconciler.model.data import digest
-from reconciler.model.errors import UsageError
-from reconciler.model.tree import Entry, Objects, Snapshot, Tree
+from reconciler.api.config import GitRepo
+from reconciler.api.data import digest
+from reconciler.api.errors import UsageError
+from reconciler.api.tree import Entry, Objects, Snapshot, Tree
 from reconciler.sources import urls
 from reconciler.sources.git.checkout import Checkout
 from reconciler.sources.source import Secrets, Source, open_source

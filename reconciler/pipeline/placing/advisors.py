@@ -7,14 +7,14 @@ import aiohttp
 import orjson
 from yarl import URL
 
+from reconciler.api import limits
+from reconciler.api.config import PlacementRule, Ref, SecretData
+from reconciler.api.data import Json, Object
+from reconciler.api.errors import ReconcilerError
+from reconciler.api.placement import Advisor
 from reconciler.interpret.cel import program
 from reconciler.interpret.errors import InterpreterError
 from reconciler.interpret.quantities import parse
-from reconciler.model import limits
-from reconciler.model.config import PlacementRule, Ref, SecretData
-from reconciler.model.data import Json, Object
-from reconciler.model.errors import ReconcilerError
-from reconciler.model.placement import Advisor
 from reconciler.pipeline.placing.capacity import Capacity
 from reconciler.plan.placement.rules import Scores
 from reconciler.plan.placement.seats import Candidate, Seat

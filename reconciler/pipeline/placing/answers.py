@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol
 
+from reconciler.api.config import Cluster, Configuration
+from reconciler.api.data import digest
+from reconciler.api.errors import ReconcilerError
+from reconciler.api.placement import ReplicaScheduling
 from reconciler.interpret.interpreters import Interpreters
-from reconciler.model.config import Cluster, Configuration
-from reconciler.model.data import digest
-from reconciler.model.errors import ReconcilerError
-from reconciler.model.placement import ReplicaScheduling
 from reconciler.pipeline.decisions import Decisions
 from reconciler.pipeline.modes import Mode
 from reconciler.pipeline.placing import advisors

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 
+from reconciler.api.data import Json, Object, dig
 from reconciler.interpret import pods
 from reconciler.interpret.quantities import parse
 from reconciler.kube.client import Client
-from reconciler.model.data import Json, Object, dig
 
 Amounts = dict[str, Fraction]
 

@@ -6,14 +6,14 @@ import time
 from collections.abc import Collection, Mapping, Set
 from typing import Literal
 
-from reconciler.concurrency.tasks import together
-from reconciler.model.config import Ref
-from reconciler.model.errors import ReconcilerError
-from reconciler.model.placement import Failover
+from reconciler.api.config import Ref
+from reconciler.api.errors import ReconcilerError
+from reconciler.api.placement import Failover
 from reconciler.pipeline.member import Member
 from reconciler.pipeline.placing.capacity import Capacity, read_capacity
 from reconciler.pipeline.resolving.resolver import Resolver
 from reconciler.pipeline.revision import Revision, Variant
+from reconciler.runtime.tasks import together
 
 Progress = Literal["ready", "moving", "stuck"]
 

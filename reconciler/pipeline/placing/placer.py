@@ -7,11 +7,9 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from reconciler.concurrency.tasks import Tasks, together
-from reconciler.concurrency.worker import Worker
-from reconciler.model.config import Ref
-from reconciler.model.errors import ReconcilerError
-from reconciler.model.placement import Failover
+from reconciler.api.config import Ref
+from reconciler.api.errors import ReconcilerError
+from reconciler.api.placement import Failover
 from reconciler.pipeline.placing.answers import Host, Inquiry
 from reconciler.pipeline.placing.outlook import Unknowable
 from reconciler.pipeline.repository import Repository, subject_of
@@ -19,6 +17,8 @@ from reconciler.pipeline.revision import Revision
 from reconciler.plan.placement.rules import Verdict
 from reconciler.plan.placement.seating import STAGES, Question, Topic
 from reconciler.plan.placement.seats import succeeding
+from reconciler.runtime.tasks import Tasks, together
+from reconciler.runtime.worker import Worker
 
 log = logging.getLogger(__name__)
 

@@ -4,11 +4,11 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Iterable
 
+from reconciler.api.data import Object
+from reconciler.api.kinds import Key
 from reconciler.converge.health import is_ready
 from reconciler.converge.item import Item
 from reconciler.interpret.interpreters import Interpreters
-from reconciler.model.data import Object
-from reconciler.model.kinds import Key
 from reconciler.pipeline.engine import Engine
 from reconciler.pipeline.reports.detail import items_of
 from reconciler.pipeline.reports.rows import ClusterRows, Sheet, paced

@@ -3,16 +3,16 @@
 import asyncio
 from collections.abc import Iterable, Iterator
 
+from reconciler.api.changes import unified
+from reconciler.api.config import Ref
+from reconciler.api.data import Object
+from reconciler.api.errors import ReconcilerError
+from reconciler.api.kinds import Key
+from reconciler.api.ledger import Entry
+from reconciler.api.release import Release
 from reconciler.converge.diff import differences
 from reconciler.converge.item import Item
 from reconciler.converge.tenant import Tenant
-from reconciler.model.changes import unified
-from reconciler.model.config import Ref
-from reconciler.model.data import Object
-from reconciler.model.errors import ReconcilerError
-from reconciler.model.kinds import Key
-from reconciler.model.ledger import Entry
-from reconciler.model.release import Release
 from reconciler.pipeline.delivery import Delivery
 from reconciler.pipeline.engine import Engine
 from reconciler.pipeline.reports.survey import Survey

@@ -4,9 +4,9 @@ import difflib
 import heapq
 from collections.abc import Collection, Iterator, Sequence
 
-from reconciler.model.config import Ref
-from reconciler.model.data import Object
-from reconciler.model.errors import ReconcilerError
+from reconciler.api.config import Ref
+from reconciler.api.data import Object
+from reconciler.api.errors import ReconcilerError
 from reconciler.pipeline.engine import Engine
 from reconciler.pipeline.member import Member
 from reconciler.pipeline.reports.targets import Target, targets_of

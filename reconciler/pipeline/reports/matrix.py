@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from itertools import islice
 
-from reconciler.model.data import Object
-from reconciler.model.decisions import Subject
+from reconciler.api.data import Object
+from reconciler.api.decisions import Subject
 from reconciler.pipeline.decisions import PAUSE
 from reconciler.pipeline.engine import Engine
 from reconciler.pipeline.reports import status

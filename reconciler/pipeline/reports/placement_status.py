@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from datetime import UTC, datetime
 
-from reconciler.model.data import Object
+from reconciler.api.data import Object
 from reconciler.pipeline.engine import Engine
 from reconciler.pipeline.placing.placer import Deliberation
 from reconciler.pipeline.repository import Repository

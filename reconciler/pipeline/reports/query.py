@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from functools import cache
 
-from reconciler.model.data import Object
+from reconciler.api.data import Object
 from reconciler.pipeline.reports.rows import ClusterRows, Row, Sheet
 
 

@@ -5,10 +5,10 @@ import time
 from collections.abc import AsyncIterator, Iterable
 from typing import NamedTuple, TypeVar
 
-from reconciler.model.config import Ref
-from reconciler.model.data import Object
-from reconciler.model.fleet import State
-from reconciler.model.kinds import Key
+from reconciler.api.config import Ref
+from reconciler.api.data import Object
+from reconciler.api.fleet import State
+from reconciler.api.kinds import Key
 
 T = TypeVar("T")
 

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import orjson
 
-from reconciler.model.data import Object
+from reconciler.api.data import Object
 from reconciler.pipeline.commands.operations import awaiting_approval
 from reconciler.pipeline.engine import Engine
 from reconciler.pipeline.reports.placement_status import describe_placements

@@ -6,8 +6,8 @@ from itertools import islice
 from operator import is_
 from typing import NamedTuple
 
-from reconciler.model.config import Ref
-from reconciler.model.kinds import Key
+from reconciler.api.config import Ref
+from reconciler.api.kinds import Key
 from reconciler.pipeline.engine import Engine
 from reconciler.pipeline.member import Member
 from reconciler.pipeline.reports.rows import ClusterRows, Held, Row, Sheet, paced

@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from operator import attrgetter
 
-from reconciler.model.config import Ref
-from reconciler.model.data import Object
+from reconciler.api.config import Ref
+from reconciler.api.data import Object
 from reconciler.pipeline.engine import Engine
 from reconciler.pipeline.reports.rows import ClusterRows, Row, Sheet
 from reconciler.pipeline.rollout.campaign import Campaign

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from reconciler.api.data import digest
+from reconciler.api.fleet import State
+from reconciler.api.ledger import Entry
 from reconciler.converge.bundles.report import Report, listing
 from reconciler.converge.item import Request
-from reconciler.model.data import digest
-from reconciler.model.fleet import State
-from reconciler.model.ledger import Entry
 from reconciler.pipeline.delivery import Delivery
 from reconciler.pipeline.engine import Engine
 from reconciler.pipeline.member import Member

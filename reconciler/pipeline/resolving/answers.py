@@ -9,10 +9,10 @@ from http import HTTPStatus
 
 import orjson
 
+from reconciler.api.annotations import REPO_LABEL
+from reconciler.api.data import Object, dig, digest, encode
+from reconciler.api.kinds import BUILT_IN_GROUPS
 from reconciler.kube.client import JSON
-from reconciler.model.annotations import REPO_LABEL
-from reconciler.model.data import Object, dig, digest, encode
-from reconciler.model.kinds import BUILT_IN_GROUPS
 from reconciler.render.job import ANY_API, IS_UPGRADE, KUBE_VERSION, Answer, ClusterView
 
 # A question is an API version such as `apps/v1/Deployment`, the path of a `lookup`, or a name from `job`.

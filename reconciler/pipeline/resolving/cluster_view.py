@@ -11,12 +11,12 @@ from urllib.parse import parse_qsl, urlsplit
 
 import orjson
 
+from reconciler.api.annotations import REPO_LABEL
+from reconciler.api.data import Object, dig
+from reconciler.api.kinds import Key
 from reconciler.converge.ledger.store import HOME_NAMESPACE, NAME_PREFIX
 from reconciler.converge.link import Link
 from reconciler.kube.client import JSON
-from reconciler.model.annotations import REPO_LABEL
-from reconciler.model.data import Object, dig
-from reconciler.model.kinds import Key
 from reconciler.render.job import Answer
 
 _POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")

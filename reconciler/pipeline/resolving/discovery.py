@@ -3,17 +3,17 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from reconciler.concurrency.tasks import together
+from reconciler.api.annotations import REPO_LABEL
+from reconciler.api.data import Json, Object, clone, dig, digest
+from reconciler.api.errors import ReconcilerError, UsageError
+from reconciler.api.kinds import JOB, SECRET, Key, group_of
+from reconciler.api.placement import HYBRID
+from reconciler.api.release import Manifest, Release
 from reconciler.converge.link import Link
 from reconciler.kube.discovery import Catalog, Resource
-from reconciler.model.annotations import REPO_LABEL
-from reconciler.model.data import Json, Object, clone, dig, digest
-from reconciler.model.errors import ReconcilerError, UsageError
-from reconciler.model.kinds import JOB, SECRET, Key, group_of
-from reconciler.model.placement import HYBRID
-from reconciler.model.release import Manifest, Release
 from reconciler.pipeline.resolving.tailoring import DEPLOYER_TYPE
 from reconciler.plan.placement.deployers import Offer
+from reconciler.runtime.tasks import together
 
 SOURCE_OBJECT, SOURCE_DIGEST = f"{HYBRID}/source-object", f"{HYBRID}/source-digest"
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Container, Iterator
 
-from reconciler.model.annotations import PREFIX
-from reconciler.model.config import Configuration, Ref
-from reconciler.model.data import Object
-from reconciler.model.errors import InputError
+from reconciler.api.annotations import PREFIX
+from reconciler.api.config import Configuration, Ref
+from reconciler.api.data import Object
+from reconciler.api.errors import InputError
 from reconciler.pipeline.revision import Variant
 
 

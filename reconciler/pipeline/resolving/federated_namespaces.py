@@ -3,9 +3,9 @@
 import asyncio
 from typing import NamedTuple
 
-from reconciler.model.errors import ReconcilerError
-from reconciler.model.federation import NAMESPACE_KIND, Federated, Placement
-from reconciler.model.schema import parse
+from reconciler.api.errors import ReconcilerError
+from reconciler.api.federation import NAMESPACE_KIND, Federated, Placement
+from reconciler.api.schema import parse
 from reconciler.pipeline.revision import Revision
 from reconciler.render.job import Context
 from reconciler.render.renderer import Renderer

@@ -7,13 +7,13 @@ from http import HTTPStatus
 
 import orjson
 
-from reconciler.concurrency.tasks import together
-from reconciler.model.data import Object
-from reconciler.model.errors import TransientError
-from reconciler.model.kinds import NAMESPACE, Key
-from reconciler.model.release import Manifest, Release, make_release
+from reconciler.api.data import Object
+from reconciler.api.errors import TransientError
+from reconciler.api.kinds import NAMESPACE, Key
+from reconciler.api.release import Manifest, Release, make_release
 from reconciler.pipeline.resolving.cluster_view import GuardedView
 from reconciler.plan.generated import differ_only_in_generated, present_names, with_names, with_present_values
+from reconciler.runtime.tasks import together
 
 
 class Edit(Enum):

@@ -2,14 +2,14 @@
 
 import contextlib
 
+from reconciler.api.errors import InputError
+from reconciler.api.fleet import Bundle
+from reconciler.api.kinds import Key
+from reconciler.api.names import release_name
+from reconciler.api.release import Release
 from reconciler.converge.bundles.hooks import HOOK_INTENT
 from reconciler.converge.link import Link
 from reconciler.converge.observer import Observer, Seen, Unlistable
-from reconciler.model.errors import InputError
-from reconciler.model.fleet import Bundle
-from reconciler.model.kinds import Key
-from reconciler.model.names import release_name
-from reconciler.model.release import Release
 from reconciler.render.reads import join
 
 

@@ -13,20 +13,20 @@ from collections.abc import Callable, Collection, Iterator, Set
 from difflib import get_close_matches
 from typing import NamedTuple
 
-from reconciler.model import limits
-from reconciler.model.data import dig, digest
-from reconciler.model.errors import ReconcilerError
-from reconciler.model.kinds import Key
-from reconciler.model.ledger import Entry, Origin
-from reconciler.model.quota import RepositoryQuota
-from reconciler.model.tree import Entry as TreeEntry
-from reconciler.model.tree import Tree
-from reconciler.model.yaml_reader import read_documents
+from reconciler.api import limits
+from reconciler.api.data import dig, digest
+from reconciler.api.errors import ReconcilerError
+from reconciler.api.kinds import Key
+from reconciler.api.ledger import Entry, Origin
+from reconciler.api.quota import RepositoryQuota
+from reconciler.api.tree import Entry as TreeEntry
+from reconciler.api.tree import Tree
+from reconciler.api.yaml_reader import read_documents
 from reconciler.pipeline.revision import Revision, Variant
 from reconciler.render.folders import CHART_FILE, FLEET_FILES, KUSTOMIZATION_FILES
 from reconciler.render.reads import join
 from reconciler.render.recipe import Recipe
-from reconciler.sources.charts.shared import Shared
+from reconciler.runtime.single_flight import Shared
 
 Reasons = dict[Key, str]
 

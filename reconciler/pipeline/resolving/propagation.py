@@ -4,13 +4,13 @@ import asyncio
 from collections.abc import Iterable
 from dataclasses import replace
 
+from reconciler.api.errors import ReconcilerError
+from reconciler.api.kinds import Key
+from reconciler.api.ledger import Desired, Entry, Ledger, Unknown
+from reconciler.api.names import release_name
+from reconciler.api.release import Manifest, Release, Settings, make_release
 from reconciler.converge.bundles.order import needed_by
 from reconciler.interpret.interpreters import Interpreters
-from reconciler.model.errors import ReconcilerError
-from reconciler.model.kinds import Key
-from reconciler.model.ledger import Desired, Entry, Ledger, Unknown
-from reconciler.model.names import release_name
-from reconciler.model.release import Manifest, Release, Settings, make_release
 from reconciler.pipeline.resolving.resolver import Resolver
 from reconciler.pipeline.resolving.rights import check_writes
 from reconciler.pipeline.resolving.tailoring import HOSTING_DEPLOYER

@@ -10,15 +10,15 @@ from weakref import WeakValueDictionary
 
 import orjson
 
-from reconciler.model.data import digest
-from reconciler.model.errors import ReconcilerError
-from reconciler.model.release import Release, restore_release
-from reconciler.model.tree import Tree
+from reconciler.api.data import digest
+from reconciler.api.errors import ReconcilerError
+from reconciler.api.release import Release, restore_release
+from reconciler.api.tree import Tree
 from reconciler.pipeline.resolving.leftovers import Leftovers
 from reconciler.render.job import Context, Rendered
 from reconciler.render.renderer import Recipe, Renderer
-from reconciler.store.blobs import Store
-from reconciler.telemetry import metrics
+from reconciler.render.store import Store
+from reconciler.runtime import metrics
 
 log = logging.getLogger(__name__)
 

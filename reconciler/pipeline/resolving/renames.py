@@ -5,8 +5,8 @@ import posixpath
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from reconciler.model.errors import ReconcilerError
-from reconciler.model.ledger import Ledger, Origin
+from reconciler.api.errors import ReconcilerError
+from reconciler.api.ledger import Ledger, Origin
 from reconciler.pipeline.resolving.resolver import Resolver
 from reconciler.pipeline.revision import Revision, Variant
 from reconciler.plan.succession import find_moves

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
+from reconciler.api.data import Object, digest
+from reconciler.api.errors import ReconcilerError, TransientError
+from reconciler.api.kinds import SECRET, Key
+from reconciler.api.ledger import Entry
+from reconciler.api.release import Release, Settings
 from reconciler.kube.discovery import Catalog
-from reconciler.model.data import Object, digest
-from reconciler.model.errors import ReconcilerError, TransientError
-from reconciler.model.kinds import SECRET, Key
-from reconciler.model.ledger import Entry
-from reconciler.model.release import Release, Settings
 from reconciler.pipeline.resolving import answers
 from reconciler.pipeline.resolving.answers import AnsweringView, Answers
 from reconciler.pipeline.resolving.cluster_view import GuardedView

@@ -6,18 +6,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from reconciler.api.config import Cluster, Configuration, Ref
+from reconciler.api.data import Object, dig, digest
+from reconciler.api.errors import InputErrors, ReconcilerError
+from reconciler.api.kinds import Key
+from reconciler.api.ledger import Desired, Entry, Ledger, Origin
+from reconciler.api.names import release_name
+from reconciler.api.release import Release, Settings
+from reconciler.api.tree import Tree
+from reconciler.api.yaml_reader import read_one
 from reconciler.converge.link import Link
 from reconciler.converge.observer import Observer, Seen
 from reconciler.interpret.interpreters import Interpreters
-from reconciler.model.config import Cluster, Configuration, Ref
-from reconciler.model.data import Object, dig, digest
-from reconciler.model.errors import InputErrors, ReconcilerError
-from reconciler.model.kinds import Key
-from reconciler.model.ledger import Desired, Entry, Ledger, Origin
-from reconciler.model.names import release_name
-from reconciler.model.release import Release, Settings
-from reconciler.model.tree import Tree
-from reconciler.model.yaml_reader import read_one
 from reconciler.pipeline.repository import identify
 from reconciler.pipeline.resolving import downstream, installed, rights
 from reconciler.pipeline.resolving.cluster_view import GuardedView

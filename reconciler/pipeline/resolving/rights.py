@@ -4,17 +4,17 @@ import asyncio
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from reconciler.api.config import Cluster, GitRepo, GitRepoRestriction
+from reconciler.api.data import dig
+from reconciler.api.errors import TransientError
+from reconciler.api.fleet import Options
+from reconciler.api.kinds import NAMESPACE, Key
+from reconciler.api.ledger import Desired, Entry, Ledger, Unknown
+from reconciler.api.release import Manifest, Release, Settings
 from reconciler.converge.ledger.store import HOME_NAMESPACE
 from reconciler.converge.link import KindUnavailable, Link
 from reconciler.interpret.interpreters import Interpreters
 from reconciler.kube.discovery import NAMESPACES, Catalog
-from reconciler.model.config import Cluster, GitRepo, GitRepoRestriction
-from reconciler.model.data import dig
-from reconciler.model.errors import TransientError
-from reconciler.model.fleet import Options
-from reconciler.model.kinds import NAMESPACE, Key
-from reconciler.model.ledger import Desired, Entry, Ledger, Unknown
-from reconciler.model.release import Manifest, Release, Settings
 from reconciler.pipeline.resolving.tailoring import HOSTING_DEPLOYER
 from reconciler.pipeline.revision import Variant
 from reconciler.plan import tenancy

@@ -2,8 +2,8 @@
 
 from collections.abc import Container
 
-from reconciler.model.config import Ref
-from reconciler.model.ledger import Entry, Ledger, Unknown
+from reconciler.api.config import Ref
+from reconciler.api.ledger import Entry, Ledger, Unknown
 from reconciler.pipeline.revision import Revision
 
 _ONLY_DIFFED = "it is only diffed; set `discovery: completed` in its fleet.yaml to adopt its objects"

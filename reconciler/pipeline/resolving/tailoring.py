@@ -4,15 +4,15 @@ import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from reconciler.api.config import Cluster, Configuration
+from reconciler.api.data import dig, digest
+from reconciler.api.federation import NAMESPACE_KIND, PREFIX, Federated, Placement, is_federated
+from reconciler.api.kinds import CLUSTER_SCOPED, CRD, Key
+from reconciler.api.placement import HYBRID
+from reconciler.api.release import Release, make_release
+from reconciler.api.schema import parse
+from reconciler.api.yaml_reader import Document
 from reconciler.interpret.interpreters import Interpreters
-from reconciler.model.config import Cluster, Configuration
-from reconciler.model.data import dig, digest
-from reconciler.model.federation import NAMESPACE_KIND, PREFIX, Federated, Placement, is_federated
-from reconciler.model.kinds import CLUSTER_SCOPED, CRD, Key
-from reconciler.model.placement import HYBRID
-from reconciler.model.release import Release, make_release
-from reconciler.model.schema import parse
-from reconciler.model.yaml_reader import Document
 from reconciler.pipeline.resolving.federated_namespaces import Declared
 from reconciler.pipeline.resolving.workloads import check_totals, with_share
 from reconciler.plan.placement.deployers import Offer

@@ -3,9 +3,9 @@
 from collections.abc import AsyncIterator, Callable
 from urllib.parse import unquote
 
+from reconciler.api.data import Object
 from reconciler.converge.site import Site
 from reconciler.kube.watch import Watch
-from reconciler.model.data import Object
 
 
 class _Follower:

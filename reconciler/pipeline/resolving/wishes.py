@@ -6,10 +6,9 @@ from collections.abc import Callable, Set
 from dataclasses import dataclass, replace
 from functools import partial
 
-from reconciler.concurrency.tasks import Tasks, take_turn
-from reconciler.model.errors import InputError, InputErrors, ReconcilerError, TransientError
-from reconciler.model.kinds import Key
-from reconciler.model.ledger import Desired, Entry, Ledger, Unknown
+from reconciler.api.errors import InputError, InputErrors, ReconcilerError, TransientError
+from reconciler.api.kinds import Key
+from reconciler.api.ledger import Desired, Entry, Ledger, Unknown
 from reconciler.pipeline.resolving.renames import find_renames
 from reconciler.pipeline.resolving.resolver import Resolver
 from reconciler.pipeline.resolving.rights import Awaited
@@ -18,6 +17,7 @@ from reconciler.pipeline.resolving.tailoring import BORROWS
 from reconciler.pipeline.revision import Revision, Variant
 from reconciler.plan.placement.federation import NotFederated
 from reconciler.plan.succession import approximate
+from reconciler.runtime.tasks import Tasks, take_turn
 
 log = logging.getLogger(__name__)
 

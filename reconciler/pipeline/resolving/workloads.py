@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from reconciler.api.data import Object, dig
+from reconciler.api.errors import TransientError
+from reconciler.api.kinds import JOB
+from reconciler.api.release import Manifest, Release
 from reconciler.interpret.interpreters import Interpreters
-from reconciler.model.data import Object, dig
-from reconciler.model.errors import TransientError
-from reconciler.model.kinds import JOB
-from reconciler.model.release import Manifest, Release
 from reconciler.plan.placement.seats import Shares
 
 COMPLETIONS = "/completions"

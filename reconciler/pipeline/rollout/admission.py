@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from reconciler.api.config import Cluster, Schedule
+from reconciler.api.decisions import Decision, Facts, Subject
+from reconciler.api.ledger import Desired, Entry, Unknown
+from reconciler.api.rollout import Strategy
 from reconciler.converge.tenant import Tenant
-from reconciler.model.config import Cluster, Schedule
-from reconciler.model.decisions import Decision, Facts, Subject
-from reconciler.model.ledger import Desired, Entry, Unknown
-from reconciler.model.rollout import Strategy
 from reconciler.pipeline.decisions import PAUSE, ROLLBACK, cluster_name
 from reconciler.pipeline.repository import Repository
 from reconciler.pipeline.revision import Revision

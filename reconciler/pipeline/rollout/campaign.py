@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable, Set
 from dataclasses import dataclass, field
 
-from reconciler.model.config import Ref
-from reconciler.model.data import Json
-from reconciler.model.decisions import Subject
+from reconciler.api.config import Ref
+from reconciler.api.data import Json
+from reconciler.api.decisions import Subject
 from reconciler.pipeline.decisions import Decisions, cluster_name
 from reconciler.plan.board import ABSENT, Board, Standing
 from reconciler.plan.partitions import Layout, Stage

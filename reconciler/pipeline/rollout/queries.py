@@ -7,9 +7,9 @@ import aiohttp
 import orjson
 from yarl import URL
 
-from reconciler.model.config import Prometheus, SecretData
-from reconciler.model.data import Json, dig
-from reconciler.model.errors import ReconcilerError
+from reconciler.api.config import Prometheus, SecretData
+from reconciler.api.data import Json, dig
+from reconciler.api.errors import ReconcilerError
 from reconciler.runtime import http
 
 _TIMEOUT = aiohttp.ClientTimeout(total=10)

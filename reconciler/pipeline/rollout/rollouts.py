@@ -7,11 +7,9 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from reconciler.concurrency.tasks import Tasks
-from reconciler.concurrency.worker import Worker
-from reconciler.model.config import Ref
-from reconciler.model.decisions import Subject
-from reconciler.model.rollout import Strategy
+from reconciler.api.config import Ref
+from reconciler.api.decisions import Subject
+from reconciler.api.rollout import Strategy
 from reconciler.pipeline.decisions import ROLLBACK, Decisions, cluster_name
 from reconciler.pipeline.history import History
 from reconciler.pipeline.repository import Repository
@@ -20,6 +18,8 @@ from reconciler.pipeline.rollout import queries
 from reconciler.pipeline.rollout.campaign import IN_FLIGHT, SOAK, Answer, Campaign
 from reconciler.plan.board import ABSENT, Standing
 from reconciler.plan.partitions import DEFAULT_STRATEGY, Layout, Stage, lay_out
+from reconciler.runtime.tasks import Tasks
+from reconciler.runtime.worker import Worker
 
 log = logging.getLogger(__name__)
 

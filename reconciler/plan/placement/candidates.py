@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterable, Iterator, Set
 
-from reconciler.model.config import Configuration, GitRepo, Ref
-from reconciler.model.placement import PlacementRuleSpec
+from reconciler.api.config import Configuration, GitRepo, Ref
+from reconciler.api.placement import PlacementRuleSpec
 from reconciler.plan.placement.deployers import Inventory, of_type
 from reconciler.plan.placement.rules import unfit
 from reconciler.plan.placement.seats import Candidate, Seat, repelling

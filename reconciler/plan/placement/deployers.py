@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from reconciler.model.config import Configuration, Deployer, DeployerSet, GitRepo, Ref
-from reconciler.model.errors import ReconcilerError
-from reconciler.model.kinds import Key, group_of
-from reconciler.model.placement import HYBRID, DeployerSpec
+from reconciler.api.config import Configuration, Deployer, DeployerSet, GitRepo, Ref
+from reconciler.api.errors import ReconcilerError
+from reconciler.api.kinds import Key, group_of
+from reconciler.api.placement import HYBRID, DeployerSpec
 
 _IS_DEFAULT = "app.cp4mcm.ibm.com/is-default-deployer"
 

@@ -4,8 +4,8 @@ import heapq
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
-from reconciler.model.errors import ReconcilerError
-from reconciler.model.placement import Division, StaticWeight
+from reconciler.api.errors import ReconcilerError
+from reconciler.api.placement import Division, StaticWeight
 
 Counts = Mapping[str, int]
 

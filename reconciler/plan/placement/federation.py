@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence, Set
 import jsonpatch
 from jsonpointer import JsonPointerException
 
-from reconciler.model.config import Cluster
-from reconciler.model.data import Object, clone, dig
-from reconciler.model.errors import ReconcilerError
-from reconciler.model.federation import NAMESPACE_KIND, PREFIX, Federated, Placement
-from reconciler.model.secrecy import HIDDEN, is_name
+from reconciler.api.config import Cluster
+from reconciler.api.data import Object, clone, dig
+from reconciler.api.errors import ReconcilerError
+from reconciler.api.federation import NAMESPACE_KIND, PREFIX, Federated, Placement
+from reconciler.api.secrecy import HIDDEN, is_name
 
 # A template usually leaves out its API version, which KubeFed took from a FederatedTypeConfig.
 _KINDS = {

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
-from reconciler.model.placement import Advisor, PlacementRuleSpec, Reference
+from reconciler.api.placement import Advisor, PlacementRuleSpec, Reference
 from reconciler.plan.placement.seats import Candidate, Seat
 
 Scores = Mapping[Seat, float]  # From 0 to 100. What an advisor leaves out, it does not recommend.

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from reconciler.model.config import GitRepoSpec, Ref
-from reconciler.model.fleet import FleetFile
+from reconciler.api.config import GitRepoSpec, Ref
+from reconciler.api.fleet import FleetFile
 from reconciler.plan.placement.seats import Assignment, Seat, Shares, repelling
 from reconciler.plan.targets import Workspace, follows_repo
 

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from reconciler.model.config import Cluster, Ref
-from reconciler.model.data import Json, Object
-from reconciler.model.placement import Taint, Toleration
+from reconciler.api.config import Cluster, Ref
+from reconciler.api.data import Json, Object
+from reconciler.api.placement import Taint, Toleration
 
 Shares = Mapping[str, Mapping[str, int]]  # Workload -> seat's id -> replicas.
 

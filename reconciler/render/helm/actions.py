@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from reconciler.model.data import Json
+from reconciler.api.data import Json
 
 # Functions that answer differently for equal inputs.
 UNSTABLE = re.compile(

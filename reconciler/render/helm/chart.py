@@ -6,20 +6,20 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from reconciler.model.data import digest
-from reconciler.model.fleet import Helm
-from reconciler.model.tree import Tree
+from reconciler.api.data import digest
+from reconciler.api.fleet import Helm
+from reconciler.api.tree import Tree
 from reconciler.render.helm import portable
 from reconciler.render.helm.command import run_helm
 from reconciler.render.helm.dependencies import Assembler
 from reconciler.render.helm.sealed import Chart, seal
 from reconciler.render.job import Access, Context, Rendered
 from reconciler.render.scratch import Scratch
+from reconciler.runtime.single_flight import Shared
 from reconciler.sources.charts.fetcher import ChartFetcher
 from reconciler.sources.charts.folder import Folder
 from reconciler.sources.charts.logins import Keyring
 from reconciler.sources.charts.reference import parse_reference
-from reconciler.sources.charts.shared import Shared
 
 __all__ = ["Chart", "Charts"]
 

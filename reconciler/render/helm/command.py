@@ -7,14 +7,14 @@ import secrets
 from collections.abc import Sequence
 from pathlib import Path
 
-from reconciler.model.data import Object, encode
-from reconciler.model.fleet import Helm
+from reconciler.api.data import Object, encode
+from reconciler.api.fleet import Helm
 from reconciler.render.helm.failures import explain
 from reconciler.render.helm.output import read_output
 from reconciler.render.helm.sealed import Chart
 from reconciler.render.helm.values import unstable_in
 from reconciler.render.job import Context, Rendered
-from reconciler.tools import programs
+from reconciler.runtime import programs
 
 # JSON may hold these as they are, but YAML, as which helm reads it, refuses or folds them.
 _NOT_YAML = re.compile("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")

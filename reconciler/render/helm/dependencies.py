@@ -4,8 +4,8 @@ import asyncio
 import posixpath
 from collections.abc import Mapping
 
-from reconciler.model.errors import InputError, ReconcilerError
-from reconciler.model.tree import Tree
+from reconciler.api.errors import InputError, ReconcilerError
+from reconciler.api.tree import Tree
 from reconciler.render.helm.package import Allowance, Dependency, Package, read_package
 from reconciler.sources.charts.fetcher import ChartFetcher
 from reconciler.sources.charts.folder import Folder, files_in

@@ -6,10 +6,10 @@ import posixpath
 import re
 from collections.abc import Iterator, Sequence
 
-from reconciler.model.data import Json, leaves
-from reconciler.model.errors import InputError
-from reconciler.model.secrecy import hidden_keys
-from reconciler.model.yaml_reader import read_documents
+from reconciler.api.data import Json, leaves
+from reconciler.api.errors import InputError
+from reconciler.api.secrecy import hidden_keys
+from reconciler.api.yaml_reader import read_documents
 from reconciler.render.helm.actions import strings
 from reconciler.render.helm.sealed import Chart
 

@@ -3,9 +3,9 @@
 import re
 from dataclasses import replace
 
-from reconciler.model.data import dig
-from reconciler.model.errors import InputError, ReconcilerError
-from reconciler.model.yaml_reader import Document, read_documents
+from reconciler.api.data import dig
+from reconciler.api.errors import InputError, ReconcilerError
+from reconciler.api.yaml_reader import Document, read_documents
 from reconciler.render.helm.sealed import Chart
 from reconciler.render.objects import objects_in
 

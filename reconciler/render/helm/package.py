@@ -10,12 +10,12 @@ from typing import Annotated
 
 from pydantic import Field
 
-from reconciler.model import limits
-from reconciler.model.data import Json
-from reconciler.model.errors import InputError
-from reconciler.model.placeholders import refuse_placeholder
-from reconciler.model.schema import S, Spec, matching, parse
-from reconciler.model.yaml_reader import read_one
+from reconciler.api import limits
+from reconciler.api.data import Json
+from reconciler.api.errors import InputError
+from reconciler.api.placeholders import refuse_placeholder
+from reconciler.api.schema import S, Spec, matching, parse
+from reconciler.api.yaml_reader import read_one
 from reconciler.sources.charts.archive import unpack_chart
 from reconciler.sources.charts.folder import Folder
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import orjson
 
-from reconciler.model.data import Object
-from reconciler.model.yaml_reader import Document
+from reconciler.api.data import Object
+from reconciler.api.yaml_reader import Document
 from reconciler.render.job import Rendered
 
 STAND_IN = "namespace-7c1e0b5a9d3f"

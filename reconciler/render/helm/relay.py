@@ -15,8 +15,8 @@ from urllib.parse import quote
 import orjson
 from aiohttp import web
 
-from reconciler.model.data import Json, Object, dig
-from reconciler.model.errors import InputError, ReconcilerError, TransientError
+from reconciler.api.data import Json, Object, dig
+from reconciler.api.errors import InputError, ReconcilerError, TransientError
 from reconciler.render.helm.sealed import Chart
 from reconciler.render.job import Answer, ClusterView
 

@@ -6,7 +6,7 @@ helm follows a schema's references to any file or URL, with the daemon's rights,
 import json
 import re
 
-from reconciler.model.errors import InputError
+from reconciler.api.errors import InputError
 
 _REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 _BUILT_IN = re.compile(r"https?://json-schema\.org/(draft-0[467]/|draft/2019-09/|draft/2020-12/)?schema#?")

@@ -8,11 +8,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from reconciler.model import limits
-from reconciler.model.data import dig, digest, digest_bytes
-from reconciler.model.errors import InputError
-from reconciler.model.placeholders import refuse_placeholder
-from reconciler.model.yaml_reader import read_documents
+from reconciler.api import limits
+from reconciler.api.data import dig, digest, digest_bytes
+from reconciler.api.errors import InputError
+from reconciler.api.placeholders import refuse_placeholder
+from reconciler.api.yaml_reader import read_documents
 from reconciler.render.helm.actions import Uses, strings
 from reconciler.render.helm.package import SOURCE, Package
 from reconciler.render.helm.portable import is_portable

@@ -12,8 +12,8 @@ import orjson
 from gotpl.funcs import sprig
 from gotpl.runtime.values import INVALID, UNTYPED_NIL
 
-from reconciler.model import limits
-from reconciler.model.data import Json, Object
+from reconciler.api import limits
+from reconciler.api.data import Json, Object
 from reconciler.render.helm.actions import UNSTABLE
 
 _CPU_SECONDS = 2

@@ -14,7 +14,7 @@ import time
 
 import orjson
 
-from reconciler.model.data import Object, digest
+from reconciler.api.data import Object, digest
 
 _REST_SECONDS = 60
 _MISSING = re.compile(r"missing key or attribute ('[\w-]+')")

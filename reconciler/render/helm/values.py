@@ -9,13 +9,13 @@ from urllib.parse import quote
 
 import orjson
 
-from reconciler.model.config import Cluster
-from reconciler.model.data import Json, Object, deep_merge, dig
-from reconciler.model.errors import InputError, ReconcilerError, TransientError
-from reconciler.model.fleet import Helm
-from reconciler.model.quota import BundleLimitError
-from reconciler.model.yaml_reader import read_documents, read_one
-from reconciler.model.yaml_writer import write_documents
+from reconciler.api.config import Cluster
+from reconciler.api.data import Json, Object, deep_merge, dig
+from reconciler.api.errors import InputError, ReconcilerError, TransientError
+from reconciler.api.fleet import Helm
+from reconciler.api.quota import BundleLimitError
+from reconciler.api.yaml_reader import read_documents, read_one
+from reconciler.api.yaml_writer import write_documents
 from reconciler.render.helm.actions import Uses, strings
 from reconciler.render.helm.templating import TemplateFailure, fill
 from reconciler.render.job import ClusterView

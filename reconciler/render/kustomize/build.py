@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-from reconciler.model.errors import InputError
-from reconciler.model.tree import Tree
-from reconciler.model.yaml_reader import Document, read_documents
-from reconciler.model.yaml_writer import write_documents
+from reconciler.api.errors import InputError
+from reconciler.api.tree import Tree
+from reconciler.api.yaml_reader import Document, read_documents
+from reconciler.api.yaml_writer import write_documents
 from reconciler.render.job import Access, Rendered
 from reconciler.render.kustomize.messages import explain
 from reconciler.render.kustomize.remote import Fetched, Remote, Remotes
@@ -16,7 +16,7 @@ from reconciler.render.objects import read_objects
 from reconciler.render.reads import Reads
 from reconciler.render.scratch import Scratch
 from reconciler.render.sops import Keys
-from reconciler.tools import programs
+from reconciler.runtime import programs
 
 _MOST_REMOTES = 100
 

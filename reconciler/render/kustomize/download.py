@@ -4,8 +4,8 @@ import base64
 
 from yarl import URL
 
-from reconciler.model.config import GitRepo
-from reconciler.model.errors import ReconcilerError, TransientError
+from reconciler.api.config import GitRepo
+from reconciler.api.errors import ReconcilerError, TransientError
 from reconciler.render.kustomize.remote import shown
 from reconciler.sources.charts.logins import Login
 from reconciler.sources.charts.web import Web

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Literal, Union
 
-from reconciler.model.data import Json
-from reconciler.model.yaml_reader import Document, Path
+from reconciler.api.data import Json
+from reconciler.api.yaml_reader import Document, Path
 
 Role = Literal[
     "resource",  # A file of objects, or a folder with a kustomization.

@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from reconciler.model.data import Json, dig
-from reconciler.model.errors import InputError, ReconcilerError
-from reconciler.model.secrecy import may_show_key
-from reconciler.model.yaml_reader import read_documents
+from reconciler.api.data import Json, dig
+from reconciler.api.errors import InputError, ReconcilerError
+from reconciler.api.secrecy import may_show_key
+from reconciler.api.yaml_reader import read_documents
 from reconciler.render.kustomize.stage import Input, Stage
 from reconciler.render.objects import read_objects
 

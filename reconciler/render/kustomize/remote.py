@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import parse_qs
 
-from reconciler.model.tree import Tree
+from reconciler.api.tree import Tree
 from reconciler.render.job import Access
-from reconciler.sources.charts.shared import Shared
+from reconciler.runtime.single_flight import Shared
 from reconciler.sources.source import fetch_once
 
 _REMOTE = re.compile(r"(?i)git::|[a-z][a-z+]*://|[\w.-]+@[\w.-]+[:/]|github\.com[:/]")

@@ -10,13 +10,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from reconciler.model import limits
-from reconciler.model.data import Json, dig, digest, digest_bytes
-from reconciler.model.errors import InputError
-from reconciler.model.placeholders import refuse_link_as_text, refuse_placeholder
-from reconciler.model.tree import Tree
-from reconciler.model.yaml_reader import Document, Path, read_documents, read_one
-from reconciler.model.yaml_writer import write_documents
+from reconciler.api import limits
+from reconciler.api.data import Json, dig, digest, digest_bytes
+from reconciler.api.errors import InputError
+from reconciler.api.placeholders import refuse_link_as_text, refuse_placeholder
+from reconciler.api.tree import Tree
+from reconciler.api.yaml_reader import Document, Path, read_documents, read_one
+from reconciler.api.yaml_writer import write_documents
 from reconciler.render import sops_files
 from reconciler.render.folders import KUSTOMIZATION_FILES, Budget
 from reconciler.render.kustomize import fields, remote

@@ -8,8 +8,8 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 
-from reconciler.model import limits
-from reconciler.model.errors import InputError
+from reconciler.api import limits
+from reconciler.api.errors import InputError
 
 
 class _Refused(Exception):

@@ -6,12 +6,12 @@ from collections.abc import Awaitable, Callable
 
 from yarl import URL
 
-from reconciler.model.errors import TransientError
+from reconciler.api.errors import TransientError
+from reconciler.runtime.single_flight import Shared
 from reconciler.sources.charts.index import Index, Release, read_index
 from reconciler.sources.charts.logins import Keyring, Login
 from reconciler.sources.charts.oci import Registry
 from reconciler.sources.charts.reference import Reference, parse_oci, shown
-from reconciler.sources.charts.shared import Shared
 from reconciler.sources.charts.versions import choose
 from reconciler.sources.charts.web import Web, follow, same_server
 

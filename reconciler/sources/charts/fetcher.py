@@ -6,16 +6,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from reconciler.model.config import GitRepo, GitRepoSpec
-from reconciler.model.data import digest
-from reconciler.model.errors import InputError, ReconcilerError, TransientError
-from reconciler.model.tree import Snapshot
+from reconciler.api.config import GitRepo, GitRepoSpec
+from reconciler.api.data import digest
+from reconciler.api.errors import InputError, ReconcilerError, TransientError
+from reconciler.api.tree import Snapshot
+from reconciler.runtime.single_flight import Shared
 from reconciler.sources.charts.archive import unpack, unpack_chart
 from reconciler.sources.charts.cache import ArchiveCache
 from reconciler.sources.charts.folder import Folder, files_in
 from reconciler.sources.charts.logins import Keyring, Login
 from reconciler.sources.charts.reference import Reference
-from reconciler.sources.charts.shared import Shared
 from reconciler.sources.git.credentials import DEFAULT_SECRET
 from reconciler.sources.source import Secrets, fetch_once
 

@@ -3,10 +3,10 @@
 import posixpath
 from typing import NamedTuple
 
-from reconciler.model import limits
-from reconciler.model.errors import InputError
-from reconciler.model.placeholders import broken_link, may_be_folder, refuse_link_as_text
-from reconciler.model.tree import Tree
+from reconciler.api import limits
+from reconciler.api.errors import InputError
+from reconciler.api.placeholders import broken_link, may_be_folder, refuse_link_as_text
+from reconciler.api.tree import Tree
 
 
 class Folder(NamedTuple):

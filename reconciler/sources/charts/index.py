@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from reconciler.model import limits
-from reconciler.model.errors import ReconcilerError
+from reconciler.api import limits
+from reconciler.api.errors import ReconcilerError
 
 _OPENING = (yaml.MappingStartEvent, yaml.SequenceStartEvent)
 _CLOSING = (yaml.MappingEndEvent, yaml.SequenceEndEvent)

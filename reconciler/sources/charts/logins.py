@@ -12,11 +12,11 @@ from dataclasses import dataclass, field, replace
 
 from yarl import URL
 
-from reconciler.model.config import GitRepo, SecretData
-from reconciler.model.data import Object
-from reconciler.model.errors import InputError, ReconcilerError
-from reconciler.model.patterns import compile_pattern
-from reconciler.model.yaml_reader import read_one
+from reconciler.api.config import GitRepo, SecretData
+from reconciler.api.data import Object
+from reconciler.api.errors import InputError, ReconcilerError
+from reconciler.api.patterns import compile_pattern
+from reconciler.api.yaml_reader import read_one
 from reconciler.sources.charts.reference import shown
 from reconciler.sources.git.credentials import text
 

@@ -8,8 +8,8 @@ from http import HTTPStatus
 import orjson
 from yarl import URL
 
-from reconciler.model.data import Json, dig
-from reconciler.model.errors import TransientError
+from reconciler.api.data import Json, dig
+from reconciler.api.errors import TransientError
 from reconciler.runtime.proxies import is_loopback
 from reconciler.sources.charts.logins import Keyring, Login
 from reconciler.sources.charts.reference import Reference, shown

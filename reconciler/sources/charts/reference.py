@@ -6,8 +6,8 @@ from typing import Literal
 
 from yarl import URL
 
-from reconciler.model.errors import InputError
-from reconciler.model.fleet import Helm
+from reconciler.api.errors import InputError
+from reconciler.api.fleet import Helm
 
 _SCP = re.compile(r"(\w[\w.-]*)@(\w[\w.-]*):/?(.*)")
 _FORGES = ("github.com/", "gitlab.com/", "bitbucket.org/")

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Collection
 
-from reconciler.model.errors import ReconcilerError
+from reconciler.api.errors import ReconcilerError
 from reconciler.sources.charts.reference import Reference
 from reconciler.sources.semver import newest
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import aiohttp
 from yarl import URL
 
-from reconciler.model import limits
-from reconciler.model.errors import ReconcilerError, TransientError
+from reconciler.api import limits
+from reconciler.api.errors import ReconcilerError, TransientError
 from reconciler.runtime import http, tls
 from reconciler.sources.charts.logins import Login
 from reconciler.sources.charts.reference import shown

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from reconciler.model import limits
-from reconciler.model.data import digest
-from reconciler.model.errors import TransientError
-from reconciler.model.tree import Entry, Tree
+from reconciler.api import limits
+from reconciler.api.data import digest
+from reconciler.api.errors import TransientError
+from reconciler.api.tree import Entry, Tree
 from reconciler.sources.entries import object_id, safe_name, too_large
 from reconciler.sources.folder.survey import Item
 

@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from reconciler.model.errors import TransientError
-from reconciler.model.tree import Snapshot
+from reconciler.api.errors import TransientError
+from reconciler.api.tree import Snapshot
 from reconciler.sources.folder import writers
 from reconciler.sources.folder.contents import Content, being_written, build_tree, read_contents
 from reconciler.sources.folder.survey import Item, Survey, survey

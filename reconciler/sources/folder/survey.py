@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from reconciler.model.errors import ReconcilerError, TransientError
+from reconciler.api.errors import ReconcilerError, TransientError
 from reconciler.sources.folder.worktree import enclosing_worktree, find_gaps
 
 # Tools fill these with thousands of files, none of them manifests.

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import watchfiles
 
-from reconciler.model.errors import ReconcilerError
+from reconciler.api.errors import ReconcilerError
 from reconciler.sources.folder.survey import JUNK, survey
 
 _ANYWAY_SECONDS = 10.0  # Network file systems report nothing, and the kernel may drop events.

@@ -9,7 +9,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from reconciler.model.errors import TransientError
+from reconciler.api.errors import TransientError
 from reconciler.sources.entries import object_id
 
 _GITLINK = 0o160000

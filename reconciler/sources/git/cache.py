@@ -18,8 +18,8 @@ from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
 
-from reconciler.model import limits
-from reconciler.model.errors import TransientError
+from reconciler.api import limits
+from reconciler.api.errors import TransientError
 from reconciler.sources.entries import object_id
 
 KINDS = ("tip", "commit", "tree", "blob", "tag")  # As numbered in a pack. A tip ends a complete fetch.

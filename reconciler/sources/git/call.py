@@ -12,8 +12,8 @@ import threading
 from collections.abc import Callable
 from typing import TypeVar
 
-from reconciler.model import limits
-from reconciler.model.errors import ReconcilerError, TransientError
+from reconciler.api import limits
+from reconciler.api.errors import ReconcilerError, TransientError
 
 T = TypeVar("T")
 

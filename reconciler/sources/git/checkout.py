@@ -14,8 +14,8 @@ from dulwich.objectspec import AmbiguousShortId, parse_commit, parse_object, par
 from dulwich.refs import HEADREF
 from dulwich.repo import Repo
 
-from reconciler.model.errors import UsageError
-from reconciler.model.tree import Lineage
+from reconciler.api.errors import UsageError
+from reconciler.api.tree import Lineage
 from reconciler.sources import urls
 from reconciler.sources.git.revisions import HEADS
 

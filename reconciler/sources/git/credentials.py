@@ -4,8 +4,8 @@ import codecs
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from reconciler.model.config import GitRepo, SecretData
-from reconciler.model.errors import ReconcilerError
+from reconciler.api.config import GitRepo, SecretData
+from reconciler.api.errors import ReconcilerError
 from reconciler.sources import urls
 
 DEFAULT_SECRET = "gitcredential"

@@ -5,9 +5,9 @@ import time
 
 import orjson
 
-from reconciler.model import limits
-from reconciler.model.data import dig, digest, encode
-from reconciler.model.errors import ReconcilerError, TransientError
+from reconciler.api import limits
+from reconciler.api.data import dig, digest, encode
+from reconciler.api.errors import ReconcilerError, TransientError
 from reconciler.sources import urls
 from reconciler.sources.git.credentials import APP_KEYS, Credentials
 from reconciler.sources.git.web import Web

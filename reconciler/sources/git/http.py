@@ -7,7 +7,7 @@ from urllib.parse import urljoin
 from dulwich.client import AbstractHttpGitClient
 from urllib3 import BaseHTTPResponse
 
-from reconciler.model.errors import TransientError
+from reconciler.api.errors import TransientError
 from reconciler.sources import urls
 from reconciler.sources.git import github_app
 from reconciler.sources.git.call import Call

@@ -11,8 +11,8 @@ from dulwich.pack import Pack
 from dulwich.refs import HEADREF, Ref
 from dulwich.repo import Repo
 
-from reconciler.model import limits
-from reconciler.model.errors import ReconcilerError
+from reconciler.api import limits
+from reconciler.api.errors import ReconcilerError
 from reconciler.sources.git import packs
 from reconciler.sources.git.cache import KINDS, Cache
 from reconciler.sources.git.call import Call

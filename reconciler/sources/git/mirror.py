@@ -4,8 +4,8 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from reconciler.model import limits
-from reconciler.model.data import digest
+from reconciler.api import limits
+from reconciler.api.data import digest
 from reconciler.sources import urls
 from reconciler.sources.git.cache import Cache
 from reconciler.sources.git.call import Call, within

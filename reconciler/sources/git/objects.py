@@ -7,8 +7,8 @@ from stat import S_ISDIR, S_ISLNK
 from dulwich.errors import ObjectFormatException
 from dulwich.objects import S_ISGITLINK, parse_tree
 
-from reconciler.model.errors import ReconcilerError
-from reconciler.model.tree import Entry
+from reconciler.api.errors import ReconcilerError
+from reconciler.api.tree import Entry
 from reconciler.sources.entries import object_id, safe_name, too_large
 from reconciler.sources.git.cache import Cache
 

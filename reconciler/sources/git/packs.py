@@ -8,7 +8,7 @@ from typing import IO, NamedTuple
 from dulwich.errors import ApplyDeltaError
 from dulwich.pack import OFS_DELTA, REF_DELTA, apply_delta
 
-from reconciler.model import limits
+from reconciler.api import limits
 from reconciler.sources.git.cache import KINDS, Cache
 from reconciler.sources.git.call import Call
 

@@ -12,7 +12,7 @@ from dulwich.object_store import ObjectStoreGraphWalker
 from dulwich.objects import ObjectID
 from dulwich.refs import HEADREF
 
-from reconciler.model.errors import ReconcilerError, TransientError
+from reconciler.api.errors import ReconcilerError, TransientError
 from reconciler.sources import urls
 from reconciler.sources.git import packs
 from reconciler.sources.git.cache import Cache

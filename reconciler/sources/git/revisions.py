@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from reconciler.model.config import GitRepo
-from reconciler.model.errors import ReconcilerError
+from reconciler.api.config import GitRepo
+from reconciler.api.errors import ReconcilerError
 from reconciler.sources import semver
 
 HEADS, TAGS = "refs/heads/", "refs/tags/"

@@ -4,11 +4,11 @@ import re
 import tempfile
 from pathlib import Path
 
-from reconciler.model.config import SecretData
-from reconciler.model.errors import ReconcilerError
+from reconciler.api.config import SecretData
+from reconciler.api.errors import ReconcilerError
+from reconciler.runtime import programs
 from reconciler.sources.git.credentials import text
 from reconciler.sources.git.objects import Commit
-from reconciler.tools import programs
 
 _SECONDS = 20
 _SIGNATURE = re.compile(rb"^gpgsig(-sha256)? (.*\n(?: .*\n)*)", re.MULTILINE)

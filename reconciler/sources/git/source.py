@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from reconciler.model.config import GitRepo, SecretData
-from reconciler.model.data import digest
-from reconciler.model.errors import TransientError
-from reconciler.model.tree import Lineage, Snapshot, Tree
+from reconciler.api.config import GitRepo, SecretData
+from reconciler.api.data import digest
+from reconciler.api.errors import TransientError
+from reconciler.api.tree import Lineage, Snapshot, Tree
 from reconciler.sources import urls
 from reconciler.sources.git import signatures
 from reconciler.sources.git.credentials import credentials_of, named_secret

@@ -13,10 +13,10 @@ from typing import IO
 from dulwich.client import TraditionalGitClient
 from dulwich.protocol import Protocol
 
+from reconciler.runtime import programs
 from reconciler.sources import urls
 from reconciler.sources.git import call as calls
 from reconciler.sources.git.credentials import Credentials
-from reconciler.tools import programs
 
 Connection = tuple[Protocol, Callable[[], bool], IO[bytes] | None]
 

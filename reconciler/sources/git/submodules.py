@@ -8,9 +8,9 @@ from pathlib import Path
 
 from dulwich.config import ConfigFile
 
-from reconciler.model import limits
-from reconciler.model.errors import ReconcilerError, TransientError
-from reconciler.model.tree import Tree
+from reconciler.api import limits
+from reconciler.api.errors import ReconcilerError, TransientError
+from reconciler.api.tree import Tree
 from reconciler.sources import urls
 from reconciler.sources.git.cache import Cache
 from reconciler.sources.git.credentials import Credentials, text

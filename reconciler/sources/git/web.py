@@ -10,7 +10,7 @@ import urllib3
 from python_socks.sync import Proxy
 from yarl import URL
 
-from reconciler.model.errors import ReconcilerError
+from reconciler.api.errors import ReconcilerError
 from reconciler.runtime import proxies, tls
 from reconciler.sources import urls
 from reconciler.sources.git import call as calls

@@ -13,9 +13,9 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
+from reconciler.api.errors import ReconcilerError
+from reconciler.api.ledger import Desired, Writer
 from reconciler.converge.ledger import codec
-from reconciler.model.errors import ReconcilerError
-from reconciler.model.ledger import Desired, Writer
 from reconciler.plan.removal import advance
 
 _VALUES = [

@@ -11,8 +11,8 @@ import zlib
 from functools import cache
 from pathlib import Path
 
-from reconciler.model.errors import ReconcilerError
-from reconciler.model.tree import Tree
+from reconciler.api.errors import ReconcilerError
+from reconciler.api.tree import Tree
 from reconciler.sources.entries import object_id
 from reconciler.sources.git import packs
 from reconciler.sources.git.cache import Cache

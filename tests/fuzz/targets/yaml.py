@@ -2,10 +2,10 @@
 
 import contextlib
 
-from reconciler.model.data import encode
-from reconciler.model.errors import InputError
-from reconciler.model.yaml_reader import read_documents
-from reconciler.model.yaml_writer import write_documents
+from reconciler.api.data import encode
+from reconciler.api.errors import InputError
+from reconciler.api.yaml_reader import read_documents
+from reconciler.api.yaml_writer import write_documents
 from reconciler.render.objects import objects_in
 
 TOKENS = [

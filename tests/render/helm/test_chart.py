@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from reconciler.model.errors import InputError, InputErrors
+from reconciler.api.errors import InputError, InputErrors
 from tests.support.chart_servers import chart_files, config_map, tarball, under
 
 CRD = "apiVersion: apiextensions.k8s.io/v1\nkind: CustomResourceDefinition\nmetadata: {name: %s}\n"

@@ -6,9 +6,9 @@ import subprocess
 import pytest
 import urllib3
 
-from reconciler.model.errors import InputError, ReconcilerError, TransientError
-from reconciler.model.fleet import Helm
-from reconciler.model.yaml_reader import read_documents
+from reconciler.api.errors import InputError, ReconcilerError, TransientError
+from reconciler.api.fleet import Helm
+from reconciler.api.yaml_reader import read_documents
 from reconciler.render.helm.relay import Relay
 from reconciler.render.helm.values import values_from
 from reconciler.render.job import Answer

@@ -4,7 +4,7 @@ import base64
 
 import pytest
 
-from reconciler.model.fleet import Helm
+from reconciler.api.fleet import Helm
 from reconciler.render.helm import chart as chart_module
 from reconciler.render.job import Context
 from tests.support.chart_servers import ChartRunner, chart_files, config_map

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from reconciler.model.config import Cluster
-from reconciler.model.errors import InputError
-from reconciler.model.fleet import Helm
+from reconciler.api.config import Cluster
+from reconciler.api.errors import InputError
+from reconciler.api.fleet import Helm
 from reconciler.render.helm.actions import Uses
 from reconciler.render.helm.templating import fill
 from reconciler.render.helm.values import cluster_values, unstable_in, varies

@@ -1,6 +1,6 @@
 import pytest
 
-from reconciler.model.errors import InputError, ReconcilerError
+from reconciler.api.errors import InputError, ReconcilerError
 from reconciler.render.job import Access
 from tests.support.chart_servers import BASIC, PASSWORD, USER, access, chart_files, under
 from tests.support.git_servers import HttpServer, SshServer

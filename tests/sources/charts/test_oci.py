@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from reconciler.model.errors import TransientError
+from reconciler.api.errors import TransientError
 from tests.support.chart_servers import BASIC, chart_files, oci_registry, signed_in, tarball, under
 
 

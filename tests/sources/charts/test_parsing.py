@@ -11,10 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from yarl import URL
 
-from reconciler.model import limits
-from reconciler.model.errors import InputError, ReconcilerError
-from reconciler.model.fleet import Helm
-from reconciler.model.yaml_writer import write_documents
+from reconciler.api import limits
+from reconciler.api.errors import InputError, ReconcilerError
+from reconciler.api.fleet import Helm
+from reconciler.api.yaml_writer import write_documents
 from reconciler.sources.charts.archive import unpack_chart
 from reconciler.sources.charts.index import Release, read_index
 from reconciler.sources.charts.logins import Keyring, matches

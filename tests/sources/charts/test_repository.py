@@ -6,8 +6,8 @@ import os
 
 import pytest
 
-from reconciler.model.errors import InputError, TransientError
-from reconciler.model.yaml_writer import write_documents
+from reconciler.api.errors import InputError, TransientError
+from reconciler.api.yaml_writer import write_documents
 from tests.support.chart_servers import BASIC, PASSWORD, USER, access, chart_files, signed_in, tarball, under
 
 

@@ -1,0 +1,189 @@
+"""`fleet.yaml`: a bundle's options, and how they differ between clusters."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from reconciler.api import limits
+from reconciler.api.data import Json, Object
+from reconciler.api.patterns import check_pattern
+from reconciler.api.placement import ReplicaScheduling, ServiceAccount, Toleration
+from reconciler.api.rollout import Strategy
+from reconciler.api.schema import NamespaceName, Spec, matching
+from reconciler.api.selectors import Criteria, LabelKey, LabelValue, Selector
+
+State = Literal["Ready", "NotReady", "Pending", "OutOfSync", "Modified", "WaitApplied", "ErrApplied"]
+Pointer = Annotated[str, matching(r"(?s)/.*", "a JSON pointer such as /spec/replicas")]
+ReleaseName = Annotated[
+    str,
+    matching(r"[a-z0-9]([-a-z0-9.]{0,51}[a-z0-9])?", "at most 53 lower-case letters, digits, '-' and '.'"),
+]
+
+
+class KeyRef(Spec):
+    name: str
+    namespace: NamespaceName = ""
+    key: str = "values.yaml"
+
+
+class ValuesFrom(Spec):
+    config_map_key_ref: KeyRef | None = None
+    secret_key_ref: KeyRef | None = None
+
+
+class Helm(Spec):
+    inert: ClassVar[Mapping[str, str]] = {"maxHistory": "there are no Helm releases, so no history is kept"}
+
+    chart: str = ""
+    repo: str = ""
+    version: str = ""
+    release_name: ReleaseName = ""
+    values: Object = Field(default={}, repr=False)
+    values_files: list[str] = []
+    template_values: dict[str, str] = {}
+    values_from: list[ValuesFrom] = []
+    timeout_seconds: int = 0
+    wait_for_jobs: bool = False
+    atomic: bool = False
+    force: bool = False
+    take_ownership: bool = False
+    disable_pre_process: bool = False
+    disable_dns: bool = Field(default=False, alias="disableDNS")
+    skip_schema_validation: bool = False
+    disable_dependency_update: bool = False
+
+
+class Kustomize(Spec):
+    dir: str = ""
+
+
+class Yaml(Spec):
+    overlays: list[str] = []
+
+
+class CorrectDrift(Spec):
+    inert: ClassVar[Mapping[str, str]] = {
+        "keepFailHistory": "there are no Helm releases, so no history is kept"
+    }
+
+    enabled: bool = True
+    force: bool = False
+
+
+class Operation(Spec):
+    op: Literal["remove", "ignore", "add", "replace", "test"]
+    path: Pointer = ""
+    value: Json = None
+
+
+class ComparePatch(Spec):
+    api_version: str = ""
+    kind: str = ""
+    namespace: str = ""
+    name: str = ""
+    json_pointers: list[Pointer] = []
+    operations: list[Operation] = []
+
+
+def _check_patterns(patch: ComparePatch) -> ComparePatch:
+    """Not a validator of the class, because a ledger that holds a pattern must always be readable."""
+    if max(len(patch.api_version), len(patch.kind)) > limits.PATTERN_LENGTH:
+        raise ValueError(f"has an apiVersion or kind past the limit of {limits.PATTERN_LENGTH:,} characters")
+    try:
+        check_pattern(patch.name)
+    except ValueError as error:
+        raise ValueError(f"has a name that {error}") from None
+    return patch
+
+
+class Diff(Spec):
+    compare_patches: list[Annotated[ComparePatch, AfterValidator(_check_patterns)]] = Field(
+        default=[], max_length=limits.BUNDLE_PATTERNS
+    )
+
+
+class Ignore(Spec):
+    conditions: list[dict[str, str]] = []
+
+
+class DownstreamResource(Spec):
+    kind: Annotated[str, matching("(?i)Secret|ConfigMap", "Secret or ConfigMap")]
+    name: str
+
+
+class Options(Spec):
+    """What a customization may change."""
+
+    service_account: ServiceAccount = ""
+    default_namespace: NamespaceName = ""
+    namespace: NamespaceName = ""
+    namespace_labels: dict[LabelKey, LabelValue] = {}
+    namespace_annotations: dict[LabelKey, str] = {}
+    create_namespace: bool = True
+    keep_resources: bool = False
+    delete_namespace: bool = False
+    delete_crd_resources: bool = Field(default=False, alias="deleteCRDResources")
+    correct_drift: CorrectDrift | None = None
+    diff: Diff = Diff()
+    ignore: Ignore = Ignore()
+    force_sync_generation: int = 0
+    downstream_resources: list[DownstreamResource] = []
+    allow_empty: bool = False
+    propagate_deps: bool = False
+    yaml: Yaml = Yaml()
+    kustomize: Kustomize = Kustomize()
+    helm: Helm = Helm()
+
+
+class Customization(Criteria, Options):
+    do_not_deploy: bool = False
+
+
+class Dependency(Spec):
+    closed = True
+
+    name: str = ""
+    selector: Selector | None = None
+    accepted_states: list[State] = ["Ready"]
+
+    @model_validator(mode="after")
+    def _names_something(self) -> Self:
+        if not self.name and self.selector is None:
+            raise ValueError("should have a name or a selector")
+        return self
+
+
+class FleetFile(Options):
+    inert: ClassVar[Mapping[str, str]] = {
+        "annotations": "Fleet copies them to its Bundle object, and there is none here",
+        "imageScans": "reconciler never writes to Git, so update image tags with another tool",
+    }
+
+    name: Annotated[
+        str, matching(r"[A-Za-z0-9][-A-Za-z0-9_.]{0,252}", "letters, digits, '-', '_' and '.'")
+    ] = ""
+    labels: dict[str, str] = {}
+    paused: bool = False
+    rollout_strategy: Strategy | None = None
+    depends_on: list[Dependency] = []
+    targets: list[Customization] = []
+    target_customizations: list[Customization] = []
+    target_customization_mode: Literal["FirstMatch", "AllMatches"] = "FirstMatch"
+    override_targets: list[Criteria] | None = None
+    placement_rule: str = ""
+    tolerations: list[Toleration] = []
+    replica_scheduling: ReplicaScheduling | None = None
+    discovery: Literal["enabled", "completed"] | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class Bundle:
+    """A folder of a repository, with its options. Compared by identity: a scan reuses unchanged ones."""
+
+    name: str
+    directory: str  # From the repository's root, which is "".
+    options_path: str  # Likewise; "" without an options file.
+    spec: FleetFile
+    sensitive: bool = False  # Its values hold decrypted text.

@@ -1,0 +1,92 @@
+"""Identity of objects, and what is known of Kubernetes' own kinds without asking a cluster."""
+
+from typing import NamedTuple
+
+from reconciler.api.data import Object
+
+
+class Key(NamedTuple):
+    """An object's identity. It has no version, so a change of version is an update."""
+
+    group: str
+    kind: str
+    namespace: str
+    name: str
+
+    @classmethod
+    def of(cls, obj: Object) -> "Key":
+        metadata = obj["metadata"]
+        return cls(group_of(obj["apiVersion"]), obj["kind"], metadata.get("namespace", ""), metadata["name"])
+
+    @property
+    def type(self) -> tuple[str, str]:
+        return self.group, self.kind
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.namespace}/{self.name}" if self.namespace else f"{self.kind} {self.name}"
+
+    @property
+    def id(self) -> str:
+        return "/".join(self)
+
+
+def group_of(api_version: str) -> str:
+    return api_version.rpartition("/")[0]
+
+
+NAMESPACE = ("", "Namespace")
+SECRET = ("", "Secret")
+CRD = ("apiextensions.k8s.io", "CustomResourceDefinition")
+JOB = ("batch", "Job")
+
+# Deleting one of these destroys what Git cannot bring back.
+HOLDS_DATA = frozenset({NAMESPACE, CRD, ("", "PersistentVolumeClaim"), ("", "PersistentVolume")})
+# Pods cannot start or keep their identity without these.
+MOUNTED = frozenset({SECRET, ("", "ConfigMap"), ("", "ServiceAccount")})
+
+# Every built-in group, with its cluster-scoped kinds.
+_CLUSTER_SCOPED = {
+    "": "Namespace Node PersistentVolume ComponentStatus",
+    "admissionregistration.k8s.io": "MutatingWebhookConfiguration ValidatingWebhookConfiguration "
+    "MutatingAdmissionPolicy MutatingAdmissionPolicyBinding "
+    "ValidatingAdmissionPolicy ValidatingAdmissionPolicyBinding",
+    "apiextensions.k8s.io": "CustomResourceDefinition",
+    "apiregistration.k8s.io": "APIService",
+    "apps": "",
+    "autoscaling": "",
+    "batch": "",
+    "certificates.k8s.io": "CertificateSigningRequest ClusterTrustBundle",
+    "coordination.k8s.io": "",
+    "discovery.k8s.io": "",
+    "flowcontrol.apiserver.k8s.io": "FlowSchema PriorityLevelConfiguration",
+    "networking.k8s.io": "IngressClass IPAddress ServiceCIDR",
+    "node.k8s.io": "RuntimeClass",
+    "policy": "PodSecurityPolicy",
+    "rbac.authorization.k8s.io": "ClusterRole ClusterRoleBinding",
+    "resource.k8s.io": "DeviceClass DeviceTaintRule ResourceSlice",
+    "scheduling.k8s.io": "PriorityClass",
+    "storage.k8s.io": "CSIDriver CSINode StorageClass VolumeAttachment VolumeAttributesClass",
+}
+CLUSTER_SCOPED = frozenset(
+    (group, kind) for group, kinds in _CLUSTER_SCOPED.items() for kind in kinds.split()
+)
+BUILT_IN_GROUPS = frozenset(_CLUSTER_SCOPED)
+
+_NEEDED_BY_PODS = {
+    "ServiceAccount", "Secret", "ConfigMap", "Service", "PersistentVolume", "PersistentVolumeClaim",
+    "ResourceQuota", "LimitRange", "NetworkPolicy", "Role", "ClusterRole",
+}  # fmt: skip
+
+
+def wave(key: Key) -> int:
+    """Objects are applied in ascending waves, and deleted in descending ones."""
+    if key.type in (NAMESPACE, CRD):
+        return 0
+    if key.group not in BUILT_IN_GROUPS:
+        return 4
+    if key.kind in _NEEDED_BY_PODS or key.kind.endswith("Class"):
+        return 1
+    if key.kind.endswith("RoleBinding"):
+        return 2
+    # A webhook or aggregated API that is registered before its server runs blocks other requests.
+    return 5 if key.group in ("admissionregistration.k8s.io", "apiregistration.k8s.io") else 3

@@ -1,0 +1,174 @@
+"""A bundle as rendered for a cluster: manifests, and the options that say how to apply them."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from weakref import WeakValueDictionary
+
+import orjson
+
+from reconciler.api import limits
+from reconciler.api.annotations import Policy, read_policy
+from reconciler.api.data import Object, dig, digest, digest_bytes, encode_to_keep
+from reconciler.api.fleet import ComparePatch
+from reconciler.api.hooks import Hook, read_hook
+from reconciler.api.kinds import CRD, JOB, SECRET, Key, group_of
+from reconciler.api.patterns import compile_pattern
+from reconciler.api.schema import Spec
+from reconciler.api.secrecy import holds_secret
+
+PATCH_TYPES = {("reconciler.gitops", "Patch"), ("eno.azure.io", "Patch")}
+_AUTOSCALERS = {("autoscaling", "HorizontalPodAutoscaler"), ("keda.sh", "ScaledObject")}
+
+
+class Settings(Spec):
+    """Stored in ledgers by field name, so a rename needs a migration."""
+
+    namespace: str = "default"
+    namespace_forced: bool = False
+    service_account: str = ""  # As `namespace/name`. Its rights are used in place of the daemon's.
+    create_namespace: bool = True
+    keep_resources: bool = False
+    delete_namespace: bool = False
+    delete_crds: bool = False
+    allow_empty: bool = False
+    added_objects: int = 0  # Declared by options rather than files, such as a labelled Namespace.
+    correct_drift: bool = True
+    force: bool = False
+    take_ownership: bool = False
+    atomic: bool = False
+    timeout_seconds: int = 0
+    wait_for_jobs: bool = False
+    generation: int = 0
+    compare_patches: list[ComparePatch] = []
+    ignored_conditions: list[dict[str, str]] = []
+    sensitive: bool = False  # Secret values may stand in any object, not only in Secrets.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class Manifest:
+    key: Key  # For a Patch, its target's; likewise `api_version`.
+    api_version: str
+    body: bytes = field(repr=False)  # JSON, which is a tenth the size of the parsed object.
+    digest: str
+    policy: Policy
+    hook: Hook | None = None
+    is_patch: bool = False
+    ignored: tuple[str, ...] = ()  # JSON pointers at which the cluster may differ.
+    may_vanish: bool = False  # Created once, and not missed afterwards.
+    secret: bool = False
+    defines: tuple[str, str] | None = None  # For a CRD, the group and kind.
+    account: Key | None = None  # For a token Secret. Kubernetes deletes one whose ServiceAccount is missing.
+
+    def parse(self) -> Object:
+        obj: Object = orjson.loads(self.body)
+        return obj
+
+
+@dataclass(frozen=True, slots=True, weakref_slot=True, kw_only=True, eq=False)
+class Release:
+    """There is one instance per `id`, however many clusters run it."""
+
+    id: str
+    settings: Settings
+    manifests: tuple[Manifest, ...]
+    hooks: tuple[Manifest, ...]
+
+    def stored(self) -> Object:
+        objects = [orjson.Fragment(manifest.body) for manifest in (*self.manifests, *self.hooks)]
+        return {
+            "id": self.id,
+            "settings": self.settings.model_dump(exclude_defaults=True),
+            "objects": objects,
+        }
+
+    def declared(self) -> set[Key]:
+        """The objects that it declares. It does not own the target of a Patch, nor a hook."""
+        return {manifest.key for manifest in self.manifests if not manifest.is_patch}
+
+    @property
+    def from_files(self) -> tuple[Manifest, ...]:
+        """The manifests without those that options add, which come last."""
+        return self.manifests[: len(self.manifests) - self.settings.added_objects]
+
+    @property
+    def secret(self) -> bool:
+        return any(manifest.secret for manifest in (*self.manifests, *self.hooks))
+
+
+_RELEASES: WeakValueDictionary[str, Release] = WeakValueDictionary()
+
+
+def make_release(objects: Sequence[Object], settings: Settings) -> Release:
+    """`objects` must have passed the checks of `render.release`."""
+    scaled = {_scale_target(obj) for obj in objects if Key.of(obj).type in _AUTOSCALERS}
+    manifests = [make_manifest(obj, settings) for obj in objects]
+    manifests = [
+        replace(m, ignored=(*m.ignored, "/spec/replicas")) if m.key[1:] in scaled else m for m in manifests
+    ]
+    id = digest(sorted(m.digest for m in manifests), settings.model_dump(exclude_defaults=True))
+    release = Release(
+        id=id,
+        settings=settings,
+        manifests=tuple(m for m in manifests if not m.hook),
+        hooks=tuple(m for m in manifests if m.hook),
+    )
+    return _RELEASES.setdefault(id, release)
+
+
+def restore_release(stored: Object) -> Release:
+    known = _RELEASES.get(stored["id"])
+    return known or make_release(stored["objects"], Settings.model_validate(stored["settings"]))
+
+
+def make_manifest(obj: Object, settings: Settings) -> Manifest:
+    key, api_version, body = Key.of(obj), obj["apiVersion"], encode_to_keep(obj)
+    if is_patch := key.type in PATCH_TYPES:
+        api_version = obj["patch"]["apiVersion"]
+        key = key._replace(group=group_of(api_version), kind=obj["patch"]["kind"])
+    exceptions = [patch for patch in settings.compare_patches if _covers(patch, key)]
+    operations = [operation for patch in exceptions for operation in patch.operations]
+    pointers = [pointer for patch in exceptions for pointer in patch.json_pointers]
+    pointers += [operation.path for operation in operations if operation.op not in ("ignore", "test")]
+    expires = key.type == JOB and dig(obj, "spec", "ttlSecondsAfterFinished") is not None
+    account = dig(obj, "metadata", "annotations", "kubernetes.io/service-account.name")
+    return Manifest(
+        key=key,
+        api_version=api_version,
+        body=body,
+        digest=digest_bytes(body),
+        policy=read_policy(obj["metadata"]),
+        hook=read_hook(obj["metadata"]),
+        is_patch=is_patch,
+        ignored=tuple(filter(None, pointers)),
+        may_vanish=expires or any(operation.op == "ignore" for operation in operations),
+        secret=settings.sensitive or holds_secret(obj["patch"] if is_patch else obj),
+        defines=(dig(obj, "spec", "group"), dig(obj, "spec", "names", "kind")) if key.type == CRD else None,
+        account=Key("", "ServiceAccount", key.namespace, account) if account and key.type == SECRET else None,
+    )
+
+
+def _scale_target(autoscaler: Object) -> tuple[str, ...]:
+    kind, name = (str(dig(autoscaler, "spec", "scaleTargetRef", part) or "") for part in ("kind", "name"))
+    return kind or "Deployment", Key.of(autoscaler).namespace, name
+
+
+def _covers(patch: ComparePatch, key: Key) -> bool:
+    """One matcher for every form of `comparePatches`. What is left out matches anything."""
+    return (
+        (patch.api_version in ("", "*") or fnmatchcase(key.group, group_of(patch.api_version)))
+        and fnmatchcase(key.kind, patch.kind or "*")
+        and patch.namespace in ("", key.namespace)
+        and (patch.name in ("", key.name) or _is_pattern_for(patch.name, key.name))
+    )
+
+
+def _is_pattern_for(pattern: str, name: str) -> bool:
+    """A plain name such as `web` is not a pattern, or it would also cover `web-canary`."""
+    if re.fullmatch(r"[\w.:-]+", pattern):
+        return False
+    try:
+        return compile_pattern(pattern).found_in(name[: limits.PATTERN_LENGTH])  # No real name is longer.
+    except ValueError:
+        return True  # An older ledger may hold Python's syntax. In doubt, a difference is left alone.

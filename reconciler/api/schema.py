@@ -1,0 +1,160 @@
+"""Turns a YAML document into a typed model, reporting every mistake with its file and line."""
+
+import difflib
+import json
+import re
+import types
+from collections.abc import Mapping
+from functools import cache
+from typing import Annotated, Any, ClassVar, TypeVar, Union, get_args, get_origin
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, PlainSerializer, ValidationError
+from pydantic.alias_generators import to_camel
+
+from reconciler.api.data import Json
+from reconciler.api.durations import parse_duration
+from reconciler.api.errors import InputError, InputErrors
+from reconciler.api.secrecy import HIDDEN_KEY, is_name, shown_key
+from reconciler.api.yaml_reader import Document, Path
+
+_MOST_ERRORS = 100
+
+
+class Spec(BaseModel):
+    """A block of a document that users write. Keys are camelCase, and match without regard to case."""
+
+    model_config = ConfigDict(
+        strict=True, frozen=True, alias_generator=to_camel, validate_by_name=True, defer_build=True
+    )
+
+    # Whether every unknown key is an error. Otherwise only near misses are, and the rest are warnings.
+    closed: ClassVar[bool] = False
+    # Keys whose feature does not exist. Ignoring one could deploy what it was meant to stop.
+    unsupported: ClassVar[frozenset[str]] = frozenset()
+    # Keys that are safe to pass over, each with the reason that its warning gives (none if empty).
+    inert: ClassVar[Mapping[str, str]] = {}
+
+
+def matching(pattern: str, description: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if text and not re.fullmatch(pattern, text):
+            raise ValueError(f"should be {description}")
+        return text
+
+    return AfterValidator(check)
+
+
+Seconds = Annotated[float, BeforeValidator(parse_duration), PlainSerializer(lambda seconds: f"{seconds:f}s")]
+NamespaceName = Annotated[
+    str, matching(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", "at most 63 lower-case letters, digits and '-'")
+]
+
+S = TypeVar("S", bound=Spec)
+
+
+def parse(model: type[S], document: Document, warnings: list[str]) -> S:
+    """Raises InputErrors, and adds to `warnings`."""
+    tidier = _Tidier(document, warnings)
+    value = tidier.tidy(model, {} if document.value is None else document.value, (), closed=False)
+    try:
+        parsed = model.model_validate(value)
+    except ValidationError as invalid:
+        for error in invalid.errors()[:_MOST_ERRORS]:
+            name = _name_of(error["loc"], error["input"])
+            tidier.errors.append(_explain(document, error["loc"], name, error["type"], error["msg"]))
+    if tidier.errors:
+        raise InputErrors(tidier.errors[:_MOST_ERRORS])
+    return parsed
+
+
+def _name_of(at: Path, value: Json) -> str:
+    """The path to a wrong value. Null fields of a model are dropped, so a key with null is the user's own."""
+    steps = [str(step) if is_name(str(step)) else HIDDEN_KEY for step in at]
+    if value is None and at and isinstance(at[-1], str):
+        steps[-1] = shown_key(at[-1], value)
+    return ".".join(steps) or "the document"
+
+
+def _explain(document: Document, at: Path, name: str, kind: str, message: str) -> InputError:
+    if kind == "missing":
+        return document.error(at, f"{name} is missing", remedy="add it")
+    if kind in ("model_type", "dict_type"):
+        return document.error(at, f"{name} should be a map of keys", remedy="check its indentation")
+    if kind == "list_type":
+        return document.error(at, f"{name} should be a list", remedy="start each item with '- '")
+    return document.error(at, f"{name} {re.sub('^(Input|Value error,) ', '', message)}", remedy="correct it")
+
+
+@cache
+def _fields(model: type[Spec]) -> dict[str, tuple[str, Any]]:
+    """Lower-case key -> (its spelling, its type)."""
+    fields = ((field.alias or name, field.annotation) for name, field in model.model_fields.items())
+    return {alias.lower(): (alias, annotation) for alias, annotation in fields}
+
+
+def _bare(annotation: Any) -> Any:
+    """The type without `Annotated` and `| None`."""
+    if get_origin(annotation) is Annotated:
+        return _bare(get_args(annotation)[0])
+    if get_origin(annotation) in (Union, types.UnionType):
+        members = [member for member in get_args(annotation) if member is not types.NoneType]
+        return _bare(members[0]) if len(members) == 1 else annotation
+    return annotation
+
+
+class _Tidier:
+    """Respells keys, drops nulls and reports unknown keys, so that validation can be strict."""
+
+    def __init__(self, document: Document, warnings: list[str]) -> None:
+        self._document, self._warnings = document, warnings
+        self.errors: list[InputError] = []
+
+    def tidy(self, annotation: Any, value: Json, at: Path, *, closed: bool) -> Json:
+        kind = _bare(annotation)
+        origin, members = get_origin(kind), get_args(kind)
+        if kind is str and isinstance(value, int | float):
+            # `version: 1.10` and `country: no` mean the text that was typed.
+            return self._document.locate(at)[1] or json.dumps(value)
+        if origin is list and isinstance(value, list):
+            return [self.tidy(members[0], item, (*at, i), closed=closed) for i, item in enumerate(value)]
+        if origin is dict and isinstance(value, dict):
+            return {k: self.tidy(members[1], item, (*at, k), closed=closed) for k, item in value.items()}
+        if origin is None and isinstance(kind, type) and issubclass(kind, Spec) and isinstance(value, dict):
+            return self._block(kind, value, at, closed=closed or kind.closed)
+        return value
+
+    def _block(self, model: type[Spec], block: dict[str, Json], at: Path, *, closed: bool) -> Json:
+        tidied = {}
+        for key, value in block.items():
+            alias, annotation = _fields(model).get(key.lower(), (None, None))
+            if alias is None:
+                self._stranger(model, key, value, (*at, key), closed=closed)
+            elif alias in tidied:
+                self.errors.append(
+                    self._document.error((*at, key), f"{alias} is set twice", remedy="keep one")
+                )
+            elif value is not None:
+                tidied[alias] = self.tidy(annotation, value, (*at, key), closed=closed)
+        return tidied
+
+    def _stranger(self, model: type[Spec], key: str, value: Json, at: Path, *, closed: bool) -> None:
+        def error(problem: str, remedy: str) -> InputError:
+            return self._document.error(at, problem, remedy=remedy)
+
+        names = [alias for alias, _ in _fields(model).values()]
+        known = {name.lower(): name for name in (*names, *model.unsupported, *model.inert)}
+        name = known.get(key.lower())
+        shown = shown_key(key, value)
+        if name in model.unsupported:
+            if value:
+                self.errors.append(error(f"{name} is not supported by this version", "remove it"))
+        elif name and name in model.inert:
+            if value and (reason := model.inert[name]):
+                self._warnings.append(str(error(f"{name} has no effect", reason)))
+        elif close := difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.8):
+            misspelt = key if is_name(key) else shown  # So close to a known key, a name is no secret.
+            self.errors.append(error(f"unknown key {misspelt!r}", f"rename it to {known[close[0]]!r}"))
+        elif closed:
+            self.errors.append(error(f"unknown key {shown!r}", f"use one of {', '.join(sorted(names))}"))
+        else:
+            self._warnings.append(str(error(f"unknown key {shown!r} has no effect", "remove it")))

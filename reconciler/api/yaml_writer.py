@@ -1,0 +1,27 @@
+"""Writes YAML that kubectl reads back unchanged. PyYAML alone leaves `y`, `1e3` and `08` unquoted."""
+
+from collections.abc import Iterable
+
+import yaml
+
+from reconciler.api.data import Json
+from reconciler.api.scalars import resolve
+
+
+class _Dumper(yaml.CSafeDumper):
+    def ignore_aliases(self, data: Json) -> bool:
+        return True
+
+
+def _represent_text(dumper: _Dumper, text: str) -> yaml.Node:
+    stays_text = isinstance(resolve(text), str)
+    style = "|" if "\n" in text else None if stays_text else '"'
+    return dumper.represent_scalar("tag:yaml.org,2002:str", text, style=style)
+
+
+_Dumper.add_representer(str, _represent_text)
+
+
+def write_documents(values: Iterable[Json]) -> str:
+    """A YAML stream with sorted keys and no folded lines."""
+    return yaml.dump_all(values, Dumper=_Dumper, allow_unicode=True, width=2**30)

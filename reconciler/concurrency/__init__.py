@@ -1,1 +1,0 @@
-"""Tasks with an owner, workers that are woken, and delays between attempts."""

@@ -1,0 +1,61 @@
+"""`/webhook`: a push is only ever a reason to poll."""
+
+import asyncio
+from collections.abc import Mapping
+
+from aiohttp import web
+
+from reconciler.api.config import Configuration, GitRepo, Ref, SecretData
+from reconciler.pipeline.configuration.credentials import GLOBAL_WEBHOOK_SECRET
+from reconciler.runtime import metrics
+from reconciler.server.service import Service
+from reconciler.sources import webhooks
+
+_BODY_SECONDS = 10  # After which GitHub and GitLab have given up too.
+
+
+async def receive(service: Service, request: web.Request) -> web.Response:
+    engine, config = service.engine, service.engine.config
+    accepts = {each: _secrets_for(each.access.repo, config) for each in engine.repositories.values()}
+    refs = _common_secrets(config).union(*accepts.values()) & config.secrets.keys()
+    proven, push = set[Ref](), None
+    if refs:
+        secrets = {ref: config.secrets[ref].values for ref in refs}
+        proven, push = await asyncio.to_thread(_examine, request.headers, await _body(request), secrets)
+    if not proven:
+        metrics.WEBHOOKS.labels("refused").inc()
+        raise web.HTTPUnauthorized(text="the signature is wrong, or no webhook secret is configured\n")
+    concerned = [
+        each for each in accepts if push and proven & accepts[each] and push.concerns(each.access.repo)
+    ]
+    for repository in concerned:
+        service.pushed(repository)
+    if push:
+        service.reload_soon()  # The configuration may be in that repository too.
+    metrics.WEBHOOKS.labels("triggered" if concerned else "ignored").inc()
+    return web.json_response({"triggered": [repository.identity.name for repository in concerned]})
+
+
+def _common_secrets(config: Configuration) -> set[Ref]:
+    return {ref for ref in config.secrets if ref[1] == GLOBAL_WEBHOOK_SECRET}
+
+
+def _secrets_for(repo: GitRepo, config: Configuration) -> set[Ref]:
+    name = repo.spec.webhook_secret
+    return {(repo.workspace, name)} if name else _common_secrets(config)
+
+
+async def _body(request: web.Request) -> bytes:
+    try:
+        async with asyncio.timeout(_BODY_SECONDS):
+            return await request.clone(client_max_size=webhooks.MAX_BODY_BYTES).read()
+    except TimeoutError:
+        raise web.HTTPRequestTimeout from None
+
+
+def _examine(
+    headers: Mapping[str, str], body: bytes, secrets: Mapping[Ref, SecretData]
+) -> tuple[set[Ref], webhooks.Push | None]:
+    """The Secrets that the sender knows, and what it says if it knows any. Hashes the body once for each."""
+    proven = {ref for ref, secret in secrets.items() if webhooks.verify(headers, body, secret)}
+    return proven, webhooks.pushed(headers, body) if proven else None

@@ -1,0 +1,106 @@
+"""ConfigMaps in the home, each with one compressed document, and this process's copy of them."""
+
+import base64
+import gzip
+import zlib
+from collections.abc import AsyncIterator, Callable, Mapping
+from typing import NamedTuple
+
+from reconciler.api.data import Object, dig
+from reconciler.kube.client import APPLY, METADATA, Client, Query
+from reconciler.kube.discovery import Resource
+from reconciler.kube.errors import ApiError
+
+CONFIG_MAPS = Resource(group="", api_version="v1", kind="ConfigMap", plural="configmaps", namespaced=True)
+MOST_PACKED_BYTES = 1_000_000  # A ConfigMap holds 1 MiB.
+_MOST_BYTES = 32 * 1024 * 1024
+_KEY = "content.json.gz"
+
+
+def pack(content: bytes) -> bytes:
+    return gzip.compress(content, 6, mtime=0)
+
+
+class Paper(NamedTuple):
+    version: int = 1  # On which a write creates it, and fails if it has appeared.
+    holder: str = ""  # The Lease under which it is written.
+    packed: bytes = b""
+
+    @property
+    def content(self) -> bytes:
+        """Cut short if it is too long or damaged, so that it does not parse."""
+        try:
+            return zlib.decompressobj(16 + zlib.MAX_WBITS).decompress(self.packed, _MOST_BYTES)
+        except zlib.error:
+            return b""
+
+
+class Papers:
+    """One watch brings changes in the order in which they were made, which the protocol relies on."""
+
+    def __init__(self, namespace: str, labels: Mapping[str, str]) -> None:
+        self._namespace, self._labels = namespace, dict(labels)
+        self.path = CONFIG_MAPS.path(namespace)
+        self.all: dict[str, Paper] = {}
+        self.listeners: list[Callable[[str], None]] = []
+
+    def __getitem__(self, name: str) -> Paper:
+        return self.all.get(name) or Paper()
+
+    async def write(self, client: Client, name: str, paper: Paper) -> None:
+        """`paper` is an edit of what was read. Raises ApiError with 409 if that has changed since."""
+        if paper == self[name]:
+            return
+        body = {
+            "apiVersion": "v1",
+            "kind": "ConfigMap",
+            "metadata": {"name": name, "labels": self._labels, "resourceVersion": str(paper.version)},
+            "data": {"holder": paper.holder},
+            "binaryData": {_KEY: base64.b64encode(paper.packed).decode()},
+        }
+        path, query = CONFIG_MAPS.path(self._namespace, name), {"fieldManager": "reconciler", "force": "true"}
+        answer = await client.send("PATCH", path, body, query=query, content_type=APPLY, accept=METADATA)
+        self._advance({name: paper._replace(version=int(answer["metadata"]["resourceVersion"]))})
+
+    async def delete(self, client: Client, name: str) -> None:
+        condition = {"preconditions": {"resourceVersion": str(self[name].version)}}
+        try:
+            await client.send("DELETE", CONFIG_MAPS.path(self._namespace, name), condition)
+        except ApiError as error:
+            if error.status != 404:
+                raise
+
+    async def catch_up(self, client: Client, query: Query) -> None:
+        """Without waiting for the watch."""
+        self._advance(
+            {item["metadata"]["name"]: _paper(item) for item in await client.list(self.path, query)}
+        )
+
+    async def listed(self, pages: AsyncIterator[Object]) -> None:
+        found = {item["metadata"]["name"]: _paper(item) async for page in pages for item in page["items"]}
+        before, self.all = self.all, found
+        self._tell([name for name in before | found if before.get(name) != found.get(name)])
+
+    def changed(self, obj: Object, *, gone: bool) -> None:
+        name, paper = obj["metadata"]["name"], _paper(obj)
+        if not gone:
+            self._advance({name: paper})
+        elif name in self.all and self.all[name].version <= paper.version:
+            del self.all[name]
+            self._tell([name])
+
+    def _advance(self, papers: Mapping[str, Paper]) -> None:
+        """The watch may bring what is older than the answer to a request."""
+        newer = {name: paper for name, paper in papers.items() if paper.version > self[name].version}
+        self.all.update(newer)
+        self._tell(list(newer))
+
+    def _tell(self, names: list[str]) -> None:
+        for name in names:
+            for listener in self.listeners:
+                listener(name)
+
+
+def _paper(obj: Object) -> Paper:
+    packed = base64.b64decode(dig(obj, "binaryData", _KEY) or "")
+    return Paper(int(obj["metadata"]["resourceVersion"]), dig(obj, "data", "holder") or "", packed)

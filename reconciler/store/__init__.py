@@ -1,1 +1,0 @@
-"""Content-addressed blobs on disk, and their collection."""

@@ -1,1 +1,0 @@
-"""Metrics and logs, which every layer may report to."""

@@ -1,1 +1,0 @@
-"""Outside programs such as helm: finding, installing and running them."""

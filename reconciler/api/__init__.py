@@ -1,1 +1,1 @@
-"""Frozen types, the documents users write, and the YAML reader. No I/O."""
+"""The types that every layer shares, the documents that users write, and YAML. Nothing here does I/O."""

@@ -1,21 +1,26 @@
-"""Per-object annotations: ours, Eno's, and other tools' equivalents, read into one policy."""
+"""Reads the annotations by which a manifest says how it is applied, checked and deleted.
+
+`read_policy` reads ours, Eno's and other tools' equivalents into one `Policy`. `read_hook` reads Helm's and
+Argo CD's hooks. `parse_overrides` and `assign` implement Eno's overrides, which are conditional edits.
+"""
 
 import difflib
+import json
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from reconciler.api.data import Object
+from reconciler.api import limits
+from reconciler.api.data import Json, Object, clone
 from reconciler.api.durations import parse_duration
-from reconciler.api.overrides import Override, parse_overrides
 
 PREFIX = "reconciler.gitops/"
 _ENO = "eno.azure.io/"
 _FLUX = "kustomize.toolkit.fluxcd.io/"
 _ARGO = "argocd.argoproj.io/"
 
-# Our marks on a live object.
+# The label and annotations that the daemon puts on each object that it applies.
 REPO_LABEL = PREFIX + "repo"
 BUNDLE_MARK = PREFIX + "bundle"
 INTENT_MARK = PREFIX + "applied"
@@ -23,7 +28,8 @@ RELEASE_NAME_MARK = PREFIX + "release-name"  # Only where a chart keeps the name
 MARKS = (BUNDLE_MARK, INTENT_MARK, RELEASE_NAME_MARK)
 
 # Labels of the daemon's own objects, which no repository may declare, take over or patch.
-LEDGER_LABEL, INSTANCE_LABEL = PREFIX + "ledger", PREFIX + "instance"
+LEDGER_LABEL = PREFIX + "ledger"
+INSTANCE_LABEL = PREFIX + "instance"
 CHALLENGER_LABEL = PREFIX + "challenger"  # On a ledger's head, while another writer asks to take it over.
 
 # (annotation, one of its comma-separated values) -> (our annotation, its value)
@@ -62,8 +68,28 @@ _GUARD_VALUES = {
 }
 
 
+class Where(NamedTuple):
+    """A Where step selects the list items whose `field` equals `value`, or all if there is no field."""
+
+    field: str = ""
+    value: str = ""
+
+
+Step = str | int | Where
+
+
+@dataclass(frozen=True, slots=True)
+class Override:
+    path: tuple[Step, ...]
+    value: Json
+    value_expression: str
+    condition: str
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Policy:
+    """A Policy holds what an object's annotations ask for. docs/objects.md describes each field."""
+
     reconcile_interval: float | None = None
     readiness: tuple[tuple[str, str], ...] = ()  # (name, CEL expression)
     readiness_group: int = 0
@@ -84,7 +110,7 @@ class Policy:
         return self.deletion_strategy == "orphan" or self.disable_reconciliation
 
 
-DEFAULT_POLICY = Policy()
+_DEFAULT_POLICY = Policy()
 
 
 class AnnotationError(ValueError):
@@ -93,24 +119,20 @@ class AnnotationError(ValueError):
         self.key, self.remedy = key, remedy
 
 
-def _switch(text: str) -> bool:
+def _bool(text: str) -> bool:
     if text.lower() not in ("true", "false"):
         raise ValueError('should be "true" or "false"')
     return text.lower() == "true"
 
 
 def _go_bool(text: str) -> bool:
-    return _switch({"1": "true", "t": "true", "0": "false", "f": "false"}.get(text.lower(), text))
+    return _bool({"1": "true", "t": "true", "0": "false", "f": "false"}.get(text.lower(), text))
 
 
 def _integer(text: str) -> int:
     if not re.fullmatch(r"[-+]?[0-9]{1,18}", text):
         raise ValueError("should be a whole number")
     return int(text)
-
-
-def _interval(text: str) -> float:
-    return max(1.0, parse_duration(text))
 
 
 def _strategy(text: str) -> str:
@@ -128,25 +150,25 @@ def _overrides(text: str) -> tuple[Override, ...]:
 
 
 _PARSERS: dict[str, Callable[[str], Any]] = {
-    "reconcile-interval": _interval,
-    "use-default-reconcile-interval": _switch,
+    "reconcile-interval": lambda text: max(1.0, parse_duration(text)),
+    "use-default-reconcile-interval": _bool,
     "readiness-group": _integer,
     "deletion-group": _integer,
     "deletion-strategy": _strategy,
-    "allow-deletion": _switch,
-    "disable-updates": _switch,
-    "disable-reconciliation": _switch,
-    "replace": _switch,
-    "recreate": _switch,
-    "adopt": _switch,
-    "shared": _switch,
+    "allow-deletion": _bool,
+    "disable-updates": _bool,
+    "disable-reconciliation": _bool,
+    "replace": _bool,
+    "recreate": _bool,
+    "adopt": _bool,
+    "shared": _bool,
     "fail-open": _go_bool,
     "overrides": _overrides,
 }
 
 
 def read_policy(metadata: Object) -> Policy:
-    """Raises AnnotationError."""
+    """Reads the policy from an object's metadata. Raises AnnotationError."""
     fields: dict[str, Any] = {}
     checks = {}
     for key, name, text in _settings(metadata):
@@ -155,7 +177,8 @@ def read_policy(metadata: Object) -> Policy:
                 value = _PARSERS[name](text.strip())
             except ValueError as error:
                 raise AnnotationError(key, str(error)) from None
-            if fields.get(field := name.replace("-", "_")) != "orphan":  # Keeping wins over all else.
+            field = name.replace("-", "_")
+            if fields.get(field) != "orphan":  # No later annotation undoes one that keeps the object.
                 fields[field] = value
         elif name == "readiness" or name.startswith("readiness-"):
             if re.fullmatch(r"\s*[-+]?\d+\s*", text):  # Valid CEL, which would never be ready.
@@ -167,7 +190,7 @@ def read_policy(metadata: Object) -> Policy:
             raise AnnotationError(key, "is unknown", remedy)
     if fields.pop("use_default_reconcile_interval", False):
         fields.setdefault("reconcile_interval", 300.0)
-    return Policy(readiness=tuple(sorted(checks.items())), **fields) if fields or checks else DEFAULT_POLICY
+    return Policy(readiness=tuple(sorted(checks.items())), **fields) if fields or checks else _DEFAULT_POLICY
 
 
 def is_the_daemons(metadata: Object) -> bool:
@@ -175,7 +198,7 @@ def is_the_daemons(metadata: Object) -> bool:
 
 
 def asks_to_be_kept(metadata: Object) -> bool:
-    """For live objects. One whose annotations cannot be understood is kept too."""
+    """Says whether a live object forbids its own deletion. Annotations that cannot be read do."""
     try:
         return read_policy(metadata).keep
     except AnnotationError:
@@ -183,7 +206,7 @@ def asks_to_be_kept(metadata: Object) -> bool:
 
 
 def _settings(metadata: Object) -> Iterator[tuple[str, str, str]]:
-    """(annotation, our name for it, its value), with ours last so that they win."""
+    """Yields (annotation, our name for it, its value), with ours last so that they win."""
     annotations: Mapping[str, str] = metadata.get("annotations") or {}
     labels: Mapping[str, str] = metadata.get("labels") or {}  # Flux reads labels too.
     for key, text in (*labels.items(), *annotations.items()):
@@ -195,7 +218,9 @@ def _settings(metadata: Object) -> Iterator[tuple[str, str, str]]:
                 raise AnnotationError(key, f"should be {' or '.join(_GUARD_VALUES[key])}")
             if key == _ARGO + "sync-options":
                 _check_argo_guards(key, values)
-            yield from ((key, *_EQUIVALENTS[key, value]) for value in values if (key, value) in _EQUIVALENTS)
+            for value in values:
+                if (key, value) in _EQUIVALENTS:
+                    yield key, *_EQUIVALENTS[key, value]
     for prefix in (_ENO, PREFIX):
         for key, text in annotations.items():
             if key.startswith(prefix) and key not in MARKS:
@@ -203,6 +228,163 @@ def _settings(metadata: Object) -> Iterator[tuple[str, str, str]]:
 
 
 def _check_argo_guards(key: str, options: list[str]) -> None:
-    for name, _, value in (option.partition("=") for option in options):
+    for option in options:
+        name, _, value = option.partition("=")
         if name in ("prune", "delete") and value not in ("true", "false", "confirm"):
             raise AnnotationError(key, f"should set {name.title()} to false or confirm")
+
+
+HELM_HOOK = "helm.sh/hook"
+ARGO_HOOK = _ARGO + "hook"
+
+# annotation -> one of its values -> the Helm events on which the hook runs
+_EVENTS: dict[str, dict[str, set[str]]] = {
+    HELM_HOOK: {
+        f"{when}-{what}": {f"{when}-{what}"}
+        for when in ("pre", "post")
+        for what in ("install", "upgrade", "delete", "rollback")
+    }
+    | {name: set() for name in ("test", "test-success", "test-failure", "crd-install")},
+    ARGO_HOOK: {
+        "presync": {"pre-install", "pre-upgrade"},
+        "sync": {"post-install", "post-upgrade"},
+        "postsync": {"post-install", "post-upgrade"},
+        "predelete": {"pre-delete"},
+        "postdelete": {"post-delete"},
+        "syncfail": set(),
+        "skip": set(),
+    },
+}
+_WEIGHT = {HELM_HOOK: "helm.sh/hook-weight", ARGO_HOOK: _ARGO + "sync-wave"}
+_DELETE_POLICIES = {"beforehookcreation", "hooksucceeded", "hookfailed"}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Hook:
+    events: frozenset[str]  # Empty for a hook that never runs, such as a test.
+    weight: int
+    after_ready: bool
+    delete_before: bool
+    delete_on_success: bool
+    delete_on_failure: bool
+
+
+def read_hook(metadata: Object) -> Hook | None:
+    """Returns the hook that an object's metadata declares, if any. Raises AnnotationError."""
+    annotations = metadata.get("annotations") or {}
+    key = HELM_HOOK if HELM_HOOK in annotations else ARGO_HOOK
+    if key not in annotations:
+        return None
+    names = _words(annotations[key])
+    if unknown := names - _EVENTS[key].keys():
+        raise AnnotationError(key, f"names the unknown event {min(unknown)!r}")
+    policy_key = key + "-delete-policy"
+    policies = _words(annotations.get(policy_key, "").replace("-", "")) or {"beforehookcreation"}
+    if not policies <= _DELETE_POLICIES:
+        raise AnnotationError(policy_key, "should list before-hook-creation, hook-succeeded or hook-failed")
+    try:
+        weight = int(annotations.get(_WEIGHT[key]) or 0)
+    except ValueError:
+        raise AnnotationError(_WEIGHT[key], "should be a whole number") from None
+    return Hook(
+        events=frozenset(event for name in names for event in _EVENTS[key][name]),
+        weight=weight,
+        after_ready="postsync" in names,
+        delete_before="beforehookcreation" in policies,
+        delete_on_success="hooksucceeded" in policies,
+        delete_on_failure="hookfailed" in policies,
+    )
+
+
+def _words(text: str) -> set[str]:
+    return {word.strip().lower() for word in text.split(",")} - {""}
+
+
+def is_hook(metadata: Object) -> bool:
+    return not {HELM_HOOK, ARGO_HOOK}.isdisjoint(metadata.get("annotations") or ())
+
+
+_STEP = re.compile(
+    r"""\.(?P<field>[\w-]+) | \[(?: (?P<index>\d{1,9}) | (?P<all>\*)
+        | (?:(?P<by>[\w-]+)=)? (?P<quote>['"])(?P<text>.*?)(?P=quote) )\]""",
+    re.VERBOSE,
+)
+_IDENTITY = {("apiVersion",), ("kind",), ("metadata",), ("metadata", "name"), ("metadata", "namespace")}
+
+
+def parse_overrides(text: str) -> tuple[Override, ...]:
+    """Parses the JSON of an `overrides` annotation. Raises ValueError."""
+    try:
+        entries = clone(json.loads(text))  # Cloning refuses huge numbers and deep nesting.
+    except (ValueError, TypeError, RecursionError):
+        raise ValueError("should be a JSON list") from None
+    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+        raise ValueError("should be a JSON list of objects")
+    return tuple(map(_parse_entry, entries))
+
+
+def _parse_entry(entry: Object) -> Override:
+    if unknown := entry.keys() - {"path", "value", "valueExpression", "condition"}:
+        raise ValueError(f"has the unknown key {min(unknown)!r}")
+    path, expression, condition = (entry.get(key, "") for key in ("path", "valueExpression", "condition"))
+    if not all(isinstance(text, str) for text in (path, expression, condition)):
+        raise ValueError("should give path, valueExpression and condition as text")
+    if expression and entry.get("value") is not None:
+        raise ValueError("should give value or valueExpression, not both")
+    return Override(_parse_path(path), entry.get("value"), expression, condition)
+
+
+def _parse_path(path: str) -> tuple[Step, ...]:
+    steps: list[Step] = []
+    position = len("self")
+    while match := _STEP.match(path, position):
+        position = match.end()
+        if match["index"]:
+            steps.append(int(match["index"]))
+        elif match["all"] or match["by"]:
+            steps.append(Where(match["by"] or "", match["text"] or ""))
+        else:
+            steps.append(match["field"] or match["text"])
+    if not path.startswith("self") or not steps or position < len(path):
+        raise ValueError(f"has the path {path!r}, which should look like self.spec.ports[name='web'].port")
+    if len(steps) > limits.NESTING:
+        raise ValueError(f"has a path of more than {limits.NESTING} steps")
+    if tuple(steps) in _IDENTITY:
+        raise ValueError(f"may not change {path}")
+    return tuple(steps)
+
+
+def assign(node: Json, path: tuple[Step, ...], value: Json) -> None:
+    """Sets the value at `path`, making maps on the way. None removes it, and the maps that this empties."""
+    step = path[0]
+    rest = path[1:]
+    for slot in _slots(node, step):
+        absent = isinstance(node, dict) and slot not in node
+        if value is None and absent:
+            continue
+        if not rest and value is not None:
+            node[slot] = clone(value)
+        elif not rest:
+            if isinstance(node, dict):
+                del node[slot]
+        elif not absent or all(isinstance(later, str) for later in rest):
+            child = node.setdefault(slot, {}) if absent else node[slot]
+            had_content = bool(child)
+            assign(child, rest, value)
+            if had_content and child == {} and isinstance(node, dict):
+                del node[slot]
+
+
+def _slots(node: Json, step: Step) -> list[str | int]:
+    """Returns the keys or indexes of `node` that `step` selects."""
+    if isinstance(step, str):
+        return [step] if isinstance(node, dict) else []
+    if not isinstance(node, list):
+        return []
+    if isinstance(step, int):
+        return [step] if 0 <= step < len(node) else []
+    return [
+        index
+        for index, item in enumerate(node)
+        if not step.field or (isinstance(item, dict) and item.get(step.field) == step.value)
+    ]

@@ -1,18 +1,16 @@
-"""The documents of the daemon's configuration."""
+"""The kinds of document in the daemon's configuration, and `Configuration`, which holds them all."""
 
 import base64
 import binascii
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, ClassVar, Literal, Self, get_args
 
 from pydantic import AfterValidator, Field, model_validator
 
 from reconciler.api.data import Object
 from reconciler.api.errors import InputError
 from reconciler.api.fleet import CorrectDrift
-from reconciler.api.notification import NotificationSpec
-from reconciler.api.patterns import check_pattern
 from reconciler.api.placement import (
     DeployerSetSpec,
     LoneDeployerSpec,
@@ -21,8 +19,8 @@ from reconciler.api.placement import (
     Taint,
 )
 from reconciler.api.rollout import ScheduleSpec
-from reconciler.api.schema import NamespaceName, Seconds, Spec, matching
-from reconciler.api.selectors import Criteria, Selector
+from reconciler.api.schema import HttpUrl, NamespaceName, Seconds, Spec, matching
+from reconciler.api.selectors import Criteria, Selector, check_pattern
 from reconciler.api.yaml_reader import Document
 
 DEFAULT_WORKSPACE = "default"
@@ -87,11 +85,11 @@ class SecretRef(Spec):
 
 
 class Prometheus(Spec):
-    """Where the queries of a rollout's partitions are sent. A repository cannot choose that."""
+    """A Prometheus server answers the queries of a rollout's partitions. A repository cannot choose it."""
 
     closed = True
 
-    url: Annotated[str, matching(r"https?://\S+", "an http or https URL")] = Field(min_length=1, repr=False)
+    url: HttpUrl = Field(min_length=1, repr=False)
     secret_name: str = ""
 
 
@@ -187,12 +185,41 @@ class Schedule(Resource):
     spec: ScheduleSpec
 
 
+Event = Literal["deployed", "failed", "waiting", "rolledBack"]
+EVENTS: tuple[Event, ...] = get_args(Event)
+
+
+class NotificationSpec(Spec):
+    """A Notification says where the outcome of a rollout is announced."""
+
+    closed = True  # A misspelt `repos` would announce every repository.
+
+    type: Literal["slack", "webhook", "github", "gitlab"]
+    secret_name: str = Field(min_length=1)
+    repos: list[str] = []
+    events: list[Event] = []
+    project: Annotated[str, matching(r"\w[\w.-]*(/\.?\w[\w.-]*)*", "a path such as owner/name")] = ""
+    context: str = Field(default="reconciler", min_length=1, max_length=100)
+
+    @property
+    def sets_statuses(self) -> bool:
+        return self.type in ("github", "gitlab")
+
+    @model_validator(mode="after")
+    def _fits_its_type(self) -> Self:
+        if self.sets_statuses and self.events:
+            raise ValueError("should not list events, because a commit status follows them all")
+        if self.project and not self.sets_statuses:
+            raise ValueError("should set project only for github and gitlab")
+        return self
+
+
 class Notification(Resource):
     spec: NotificationSpec
 
 
 class Namespace(Resource):
-    """Gives a workspace its labels."""
+    """A Namespace gives a workspace its labels."""
 
     inert: ClassVar[Mapping[str, str]] = {"spec": "", "status": ""}
 
@@ -255,7 +282,7 @@ class ConfigMap(Resource):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Configuration:
-    """Every document, keyed by (workspace, name)."""
+    """A Configuration holds every document, keyed by (workspace, name). An edit makes a new one."""
 
     repos: Mapping[Ref, GitRepo] = field(default_factory=dict)
     clusters: Mapping[Ref, Cluster] = field(default_factory=dict)
@@ -278,7 +305,7 @@ class Configuration:
     places: Mapping[tuple[str, Ref], tuple[str, int]] = field(default_factory=dict, compare=False)
 
     def error(self, resource: Resource, problem: str, remedy: str) -> InputError:
-        """For a mistake that shows only beside other documents."""
+        """Returns the error for a mistake in `resource` that shows only beside other documents."""
         path, line = self.places.get((resource.kind, resource.ref), ("the configuration", None))
         return InputError(path, line, f"{resource.kind} {resource.name} {problem}", remedy=remedy)
 

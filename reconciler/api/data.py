@@ -11,12 +11,12 @@ Object = dict[str, Any]
 
 
 def encode(value: Json) -> bytes:
-    """Compact JSON with sorted keys, so that equal values give equal bytes."""
+    """Returns compact JSON with sorted keys, so that equal values give equal bytes."""
     return orjson.dumps(value, option=orjson.OPT_SORT_KEYS)
 
 
 def encode_to_keep(value: Json) -> bytes:
-    """Copied, because orjson's own result occupies at least 4 kB however short it is."""
+    """Encodes a value that stays in memory. orjson's own result occupies at least 4 kB, so it is copied."""
     return bytes(memoryview(encode(value)))
 
 
@@ -33,7 +33,7 @@ def clone(value: Json) -> Json:
 
 
 def dig(value: Json, *path: str) -> Json:
-    """The value at `path`, or None where the way is missing or is not a map."""
+    """Returns the value at `path`, or None if a step is missing or is not a map."""
     for step in path:
         if not isinstance(value, dict):
             return None
@@ -42,7 +42,7 @@ def dig(value: Json, *path: str) -> Json:
 
 
 def leaves(value: Json) -> Iterator[Json]:
-    """The scalars at any depth, without the keys."""
+    """Yields the scalars at any depth, without the keys."""
     if isinstance(value, dict):
         value = list(value.values())
     if isinstance(value, list):
@@ -53,7 +53,7 @@ def leaves(value: Json) -> Iterator[Json]:
 
 
 def deep_merge(base: Mapping[str, Json], over: Mapping[str, Json]) -> Object:
-    """Maps merge by key; in every other case, lists and nulls included, `over` wins."""
+    """Merges maps by key. In every other case, lists and nulls included, `over` wins."""
     merged = dict(base)
     for key, value in over.items():
         below = merged.get(key)

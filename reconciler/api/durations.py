@@ -7,7 +7,7 @@ _TERM = re.compile(r"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(ns|us|µs|ms|s|m|h)")
 
 
 def parse_duration(text: object) -> float:
-    """Seconds. Raises ValueError."""
+    """Returns the seconds in a duration such as `1h30m`. Raises ValueError."""
     if text in ("0", 0):
         return 0.0
     if not isinstance(text, str) or not 0 < len(text) < 64 or _TERM.sub("", text):

@@ -8,7 +8,7 @@ class ReconcilerError(Exception):
 
 
 class InputError(ReconcilerError):
-    """A mistake in a file. Only an edit fixes it, so it is never retried."""
+    """A mistake in a file. Only an edit fixes the mistake, so the work is never retried."""
 
     def __init__(self, path: str, line: int | None, problem: str, *, remedy: str) -> None:
         super().__init__(f"{location(path, line)}: {problem}; {remedy}")

@@ -1,5 +1,7 @@
-"""`fleet.yaml`: a bundle's options, and how they differ between clusters."""
+"""`fleet.yaml`: a bundle's options, how they differ between clusters, and how bundles are named."""
 
+import hashlib
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, ClassVar, Literal, Self
@@ -8,14 +10,14 @@ from pydantic import AfterValidator, Field, model_validator
 
 from reconciler.api import limits
 from reconciler.api.data import Json, Object
-from reconciler.api.patterns import check_pattern
 from reconciler.api.placement import ReplicaScheduling, ServiceAccount, Toleration
 from reconciler.api.rollout import Strategy
-from reconciler.api.schema import NamespaceName, Spec, matching
-from reconciler.api.selectors import Criteria, LabelKey, LabelValue, Selector
+from reconciler.api.schema import NamespaceName, Pointer, Spec, matching
+from reconciler.api.selectors import Criteria, LabelKey, LabelValue, Selector, check_pattern
+
+_NO_HISTORY = "there are no Helm releases, so no history is kept"
 
 State = Literal["Ready", "NotReady", "Pending", "OutOfSync", "Modified", "WaitApplied", "ErrApplied"]
-Pointer = Annotated[str, matching(r"(?s)/.*", "a JSON pointer such as /spec/replicas")]
 ReleaseName = Annotated[
     str,
     matching(r"[a-z0-9]([-a-z0-9.]{0,51}[a-z0-9])?", "at most 53 lower-case letters, digits, '-' and '.'"),
@@ -34,7 +36,7 @@ class ValuesFrom(Spec):
 
 
 class Helm(Spec):
-    inert: ClassVar[Mapping[str, str]] = {"maxHistory": "there are no Helm releases, so no history is kept"}
+    inert: ClassVar[Mapping[str, str]] = {"maxHistory": _NO_HISTORY}
 
     chart: str = ""
     repo: str = ""
@@ -64,9 +66,7 @@ class Yaml(Spec):
 
 
 class CorrectDrift(Spec):
-    inert: ClassVar[Mapping[str, str]] = {
-        "keepFailHistory": "there are no Helm releases, so no history is kept"
-    }
+    inert: ClassVar[Mapping[str, str]] = {"keepFailHistory": _NO_HISTORY}
 
     enabled: bool = True
     force: bool = False
@@ -88,7 +88,7 @@ class ComparePatch(Spec):
 
 
 def _check_patterns(patch: ComparePatch) -> ComparePatch:
-    """Not a validator of the class, because a ledger that holds a pattern must always be readable."""
+    """Bounds a patch's patterns. The class does not, because a ledger that holds one must stay readable."""
     if max(len(patch.api_version), len(patch.kind)) > limits.PATTERN_LENGTH:
         raise ValueError(f"has an apiVersion or kind past the limit of {limits.PATTERN_LENGTH:,} characters")
     try:
@@ -114,7 +114,7 @@ class DownstreamResource(Spec):
 
 
 class Options(Spec):
-    """What a customization may change."""
+    """Options are the part of `fleet.yaml` that a customization may change for some clusters."""
 
     service_account: ServiceAccount = ""
     default_namespace: NamespaceName = ""
@@ -180,10 +180,28 @@ class FleetFile(Options):
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class Bundle:
-    """A folder of a repository, with its options. Compared by identity: a scan reuses unchanged ones."""
+    """A Bundle is a folder with its options. Bundles compare by identity: a scan reuses unchanged ones."""
 
     name: str
     directory: str  # From the repository's root, which is "".
-    options_path: str  # Likewise; "" without an options file.
+    options_path: str  # From the root too. It is "" if there is no options file.
     spec: FleetFile
     sensitive: bool = False  # Its values hold decrypted text.
+
+
+def release_name(text: str) -> str:
+    """Returns a DNS label of at most 53 characters, with a hash where two texts would otherwise collide.
+
+    The name must be the one that Fleet gives, because charts build immutable selectors from it.
+    """
+    name = text.replace("/", "-")
+    if re.search(r"[^-a-z0-9]", name):
+        name += "-" + _md5(name)[:8]
+    name = re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")
+    if len(name) > 53:
+        return f"{name[:47].removesuffix('-')}-{_md5(name)[:5]}"
+    return name or _md5(text)[:24]
+
+
+def _md5(text: str) -> str:
+    return hashlib.md5(text.encode(errors="surrogateescape"), usedforsecurity=False).hexdigest()

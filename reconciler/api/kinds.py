@@ -6,7 +6,7 @@ from reconciler.api.data import Object
 
 
 class Key(NamedTuple):
-    """An object's identity. It has no version, so a change of version is an update."""
+    """A Key identifies an object. It has no version, so a change of version is an update."""
 
     group: str
     kind: str
@@ -79,7 +79,7 @@ _NEEDED_BY_PODS = {
 
 
 def wave(key: Key) -> int:
-    """Objects are applied in ascending waves, and deleted in descending ones."""
+    """Returns an object's place in the order. Waves are applied ascending, and deleted descending."""
     if key.type in (NAMESPACE, CRD):
         return 0
     if key.group not in BUILT_IN_GROUPS:

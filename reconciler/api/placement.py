@@ -1,14 +1,21 @@
-"""The blocks of configuration and `fleet.yaml` that narrow where a bundle goes, and what it may do there."""
+"""The blocks that narrow where a bundle goes, and what it may do there.
+
+They are taints and tolerations, PlacementRules with their advisors, the division of replicas, Deployers, and
+KubeFed's `Federated<Kind>`.
+"""
 
 from collections.abc import Mapping
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from reconciler.api.schema import NamespaceName, Seconds, Spec, matching
+from reconciler.api.data import Json, Object
+from reconciler.api.schema import HttpUrl, NamespaceName, Pointer, Seconds, Spec, matching
 from reconciler.api.selectors import LabelKey, LabelValue, Selector
 
 HYBRID = "core.hybridapp.io"
+FEDERATED_PREFIX = "Federated"
+FEDERATED_NAMESPACE = "FederatedNamespace"
 
 ServiceAccount = Annotated[
     str, matching(r"([a-z0-9][-a-z0-9]{0,62}/)?[a-z0-9][-a-z0-9.]{0,252}", "a name, or namespace/name")
@@ -38,7 +45,7 @@ class Toleration(Spec):
 
     @model_validator(mode="after")
     def _operator_suits(self) -> Self:
-        if self.value if self.operator == "Exists" else not self.key:
+        if (self.operator == "Exists" and self.value) or (self.operator == "Equal" and not self.key):
             raise ValueError("should have a key with Equal, and no value with Exists")
         return self
 
@@ -70,7 +77,7 @@ class Rules(Spec):
     expression: str = ""
     minimum: dict[str, Quantity] = {}
     label: LabelKey = ""
-    url: Annotated[str, matching(r"https?://\S+", "an http or https URL")] = Field(default="", repr=False)
+    url: HttpUrl = Field(default="", repr=False)
     secret_name: str = ""
     timeout: Seconds = Field(default=5, gt=0)
 
@@ -88,7 +95,7 @@ _ADVISORS: Mapping[str, tuple[set[str], set[str]]] = {
 
 class Advisor(Spec):
     name: str = Field(min_length=1)
-    use: str = ""  # Lets a rule have two of a kind.
+    use: str = ""  # The advisor's kind, if that is not its name, so that a rule can have two of one kind.
     type: Literal["predicate", "priority"] | None = None
     weight: int = Field(default=100, ge=0)
     rules: Rules = Rules()
@@ -99,6 +106,7 @@ class Advisor(Spec):
 
     @property
     def binds(self) -> bool:
+        """Says whether the advisor rules clusters out, rather than only scoring them."""
         return self.type == "predicate" or (self.type is None and self.kind == "veto")
 
     @model_validator(mode="after")
@@ -108,8 +116,8 @@ class Advisor(Spec):
         needed, optional = _ADVISORS[self.kind]
         if missing := needed - self.rules.model_fields_set:
             raise ValueError(f"should have rules.{min(missing)}")
-        if strange := self.rules.model_fields_set - needed - optional:
-            raise ValueError(f"should not have rules.{min(strange)}, which {self.kind} does not read")
+        if unread := self.rules.model_fields_set - needed - optional:
+            raise ValueError(f"should not have rules.{min(unread)}, which {self.kind} does not read")
         return self
 
 
@@ -233,3 +241,62 @@ class DeployerSetSpec(Spec):
         if self.default_deployer not in ("", *(entry.key for entry in self.deployers)):
             raise ValueError("should have the key of one of its deployers as defaultDeployer")
         return self
+
+
+class Named(Spec):
+    name: str
+
+
+class Placement(Spec):
+    clusters: list[Named] | None = None
+    cluster_names: list[str] | None = None  # The earlier spelling.
+    cluster_selector: Selector | None = None
+
+    def selects(self, name: str, labels: Mapping[str, str]) -> bool:
+        """Says whether a cluster is chosen. A list of names wins over the selector, even an empty list."""
+        names = self.cluster_names if self.clusters is None else [each.name for each in self.clusters]
+        if names is not None:
+            return name in names
+        return self.cluster_selector is not None and self.cluster_selector.matches(labels)
+
+
+class Change(Spec):
+    op: Literal["add", "remove", "replace"] = "replace"
+    path: Pointer = Field(min_length=1)
+    value: Json = Field(default=None, repr=False)
+
+
+class ClusterOverride(Spec):
+    cluster_name: str
+    cluster_overrides: list[Change] = []
+
+
+class FederatedSpec(Spec):
+    closed = True  # A misspelt placement would select nothing.
+
+    template: Object = Field(default={}, repr=False)
+    placement: Placement = Placement()
+    overrides: list[ClusterOverride] = []
+    retain_replicas: bool = False
+
+    @model_validator(mode="after")
+    def _overrides_are_distinct(self) -> Self:
+        lists = [[override.cluster_name for override in self.overrides]]
+        lists += [[change.path for change in override.cluster_overrides] for override in self.overrides]
+        if any(len(set(each)) < len(each) for each in lists):
+            raise ValueError("should name each cluster once in overrides, and each path once for a cluster")
+        return self
+
+
+class Federated(Spec):
+    """A KubeFed object holds a template, the clusters that get it, and how it differs on each."""
+
+    api_version: str
+    kind: str
+    metadata: Object
+    status: Json = None
+    spec: FederatedSpec = FederatedSpec()
+
+
+def is_federated(group: str, kind: str) -> bool:
+    return group == "types.kubefed.io" and kind.startswith(FEDERATED_PREFIX)

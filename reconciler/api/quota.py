@@ -27,12 +27,12 @@ class BundleLimitError(InputError):
 
 
 class RepositoryLimitError(ReconcilerError):
-    """Not an InputError, because an edit to another bundle can end it, so the bundle is tried again."""
+    """A repository's bundles are too much together. An edit to any can end this, so it is retried."""
 
 
 @dataclass(slots=True)
 class _Share:
-    """What one step for one bundle has used."""
+    """A share counts what one run of one step has used for one bundle."""
 
     version: str = ""
     used: Counter[Resource] = field(default_factory=Counter)
@@ -40,10 +40,10 @@ class _Share:
 
 
 class RepositoryQuota:
-    """Holds the latest share of each bundle, so that commits which each add a few bundles add up too.
+    """A RepositoryQuota owns the latest share of each step of each bundle, and their sum. It is thread-safe.
 
-    A bundle that failed keeps its share. Otherwise each of a thousand bad bundles would be parsed up to its
-    own limit before it was refused.
+    Shares outlast a commit, so commits that each add a few bundles add up too. A bundle that failed keeps its
+    share. Otherwise each of a thousand bad bundles would be parsed up to its own limit before it was refused.
     """
 
     def __init__(self) -> None:
@@ -53,7 +53,7 @@ class RepositoryQuota:
 
     @contextlib.contextmanager
     def for_bundle(self, directory: str, step: Step, version: str = "") -> Iterator[None]:
-        """What is parsed within replaces what this step used last time. `version` names its inputs."""
+        """Opens a new share, which replaces the step's last one. `version` names the step's inputs."""
         share = _Share(version)
         with self._lock:
             steps = self._shares.setdefault(directory, {})
@@ -67,7 +67,7 @@ class RepositoryQuota:
             _OPEN.reset(token)
 
     def release_outdated(self, directory: str, step: Step, version: str) -> None:
-        """For a step that may not run again, because the result for its new inputs is cached."""
+        """Releases a share of other inputs, since a step whose new result is cached does not run again."""
         with self._lock:
             share = self._shares.get(directory, {}).get(step)
             if share and share.version != version:
@@ -80,7 +80,7 @@ class RepositoryQuota:
                     self._release(share)
 
     def _add(self, share: _Share, resource: Resource, amount: int) -> int:
-        """Returns the repository's new total."""
+        """Adds to a share, and returns the repository's new total."""
         with self._lock:
             share.used[resource] += amount
             if share.counts:
@@ -97,17 +97,17 @@ _OPEN: ContextVar[tuple[RepositoryQuota, _Share] | None] = ContextVar("quota", d
 
 
 def copy_size(encoded: bytes) -> int:
-    """What a copy of a value counts as, given its JSON."""
+    """Returns the bytes that a copy of a value counts as, given its JSON."""
     return len(encoded) + _BYTES_PER_COPIED_VALUE * count_values(encoded)
 
 
 def count_values(encoded: bytes) -> int:
-    """An estimate from JSON's punctuation, which is too high if strings hold some."""
+    """Estimates the number of values from JSON's punctuation, too high if strings hold some."""
     return 1 + sum(map(encoded.count, (b",", b":", b"[")))
 
 
 def charge(resource: Resource, amount: int, path: str, line: int | None = None) -> None:
-    """Raises BundleLimitError or RepositoryLimitError. Does nothing if no quota is open."""
+    """Charges the open quota, if there is one. Raises BundleLimitError or RepositoryLimitError."""
     opened = _OPEN.get()
     if opened is None:
         return
@@ -123,7 +123,7 @@ def charge(resource: Resource, amount: int, path: str, line: int | None = None) 
 
 
 def _limits(resource: Resource) -> tuple[int, int]:
-    """For a bundle, and for a repository."""
+    """Returns the limit for a bundle, and that for a repository."""
     if resource == "values":
         return limits.BUNDLE_VALUES, limits.REPOSITORY_VALUES
     if resource == "copies":
@@ -132,7 +132,7 @@ def _limits(resource: Resource) -> tuple[int, int]:
 
 
 def _excess(resource: Resource, owner: str, limit: int) -> tuple[str, str]:
-    """The problem and its remedy."""
+    """Words the problem and the remedy for a limit that was passed."""
     if resource == "values":
         return f"the {owner} passes its limit of {limit:,} values", f"split the {owner}"
     mebibytes = limit // limits.MIB

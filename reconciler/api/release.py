@@ -9,14 +9,13 @@ from weakref import WeakValueDictionary
 import orjson
 
 from reconciler.api import limits
-from reconciler.api.annotations import Policy, read_policy
+from reconciler.api.annotations import Hook, Policy, read_hook, read_policy
 from reconciler.api.data import Object, dig, digest, digest_bytes, encode_to_keep
 from reconciler.api.fleet import ComparePatch
-from reconciler.api.hooks import Hook, read_hook
 from reconciler.api.kinds import CRD, JOB, SECRET, Key, group_of
-from reconciler.api.patterns import compile_pattern
 from reconciler.api.schema import Spec
 from reconciler.api.secrecy import holds_secret
+from reconciler.api.selectors import compile_pattern
 
 PATCH_TYPES = {("reconciler.gitops", "Patch"), ("eno.azure.io", "Patch")}
 _AUTOSCALERS = {("autoscaling", "HorizontalPodAutoscaler"), ("keda.sh", "ScaledObject")}

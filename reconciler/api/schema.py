@@ -8,7 +8,14 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Annotated, Any, ClassVar, TypeVar, Union, get_args, get_origin
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, PlainSerializer, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    PlainSerializer,
+    ValidationError,
+)
 from pydantic.alias_generators import to_camel
 
 from reconciler.api.data import Json
@@ -21,7 +28,7 @@ _MOST_ERRORS = 100
 
 
 class Spec(BaseModel):
-    """A block of a document that users write. Keys are camelCase, and match without regard to case."""
+    """A Spec is a block of a document that users write. Keys are camelCase, and match in any case."""
 
     model_config = ConfigDict(
         strict=True, frozen=True, alias_generator=to_camel, validate_by_name=True, defer_build=True
@@ -29,8 +36,6 @@ class Spec(BaseModel):
 
     # Whether every unknown key is an error. Otherwise only near misses are, and the rest are warnings.
     closed: ClassVar[bool] = False
-    # Keys whose feature does not exist. Ignoring one could deploy what it was meant to stop.
-    unsupported: ClassVar[frozenset[str]] = frozenset()
     # Keys that are safe to pass over, each with the reason that its warning gives (none if empty).
     inert: ClassVar[Mapping[str, str]] = {}
 
@@ -48,28 +53,31 @@ Seconds = Annotated[float, BeforeValidator(parse_duration), PlainSerializer(lamb
 NamespaceName = Annotated[
     str, matching(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", "at most 63 lower-case letters, digits and '-'")
 ]
+Pointer = Annotated[str, matching(r"(?s)/.*", "a JSON pointer such as /spec/replicas")]
+HttpUrl = Annotated[str, matching(r"https?://\S+", "an http or https URL")]
 
 S = TypeVar("S", bound=Spec)
 
 
 def parse(model: type[S], document: Document, warnings: list[str]) -> S:
-    """Raises InputErrors, and adds to `warnings`."""
-    tidier = _Tidier(document, warnings)
-    value = tidier.tidy(model, {} if document.value is None else document.value, (), closed=False)
+    """Returns the document as a `model`, and adds to `warnings`. Raises InputErrors."""
+    normalizer = _Normalizer(document, warnings)
+    value = normalizer.normalize(model, {} if document.value is None else document.value, (), closed=False)
     try:
         parsed = model.model_validate(value)
     except ValidationError as invalid:
         for error in invalid.errors()[:_MOST_ERRORS]:
             name = _name_of(error["loc"], error["input"])
-            tidier.errors.append(_explain(document, error["loc"], name, error["type"], error["msg"]))
-    if tidier.errors:
-        raise InputErrors(tidier.errors[:_MOST_ERRORS])
+            normalizer.errors.append(_explain(document, error["loc"], name, error["type"], error["msg"]))
+    if normalizer.errors:
+        raise InputErrors(normalizer.errors[:_MOST_ERRORS])
     return parsed
 
 
 def _name_of(at: Path, value: Json) -> str:
-    """The path to a wrong value. Null fields of a model are dropped, so a key with null is the user's own."""
+    """Spells the path to a wrong value, hiding keys that may be secret."""
     steps = [str(step) if is_name(str(step)) else HIDDEN_KEY for step in at]
+    # A model's null fields have been dropped, so a key with null is one that the user made up.
     if value is None and at and isinstance(at[-1], str):
         steps[-1] = shown_key(at[-1], value)
     return ".".join(steps) or "the document"
@@ -87,13 +95,13 @@ def _explain(document: Document, at: Path, name: str, kind: str, message: str) -
 
 @cache
 def _fields(model: type[Spec]) -> dict[str, tuple[str, Any]]:
-    """Lower-case key -> (its spelling, its type)."""
+    """Maps each of a model's keys, in lower case, to its spelling and its type."""
     fields = ((field.alias or name, field.annotation) for name, field in model.model_fields.items())
     return {alias.lower(): (alias, annotation) for alias, annotation in fields}
 
 
 def _bare(annotation: Any) -> Any:
-    """The type without `Annotated` and `| None`."""
+    """Strips `Annotated` and `| None` from a type."""
     if get_origin(annotation) is Annotated:
         return _bare(get_args(annotation)[0])
     if get_origin(annotation) in (Union, types.UnionType):
@@ -102,53 +110,54 @@ def _bare(annotation: Any) -> Any:
     return annotation
 
 
-class _Tidier:
-    """Respells keys, drops nulls and reports unknown keys, so that validation can be strict."""
+class _Normalizer:
+    """A normalizer respells keys and drops nulls in one document, so that validation can be strict.
+
+    It collects the errors about unknown and repeated keys, and never changes the document.
+    """
 
     def __init__(self, document: Document, warnings: list[str]) -> None:
-        self._document, self._warnings = document, warnings
+        self._document = document
+        self._warnings = warnings
         self.errors: list[InputError] = []
 
-    def tidy(self, annotation: Any, value: Json, at: Path, *, closed: bool) -> Json:
+    def normalize(self, annotation: Any, value: Json, at: Path, *, closed: bool) -> Json:
         kind = _bare(annotation)
-        origin, members = get_origin(kind), get_args(kind)
+        origin = get_origin(kind)
+        members = get_args(kind)
         if kind is str and isinstance(value, int | float):
             # `version: 1.10` and `country: no` mean the text that was typed.
             return self._document.locate(at)[1] or json.dumps(value)
         if origin is list and isinstance(value, list):
-            return [self.tidy(members[0], item, (*at, i), closed=closed) for i, item in enumerate(value)]
+            return [self.normalize(members[0], item, (*at, i), closed=closed) for i, item in enumerate(value)]
         if origin is dict and isinstance(value, dict):
-            return {k: self.tidy(members[1], item, (*at, k), closed=closed) for k, item in value.items()}
+            return {k: self.normalize(members[1], item, (*at, k), closed=closed) for k, item in value.items()}
         if origin is None and isinstance(kind, type) and issubclass(kind, Spec) and isinstance(value, dict):
             return self._block(kind, value, at, closed=closed or kind.closed)
         return value
 
     def _block(self, model: type[Spec], block: dict[str, Json], at: Path, *, closed: bool) -> Json:
-        tidied = {}
+        normal = {}
         for key, value in block.items():
             alias, annotation = _fields(model).get(key.lower(), (None, None))
             if alias is None:
-                self._stranger(model, key, value, (*at, key), closed=closed)
-            elif alias in tidied:
-                self.errors.append(
-                    self._document.error((*at, key), f"{alias} is set twice", remedy="keep one")
-                )
+                self._unknown_key(model, key, value, (*at, key), closed=closed)
+            elif alias in normal:
+                twice = self._document.error((*at, key), f"{alias} is set twice", remedy="keep one")
+                self.errors.append(twice)
             elif value is not None:
-                tidied[alias] = self.tidy(annotation, value, (*at, key), closed=closed)
-        return tidied
+                normal[alias] = self.normalize(annotation, value, (*at, key), closed=closed)
+        return normal
 
-    def _stranger(self, model: type[Spec], key: str, value: Json, at: Path, *, closed: bool) -> None:
+    def _unknown_key(self, model: type[Spec], key: str, value: Json, at: Path, *, closed: bool) -> None:
         def error(problem: str, remedy: str) -> InputError:
             return self._document.error(at, problem, remedy=remedy)
 
         names = [alias for alias, _ in _fields(model).values()]
-        known = {name.lower(): name for name in (*names, *model.unsupported, *model.inert)}
+        known = {name.lower(): name for name in (*names, *model.inert)}
         name = known.get(key.lower())
         shown = shown_key(key, value)
-        if name in model.unsupported:
-            if value:
-                self.errors.append(error(f"{name} is not supported by this version", "remove it"))
-        elif name and name in model.inert:
+        if name and name in model.inert:
             if value and (reason := model.inert[name]):
                 self._warnings.append(str(error(f"{name} has no effect", reason)))
         elif close := difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.8):

@@ -19,7 +19,7 @@ _NO_VALUE = (None, "", "=", "PQ==")
 
 
 def holds_secret(obj: Object) -> bool:
-    """Whether an object is a Secret, is a misspelt one, or wraps one."""
+    """Says whether an object is a Secret, is a misspelt one, or wraps one."""
     kind = str(obj.get("kind")).lower()
     if kind in ("secret", "secrets", "federatedsecret") or "stringData" in obj:
         return True
@@ -42,7 +42,7 @@ def shown_key(key: str, value: Json) -> str:
 
 
 def shown_keys(*versions: Object) -> dict[str, str]:
-    """What to show for each key of several versions of one map. Hidden keys are numbered to stay distinct."""
+    """Maps each key of several versions of one map to what is shown. Hidden keys are numbered."""
     shown = {}
     hidden = 0
     for key in sorted({key for version in versions for key in version}):
@@ -55,12 +55,12 @@ def shown_keys(*versions: Object) -> dict[str, str]:
 
 
 def hidden_keys(value: Json) -> set[str]:
-    """The keys, at any depth, that must not be shown."""
+    """Returns the keys, at any depth, that must not be shown."""
     return {key for part in _maps_in(value) for key, item in part.items() if not may_show_key(key, item)}
 
 
 def shown_path(path: str, value: Json) -> str:
-    """A path into `value` that someone else has spelt, such as `data[key]`, cut at its first hidden key."""
+    """Cuts a path into `value` that a server has spelt, such as `data[key]`, at its first hidden key."""
     steps = [re.escape(key) for key in hidden_keys(value) if key and key in path]
     if steps and (found := re.search(rf"(?:^|[.\[])(?:{'|'.join(steps)})(?:$|[.\[\]])", path)):
         before = path[: found.start()]

@@ -1,10 +1,12 @@
-"""Label selectors, and the four criteria by which Fleet picks clusters."""
+"""The ways in which users select things: label selectors, Fleet's cluster criteria, and patterns."""
 
 from collections.abc import Mapping
-from typing import Annotated, Literal, Self
+from functools import lru_cache
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import model_validator
 
+from reconciler.api import limits
 from reconciler.api.schema import Spec, matching
 
 _NAME = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
@@ -41,7 +43,7 @@ class Selector(Spec):
 
 
 class Criteria(Spec):
-    """All that are present must hold. With none present, nothing matches."""
+    """Criteria select the clusters that meet all that are present. With none present, nothing matches."""
 
     closed = True
 
@@ -56,3 +58,49 @@ class Criteria(Spec):
         return not (
             self.cluster_name or self.cluster_selector or self.cluster_group or self.cluster_group_selector
         )
+
+
+class Pattern:
+    """A Pattern is a user's regular expression, in Go's syntax, which RE2 matches in linear time.
+
+    Python's `re` backtracks, and can take years over a name of fifty characters while it holds the interpreter's
+    lock, so it never gets a pattern from a repository or the configuration.
+    """
+
+    def __init__(self, text: str) -> None:
+        import re2  # Most repositories have no patterns.
+
+        if len(text) > limits.PATTERN_LENGTH:
+            raise ValueError(f"is longer than the limit of {limits.PATTERN_LENGTH:,} characters")
+        options = re2.Options()
+        options.log_errors = False
+        options.never_capture = True
+        options.max_mem = limits.PATTERN_MEMORY_BYTES
+        try:
+            self._compiled: Any = re2.compile(_utf8(text), options)
+        except re2.error as error:
+            reason = error.args[0].decode(errors="replace").partition(": ")[0]
+            advice = "should be a regular expression in Go's syntax, without lookaround or backreferences"
+            raise ValueError(f"{advice} ({reason})") from None
+
+    def found_in(self, text: str) -> bool:
+        return self._compiled.search(_utf8(text)) is not None
+
+    def matches_start_of(self, text: str) -> bool:
+        return self._compiled.match(_utf8(text)) is not None
+
+
+@lru_cache(maxsize=limits.BUNDLE_PATTERNS)
+def compile_pattern(text: str) -> Pattern:
+    """Compiles a pattern. Raises ValueError, whose message is meant to follow the field's name."""
+    return Pattern(text)
+
+
+def check_pattern(text: str) -> str:
+    """Validates a model's field that holds a pattern."""
+    compile_pattern(text)
+    return text
+
+
+def _utf8(text: str) -> bytes:
+    return text.encode(errors="replace")

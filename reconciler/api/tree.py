@@ -1,6 +1,11 @@
-"""An immutable tree of files, addressed by content. Paths are POSIX, relative to the root, which is ""."""
+"""An immutable tree of files, addressed by content, and the placeholders that can stand in for a file.
+
+Paths are POSIX, relative to the root, which is "". A placeholder, such as a Git LFS pointer or a broken link,
+is an error: the content that it stands for is unknown, and must never be taken for empty.
+"""
 
 import posixpath
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
@@ -8,6 +13,15 @@ from typing import Literal, NamedTuple, Protocol
 from reconciler.api.errors import InputError
 
 _MOST_LINKS = 40
+_LFS_POINTER = re.compile(rb"version https?://(git-lfs\.github\.com|hawser\.github\.com|git-media\.io)/")
+_ANNEX_POINTER = re.compile(rb"(/|(\.\./)*+\.git/)annex/objects/")
+_RELATIVE_PATH = re.compile(rb"[\w.@+ -]++(/++[\w.@+ -]*+)++")
+_LONGEST_PATH = 4096
+_FILE_EXTENSIONS = frozenset({
+    "adoc", "bak", "bash", "cfg", "conf", "css", "csv", "gif", "go", "gz", "html", "ini", "jpeg", "jpg", "js",
+    "json", "lock", "log", "md", "mk", "nix", "orig", "pdf", "png", "py", "rst", "sh", "sock", "svg", "tf",
+    "tfvars", "tgz", "toml", "tpl", "ts", "txt", "xml", "yaml", "yml", "zip",
+})  # fmt: skip
 
 
 class Entry(NamedTuple):
@@ -16,10 +30,10 @@ class Entry(NamedTuple):
 
 
 class Objects(Protocol):
-    """What a source provides. Both calls may block, and may come from any thread."""
+    """A source provides the folders and files of its trees. Both calls may block, on any thread."""
 
     def listing(self, id: str) -> Mapping[str, Entry]:
-        """A folder's entries. No name is empty, `.`, `..` or `.git`, or holds a slash."""
+        """Returns a folder's entries. No name is empty, `.`, `..` or `.git`, or holds a slash."""
 
     def blob(self, id: str) -> bytes: ...
 
@@ -30,11 +44,13 @@ class Tree:
     id: str
 
     def resolve(self, path: str) -> tuple[str, Entry] | None:
-        """The real path and entry that `path` leads to, following links, or None if nothing is there."""
+        """Follows `path` and its links to the real path and entry. Returns None if nothing is there."""
         trail = [("", Entry("dir", self.id))]
-        steps, links = path.split("/")[::-1], 0
+        steps = path.split("/")[::-1]
+        links = 0
         while steps:
-            step, (here, folder) = steps.pop(), trail[-1]
+            step = steps.pop()
+            here, folder = trail[-1]
             if step in ("", "."):
                 continue
             if step == "..":
@@ -48,7 +64,8 @@ class Tree:
             if entry.kind != "link":
                 trail.append((posixpath.join(here, step), entry))
                 continue
-            target, links = self.objects.blob(entry.id).decode(errors="replace"), links + 1
+            target = self.objects.blob(entry.id).decode(errors="replace")
+            links += 1
             if target.startswith("/"):
                 raise _escapes(path)
             if links > _MOST_LINKS:
@@ -57,18 +74,18 @@ class Tree:
         return trail[-1]
 
     def read(self, path: str) -> bytes | None:
-        """A file's content, or None if `path` is not a file."""
+        """Returns a file's content, or None if `path` is not a file."""
         found = self.resolve(path)
         return self.objects.blob(found[1].id) if found and found[1].kind == "file" else None
 
     def listing(self, path: str) -> Mapping[str, Entry]:
-        """A folder's entries, or none if `path` is not a folder."""
+        """Returns a folder's entries, or none if `path` is not a folder."""
         found = self.resolve(path)
         return self.objects.listing(found[1].id) if found and found[1].kind == "dir" else {}
 
 
 class Lineage(NamedTuple):
-    """Which history a source's name stood for. An empty part is unknown or, like a tag's branch, absent."""
+    """A Lineage names the history that a source followed. An empty part is unknown, or absent as for a tag."""
 
     origin: str = ""  # For a checkout: its remote's URL, or else its first commit.
     branch: str = ""
@@ -76,7 +93,7 @@ class Lineage(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Snapshot:
-    """What a source held at one moment."""
+    """A Snapshot is what a source held at one moment."""
 
     tree: Tree
     commit: str  # For a plain folder, the tree's id.
@@ -85,9 +102,48 @@ class Snapshot:
 
 
 def _escapes(path: str) -> InputError:
-    return InputError(
-        path,
-        None,
-        "this path leads outside the repository",
-        remedy="keep what it points to in the repository",
-    )
+    remedy = "keep what it points to in the repository"
+    return InputError(path, None, "this path leads outside the repository", remedy=remedy)
+
+
+class PlaceholderError(InputError):
+    """A file's real content is missing, so it may have been anything, a manifest included."""
+
+
+def refuse_placeholder(data: bytes, path: str) -> None:
+    if _LFS_POINTER.match(data):
+        problem = "this is a Git LFS pointer, not the file's content"
+        raise PlaceholderError(path, 1, problem, remedy="commit the file itself, without LFS")
+    if _ANNEX_POINTER.match(data):
+        problem = "this is a git-annex pointer, not the file's content"
+        raise PlaceholderError(path, 1, problem, remedy="commit the file itself, without git-annex")
+    if data.startswith(b"\0") and data.count(0) == len(data):
+        problem = "the file holds only NUL bytes, as a crash can leave it"
+        raise PlaceholderError(path, None, problem, remedy="restore it")
+
+
+def looks_like_link_target(data: bytes) -> bool:
+    """Says whether a file's content is a bare path with no newline, which is how Git stores a link."""
+    return len(data) <= _LONGEST_PATH and bool(_RELATIVE_PATH.fullmatch(data))
+
+
+def refuse_link_as_text(data: bytes, path: str, tree: Tree) -> None:
+    """Refuses a file that holds a link's target, as Git and zip tools write where there are no links."""
+    if not looks_like_link_target(data):
+        return
+    try:
+        found = tree.resolve(posixpath.join(posixpath.dirname(path), data.decode()))
+    except InputError:
+        return
+    if found:
+        problem = "this is a symbolic link that was saved as a text file"
+        raise PlaceholderError(path, None, problem, remedy="make it a link again, with core.symlinks=true")
+
+
+def may_be_folder(name: str) -> bool:
+    """Says whether a broken link may have led to a folder, as `conf.d` may and `README.md` may not."""
+    return posixpath.splitext(name)[1][1:].lower() not in _FILE_EXTENSIONS
+
+
+def broken_link(path: str) -> PlaceholderError:
+    return PlaceholderError(path, None, "this symbolic link leads nowhere", remedy="correct or remove it")

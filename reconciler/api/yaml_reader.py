@@ -1,14 +1,18 @@
-"""Reads YAML and JSON as kubectl does, within the limits.
+"""Reads YAML and JSON as kubectl does, within the limits, and refuses a file that would lose a manifest.
 
 Values are built straight from libyaml's events. PyYAML's own constructor types scalars differently
-(dates, `y`, `1e3`, `12:30`), shares aliased objects, and is four times as slow.
+(dates, `y`, `1e3`, `12:30`), shares aliased objects, and is four times as slow. Values carry no positions:
+when a message needs a line, the file is parsed again.
 """
 
+import contextlib
 import json
 import re
-from collections.abc import Sequence
+import threading
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
 import yaml
@@ -16,36 +20,60 @@ import yaml
 from reconciler.api import limits, quota
 from reconciler.api.data import Json, Object, dig
 from reconciler.api.errors import InputError
-from reconciler.api.placeholders import refuse_placeholder
-from reconciler.api.scalars import key_text, number, plain, resolve, tagged
-from reconciler.api.yaml_positions import locate
-from reconciler.api.yaml_separators import RepeatedKey, find_lost_manifest
+from reconciler.api.kinds import BUILT_IN_GROUPS, group_of
+from reconciler.api.tree import refuse_placeholder
+from reconciler.api.yaml_scalars import key_text, number, plain, resolve, tagged
 
 Path = Sequence[str | int]
 
 _MERGE_TAG = "tag:yaml.org,2002:merge"
-_GUARD, _GUARD_AS_READ = r"\uFDD0", "\ufdd0"
+_GUARD = r"\uFDD0"  # The escape of a noncharacter; see _read_yaml.
+_GUARD_AS_READ = "\ufdd0"
 _UNFINISHED = object()
 _VALUES_PER_CHARGE = 1000
 _JSON_START = re.compile(r"\s*\{")
 _BLANKS = re.compile(r"\s*")
 _MISTYPED_SEPARATOR = re.compile(r"(?!---\s*$)\s*+(-{2,}+|[\u2013\u2014]-*+)\s*+")
+_FIRST_KEYS = ("apiVersion", "kind", "metadata", "spec", "data")
+_ADD_SEPARATOR = "put '---' on a line of its own, not indented, between the two"
+
+
+class _RepeatedKey(NamedTuple):
+    """A key was written again in the same map. As in kubectl, the later value counts."""
+
+    holder: Object
+    key: str
+    overwritten: Json
+    line: int
 
 
 @dataclass(frozen=True, slots=True)
 class Document:
+    """A Document is one value of a file, and can tell the line of any part of it."""
+
     value: Json = field(repr=False)
     path: str
     line: int
     text: str = field(default="", repr=False)  # The whole file, to find a key's line when one is wrong.
-    repeated_keys: Sequence[RepeatedKey] = field(default=(), repr=False, compare=False)
+    repeated_keys: Sequence[_RepeatedKey] = field(default=(), repr=False, compare=False)
 
     def error(self, at: Path, problem: str, *, remedy: str) -> InputError:
         return InputError(self.path, self.locate(at)[0], problem, remedy=remedy)
 
     def locate(self, at: Path) -> tuple[int, str | None]:
-        """The line of the deepest step of `at` that exists, and the scalar there as it was typed."""
-        return locate(self.text, self.line, at)
+        """Returns the line of the deepest step of `at` that exists, and the scalar there as it was typed."""
+        if not (self.text and at):
+            return self.line, None
+        if _LAST.text != self.text:
+            _LAST.documents = _index(self.text)
+            _LAST.text = self.text
+        node = _LAST.documents.get(self.line, _Node(self.line, None, None))
+        for step in at:
+            child = node.children.get(str(step).lower()) if node.children else None
+            if child is None:
+                return node.line, None
+            node = child
+        return node.line, node.scalar
 
 
 def decode(data: bytes, path: str) -> str:
@@ -61,22 +89,19 @@ def decode(data: bytes, path: str) -> str:
 
 
 def read_documents(data: bytes, path: str) -> list[Document]:
-    """Every document of a file, leaving out the empty ones. `path` is only for messages."""
+    """Returns every document of a file that is not empty. `path` is only for messages."""
     text = decode(data, path).replace("\n\ufeff", "\n")  # Joining files leaves their BOMs behind.
     text = text.replace("\n---#", "\n--- #") + ("" if text.endswith("\n") else "\n")
     quota.charge("text", len(data), path)
     _refuse_merge_conflict(text, path)
     documents = _parse(text, path)
     for document in documents:
-        if lost := find_lost_manifest(document.value, document.repeated_keys):
-            line = lost.place if isinstance(lost.place, int) else document.locate(lost.place)[0]
-            remedy = "close the first object before the second" if _JSON_START.match(text) else lost.remedy
-            raise InputError(path, line, lost.problem, remedy=remedy)
+        _refuse_lost_manifest(document)
     return documents
 
 
 def read_one(data: bytes, path: str) -> Document:
-    """The only document of a file; its value is None if the file is empty."""
+    """Returns the only document of a file, whose value is None if the file is empty."""
     documents = read_documents(data, path)
     if len(documents) > 1:
         raise documents[1].error((), "the file holds more than one document", remedy="merge them into one")
@@ -84,7 +109,7 @@ def read_one(data: bytes, path: str) -> Document:
 
 
 def refuse_fragments(documents: Sequence[Document]) -> None:
-    """In a file of manifests, a map or list that has no type is a piece that a stray `---` has cut off."""
+    """Refuses a map or list without a type in a file of manifests: a stray `---` has cut it off."""
     with_manifests = {each.path for each in documents if _type_keys(each.value) == 2}
     for document in documents:
         is_collection = isinstance(document.value, dict | list) and bool(document.value)
@@ -99,7 +124,7 @@ def _type_keys(value: Json) -> int:
 
 
 def _refuse_merge_conflict(text: str, path: str) -> None:
-    """Inside a quoted string, Git's markers would be valid YAML."""
+    """Refuses Git's conflict markers, which would be valid YAML inside a quoted string."""
     start = ("\n" + text).find("\n<<<<<<< ")
     if start >= 0:
         line = text.count("\n", 0, start) + 1
@@ -131,13 +156,13 @@ def _read_yaml(text: str, path: str) -> list[Document]:
 
 
 def _read_json(text: str, path: str) -> list[Document] | None:
-    """A stream of JSON objects, or None for anything else: YAML then reads it, or says what is wrong."""
+    """Reads a stream of JSON objects. Returns None for other text, which is then read as YAML."""
     most_values = sum(map(text.count, ",[{"))
     if most_values > limits.FILE_VALUES:
         return None
     quota.charge("values", most_values, path)
     documents: list[Document] = []
-    repeated: list[RepeatedKey] = []
+    repeated: list[_RepeatedKey] = []
     line = 1
     start = end = 0
 
@@ -145,7 +170,7 @@ def _read_json(text: str, path: str) -> list[Document] | None:
         mapping: Object = {}
         for key, item in pairs:
             if key in mapping:
-                repeated.append(RepeatedKey(mapping, key, mapping[key], line))
+                repeated.append(_RepeatedKey(mapping, key, mapping[key], line))
             mapping[key] = item
         return mapping
 
@@ -199,11 +224,15 @@ def _is_plain(event: Any) -> bool:
 
 
 class _Builder:
+    """A builder turns one file's events into values, once, and counts them against the limits."""
+
     def __init__(self, text: str, path: str, *, guarded: bool = False) -> None:
-        self._text, self._path, self._guarded = text, path, guarded
+        self._text = text
+        self._path = path
+        self._guarded = guarded
         self._next = yaml.CSafeLoader(text).get_event
         self._anchors: dict[str, Json] = {}
-        self._repeated: list[RepeatedKey] = []
+        self._repeated: list[_RepeatedKey] = []
         self._alias_bytes = 0
         self._values = 0
 
@@ -241,7 +270,7 @@ class _Builder:
             value = []
             while type(item := self._next()) is not yaml.SequenceEndEvent:
                 value.append(self._value(item, depth + 1))
-        if anchor and self._anchors[anchor] is _UNFINISHED:  # Or one inside it has taken the name.
+        if anchor and self._anchors[anchor] is _UNFINISHED:  # An anchor inside may have the same name.
             self._anchors[anchor] = value
         return value
 
@@ -256,7 +285,8 @@ class _Builder:
                 mapping[self._key(event, key)] = value
             elif key == "<<" and (_is_plain(event) or getattr(event, "tag", None) == _MERGE_TAG):
                 # As in kubectl, a merge overwrites the keys above it, and the first of a list wins.
-                for merged in reversed(value) if isinstance(value, list) else [value]:
+                sources = value if isinstance(value, list) else [value]
+                for merged in reversed(sources):
                     if not isinstance(merged, dict):
                         raise self._error(event, "'<<' can only merge maps", "give it an alias of a map")
                     inherited.update(name for name in merged if name not in mapping)
@@ -265,7 +295,7 @@ class _Builder:
                 if key in inherited:
                     inherited.remove(key)
                 elif key in mapping:
-                    self._repeated.append(RepeatedKey(mapping, key, mapping[key], event.start_mark.line + 1))
+                    self._repeated.append(_RepeatedKey(mapping, key, mapping[key], event.start_mark.line + 1))
                 mapping[key] = value
         return mapping
 
@@ -314,3 +344,120 @@ class _Builder:
 
     def _error(self, event: Any, problem: str, remedy: str) -> InputError:
         return InputError(self._path, event.start_mark.line + 1, problem, remedy=remedy)
+
+
+class _Node(NamedTuple):
+    line: int
+    scalar: str | None
+    children: dict[str, "_Node"] | None  # By key in lower case, or by index.
+
+
+class _LastFile(threading.local):
+    """Each thread keeps the positions in the last file that it looked at, so that threads evict no other's."""
+
+    text: str | None = None
+    documents: dict[int, _Node] = {}
+
+
+_LAST = _LastFile()
+
+
+def _index(text: str) -> dict[int, _Node]:
+    """Parses a file again for its positions. The documents are keyed by their first line."""
+    documents: dict[int, _Node] = {}
+    loader = yaml.CSafeLoader(text)
+    with contextlib.suppress(yaml.YAMLError):  # A JSON stream is not YAML past its first object.
+        while (event := loader.get_event()) is not None:
+            if isinstance(event, yaml.DocumentStartEvent):
+                first: Any = loader.get_event()
+                line = first.start_mark.line + 1
+                documents[line] = _node(loader, first, line)
+    return documents
+
+
+def _node(loader: Any, event: Any, line: int) -> _Node:
+    children: dict[str, _Node] = {}
+    if isinstance(event, yaml.MappingStartEvent):
+        while not isinstance(key := loader.get_event(), yaml.MappingEndEvent):
+            step = getattr(key, "value", "").lower()
+            children[step] = _node(loader, loader.get_event(), key.start_mark.line + 1)
+    elif isinstance(event, yaml.SequenceStartEvent):
+        while not isinstance(item := loader.get_event(), yaml.SequenceEndEvent):
+            children[str(len(children))] = _node(loader, item, item.start_mark.line + 1)
+    return _Node(line, getattr(event, "value", None), children or None)
+
+
+def _refuse_lost_manifest(document: Document) -> None:
+    """Refuses a manifest that ran into another because the `---` between them is missing or mistyped.
+
+    The result is often valid YAML in which one of the two no longer appears, and a sync would delete it.
+    """
+
+    def error(line: int, problem: str, remedy: str) -> InputError:
+        if _JSON_START.match(document.text):
+            remedy = "close the first object before the second"
+        return InputError(document.path, line, problem, remedy=remedy)
+
+    by_holder: defaultdict[int, list[_RepeatedKey]] = defaultdict(list)
+    for repeat in document.repeated_keys:
+        by_holder[id(repeat.holder)].append(repeat)
+    for at, manifest in _manifest_places(document.value, ()):
+        repeats = by_holder.get(id(manifest), [])
+        if any(map(_changes_identity, repeats)):
+            problem = f"a second manifest overwrites the one above it, starting with {repeats[0].key!r}"
+            raise error(repeats[0].line, problem, "start each item with '- '" if at else _ADD_SEPARATOR)
+        if inside := _indented_manifest(manifest):
+            problem = "a second manifest is indented, which makes it a part of the one above it"
+            line, _ = document.locate((*at, *inside))
+            raise error(line, problem, f"remove the indentation, and {_ADD_SEPARATOR}")
+
+
+def _manifest_places(value: Json, at: Path) -> Iterator[tuple[Path, Object]]:
+    """Yields the document itself and the items of a List, each with its path."""
+    if not isinstance(value, dict):
+        return
+    yield at, value
+    if "kind" in value and isinstance(value.get("items"), list):
+        for index, item in enumerate(value["items"]):
+            yield from _manifest_places(item, (*at, "items", index))
+
+
+def _changes_identity(repeat: _RepeatedKey) -> bool:
+    """Says whether a repeated key makes another object. Charts repeat others by accident, which helm allows."""
+    manifest = repeat.holder
+    earlier = repeat.overwritten
+    later = manifest[repeat.key]
+    if repeat.key == "metadata":
+        named = dig(earlier, "name") or dig(earlier, "generateName")
+        fields = ("name", "generateName", "namespace")
+        return bool(named) and any(dig(earlier, field) != dig(later, field) for field in fields)
+    if not earlier or "kind" not in manifest or not ("metadata" in manifest or "items" in manifest):
+        return False
+    if repeat.key == "apiVersion":
+        return group_of(str(earlier)) != group_of(str(later))
+    return repeat.key in ("kind", "items") and earlier != later
+
+
+def _indented_manifest(manifest: Object) -> Path:
+    """Returns the path to a manifest that starts in the middle of a map at the end of this one, or ().
+
+    A manifest that is embedded on purpose has a map to itself. Custom resources embed them in many shapes,
+    so only their top-level fields are searched.
+    """
+    if not _is_complete(manifest) or "items" in manifest:
+        return ()
+    built_in = group_of(manifest["apiVersion"]) in BUILT_IN_GROUPS
+    at: Path = ()
+    value: Json = manifest
+    while value and isinstance(value, dict | list) and (built_in or not at):
+        step = next(reversed(value)) if isinstance(value, dict) else len(value) - 1
+        at = (*at, step)
+        value = value[step]
+        if _is_complete(value) and next(iter(value)) not in _FIRST_KEYS:
+            return (*at, "apiVersion")
+    return ()
+
+
+def _is_complete(value: Json) -> bool:
+    identity = (dig(value, "apiVersion"), dig(value, "kind"), dig(value, "metadata", "name"))
+    return all(isinstance(part, str) for part in identity)

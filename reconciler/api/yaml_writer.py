@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import yaml
 
 from reconciler.api.data import Json
-from reconciler.api.scalars import resolve
+from reconciler.api.yaml_scalars import resolve
 
 
 class _Dumper(yaml.CSafeDumper):
@@ -14,8 +14,9 @@ class _Dumper(yaml.CSafeDumper):
 
 
 def _represent_text(dumper: _Dumper, text: str) -> yaml.Node:
-    stays_text = isinstance(resolve(text), str)
-    style = "|" if "\n" in text else None if stays_text else '"'
+    style = None if isinstance(resolve(text), str) else '"'
+    if "\n" in text:
+        style = "|"
     return dumper.represent_scalar("tag:yaml.org,2002:str", text, style=style)
 
 
@@ -23,5 +24,5 @@ _Dumper.add_representer(str, _represent_text)
 
 
 def write_documents(values: Iterable[Json]) -> str:
-    """A YAML stream with sorted keys and no folded lines."""
+    """Returns a YAML stream with sorted keys and no folded lines."""
     return yaml.dump_all(values, Dumper=_Dumper, allow_unicode=True, width=2**30)

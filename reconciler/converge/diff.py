@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from reconciler.api.annotations import MARKS, REPO_LABEL
-from reconciler.api.changes import unified
 from reconciler.api.data import Object, deep_merge
+from reconciler.api.diff import unified
 from reconciler.api.errors import ReconcilerError
 from reconciler.api.kinds import NAMESPACE, Key
 from reconciler.api.ledger import Tombstone

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from reconciler.api.annotations import Override, Step, Where, assign
 from reconciler.api.data import Json, Object
-from reconciler.api.overrides import Override, Step, Where, assign
 from reconciler.converge import fields
 from reconciler.interpret.cel import override_expression
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
+from reconciler.api.annotations import Step, assign
 from reconciler.api.data import Json, Object, clone
-from reconciler.api.overrides import Step, assign
 
 
 def _steps(obj: Object, pointer: str) -> tuple[tuple[Step, ...], Json]:

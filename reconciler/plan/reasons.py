@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from reconciler.api.config import GitRepo, Ref
 from reconciler.api.data import Json, Object
-from reconciler.api.field_changes import path_to
+from reconciler.api.diff import path_to
 from reconciler.api.fleet import Bundle, Customization, Options
 from reconciler.api.secrecy import shown_keys
 from reconciler.api.selectors import Criteria, Selector

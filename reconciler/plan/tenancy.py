@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 from reconciler.api.config import ClusterGroup, Configuration, GitRepo, GitRepoRestriction
 from reconciler.api.errors import ReconcilerError
 from reconciler.api.fleet import FleetFile
-from reconciler.api.patterns import compile_pattern
-from reconciler.api.selectors import Selector
+from reconciler.api.selectors import Selector, compile_pattern
 from reconciler.plan.targets import Workspace
 
 REPO_NAME_LABEL, BUNDLE_NAME_LABEL = "fleet.cattle.io/repo-name", "fleet.cattle.io/bundle-name"

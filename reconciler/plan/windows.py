@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from reconciler.api.config import Schedule
-from reconciler.api.cron import parse_cron
+from reconciler.api.rollout import parse_cron
 
 
 def closure(schedules: Sequence[Schedule], now: float) -> tuple[str, float]:

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 from reconciler.api import limits
 from reconciler.api.errors import InputError, ReconcilerError
-from reconciler.api.placeholders import broken_link, may_be_folder, refuse_link_as_text
-from reconciler.api.tree import Entry, Tree
+from reconciler.api.tree import Entry, Tree, broken_link, may_be_folder, refuse_link_as_text
 from reconciler.api.yaml_reader import decode
 from reconciler.render import globs
 from reconciler.render.reads import Reads, join, within

@@ -4,10 +4,10 @@ import difflib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from reconciler.api.annotations import ARGO_HOOK, HELM_HOOK, is_hook
 from reconciler.api.data import Json, Object, dig, digest
 from reconciler.api.errors import InputError
-from reconciler.api.hooks import ARGO_HOOK, HELM_HOOK, is_hook
-from reconciler.api.placeholders import looks_like_link_target
+from reconciler.api.tree import looks_like_link_target
 from reconciler.api.yaml_reader import Document, read_documents, refuse_fragments
 
 _DOWNLOAD_ERRORS = ({"404": "Not Found"}, {"429": "Too Many Requests"})

@@ -8,8 +8,7 @@ from reconciler.api import limits
 from reconciler.api.data import digest
 from reconciler.api.errors import InputError
 from reconciler.api.fleet import Bundle, Options
-from reconciler.api.placeholders import looks_like_link_target
-from reconciler.api.tree import Objects
+from reconciler.api.tree import Objects, looks_like_link_target
 from reconciler.api.yaml_reader import Document, decode, read_documents
 from reconciler.render import overlays, sops_files
 from reconciler.render.folders import Budget, Folder, Walker

@@ -12,14 +12,14 @@ from reconciler.api.annotations import (
     REPO_LABEL,
     AnnotationError,
     is_the_daemons,
+    read_hook,
     read_policy,
 )
 from reconciler.api.data import Json, Object, dig, without_nulls
 from reconciler.api.errors import InputError, InputErrors, ReconcilerError, location
-from reconciler.api.federation import Federated, is_federated
 from reconciler.api.fleet import Options
-from reconciler.api.hooks import read_hook
 from reconciler.api.kinds import BUILT_IN_GROUPS, CLUSTER_SCOPED, CRD, NAMESPACE, SECRET, Key, group_of
+from reconciler.api.placement import Federated, is_federated
 from reconciler.api.release import PATCH_TYPES, Release, Settings, make_release
 from reconciler.api.schema import parse
 from reconciler.api.secrecy import shown_key

@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 
 from reconciler.api.data import dig
 from reconciler.api.errors import InputError, InputErrors, ReconcilerError
-from reconciler.api.fleet import Bundle
-from reconciler.api.names import release_name
+from reconciler.api.fleet import Bundle, release_name
 from reconciler.api.tree import Tree
 from reconciler.render import options_file, search
 from reconciler.render.folders import FLEET_FILES

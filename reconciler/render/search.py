@@ -8,8 +8,15 @@ from typing import NamedTuple
 
 from reconciler.api import limits
 from reconciler.api.errors import InputError, ReconcilerError
-from reconciler.api.placeholders import PlaceholderError, broken_link, looks_like_link_target, may_be_folder
-from reconciler.api.tree import Entry, Objects, Tree
+from reconciler.api.tree import (
+    Entry,
+    Objects,
+    PlaceholderError,
+    Tree,
+    broken_link,
+    looks_like_link_target,
+    may_be_folder,
+)
 from reconciler.api.yaml_reader import read_documents
 from reconciler.render import globs
 from reconciler.render.folders import (

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from reconciler.api.errors import InputError
 from reconciler.api.fleet import Bundle, Options
-from reconciler.api.placeholders import refuse_link_as_text, refuse_placeholder
+from reconciler.api.tree import refuse_link_as_text, refuse_placeholder
 from reconciler.render import raw, sops_files
 from reconciler.render.folders import CHART_FILE, FLEET_FILES, KUSTOMIZATION_FILES, Budget, Folder, Walker
 from reconciler.render.options_file import options_error, values_paths

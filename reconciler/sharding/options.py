@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from reconciler.api.config import Cluster, Ref
 from reconciler.api.data import digest
 from reconciler.api.errors import UsageError
-from reconciler.api.names import release_name
+from reconciler.api.fleet import release_name
 from reconciler.kube.kubeconfig import Address
 
 _LABEL = r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"

@@ -7,9 +7,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from reconciler.api.annotations import PREFIX, AnnotationError, asks_to_be_kept, read_policy
-from reconciler.api.changes import unified
-from reconciler.api.overrides import assign, parse_overrides
+from reconciler.api.annotations import (
+    PREFIX,
+    AnnotationError,
+    asks_to_be_kept,
+    assign,
+    parse_overrides,
+    read_policy,
+)
+from reconciler.api.diff import unified
 from tests.support import objects as o
 
 quick = settings(derandomize=True, max_examples=150, deadline=None)

@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 from yarl import URL
 
 from reconciler.api import limits
+from reconciler.api.annotations import parse_overrides
 from reconciler.api.config import GitRepo, GitRepoRestriction
 from reconciler.api.errors import InputError, InputErrors
 from reconciler.api.fleet import FleetFile
-from reconciler.api.overrides import parse_overrides
-from reconciler.api.patterns import compile_pattern
 from reconciler.api.release import restore_release
 from reconciler.api.schema import parse
+from reconciler.api.selectors import compile_pattern
 from reconciler.api.yaml_reader import Document
 from reconciler.interpret import cel
 from reconciler.plan.tenancy import Restricted, check_repo

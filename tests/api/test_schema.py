@@ -8,8 +8,6 @@ from reconciler.api.yaml_reader import read_one
 
 
 class Example(Spec):
-    unsupported = frozenset({"teleport"})
-
     count: int = 0
     interval: Seconds = 0
 
@@ -58,13 +56,6 @@ def test_an_unknown_key_warns_but_inside_a_target_it_is_an_error():
 
 def test_a_key_in_two_spellings_is_an_error():
     assert "namespace is set twice" in mistakes("namespace: a\nNamespace: b")[0]
-
-
-def test_an_unsupported_key_is_an_error_only_when_it_asks_for_something():
-    assert read("teleport: false", Example) == Example()
-    assert mistakes("teleport: true", Example) == [
-        "f.yaml:1: teleport is not supported by this version; remove it"
-    ]
 
 
 def test_values_are_not_coerced():

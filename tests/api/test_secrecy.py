@@ -6,9 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from reconciler.api.changes import unified
+from reconciler.api.diff import field_changes, unified
 from reconciler.api.errors import ReconcilerError
-from reconciler.api.field_changes import field_changes
 from reconciler.api.release import Settings
 from reconciler.api.secrecy import holds_secret, shown_path
 from reconciler.kube.errors import ApiError

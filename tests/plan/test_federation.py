@@ -2,7 +2,7 @@ import pytest
 
 from reconciler.api.config import Cluster
 from reconciler.api.errors import InputErrors
-from reconciler.api.federation import Federated, Placement
+from reconciler.api.placement import Federated, Placement
 from reconciler.plan.placement.federation import FederationError, NotFederated, overridden, selects, unwrap
 from tests.support.documents import cases, parsed, resource
 

@@ -3,7 +3,7 @@ from datetime import datetime
 import pytest
 
 from reconciler.api.config import Schedule
-from reconciler.api.cron import parse_cron
+from reconciler.api.rollout import parse_cron
 from reconciler.plan.windows import closure
 
 

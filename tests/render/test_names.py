@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from reconciler.api.names import release_name
+from reconciler.api.fleet import release_name
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 import pytest
 
+from reconciler.api.annotations import read_hook
 from reconciler.api.errors import InputError
-from reconciler.api.hooks import read_hook
 from reconciler.render.objects import read_objects
 
 HEAD = "apiVersion: v1\nkind: ConfigMap\n"

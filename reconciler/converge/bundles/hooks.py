@@ -2,10 +2,9 @@
 
 from typing import Literal
 
-from reconciler.api.annotations import BUNDLE_MARK, INTENT_MARK, REPO_LABEL, asks_to_be_kept
+from reconciler.api.annotations import BUNDLE_MARK, INTENT_MARK, REPO_LABEL, Hook, asks_to_be_kept, is_hook
 from reconciler.api.data import Object, dig, digest
 from reconciler.api.errors import ReconcilerError, TransientError
-from reconciler.api.hooks import Hook, is_hook
 from reconciler.api.kinds import JOB, wave
 from reconciler.api.ledger import Entry
 from reconciler.api.release import Manifest, Release

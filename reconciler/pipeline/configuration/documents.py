@@ -27,12 +27,11 @@ from reconciler.api.config import (
 from reconciler.api.data import dig
 from reconciler.api.errors import InputError, InputErrors, ReconcilerError, location
 from reconciler.api.kinds import group_of
-from reconciler.api.placeholders import broken_link, may_be_folder
 from reconciler.api.placement import HYBRID
 from reconciler.api.quota import BundleLimitError, RepositoryQuota
 from reconciler.api.schema import parse
 from reconciler.api.secrecy import is_name
-from reconciler.api.tree import Tree
+from reconciler.api.tree import Tree, broken_link, may_be_folder
 from reconciler.api.yaml_reader import Document, read_documents, refuse_fragments
 from reconciler.interpret.cel import program
 from reconciler.sources import urls

@@ -11,8 +11,8 @@ from functools import cached_property
 
 from reconciler.api.config import Ref
 from reconciler.api.errors import ReconcilerError
-from reconciler.api.federation import NAMESPACE_KIND
 from reconciler.api.ledger import Desired, Entry, Ledger
+from reconciler.api.placement import FEDERATED_NAMESPACE
 from reconciler.pipeline.forecast.outcome import Outcome, Transition, outcomes
 from reconciler.pipeline.forecast.side import Side, federated_kinds, is_tailored, is_templated
 from reconciler.pipeline.resolving.resolver import Resolver
@@ -37,7 +37,7 @@ class Comparison:
         touched = {name: clusters for name in self._names if (clusters := self._touched(name))}
         alone = await together(self._evaluate([name], clusters) for name, clusters in touched.items())
         variants = (variant for side in self._sides for variant, _ in side.placed(self._names))
-        if any(v.options.propagate_deps or NAMESPACE_KIND in federated_kinds(v) for v in variants):
+        if any(v.options.propagate_deps or FEDERATED_NAMESPACE in federated_kinds(v) for v in variants):
             return await self._evaluate(self._names, self._chosen)  # These reach across bundles.
         found = [outcome for some in alone for outcome in some]
         if not any(outcome.loses for outcome in found):

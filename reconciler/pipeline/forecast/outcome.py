@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from reconciler.api.config import Ref
 from reconciler.api.data import Object, dig
+from reconciler.api.diff import UNKNOWN, blurred, field_changes, unknown_paths
 from reconciler.api.errors import ReconcilerError
-from reconciler.api.field_changes import UNKNOWN, blurred, field_changes, unknown_paths
 from reconciler.api.kinds import Key
 from reconciler.api.ledger import DESTROYS_DATA, Desired, Entry, Ledger, Tombstone
 from reconciler.api.release import Manifest, Release

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from reconciler.api.config import Ref
 from reconciler.api.data import digest
 from reconciler.api.errors import ReconcilerError
-from reconciler.api.federation import is_federated
 from reconciler.api.ledger import Desired, Ledger
+from reconciler.api.placement import is_federated
 from reconciler.pipeline.engine import Engine
 from reconciler.pipeline.resolving.propagation import with_dependencies
 from reconciler.pipeline.resolving.resolver import Resolver

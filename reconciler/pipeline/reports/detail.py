@@ -3,9 +3,9 @@
 import asyncio
 from collections.abc import Iterable, Iterator
 
-from reconciler.api.changes import unified
 from reconciler.api.config import Ref
 from reconciler.api.data import Object
+from reconciler.api.diff import unified
 from reconciler.api.errors import ReconcilerError
 from reconciler.api.kinds import Key
 from reconciler.api.ledger import Entry

@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from reconciler.api.config import Event
 from reconciler.api.data import Object, digest
-from reconciler.api.notification import Event
 from reconciler.pipeline.reports.rows import ClusterRows, Row
 
 Kind = Event | Literal["pending", "superseded"]

@@ -4,7 +4,7 @@ import asyncio
 from typing import NamedTuple
 
 from reconciler.api.errors import ReconcilerError
-from reconciler.api.federation import NAMESPACE_KIND, Federated, Placement
+from reconciler.api.placement import FEDERATED_NAMESPACE, Federated, Placement
 from reconciler.api.schema import parse
 from reconciler.pipeline.revision import Revision
 from reconciler.render.job import Context
@@ -34,9 +34,9 @@ async def _search(revision: Revision, renderer: Renderer) -> Declared:
     for name in sorted(revision.scanned.bundles):
         try:
             recipe = await revision.base_variant(name).prepare(tree, renderer)
-            if not recipe.uses_helm and recipe.may_contain(tree, NAMESPACE_KIND):
+            if not recipe.uses_helm and recipe.may_contain(tree, FEDERATED_NAMESPACE):
                 for document in (await renderer.render(tree, recipe, _CONTEXT)).objects:
-                    if document.value["kind"] == NAMESPACE_KIND:
+                    if document.value["kind"] == FEDERATED_NAMESPACE:
                         each = parse(Federated, document, [])
                         found.placements.setdefault(each.metadata["name"], each.spec.placement)
         except ReconcilerError:

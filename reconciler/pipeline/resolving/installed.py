@@ -3,9 +3,8 @@
 import contextlib
 
 from reconciler.api.errors import InputError
-from reconciler.api.fleet import Bundle
+from reconciler.api.fleet import Bundle, release_name
 from reconciler.api.kinds import Key
-from reconciler.api.names import release_name
 from reconciler.api.release import Release
 from reconciler.converge.bundles.hooks import HOOK_INTENT
 from reconciler.converge.link import Link

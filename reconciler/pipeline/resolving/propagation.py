@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from reconciler.api.errors import ReconcilerError
+from reconciler.api.fleet import release_name
 from reconciler.api.kinds import Key
 from reconciler.api.ledger import Desired, Entry, Ledger, Unknown
-from reconciler.api.names import release_name
 from reconciler.api.release import Manifest, Release, Settings, make_release
 from reconciler.converge.bundles.order import needed_by
 from reconciler.interpret.interpreters import Interpreters

@@ -9,9 +9,9 @@ from functools import partial
 from reconciler.api.config import Cluster, Configuration, Ref
 from reconciler.api.data import Object, dig, digest
 from reconciler.api.errors import InputErrors, ReconcilerError
+from reconciler.api.fleet import release_name
 from reconciler.api.kinds import Key
 from reconciler.api.ledger import Desired, Entry, Ledger, Origin
-from reconciler.api.names import release_name
 from reconciler.api.release import Release, Settings
 from reconciler.api.tree import Tree
 from reconciler.api.yaml_reader import read_one

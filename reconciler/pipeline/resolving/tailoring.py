@@ -6,9 +6,15 @@ from dataclasses import dataclass
 
 from reconciler.api.config import Cluster, Configuration
 from reconciler.api.data import dig, digest
-from reconciler.api.federation import NAMESPACE_KIND, PREFIX, Federated, Placement, is_federated
 from reconciler.api.kinds import CLUSTER_SCOPED, CRD, Key
-from reconciler.api.placement import HYBRID
+from reconciler.api.placement import (
+    FEDERATED_NAMESPACE,
+    FEDERATED_PREFIX,
+    HYBRID,
+    Federated,
+    Placement,
+    is_federated,
+)
 from reconciler.api.release import Release, make_release
 from reconciler.api.schema import parse
 from reconciler.api.yaml_reader import Document
@@ -55,16 +61,18 @@ class Tailor:
         return await self.again(release), input
 
     async def _borrow(self, federated: Sequence[Key]) -> Mapping[str, Placement] | None:
-        own = {key.name for key in federated if key.kind == NAMESPACE_KIND}
+        own = {key.name for key in federated if key.kind == FEDERATED_NAMESPACE}
         needed = {
-            key.namespace for key in federated if key.kind.removeprefix(PREFIX) not in _CLUSTER_SCOPED
+            key.namespace
+            for key in federated
+            if key.kind.removeprefix(FEDERATED_PREFIX) not in _CLUSTER_SCOPED
         } - own
         if not needed:
             return None
         found = await self.search()
         if found.unread and (missing := needed - found.placements.keys()):
             raise NotFederated(
-                f"the {NAMESPACE_KIND} of {min(missing)} may be in bundle {found.unread[0]}, which fails"
+                f"the {FEDERATED_NAMESPACE} of {min(missing)} may be in bundle {found.unread[0]}, which fails"
             )
         return found.placements
 
@@ -100,7 +108,7 @@ class Tailor:
         wrapped = [parse(Federated, document, []) for federated, document in documents if federated]
         plain = [document for federated, document in documents if not federated]
         definitions = [d.value for d in plain if d.value["kind"] == CRD[1]]
-        definitions += [each.spec.template for each in wrapped if each.kind == PREFIX + CRD[1]]
+        definitions += [each.spec.template for each in wrapped if each.kind == FEDERATED_PREFIX + CRD[1]]
         cluster_scoped = _CLUSTER_SCOPED | {
             dig(crd, "spec", "names", "kind") for crd in definitions if dig(crd, "spec", "scope") == "Cluster"
         }
@@ -113,7 +121,7 @@ class Tailor:
             each.spec.placement.selects(cluster.name, cluster.metadata.labels)
             for cluster in self.config.clusters.values()
             for each in wrapped
-            if each.kind != NAMESPACE_KIND or len(wrapped) == 1
+            if each.kind != FEDERATED_NAMESPACE or len(wrapped) == 1
         ):
             settings = settings.model_copy(update={"allow_empty": True})
         return finish(Rendered(objects=[*plain, *own]), (), settings, self.source)[0]

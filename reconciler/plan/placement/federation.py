@@ -8,7 +8,7 @@ from jsonpointer import JsonPointerException
 from reconciler.api.config import Cluster
 from reconciler.api.data import Object, clone, dig
 from reconciler.api.errors import ReconcilerError
-from reconciler.api.federation import NAMESPACE_KIND, PREFIX, Federated, Placement
+from reconciler.api.placement import FEDERATED_NAMESPACE, FEDERATED_PREFIX, Federated, Placement
 from reconciler.api.secrecy import HIDDEN, is_name
 
 # A template usually leaves out its API version, which KubeFed took from a FederatedTypeConfig.
@@ -55,14 +55,14 @@ def unwrap(
     """The objects that the cluster gets. `elsewhere` has the FederatedNamespaces of other bundles."""
     namespaces = {
         **elsewhere,
-        **{e.metadata["name"]: e.spec.placement for e in objects if e.kind == NAMESPACE_KIND},
+        **{e.metadata["name"]: e.spec.placement for e in objects if e.kind == FEDERATED_NAMESPACE},
     }
     for each in objects:
-        kind, namespace = each.kind.removeprefix(PREFIX), each.metadata.get("namespace", "")
+        kind, namespace = each.kind.removeprefix(FEDERATED_PREFIX), each.metadata.get("namespace", "")
         namespaced = kind not in cluster_scoped
         if namespaced and namespace not in namespaces and not cluster.spec.namespace:
             remedy = "add one, with `clusterSelector: {}` to allow every cluster"
-            raise NotFederated(f"namespace {namespace} has no {NAMESPACE_KIND}; {remedy}")
+            raise NotFederated(f"namespace {namespace} has no {FEDERATED_NAMESPACE}; {remedy}")
         if kind == "Namespace" and cluster.spec.namespace:
             continue
         if selects(each.spec.placement, namespaces.get(namespace), cluster, namespaced=namespaced):
@@ -90,7 +90,7 @@ def overridden(federated: Federated, cluster: str) -> Object:
 
 def template(federated: Federated) -> Object:
     obj: Object = clone(federated.spec.template)
-    kind, metadata = federated.kind.removeprefix(PREFIX), obj.get("metadata") or {}
+    kind, metadata = federated.kind.removeprefix(FEDERATED_PREFIX), obj.get("metadata") or {}
     api_version = obj.get("apiVersion") or _API_VERSIONS.get(kind)
     if not isinstance(api_version, str):
         raise FederationError(

@@ -13,8 +13,8 @@ from pydantic import Field
 from reconciler.api import limits
 from reconciler.api.data import Json
 from reconciler.api.errors import InputError
-from reconciler.api.placeholders import refuse_placeholder
 from reconciler.api.schema import S, Spec, matching, parse
+from reconciler.api.tree import refuse_placeholder
 from reconciler.api.yaml_reader import read_one
 from reconciler.sources.charts.archive import unpack_chart
 from reconciler.sources.charts.folder import Folder

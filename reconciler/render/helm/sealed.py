@@ -11,7 +11,7 @@ from typing import NamedTuple
 from reconciler.api import limits
 from reconciler.api.data import dig, digest, digest_bytes
 from reconciler.api.errors import InputError
-from reconciler.api.placeholders import refuse_placeholder
+from reconciler.api.tree import refuse_placeholder
 from reconciler.api.yaml_reader import read_documents
 from reconciler.render.helm.actions import Uses, strings
 from reconciler.render.helm.package import SOURCE, Package

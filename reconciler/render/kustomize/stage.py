@@ -13,8 +13,7 @@ from typing import NamedTuple
 from reconciler.api import limits
 from reconciler.api.data import Json, dig, digest, digest_bytes
 from reconciler.api.errors import InputError
-from reconciler.api.placeholders import refuse_link_as_text, refuse_placeholder
-from reconciler.api.tree import Tree
+from reconciler.api.tree import Tree, refuse_link_as_text, refuse_placeholder
 from reconciler.api.yaml_reader import Document, Path, read_documents, read_one
 from reconciler.api.yaml_writer import write_documents
 from reconciler.render import sops_files

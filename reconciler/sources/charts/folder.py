@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 from reconciler.api import limits
 from reconciler.api.errors import InputError
-from reconciler.api.placeholders import broken_link, may_be_folder, refuse_link_as_text
-from reconciler.api.tree import Tree
+from reconciler.api.tree import Tree, broken_link, may_be_folder, refuse_link_as_text
 
 
 class Folder(NamedTuple):

@@ -15,7 +15,7 @@ from yarl import URL
 from reconciler.api.config import GitRepo, SecretData
 from reconciler.api.data import Object
 from reconciler.api.errors import InputError, ReconcilerError
-from reconciler.api.patterns import compile_pattern
+from reconciler.api.selectors import compile_pattern
 from reconciler.api.yaml_reader import read_one
 from reconciler.sources.charts.reference import shown
 from reconciler.sources.git.credentials import text

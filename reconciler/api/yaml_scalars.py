@@ -33,13 +33,13 @@ _FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
 
 
 def plain(text: str) -> Scalar:
-    """The value of an unquoted scalar. Raises ValueError for `.inf` and `.nan`, which JSON cannot hold."""
+    """Returns the value of an unquoted scalar. Raises ValueError for `.inf` and `.nan`, which JSON lacks."""
     value = resolve(text)
     return number(value) if type(value) is int or type(value) is float else value
 
 
 def tagged(text: str, tag: str) -> Scalar:
-    """The value of a scalar with an explicit tag. Raises ValueError if the two disagree."""
+    """Returns the value of a scalar with an explicit tag. Raises ValueError if the two disagree."""
     if tag == _TAG + "binary":
         data = base64.b64decode(text.replace("\n", "").replace("\r", ""), validate=True)
         # Go replaces each invalid byte, where Python's "replace" takes a run of them as one.
@@ -52,7 +52,7 @@ def tagged(text: str, tag: str) -> Scalar:
 
 
 def resolve(text: str) -> Scalar:
-    """What YAML makes of an unquoted scalar, before JSON narrows it."""
+    """Returns what YAML makes of an unquoted scalar, before JSON narrows it."""
     if text in _WORDS:
         return _WORDS[text]
     if text[0] not in "+-.0123456789":
@@ -71,7 +71,7 @@ def resolve(text: str) -> Scalar:
 
 
 def number(value: float) -> int | float:
-    """Whole numbers that fit 64 bits are integers, and all others are floats. Raises ValueError."""
+    """Makes an integer of a whole number that fits 64 bits, and a float of any other. Raises ValueError."""
     if isinstance(value, float):
         if not math.isfinite(value):
             raise ValueError("not a finite number")
@@ -82,7 +82,7 @@ def number(value: float) -> int | float:
 
 
 def key_text(key: float | bool) -> str:
-    """The text that a number or a boolean becomes when it is a map's key."""
+    """Returns the text that a number or a boolean becomes when it is a map's key."""
     if not isinstance(key, float):
         return str(key).lower()
     if math.isnan(key):

@@ -1,1 +1,1 @@
-"""Credentials, discovery, requests and watches. Knows nothing of Git."""
+"""Talks to API servers: credentials, discovery, requests, watches and Leases. Nothing here knows of Git."""

@@ -1,4 +1,9 @@
-"""A cluster's address and current credentials, chosen from its kubeconfig as kubectl chooses them."""
+"""Turns a kubeconfig's context into an address, TLS settings and headers, as kubectl does.
+
+The `kubernetes` package finds a pod's own cluster. Its KubeConfigLoader is not used, because it can sign in as
+another user than kubectl would: it ignores impersonation, prefers a plugin to a token and a token to its file,
+and goes on without a plugin that fails. It also leaves private keys in temporary files until the process ends.
+"""
 
 import asyncio
 import contextlib
@@ -18,9 +23,8 @@ from yarl import URL
 
 from reconciler.api.data import Object
 from reconciler.api.errors import UsageError
-from reconciler.kube import oidc, plugin
+from reconciler.kube.auth_plugins import Credential, Plugin, Renewable, oidc_token, shared_plugin
 from reconciler.kube.kubeconfig import Address, Context, pem, refuse_contradictions, select
-from reconciler.kube.renewal import Renewable
 from reconciler.runtime import proxies, tls
 
 _REREAD_SECONDS = 60  # Token files and certificates rotate.
@@ -28,6 +32,8 @@ _REREAD_SECONDS = 60  # Token files and certificates rotate.
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Login:
+    """A Login is all that a request needs to reach one API server as one user, until it expires."""
+
     server: str
     tls: ssl.SSLContext
     server_name: str | None
@@ -36,29 +42,22 @@ class Login:
     expires: float
 
 
-@dataclass(frozen=True, slots=True, kw_only=True, repr=False)
-class _Proof:
-    """What a client shows to say who it is."""
-
-    authorization: str = ""
-    certificate: bytes = b""
-    key: bytes = b""
-    expires: float = float("inf")
-
-
 class Credentials:
-    """Gives the current Login for one cluster, and reads its kubeconfig again when that expires or is refused."""
+    """Credentials own the current Login for one cluster, and read the kubeconfig again to renew it.
+
+    After the first Login, the context and the server never change, whatever becomes of the kubeconfig.
+    """
 
     def __init__(self, address: Address, *, urgent: bool = False) -> None:
         """The plugin of `urgent` credentials, such as those that renew a Lease, waits for no other plugin."""
         self._address = address
         self._urgent = urgent
         self._login = Renewable[Login]()
-        self._plugin: plugin.Plugin | None = None  # Its answer is kept only while some cluster holds it.
-        self._issued: plugin.Issued | None = None
+        self._plugin: Plugin | None = None  # Its answer is kept only while some cluster holds it.
+        self._issued: Credential | None = None
 
     async def login(self, rejected: Login | None = None) -> Login:
-        """However many callers bring the same rejected login, it is renewed once."""
+        """Returns the current Login. However many callers bring a `rejected` one, it is renewed once."""
         return await self._login.get(lambda: self._renew(rejected), rejected)
 
     async def _renew(self, rejected: Login | None) -> Login:
@@ -87,14 +86,18 @@ class Credentials:
         cluster = context.cluster
         server = _server(context)
         authority = pem(cluster, "certificate-authority")
+        credential = Credential()
+        authorization = ""
         if server.username:
             login = (urllib.parse.unquote(server.username), urllib.parse.unquote(server.password or ""))
-            proof = _Proof(authorization=aiohttp.encode_basic_auth(*login))
-        elif server.scheme == "https":
-            proof = await self._prove(context, authority, refused=refused)
-        else:
-            proof = _Proof()  # kubectl sends a user's credentials only over TLS.
-        headers = [("Authorization", proof.authorization.strip())] if proof.authorization else []
+            authorization = aiohttp.encode_basic_auth(*login)
+        elif server.scheme == "https":  # kubectl sends a user's credentials only over TLS.
+            credential = await self._credential(context, authority, refused=refused)
+            if credential.token:
+                authorization = f"Bearer {credential.token}"
+            elif username := context.user.get("username"):
+                authorization = aiohttp.encode_basic_auth(username, context.user.get("password") or "")
+        headers = [("Authorization", authorization.strip())] if authorization else []
         headers += _impersonation(context.user)
         if not all(value.isprintable() for _, value in headers):
             raise UsageError(
@@ -107,37 +110,31 @@ class Credentials:
                 authority,
                 system_roots=not authority,
                 verify=not cluster.get("insecure-skip-tls-verify"),
-                certificate=proof.certificate,
-                key=proof.key,
+                certificate=credential.certificate,
+                key=credential.key,
             ),
             server_name=cluster.get("tls-server-name") or None,
             proxy=proxies.parse(proxy, "the kubeconfig's proxy-url") if proxy else None,
             headers=tuple(headers),
-            expires=min(proof.expires, time.time() + _REREAD_SECONDS),
+            expires=min(credential.expires, time.time() + _REREAD_SECONDS),
         )
 
-    async def _prove(self, context: Context, authority: bytes, *, refused: bool) -> _Proof:
-        """A token or password wins over an auth-provider. A plugin runs only if the user has nothing else."""
+    async def _credential(self, context: Context, authority: bytes, *, refused: bool) -> Credential:
+        """Prefers a token or password to an auth-provider, and runs a plugin only if there is nothing else."""
         user = context.user
         certificate = pem(user, "client-certificate")
-        proof = _Proof(
-            authorization=_static_authorization(user),
-            certificate=certificate,
-            key=pem(user, "client-key") if certificate else b"",
-        )
-        if user.get("auth-provider") and not proof.authorization:
-            token = await oidc.id_token(context)
-            return replace(proof, authorization=f"Bearer {token.text}", expires=token.expires)
-        if proof.authorization or proof.certificate or not user.get("exec"):
-            return proof
-        self._plugin = plugin.shared(user["exec"], context.cluster, authority, queued=not self._urgent)
-        self._issued = issued = await self._plugin.issue(self._issued if refused else None)
-        return _Proof(
-            authorization=f"Bearer {issued.token}" if issued.token else "",
-            certificate=issued.certificate,
-            key=issued.key,
-            expires=issued.expires,
-        )
+        token = _token(user)
+        key = pem(user, "client-key") if certificate else b""
+        if not (token or user.get("username")):
+            if user.get("auth-provider"):
+                return replace(await oidc_token(context), certificate=certificate, key=key)
+            if user.get("exec") and not certificate:
+                self._plugin = shared_plugin(
+                    user["exec"], context.cluster, authority, queued=not self._urgent
+                )
+                self._issued = await self._plugin.issue(self._issued if refused else None)
+                return self._issued
+        return Credential(token=token, certificate=certificate, key=key)
 
 
 def _in_cluster() -> Context:
@@ -145,14 +142,15 @@ def _in_cluster() -> Context:
         raise UsageError(
             "no kubeconfig was found, and this is not a pod; pass --kubeconfig or set KUBECONFIG"
         )
-    token, authority = incluster_config.SERVICE_TOKEN_FILENAME, incluster_config.SERVICE_CERT_FILENAME
+    token = incluster_config.SERVICE_TOKEN_FILENAME
+    authority = incluster_config.SERVICE_CERT_FILENAME
     found = SimpleNamespace(api_key={})
     incluster_config.InClusterConfigLoader(token, authority, try_refresh_token=False).load_and_set(found)
     return Context("", {"server": found.host, "certificate-authority": authority}, {"tokenFile": token})
 
 
 def _server(context: Context) -> urllib.parse.SplitResult:
-    """Without a scheme, an address is plain HTTP as in kubectl, unless there are credentials or TLS settings."""
+    """Parses the address. With no scheme it is HTTP, as in kubectl, unless there is a user or a TLS setting."""
     text = (context.cluster.get("server") or "").strip()
     if "://" not in text:
         tls_settings = ("certificate-authority", "certificate-authority-data", "insecure-skip-tls-verify")
@@ -169,21 +167,15 @@ def _impersonation(user: Object) -> Iterator[tuple[str, str]]:
     for name, header in (("as", "Impersonate-User"), ("as-uid", "Impersonate-Uid")):
         if user.get(name):
             yield header, str(user[name])
-    yield from (("Impersonate-Group", group) for group in user.get("as-groups") or [])
+    for group in user.get("as-groups") or []:
+        yield "Impersonate-Group", group
     for key, values in (user.get("as-user-extra") or {}).items():
-        yield from ((f"Impersonate-Extra-{urllib.parse.quote(key, safe='')}", value) for value in values)
-
-
-def _static_authorization(user: Object) -> str:
-    if token := _token(user):
-        return f"Bearer {token}"
-    if user.get("username"):
-        return aiohttp.encode_basic_auth(user["username"], user.get("password") or "")
-    return ""
+        for value in values:
+            yield f"Impersonate-Extra-{urllib.parse.quote(key, safe='')}", value
 
 
 def _token(user: Object) -> str:
-    """The token file wins, being the one that rotates. `token` stands in while that is empty or unreadable."""
+    """Prefers the token file, which rotates. `token` stands in while the file is empty or unreadable."""
     inline: str = user.get("token") or ""
     if not user.get("tokenFile"):
         return inline

@@ -1,4 +1,7 @@
-"""What an API server refuses, and how to say so without quoting a secret."""
+"""What an API server refuses, and how to say so without quoting a secret.
+
+The `kubernetes` package's ApiException does not read the Status in an answer, and prints the whole body.
+"""
 
 import re
 from typing import NamedTuple
@@ -64,8 +67,8 @@ class ApiError(ReconcilerError):
         return f"{self.message[: _LONGEST_MESSAGE // 2]} ... {self.message[-_LONGEST_MESSAGE // 2 :]}"
 
     def discreet(self) -> str:
-        """For requests that held secrets, which the server or a webhook may quote in any encoding."""
-        if self.by_policy:  # A webhook also words the reason and the causes, and all after its own name.
+        """Words the refusal of a request that held secrets, which the server may quote in any encoding."""
+        if self.by_policy:  # A webhook writes the reason, the causes and all that follows its own name.
             found = [f"HTTP {self.status}", *_SAFE_PARTS.findall(self.message)[:1]]
         else:
             faults = [(cause.field, cause.reason) for cause in self.causes if cause.field]
@@ -87,7 +90,7 @@ class ApiError(ReconcilerError):
 
     @property
     def permanent(self) -> bool:
-        """Whether the request itself is wrong. An unknown field or a repeated list key gives 500."""
+        """Says whether the request itself is wrong. An unknown field or a repeated list key gives 500."""
         if self.status == 500:
             return self.message.startswith(("failed to create typed", "failed to convert"))
         # A policy may be changed, and a port or address freed, with no change to the request.

@@ -1,7 +1,8 @@
 """Picks one context out of kubeconfig files, and writes renewed tokens back to them.
 
 The `kubernetes` package's own merge lets the last file's `current-context` win. kubectl takes the first,
-and a tool that disagrees with kubectl about that deploys to the wrong cluster.
+and a tool that disagrees with kubectl about that deploys to the wrong cluster. The package also writes
+a kubeconfig without taking kubectl's lock.
 """
 
 import base64
@@ -39,7 +40,7 @@ _saving = threading.Lock()
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Address:
-    """Where to find a cluster's credentials. With nothing set, where kubectl would."""
+    """An Address says where to find a cluster's credentials. With nothing set, that is where kubectl looks."""
 
     paths: str = ""
     content: bytes = field(default=b"", repr=False)
@@ -56,7 +57,7 @@ class Context:
 
 
 def select(address: Address) -> Context | None:
-    """None if nothing was asked for and there is no kubeconfig."""
+    """Returns the context that `address` names, or None if it names none and there is no kubeconfig."""
     files = [_index(address.content, "kubeConfigSecret")] if address.content else _files(address)
     if not files and not address.context:
         return None
@@ -83,7 +84,7 @@ def select(address: Address) -> Context | None:
 
 
 def pem(block: Object, name: str) -> bytes:
-    """The content of a field that is given either as a path, or in base64 under `NAME-data`."""
+    """Returns the content of a field that is given either as a path, or in base64 under `NAME-data`."""
     if data := block.get(f"{name}-data"):
         return base64.b64decode(data)
     return Path(block[name]).read_bytes() if block.get(name) else b""
@@ -165,7 +166,7 @@ def _files(address: Address) -> list[Object]:
 
 @lru_cache(maxsize=64)
 def _read(path: Path, version: object) -> Object:
-    """Thousands of clusters may share one file."""
+    """Reads a file once for each `version` of it, because thousands of clusters may share one."""
     file = _index(path.read_bytes(), str(path))
     for block in (*file["clusters"].values(), *file["users"].values()):
         block.update({key: str(path.parent / block[key]) for key in _PATH_FIELDS if block.get(key)})
@@ -175,6 +176,7 @@ def _read(path: Path, version: object) -> Object:
 
 
 def _index(content: bytes, name: str) -> Object:
+    """Returns a kubeconfig's clusters, users and contexts by name, and its current context."""
     config = read_one(content, name).value or {}
     try:
         index: Object = {

@@ -119,7 +119,7 @@ def test_a_plugin_that_asks_is_told_its_cluster(server, tmp_path):
 
 
 def test_a_plugin_that_hangs_is_stopped_with_its_children(server, tmp_path, monkeypatch):
-    monkeypatch.setattr("reconciler.kube.plugin._SECONDS", 0.5)
+    monkeypatch.setattr("reconciler.kube.auth_plugins._PLUGIN_SECONDS", 0.5)
     script = f"sleep 30 & echo $$ $! > {tmp_path}/pids; wait"
     user = {"exec": {"apiVersion": EXEC, "command": "sh", "args": ["-c", script]}}
     with pytest.raises(ReconcilerError, match="plugin sh was stopped"):

@@ -7,7 +7,7 @@ import json
 import pytest
 
 from reconciler.api.errors import TransientError
-from reconciler.kube import plugin
+from reconciler.kube import auth_plugins
 from reconciler.kube.credentials import Credentials
 from reconciler.kube.kubeconfig import Address
 
@@ -66,7 +66,7 @@ def test_a_plugin_that_is_told_its_cluster_is_shared_only_within_that_cluster(cl
 @pytest.mark.parametrize("urgent", [False, True])
 def test_plugins_that_hang_do_not_stop_another_cluster(urgent, cluster, kubeconfig, monkeypatch):
     if not urgent:
-        monkeypatch.setattr(plugin, "_SLOW_SECONDS", 0.5)
+        monkeypatch.setattr(auth_plugins, "_SLOW_PLUGIN_SECONDS", 0.5)
 
     async def main():
         hung = [asyncio.create_task(cluster(f"sleep 10{n}").login()) for n in range(8)]

@@ -2,18 +2,23 @@ PYTHON ?= python3
 WORKERS ?= auto
 BIN := .venv/bin
 READY := .venv/installed
+PYTEST = $(BIN)/pytest --numprocesses=$(WORKERS) --maxprocesses=8 --dist=worksteal
 IMAGE ?= localhost/reconciler:dev
 BASE ?= localhost/reconciler-base
 # This driver, and chroot isolation, work even inside another container.
 BUILDAH ?= buildah --storage-driver vfs
 
-.PHONY: demo test lint bench chaos fuzz image base requirements
+.PHONY: demo test quick lint bench chaos fuzz image base requirements
 
 demo: $(READY)
 	$(BIN)/reconciler demo $(ARGS)
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses=$(WORKERS) --maxprocesses=8 --dist=worksteal $(ARGS)
+	$(PYTEST) $(ARGS)
+
+# The tests that need no server. tests/conftest.py chooses them.
+quick: $(READY)
+	$(PYTEST) -m 'not slow' $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check

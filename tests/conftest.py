@@ -17,6 +17,19 @@ from tests.support import objects
 from tests.support.daemon import Daemon
 from tests.support.repo import Repo
 
+# A test that uses one of these, even through another fixture, is `slow`, and `make quick` leaves it out.
+SLOW_FIXTURES = {
+    "tools",  # Every control plane, and helm, kustomize, sops and kubectl.
+    "environment",  # The command line and the daemon, as subprocesses.
+    "started", "serve", "ask", "receiver", "prometheus",  # Servers for Git, charts, queries and notifications.
+    "browser", "gpg", "shell",  # Other programs.
+}  # fmt: skip
+
+
+def pytest_itemcollected(item):
+    if not SLOW_FIXTURES.isdisjoint(item.fixturenames):
+        item.add_marker("slow")
+
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():

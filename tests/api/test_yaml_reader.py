@@ -145,6 +145,7 @@ except InputError as error:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TOO_MUCH)
 def test_input_past_a_limit_is_refused_within_a_cap_on_time_and_memory(name):
     make, message = TOO_MUCH[name]

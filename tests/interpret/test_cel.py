@@ -48,6 +48,7 @@ def test_an_override_gives_json_or_nothing():
     assert override_expression("b'bytes'")(LIVE, False) is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "expression",
     [

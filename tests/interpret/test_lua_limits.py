@@ -13,6 +13,8 @@ import pytest
 
 from tests.interpret.documents import kiln, thing
 
+pytestmark = pytest.mark.slow  # Worker processes run until they reach their limits.
+
 KILN, WHEEL = "pottery.example/Kiln/health.lua", "pottery.example/Wheel/health.lua"
 FINE = "return {status = 'Healthy'}"
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -1,7 +1,9 @@
 import pytest
 
+from reconciler.api import limits
 from reconciler.api.errors import ReconcilerError
 from reconciler.api.tree import Entry, Tree
+from reconciler.render import search
 from tests.support.objects import config_map
 
 MAP = config_map("a")
@@ -147,7 +149,10 @@ def test_bundles_in_an_unreadable_folder_are_unknown_until_it_is_back(shop):
 
 
 @pytest.mark.parametrize("leaf", ["fleet.yaml", "other.txt"])
-def test_a_tree_that_names_one_folder_a_billion_times_is_refused(shop, leaf):
+def test_a_tree_that_names_one_folder_a_billion_times_is_refused(shop, leaf, monkeypatch):
+    monkeypatch.setattr(search, "_MOST_BUNDLES", 2000)
+    monkeypatch.setattr(limits, "BUNDLE_FILES", 2000)
+
     class Repeating:
         def listing(self, id):
             if id == "0":

@@ -58,6 +58,7 @@ def promtool(*arguments, input=None):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+@pytest.mark.slow
 def test_each_alert_fires_alone_for_its_cause_and_not_at_once(tmp_path):
     def case(series, firing):
         query = 'count by (alertname, job, repo) (ALERTS{alertstate="firing"})'

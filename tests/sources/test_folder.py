@@ -13,6 +13,8 @@ from reconciler.sources.folder import contents, source
 from tests.sources.reading import files
 from tests.support.repo import write_files
 
+pytestmark = pytest.mark.slow  # A poll waits in real time for the folder to settle.
+
 
 @pytest.fixture
 def folder(tmp_path):

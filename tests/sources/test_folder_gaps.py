@@ -12,6 +12,8 @@ from reconciler.sandbox.daemon import COMMAND
 from tests.support.objects import config_map
 from tests.support.repo import write_files
 
+pytestmark = pytest.mark.slow  # A poll waits in real time for the folder to settle.
+
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's /proc")
 
 

@@ -109,6 +109,7 @@ def test_bad_template_names_its_key_and_quotes_nothing(template, problem):
     assert "hunter2" not in str(raised.value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "template",
     [

@@ -10,9 +10,10 @@ import reconciler
 from benchmarks.table import HEADER
 
 NAMES = (
-    "first-sync", "latency", "steady", "large-commit", "churn", "fleet", "large-fleet", "helm", "rollout",
-    "placement", "interpret", "preview", "observe", "wide",
+    "first-sync", "latency", "steady", "large-commit", "large-bundle", "churn", "fleet", "large-fleet",
+    "small-commit", "helm", "rollout", "placement", "interpret", "preview", "observe", "wide",
 )  # fmt: skip
+_SIZED_AS_FLEETS = ("small-commit", "observe")
 
 
 def main() -> None:
@@ -21,6 +22,9 @@ def main() -> None:
     parser.add_argument(
         "--apps", type=int, default=1000, help="scales every load (default: 1000, the full size)"
     )
+    fleets = " and ".join(_SIZED_AS_FLEETS)
+    parser.add_argument("--bundles", type=int, help=f"for {fleets} (default: a tenth of --apps)")
+    parser.add_argument("--clusters", type=int, help=f"for {fleets} (default: twice --apps)")
     parser.add_argument("--write", type=Path, metavar="PAGE", help="also replace each table in this page")
     options = parser.parse_args()
     if unknown := set(options.names) - set(NAMES):
@@ -30,10 +34,12 @@ def main() -> None:
     print(
         f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}"
     )
+    fleet_size = (options.bundles or max(2, options.apps // 10), options.clusters or 2 * options.apps)
     for name in options.names or NAMES:
+        size = fleet_size if name in _SIZED_AS_FLEETS else (options.apps,)
         lines = [HEADER]
         print(f"\n{name}\n\n{HEADER}", flush=True)
-        for row in importlib.import_module(f"benchmarks.{name.replace('-', '_')}").run(options.apps):
+        for row in importlib.import_module(f"benchmarks.{name.replace('-', '_')}").run(*size):
             print(row, flush=True)
             lines.append(str(row))
         if options.write:

@@ -1,6 +1,5 @@
 """Looking at a large fleet: `status`, a scrape and the page's first paint, and repairs in the meantime."""
 
-import os
 import subprocess
 import time
 from collections.abc import Callable, Iterator
@@ -8,45 +7,25 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from statistics import median
 
+from benchmarks.scene import fleet_scene
 from benchmarks.table import Row
-from benchmarks.workload import empty_cluster
-from reconciler.runtime.programs import cache_dir
-from reconciler.sandbox.daemon import COMMAND, Daemon, isolated_environment
-from reconciler.sandbox.processes import scratch_folder
-from reconciler.sandbox.repository import Repository
+from reconciler.sandbox.daemon import COMMAND, Daemon
 from reconciler.sandbox.server import Server
-from tests.support import objects
 from tests.support.browser import chromium, tab
 from tests.support.fleets import Fleet
-from tests.support.repo import write_files
 
 _TRIALS = 5
 _REPAIRS = 15
 
 
-def run(apps: int) -> Iterator[Row]:
-    """At the default of 1,000: 100 bundles of one ConfigMap, on 2,000 clusters that are namespaces of one server."""
-    bundles, clusters = max(2, apps // 10), 2 * apps
-    with scratch_folder() as folder, empty_cluster() as server:
-        for number in range(bundles):
-            files = {"fleet.yaml": {}, "app.yaml": objects.config_map(f"app-{number}", version="1")}
-            write_files(folder / "bench" / f"app-{number}", files)
-        fleet = Fleet(server, folder, Repository(folder / "bench"), {f"c{n}": {} for n in range(clusters)})
-        env = isolated_environment(os.environ, server.folder, server.kubeconfig, cache_dir())
-        daemon = Daemon(["--config", fleet.path], env, folder / "daemon.log")
-        try:
-            ready = f'reconciler_targets{{repo="shop",state="Ready"}} {float(bundles * clusters)}\n'
-            daemon.process.until(
-                lambda: time.sleep(1) or ready in daemon.metrics(), "every target", seconds=7200
-            )
-            size = f"{bundles:,} bundles by {clusters:,} clusters"
-            status = partial(subprocess.run, [*COMMAND, "status"], env=env, check=True, capture_output=True)
-            yield Row(f"`status`, {size}", median(_timings(status)), "s")
-            yield Row(f"A scrape, {size}", median(_timings(daemon.metrics)), "s")
-            yield Row(f"The page's first paint, {size}", _first_paint(daemon), "s")
-            yield _repairs(server, fleet, daemon)
-        finally:
-            daemon.kill()
+def run(bundles: int, clusters: int) -> Iterator[Row]:
+    with fleet_scene(bundles, clusters) as at:
+        size = f"{bundles:,} bundles by {clusters:,} clusters"
+        status = partial(subprocess.run, [*COMMAND, "status"], env=at.env, check=True, capture_output=True)
+        yield Row(f"`status`, {size}", median(_timings(status)), "s")
+        yield Row(f"A scrape, {size}", median(_timings(at.daemon.metrics)), "s")
+        yield Row(f"The page's first paint, {size}", _first_paint(at.daemon), "s")
+        yield _repairs(at.fleet.server, at.fleet, at.daemon)
 
 
 def _seconds(work: Callable[[], object]) -> float:

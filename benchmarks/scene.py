@@ -1,20 +1,28 @@
-"""A running daemon that has deployed the workload, and the events that are timed on it."""
+"""Running daemons that have deployed a workload, and the events that are timed on them."""
 
 import contextlib
 import hashlib
 import hmac
 import http.client
 import json
+import os
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
 
 import urllib3
 
 from benchmarks.workload import IMAGE, NAMESPACE, Workload, app, empty_cluster, workload
 from reconciler.runtime.install import install_renderers
-from reconciler.sandbox.daemon import Daemon
+from reconciler.runtime.programs import cache_dir
+from reconciler.sandbox.daemon import Daemon, isolated_environment
+from reconciler.sandbox.processes import scratch_folder
+from reconciler.sandbox.repository import Repository
 from reconciler.sandbox.server import Server
 from tests.support import objects
+from tests.support.fleets import Fleet
+from tests.support.repo import write_files
 
 _QUIET_SECONDS = 0.3
 _WEBHOOK_SECRET = b"a-secret-for-the-benchmark"
@@ -25,9 +33,7 @@ _IMAGE_PATH = "/spec/template/spec/containers/0/image"
 def scene(apps: int) -> Iterator["Scene"]:
     install_renderers()
     with workload(apps) as load, empty_cluster(audit=True) as server:
-        secret = load.folder / "webhook-secret"
-        secret.write_bytes(_WEBHOOK_SECRET)
-        arguments = [load.repository.url, "--webhook-secret-file", secret]
+        arguments = [load.repository.url, *_webhook_arguments(load.folder)]
         daemon = Daemon(arguments, load.environment(server), load.folder / "daemon.log")
         try:
             ready = Scene(load, server, daemon)
@@ -47,7 +53,7 @@ class Scene:
     def settle(self) -> None:
         """Waits until the daemon is ready and its requests have ceased."""
         self.daemon.process.until(self.is_ready, "the daemon to be ready", seconds=900)
-        self.daemon.process.until(self._quiet, "the requests to cease")
+        self.daemon.process.until(lambda: is_quiet(self.server), "the requests to cease")
 
     def is_ready(self) -> bool:
         return urllib3.request("GET", f"{self.daemon.url}/readyz").status == 200
@@ -81,18 +87,7 @@ class Scene:
             return _milliseconds_since(started)
 
     def push(self) -> None:
-        repository = {"html_url": self.load.repository.url, "default_branch": "main"}
-        body = json.dumps({"ref": "refs/heads/main", "repository": repository}).encode()
-        signature = hmac.new(_WEBHOOK_SECRET, body, hashlib.sha256).hexdigest()
-        headers = {"X-GitHub-Event": "push", "X-Hub-Signature-256": f"sha256={signature}"}
-        answer = urllib3.request("POST", f"{self.daemon.url}/webhook", body=body, headers=headers)
-        if answer.status != 200 or not answer.json()["triggered"]:
-            raise SystemExit(f"the webhook triggered nothing: {answer.data!r}")
-
-    def _quiet(self) -> bool:
-        mark = self.server.audit_mark()
-        time.sleep(_QUIET_SECONDS)
-        return not self.server.requests(since=mark)
+        push(self.daemon, self.load.repository.url)
 
     @contextlib.contextmanager
     def _watch(self, name: str) -> Iterator[Callable[[str], None]]:
@@ -114,6 +109,63 @@ class Scene:
                 raise SystemExit(f"the watch of {name} ended early")
 
             yield until_image
+
+
+@contextlib.contextmanager
+def fleet_scene(
+    bundles: int, clusters: int, extra_files: dict | None = None, *, extra_targets: int = 0
+) -> Iterator["FleetScene"]:
+    """Deploys bundles of one ConfigMap to clusters that are namespaces of one server."""
+    with scratch_folder() as folder, empty_cluster() as server:
+        for number in range(bundles):
+            files = {"fleet.yaml": {}, "app.yaml": objects.config_map(f"app-{number}", version="1")}
+            write_files(folder / "bench" / f"app-{number}", files)
+        write_files(folder / "bench", extra_files or {})
+        fleet = Fleet(server, folder, Repository(folder / "bench"), {f"c{n}": {} for n in range(clusters)})
+        env = isolated_environment(os.environ, server.folder, server.kubeconfig, cache_dir())
+        daemon = Daemon(["--config", fleet.path, *_webhook_arguments(folder)], env, folder / "daemon.log")
+        try:
+            at = FleetScene(fleet, daemon, env, bundles * clusters + extra_targets)
+            daemon.process.until(lambda: time.sleep(1) or at.is_settled(), "every target", seconds=7200)
+            yield at
+        finally:
+            daemon.kill()
+
+
+class FleetScene(NamedTuple):
+    fleet: Fleet
+    daemon: Daemon
+    env: dict[str, str]
+    targets: int
+
+    def is_settled(self) -> bool:
+        """Says whether every target is Ready, with no work queued."""
+        ready = f'reconciler_targets{{repo="shop",state="Ready"}} {float(self.targets)}'
+        return {ready, "reconciler_queue_depth 0.0"} <= set(self.daemon.metrics().splitlines())
+
+
+def push(daemon: Daemon, url: str) -> None:
+    """Calls the daemon's webhook, as GitHub does after a push to `url`."""
+    repository = {"html_url": url, "default_branch": "main"}
+    body = json.dumps({"ref": "refs/heads/main", "repository": repository}).encode()
+    signature = hmac.new(_WEBHOOK_SECRET, body, hashlib.sha256).hexdigest()
+    headers = {"X-GitHub-Event": "push", "X-Hub-Signature-256": f"sha256={signature}"}
+    answer = urllib3.request("POST", f"{daemon.url}/webhook", body=body, headers=headers)
+    if answer.status != 200 or not answer.json()["triggered"]:
+        raise SystemExit(f"the webhook triggered nothing: {answer.data!r}")
+
+
+def is_quiet(server: Server, seconds: float = _QUIET_SECONDS) -> bool:
+    """Waits for `seconds`, and says whether the daemon sent no request meanwhile."""
+    mark = server.audit_mark()
+    time.sleep(seconds)
+    return not server.requests(since=mark)
+
+
+def _webhook_arguments(folder: Path) -> list[str | Path]:
+    secret = folder / "webhook-secret"
+    secret.write_bytes(_WEBHOOK_SECRET)
+    return ["--webhook-secret-file", secret]
 
 
 def _milliseconds_since(started: float) -> float:

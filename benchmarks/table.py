@@ -5,7 +5,14 @@ from dataclasses import dataclass
 HEADER = """\
 | Measure | reconciler | Baseline | Its figure | Baseline / reconciler |
 | --- | --: | --- | --: | --: |"""
-_FORMATS = {"s": "{:,.2f} s", "ms": "{:,.1f} ms", "µs": "{:,.1f} µs", "MB": "{:,.0f} MB", "": "{:,g}"}
+_FORMATS = {
+    "s": "{:,.2f} s",
+    "ms": "{:,.1f} ms",
+    "µs": "{:,.1f} µs",
+    "MB": "{:,.0f} MB",
+    "kB": "{:,.0f} kB",
+    "": "{:,g}",
+}
 
 
 @dataclass(frozen=True, slots=True)

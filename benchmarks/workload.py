@@ -62,7 +62,7 @@ def workload(apps: int) -> Iterator[Workload]:
 
 
 @contextlib.contextmanager
-def empty_cluster(*, audit: bool = False) -> Iterator[Server]:
-    with control_plane(audit=audit) as server:
+def empty_cluster(*, audit: bool = False, etcd_url: str | None = None) -> Iterator[Server]:
+    with control_plane(audit=audit, etcd_url=etcd_url) as server:
         server.create(objects.namespace(NAMESPACE))
         yield server

@@ -1,11 +1,17 @@
 import subprocess
 import sys
 
+import pytest
 
-def test_the_first_sync_benchmark_runs(tools, environment, pytestconfig):
-    command = [sys.executable, "-m", "benchmarks", "first-sync", "--apps", "2"]
+
+@pytest.mark.parametrize(
+    ("name", "row", "count"),
+    [("first-sync", "First sync of 8 objects", 5), ("large-bundle", "Written to etcd", 1)],
+)
+def test_a_benchmark_runs(tools, environment, pytestconfig, name, row, count):
+    command = [sys.executable, "-m", "benchmarks", name, "--apps", "2"]
     done = subprocess.run(
         command, cwd=pytestconfig.rootpath, env=environment(), capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("| First sync of 8 objects") == 5
+    assert done.stdout.count(f"| {row}") == count

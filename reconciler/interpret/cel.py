@@ -10,7 +10,7 @@ from reconciler.api.data import Json, Object, clone, encode
 from reconciler.api.quota import count_values
 from reconciler.interpret import quantities
 from reconciler.interpret.errors import InterpreterError, OverrunError
-from reconciler.interpret.pool import Pool, Script
+from reconciler.interpret.scripts import Script, script_pool
 
 _FIELDS = r"(?:\.\??[A-Za-z_]\w*+(?!\s*\())*"  # A name before `(` is a method.
 _USE_OF_SELF = re.compile(rf"\bself\b({_FIELDS})")
@@ -29,7 +29,7 @@ _CONSTANT_BRACKETS = re.compile(r"""\[\??(?:[\d\s,]|'[\w ./:-]*+'|"[\w ./:-]*+")
 _MOST_ITERATIONS = 10_000  # The engine's own limit, for all the loops of an expression together.
 _MODEST_COST = 50_000_000  # In the units of `_cost`, this is a few hundredths of a second at worst.
 _REST_SECONDS = 60  # After an overrun, so that it does not hold up its caller on every event.
-_WORKERS = Pool()
+_WORKERS = script_pool()
 
 # Field -> the fields wanted below it, or None for all of it.
 _Wanted = dict[str, "_Wanted"] | None

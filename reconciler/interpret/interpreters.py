@@ -11,8 +11,8 @@ from reconciler.interpret.data_kinds import holds_data_otherwise
 from reconciler.interpret.errors import InterpreterError
 from reconciler.interpret.health import Health, standard_health
 from reconciler.interpret.operations import OPERATIONS
-from reconciler.interpret.pool import Pool
 from reconciler.interpret.rules import Rule
+from reconciler.interpret.scripts import script_pool
 from reconciler.interpret.shipped import shipped_rule
 from reconciler.interpret.statuses import as_on_a_hub, summary
 from reconciler.interpret.users import UserRules
@@ -40,7 +40,7 @@ class Interpreters:
 
     def __init__(self, documents: Sequence[Document] = (), argo_scripts: Mapping[str, bytes] = {}) -> None:
         """Raises InputError or InputErrors."""
-        self._pool = Pool()
+        self._pool = script_pool()
         self._users = UserRules(documents, argo_scripts, self._pool)
         self._rules: dict[tuple[str, str, str], list[Rule]] = {}
         self._blocks: dict[tuple[str, str], bool] = {}

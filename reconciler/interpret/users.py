@@ -9,14 +9,16 @@ from reconciler.api.yaml_reader import Document
 from reconciler.interpret import declarative
 from reconciler.interpret.lua import karmada
 from reconciler.interpret.lua.argo import ArgoScripts
-from reconciler.interpret.pool import Pool
 from reconciler.interpret.rules import Entry, Rule
+from reconciler.runtime.workers import WorkerPool
 
 DOCUMENT_KINDS = ("Interpreter", "ResourceInterpreterCustomization")
 
 
 class UserRules:
-    def __init__(self, documents: Sequence[Document], argo_scripts: Mapping[str, bytes], pool: Pool) -> None:
+    def __init__(
+        self, documents: Sequence[Document], argo_scripts: Mapping[str, bytes], pool: WorkerPool
+    ) -> None:
         self._argo = ArgoScripts(argo_scripts, pool)
         self._entries: list[Entry] = []
         errors: list[ReconcilerError] = []

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from reconciler.api.errors import InputErrors
 from reconciler.interpret.interpreters import InterpreterError
 from reconciler.interpret.lua.dialect import translate
-from reconciler.interpret.pool import Pool, Script
+from reconciler.interpret.scripts import Script, script_pool
 from tests.interpret.documents import API, customization, kiln, thing
 
 KUBE = 'local kube = require("kube") '
@@ -17,7 +17,7 @@ KUBE = 'local kube = require("kube") '
 
 @pytest.fixture(scope="module")
 def evaluate():
-    with contextlib.closing(Pool()) as pool:
+    with contextlib.closing(script_pool()) as pool:
         yield lambda source, obj=None: Script(source, pool).call(None, obj)[0]
 
 

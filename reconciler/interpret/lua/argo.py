@@ -11,8 +11,9 @@ from reconciler.api.errors import InputError
 from reconciler.api.yaml_reader import decode
 from reconciler.interpret.errors import InterpreterError
 from reconciler.interpret.health import Health, Status, standard_health
-from reconciler.interpret.pool import Pool, Script
 from reconciler.interpret.rules import Rule
+from reconciler.interpret.scripts import Script
+from reconciler.runtime.workers import WorkerPool
 
 _UNDOTTED_GROUPS = ("_", "apps", "autoscaling", "batch", "extensions", "policy")
 
@@ -20,7 +21,7 @@ _UNDOTTED_GROUPS = ("_", "apps", "autoscaling", "batch", "extensions", "policy")
 class ArgoScripts:
     """As in Argo CD, a script is compiled when it is first used, so a broken one affects only its kind."""
 
-    def __init__(self, scripts: Mapping[str, bytes], pool: Pool) -> None:
+    def __init__(self, scripts: Mapping[str, bytes], pool: WorkerPool) -> None:
         self._rules: dict[str, Rule] = {}
         for path, data in sorted(scripts.items()):
             script = Script(decode(data, path), pool)

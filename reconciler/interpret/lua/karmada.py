@@ -11,8 +11,9 @@ from reconciler.api.yaml_reader import Document
 from reconciler.interpret.empties import restore_empties
 from reconciler.interpret.errors import InterpreterError
 from reconciler.interpret.health import HEALTHY, Health
-from reconciler.interpret.pool import Pool, Script
 from reconciler.interpret.rules import Entry, Rule, Target
+from reconciler.interpret.scripts import Script
+from reconciler.runtime.workers import WorkerPool
 
 
 class _Lua(Spec):
@@ -43,7 +44,7 @@ class Customization(Resource):
     spec: _Body
 
 
-def entries(document: Document, pool: Pool) -> Iterator[Entry]:
+def entries(document: Document, pool: WorkerPool) -> Iterator[Entry]:
     """Raises InputErrors, also for a script that does not compile."""
     spec = parse(Customization, document, []).spec
     for key, block in spec.customizations.model_dump(by_alias=True).items():

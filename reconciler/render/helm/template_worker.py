@@ -2,8 +2,6 @@
 
 import re
 import resource
-import signal
-import sys
 from collections.abc import Callable
 from functools import lru_cache, wraps
 
@@ -13,8 +11,9 @@ from gotpl.funcs import sprig
 from gotpl.runtime.values import INVALID, UNTYPED_NIL
 
 from reconciler.api import limits
-from reconciler.api.data import Json, Object
+from reconciler.api.data import Json
 from reconciler.render.helm.actions import UNSTABLE
+from reconciler.runtime.workers import serve
 
 _CPU_SECONDS = 2
 _MEMORY_BYTES = 512 * limits.MIB
@@ -77,24 +76,18 @@ def _compile(source: str) -> gotpl.Template:
     )
 
 
-def _answer(source: str, data: Object) -> Object:
+def _answer(request: bytes) -> bytes:
+    source, data = orjson.loads(request)
     try:
-        return {"text": _compile(source).render(data)}
+        return orjson.dumps({"text": _compile(source).render(data)})
     except gotpl.TemplateError as error:
         if isinstance(error.__cause__, MemoryError):
             raise  # Ending the process is how every limit is reported.
         function = next((name for name in re.findall(r"function '(\w+)'", str(error)) if name in _KNOWN), "")
-        return {"error": str(error), "line": getattr(error, "line", None) or 0, "function": function}
-
-
-def main() -> None:
-    if sys.platform == "linux":  # macOS refuses this limit.
-        resource.setrlimit(resource.RLIMIT_AS, (_MEMORY_BYTES, _MEMORY_BYTES))
-    for request in sys.stdin.buffer:
-        signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS)  # The signal ends the process, even inside C code.
-        sys.stdout.buffer.write(orjson.dumps(_answer(*orjson.loads(request))) + b"\n")
-        sys.stdout.buffer.flush()
+        return orjson.dumps(
+            {"error": str(error), "line": getattr(error, "line", None) or 0, "function": function}
+        )
 
 
 if __name__ == "__main__":
-    main()
+    serve(_answer, cpu_seconds=_CPU_SECONDS, rlimit=resource.RLIMIT_AS, memory_bytes=_MEMORY_BYTES)

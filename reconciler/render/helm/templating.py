@@ -4,19 +4,16 @@ gotpl's own budget counts steps, and one step can allocate gigabytes or backtrac
 """
 
 import atexit
-import contextlib
-import os
 import re
-import subprocess
-import sys
 import threading
 import time
 
 import orjson
 
 from reconciler.api.data import Object, digest
+from reconciler.runtime.workers import WorkerExited, WorkerPool
 
-_REST_SECONDS = 60
+_REFUSAL_SECONDS = 60
 _MISSING = re.compile(r"missing key or attribute ('[\w-]+')")
 
 
@@ -26,59 +23,37 @@ class TemplateFailure(Exception):
         self.remedy, self.line = remedy, line
 
 
-class _Worker:
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._process: subprocess.Popen[bytes] | None = None
-        # A template that killed the worker is refused for a while, or each cluster would wait for it again.
-        self._refused_until: dict[str, float] = {}
-        atexit.register(self._stop)
+class _TemplateRunner:
+    """Owns the one worker process that fills in templates.
 
-    def ask(self, source: str, data: Object) -> Object | None:
+    A template that passed a limit is refused for a while, or each cluster would wait for it again. The lock makes
+    that hold for callers that were already waiting.
+    """
+
+    def __init__(self) -> None:
+        self._pool = WorkerPool("reconciler.render.helm.template_worker", 1)
+        self._lock = threading.Lock()
+        self._refused_until: dict[str, float] = {}  # By the template's digest.
+        atexit.register(self._pool.close)
+
+    def run(self, source: str, data: Object) -> Object | None:
+        """Returns the worker's reply, or None if the template passes a limit."""
         with self._lock:
             self._refused_until = {k: t for k, t in self._refused_until.items() if t > time.monotonic()}
             if self._refused_until and digest(source) in self._refused_until:
                 return None
-            if reply := self._exchange(orjson.dumps([source, data])):
-                return dict(orjson.loads(reply))
-            self._refused_until[digest(source)] = time.monotonic() + _REST_SECONDS
-            return None
-
-    def _exchange(self, request: bytes) -> bytes:
-        if self._process is None or self._process.poll() is not None:
-            self._stop()
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "reconciler.render.helm.template_worker"],
-                env={"PYTHONPATH": os.pathsep.join(sys.path)},
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
-                start_new_session=True,
-            )
-        assert self._process.stdin and self._process.stdout
-        reply = b""
-        try:
-            with contextlib.suppress(BrokenPipeError):
-                self._process.stdin.write(request + b"\n")
-                self._process.stdin.flush()
-                reply = self._process.stdout.readline()
-        finally:
-            if not reply:  # Also when interrupted: the next caller must not get this answer.
-                self._stop()
-        return reply
-
-    def _stop(self) -> None:
-        if self._process:
-            self._process.kill()
-            self._process.communicate()
-            self._process = None
+            try:
+                return dict(orjson.loads(self._pool.ask(orjson.dumps([source, data]))))
+            except WorkerExited:
+                self._refused_until[digest(source)] = time.monotonic() + _REFUSAL_SECONDS
+                return None
 
 
-_worker = _Worker()
+_TEMPLATES = _TemplateRunner()
 
 
 def fill(source: str, data: Object) -> str:
-    reply = _worker.ask(source, data)
+    reply = _TEMPLATES.run(source, data)
     if reply is None:
         raise TemplateFailure("a template takes too much time or memory", "simplify it")
     if "text" in reply:

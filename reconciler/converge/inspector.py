@@ -1,6 +1,5 @@
 """Reduces a live object to what its item remembers: a fingerprint, a few facts, and health."""
 
-import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,6 +12,7 @@ from reconciler.converge.health import assess
 from reconciler.converge.item import OTHER_WRITER, Item, View
 from reconciler.converge.scope import ClusterScope
 from reconciler.interpret.interpreters import Health
+from reconciler.runtime.workers import to_worker_thread
 
 _MISSING = Health("Missing", "it is missing")
 _UNJUDGED = Health("Progressing", "its health is being checked")
@@ -68,7 +68,7 @@ class Inspector:
             return health, status, item.overrides_outcome(live)
 
         while live := self._unjudged.get(item):
-            result = await asyncio.to_thread(judge, live)
+            result = await to_worker_thread(judge, live)
             if self._unjudged.get(item) is live:
                 del self._unjudged[item]
                 item.health, item.status, item.overrides_due = result

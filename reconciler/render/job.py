@@ -12,8 +12,6 @@ from reconciler.api.yaml_reader import Document
 # What a chart may ask besides API versions. ANY_API stands for one that it puts together while rendering.
 KUBE_VERSION, IS_UPGRADE, ANY_API = "KubeVersion", "IsUpgrade", "*"
 
-_FEW_OBJECTS, _SHORT_FILE = 8, 8192
-
 
 @dataclass(frozen=True, slots=True)
 class Access:
@@ -62,9 +60,3 @@ class Rendered:
     chart_crds: Sequence[Document] = ()  # From `crds/`, which Helm creates but never changes or deletes.
     warnings: Sequence[str] = ()
     sensitive: bool = False  # Decrypted or looked-up values may stand anywhere in it.
-
-    @property
-    def small(self) -> bool:
-        """Whether going through it costs less than handing it to a thread. A program's output has no size."""
-        few = len(self.objects) <= _FEW_OBJECTS and not self.chart_crds
-        return few and all(0 < len(document.text) <= _SHORT_FILE for document in self.objects)

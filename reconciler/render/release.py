@@ -1,5 +1,6 @@
 """Turns rendered objects into a release: checks them, fills in namespaces, and removes what cannot be applied."""
 
+import asyncio
 import base64
 import re
 from collections.abc import Iterable, Sequence
@@ -27,6 +28,7 @@ from reconciler.api.yaml_reader import Document
 from reconciler.interpret.cel import override_expression, readiness_check
 from reconciler.render.job import Rendered
 from reconciler.render.secret_slips import refuse_slips
+from reconciler.runtime.workers import to_worker_thread
 
 _SERVER_FIELDS = (
     "creationTimestamp", "deletionGracePeriodSeconds", "deletionTimestamp", "generation", "managedFields",
@@ -35,6 +37,9 @@ _SERVER_FIELDS = (
 _COPIED_FROM_A_CLUSTER = {*MARKS, REPO_LABEL, "kubectl.kubernetes.io/last-applied-configuration"}
 _OPERATIONS = ("add", "remove", "replace", "move", "copy", "test")
 _MOST_ERRORS = 20
+_FEW_OBJECTS = 8
+_SHORT_FILE_CHARACTERS = 8192
+_CEL_ANNOTATION = re.compile(r"/(overrides|readiness(?!-group$)(-.*)?)$", re.DOTALL)
 
 
 def settings_for(options: Options, confined_to: str) -> Settings:
@@ -68,6 +73,25 @@ def declared_namespace(options: Options, settings: Settings) -> list[Object]:
     annotations = options.namespace_annotations | keep
     metadata = {"name": settings.namespace, "labels": options.namespace_labels, "annotations": annotations}
     return [{"apiVersion": "v1", "kind": "Namespace", "metadata": {k: v for k, v in metadata.items() if v}}]
+
+
+async def finish_without_blocking(
+    rendered: Rendered, added: Sequence[Object], settings: Settings, source: str
+) -> tuple[Release, list[str]]:
+    """Calls `finish` in a thread, unless the work is less than that of handing it over."""
+    objects = rendered.objects
+    if any(map(_has_cel, (*objects, *rendered.chart_crds))):  # A worker process may have to compile it.
+        return await to_worker_thread(finish, rendered, added, settings, source)
+    # A program's output keeps no text, so its size is unknown.
+    few = len(objects) <= _FEW_OBJECTS and not rendered.chart_crds
+    if few and all(0 < len(document.text) <= _SHORT_FILE_CHARACTERS for document in objects):
+        return finish(rendered, added, settings, source)
+    return await asyncio.to_thread(finish, rendered, added, settings, source)
+
+
+def _has_cel(document: Document) -> bool:
+    annotations = document.value["metadata"].get("annotations")
+    return isinstance(annotations, dict) and any(map(_CEL_ANNOTATION.search, annotations))
 
 
 def finish(

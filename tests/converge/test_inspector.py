@@ -27,7 +27,7 @@ def test_cel_runs_off_the_event_loop_and_an_old_verdict_does_not_outlive_its_man
     for module, name in ((health, "readiness_check"), (overriding, "override_expression")):
         real = getattr(module, name)
         monkeypatch.setattr(
-            module, name, lambda text, real=real: threads.append(threading.get_ident()) or real(text)
+            module, name, lambda text, real=real: threads.append(threading.current_thread()) or real(text)
         )
     overrides = json.dumps([{"path": "self.data.seen", "valueExpression": "self.data.key"}])
     annotations = {PREFIX + "readiness": "self.data.key == 'yes'", PREFIX + "overrides": overrides}
@@ -53,7 +53,7 @@ def test_cel_runs_off_the_event_loop_and_an_old_verdict_does_not_outlive_its_man
             assert (await desired_body(item, live, site.interpreters))["data"] == {"seen": value}
 
     asyncio.run(main())
-    assert threads and threading.get_ident() not in threads
+    assert threads and all(thread.name.startswith("workers") for thread in threads)
 
 
 def test_a_full_check_passes_on_only_what_changed_or_is_distrusted(server, namespace):

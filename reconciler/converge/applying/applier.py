@@ -1,6 +1,5 @@
 """Brings one object to what the ledger says, asking the server as little as it can."""
 
-import asyncio
 import logging
 import time
 
@@ -20,6 +19,7 @@ from reconciler.converge.scope import Blocked, RepoScope
 from reconciler.kube.errors import ApiError
 from reconciler.plan.succession import ONCE
 from reconciler.runtime import metrics
+from reconciler.runtime.workers import to_worker_thread
 
 log = logging.getLogger(__name__)
 
@@ -269,7 +269,7 @@ class _Attempt:
     async def _body(self, live: Object | None) -> Object:
         body = await desired_body(self._item, live, self._cluster.interpreters)
         if self._item.follows_overrides:
-            self._overrides_outcome = await asyncio.to_thread(self._item.overrides_outcome, live)
+            self._overrides_outcome = await to_worker_thread(self._item.overrides_outcome, live)
         if self._item.lens != self._lens:
             raise Blocked("its manifest has just changed", hopeful=True)
         self._item.mark_or_share(body, live)

@@ -1,15 +1,14 @@
 """From a manifest to the body that is sent. CEL and scripts may block, so they run in threads."""
 
-import asyncio
-
 from reconciler.api.data import Object, dig
 from reconciler.converge.applying import pod_specs
 from reconciler.converge.item import Item
 from reconciler.interpret.interpreters import Interpreters
+from reconciler.runtime.workers import to_worker_thread
 
 
 async def overridden_body(item: Item, live: Object | None) -> Object:
-    return await asyncio.to_thread(item.body, live) if item.manifest.policy.overrides else item.body(live)
+    return await to_worker_thread(item.body, live) if item.manifest.policy.overrides else item.body(live)
 
 
 async def desired_body(item: Item, live: Object | None, interpreters: Interpreters) -> Object:
@@ -23,7 +22,7 @@ async def desired_body(item: Item, live: Object | None, interpreters: Interprete
 
 async def _retain(body: Object, live: Object, interpreters: Interpreters) -> Object:
     if interpreters.blocks(body["apiVersion"], body["kind"]):
-        retained = await asyncio.to_thread(interpreters.retain, body, live)
+        retained = await to_worker_thread(interpreters.retain, body, live)
     else:
         retained = interpreters.retain(body, live)
     # A rule may copy from the live object what an apply must not hold, but may not change which object it is.

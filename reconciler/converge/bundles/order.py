@@ -1,6 +1,5 @@
 """The order of a release: readiness groups, and within each the waves that are sent together."""
 
-import asyncio
 import contextlib
 from itertools import groupby
 from weakref import WeakKeyDictionary
@@ -9,6 +8,7 @@ from reconciler.api.errors import ReconcilerError
 from reconciler.api.kinds import Key, group_of, wave
 from reconciler.api.release import Manifest, Release
 from reconciler.interpret.interpreters import Interpreters
+from reconciler.runtime.workers import to_worker_thread
 
 Groups = list[list[list[Manifest]]]
 
@@ -19,7 +19,7 @@ _ORDERS: WeakKeyDictionary[Release, tuple[Interpreters, Groups]] = WeakKeyDictio
 async def order_of(release: Release, interpreters: Interpreters) -> Groups:
     if release not in _ORDERS or _ORDERS[release][0] is not interpreters:
         if any(interpreters.blocks(m.api_version, m.key.kind) for m in release.manifests):
-            _ORDERS[release] = interpreters, await asyncio.to_thread(_order, release, interpreters)
+            _ORDERS[release] = interpreters, await to_worker_thread(_order, release, interpreters)
         else:
             _ORDERS[release] = interpreters, _order(release, interpreters)
     return _ORDERS[release][1]

@@ -23,6 +23,7 @@ from reconciler.plan.placement.deployers import Inventory
 from reconciler.plan.placement.rules import Verdict
 from reconciler.plan.placement.seating import Question, Topic
 from reconciler.plan.placement.seats import Assignment, Seat
+from reconciler.runtime.workers import to_worker_thread
 
 
 class Host(Protocol):
@@ -149,7 +150,7 @@ class Inquiry:
         variant = replace(variant, base=variant, seat=seat)
         release = (await resolver.entry(self.revision, variant, None)).release
         assert release
-        return await asyncio.to_thread(lambda: list(workloads(release, self.host.interpreters)))
+        return await to_worker_thread(lambda: list(workloads(release, self.host.interpreters)))
 
     async def _divide(
         self,

@@ -1,6 +1,5 @@
 """One object across the fleet, such as "web: 57/60 ready on 20 clusters"."""
 
-import asyncio
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -12,6 +11,7 @@ from reconciler.interpret.interpreters import Interpreters
 from reconciler.pipeline.engine import Engine
 from reconciler.pipeline.reports.detail import items_of
 from reconciler.pipeline.reports.rows import ClusterRows, Sheet, paced
+from reconciler.runtime.workers import to_worker_thread
 
 _Copies = dict[tuple[str, str, Key], list[tuple[str, Item]]]
 
@@ -30,7 +30,7 @@ async def summarise_objects(engine: Engine, chosen: Iterable[tuple[ClusterRows, 
                 # A confined cluster has the object in a namespace of its own.
                 key = item.key._replace(namespace="") if member.cluster.spec.namespace else item.key
                 copies[sheet.repo, item.bundle, key].append((cluster.name, item))
-    return await asyncio.to_thread(_summarise, copies, engine.interpreters)
+    return await to_worker_thread(_summarise, copies, engine.interpreters)
 
 
 def _summarise(copies: _Copies, interpreters: Interpreters) -> list[Object]:

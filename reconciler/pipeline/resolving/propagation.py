@@ -1,6 +1,5 @@
 """`propagateDeps`: the ConfigMaps and Secrets that a workload names follow it from other bundles."""
 
-import asyncio
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -15,6 +14,7 @@ from reconciler.pipeline.resolving.resolver import Resolver
 from reconciler.pipeline.resolving.rights import check_writes
 from reconciler.pipeline.resolving.tailoring import HOSTING_DEPLOYER
 from reconciler.pipeline.revision import Revision
+from reconciler.runtime.workers import to_worker_thread
 
 _FOLLOWING_KINDS = {("", "ConfigMap"), ("", "Secret")}
 
@@ -30,7 +30,7 @@ async def with_dependencies(
     if not names and bundle not in ledger.entries:
         return desired
     releases = {name: entry.release for name, entry in desired.wanted.items() if entry.release}
-    missing = await asyncio.to_thread(
+    missing = await to_worker_thread(
         _missing, [releases[n] for n in names if n in releases], releases.values(), interpreters
     )
     unknown = next(

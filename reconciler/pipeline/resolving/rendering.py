@@ -23,7 +23,7 @@ from reconciler.pipeline.resolving.tailoring import Tailor
 from reconciler.pipeline.revision import Revision, Variant
 from reconciler.plan.succession import EARLY, FAILED, RENDER_AGAIN
 from reconciler.render.job import IS_UPGRADE, Context
-from reconciler.render.release import finish
+from reconciler.render.release import finish_without_blocking
 from reconciler.render.renderer import Recipe
 
 _CLUSTER_CHANGED = "the chart no longer renders it, because the cluster answers it differently"
@@ -246,8 +246,8 @@ class Rendering:
     async def _render(self, context: Context) -> Release:
         tree = self.revision.snapshot.tree
         rendered = await self.releases.rendered(tree, self.recipe, context, shared=self.shares_output)
-        work = partial(finish, rendered, self.added, self.settings, self.variant.bundle.options_path)
-        release, warnings = work() if rendered.small else await asyncio.to_thread(work)
+        source = self.variant.bundle.options_path
+        release, warnings = await finish_without_blocking(rendered, self.added, self.settings, source)
         for warning in warnings:
             self.releases.warn(warning)
         return release

@@ -1,6 +1,5 @@
 """A variant on one cluster, as a ledger entry. Renders only if the ledger and the caches cannot answer."""
 
-import asyncio
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -34,6 +33,7 @@ from reconciler.plan.succession import RENDER_AGAIN
 from reconciler.plan.tenancy import BUNDLE_NAME_LABEL, REPO_NAME_LABEL, Restricted, restrictions_on
 from reconciler.render.release import declared_namespace
 from reconciler.render.renderer import Recipe
+from reconciler.runtime.workers import to_worker_thread
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -240,7 +240,7 @@ class Resolver:
         helm, view = variant.options.helm, None
         values, path = helm.values, variant.bundle.options_path
         if helm_values.varies(helm):
-            values = await asyncio.to_thread(helm_values.cluster_values, helm, self.cluster, path=path)
+            values = await to_worker_thread(helm_values.cluster_values, helm, self.cluster, path=path)
         if self.link:
             scope = offer.confined_to if (offer := self.offer(variant)) else ""
             bound = self.link.confined_to or scope or variant.access.repo.spec.target_namespace

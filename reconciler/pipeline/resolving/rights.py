@@ -1,6 +1,5 @@
 """What configuration lets a bundle do on a cluster, checked before anything is written or deleted."""
 
-import asyncio
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -21,6 +20,7 @@ from reconciler.plan import tenancy
 from reconciler.plan.placement.deployers import Forbidden, Offer
 from reconciler.render.options_file import options_error
 from reconciler.render.release import settings_for
+from reconciler.runtime.workers import to_worker_thread
 
 _POD_SECURITY = "pod-security.kubernetes.io/"
 
@@ -137,7 +137,7 @@ async def check_operator(offer: Offer, link: Link, interpreters: Interpreters) -
         return
     resource = await link.resource(ref.api_version, ref.kind)
     live = await link.client.get(resource.path(ref.namespace or offer.key.partition("/")[0], ref.name))
-    health = await asyncio.to_thread(interpreters.health, live) if live else None
+    health = await to_worker_thread(interpreters.health, live) if live else None
     if health is None or health.status != "Healthy":
         state = health.status if health else "Missing"
         raise Awaited(

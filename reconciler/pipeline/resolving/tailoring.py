@@ -1,6 +1,5 @@
 """Fits a release that many clusters share to one of them: KubeFed's objects, replicas, a Deployer's marks."""
 
-import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -20,6 +19,7 @@ from reconciler.plan.placement.federation import NotFederated, unwrap
 from reconciler.plan.placement.seats import Shares
 from reconciler.render.job import Rendered
 from reconciler.render.release import finish
+from reconciler.runtime.workers import to_worker_thread
 
 HOSTING_DEPLOYER, DEPLOYER_TYPE = f"{HYBRID}/hosting-deployer", f"{HYBRID}/deployer-type"
 BORROWS = "+"  # Ends an input that depends on other bundles.
@@ -49,9 +49,9 @@ class Tailor:
         elsewhere = await self._borrow(federated)
         input = self._input(shared, federated=bool(federated), elsewhere=elsewhere)
         if federated:
-            release = await asyncio.to_thread(self._unwrapped, release, elsewhere or {})
+            release = await to_worker_thread(self._unwrapped, release, elsewhere or {})
         if self.shares:
-            await asyncio.to_thread(check_totals, release, self.shares, self.interpreters)
+            await to_worker_thread(check_totals, release, self.shares, self.interpreters)
         return await self.again(release), input
 
     async def _borrow(self, federated: Sequence[Key]) -> Mapping[str, Placement] | None:
@@ -81,7 +81,7 @@ class Tailor:
         return input if elsewhere is None else input + BORROWS
 
     async def again(self, release: Release) -> Release:
-        return await asyncio.to_thread(self._marked, release) if self.offer or self.shares else release
+        return await to_worker_thread(self._marked, release) if self.offer or self.shares else release
 
     def _marked(self, release: Release) -> Release:
         manifests, settings = (*release.manifests, *release.hooks), release.settings

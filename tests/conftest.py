@@ -1,5 +1,6 @@
 """Fixtures for real control planes, real repositories and the real command line."""
 
+import asyncio
 import contextlib
 import itertools
 import os
@@ -16,6 +17,7 @@ from reconciler.sandbox.server import control_plane
 from tests.support import objects
 from tests.support.daemon import Daemon
 from tests.support.repo import Repo
+from tests.support.shop import Shop
 
 
 @pytest.hookimpl(wrapper=True)
@@ -159,3 +161,12 @@ def daemon(environment, tmp_path):
     for running in started:
         running.kill()
         print(f"--- daemon log ---\n{running.log}")
+
+
+@pytest.fixture
+def shop(repo, state_dir):
+    with asyncio.Runner() as runner:
+        made = Shop(repo, state_dir, runner.run)
+        yield made
+        runner.run(made.renderer.close())
+        runner.run(made.source.close())

@@ -12,13 +12,13 @@ from reconciler.api.decisions import Subject
 from reconciler.api.errors import InputError, InputErrors, ReconcilerError
 from reconciler.api.ledger import Identity
 from reconciler.api.tree import Snapshot
+from reconciler.formats.fleet.scan import Scan, Scanner
 from reconciler.pipeline.decisions import Decisions
 from reconciler.pipeline.revision import Revision, revise
 from reconciler.plan.placement.seating import Topic
 from reconciler.plan.placement.seats import Assignment
 from reconciler.plan.targets import Workspace
 from reconciler.render.job import Access
-from reconciler.render.scan import Scan, Scanner
 from reconciler.runtime import metrics
 from reconciler.sources import urls
 from reconciler.sources.source import Source, open_source

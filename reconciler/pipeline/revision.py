@@ -11,6 +11,7 @@ from reconciler.api.errors import InputError, InputErrors, ReconcilerError
 from reconciler.api.fleet import Bundle, Customization, Options
 from reconciler.api.release import Release
 from reconciler.api.tree import Snapshot, Tree
+from reconciler.formats.fleet.scan import Scan
 from reconciler.plan.options import options_for
 from reconciler.plan.placement.seating import (
     LEAVING,
@@ -26,7 +27,6 @@ from reconciler.plan.targets import Workspace, place
 from reconciler.plan.tenancy import labels_of
 from reconciler.render.job import Access
 from reconciler.render.renderer import Recipe, Renderer
-from reconciler.render.scan import Scan
 
 ANYWHERE = Seat(("", ""))
 

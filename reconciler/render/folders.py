@@ -10,7 +10,7 @@ from reconciler.api.errors import InputError, ReconcilerError
 from reconciler.api.placeholders import broken_link, may_be_folder, refuse_link_as_text
 from reconciler.api.tree import Entry, Tree
 from reconciler.api.yaml_reader import decode
-from reconciler.render import globs
+from reconciler.render.globs import glob_matcher
 from reconciler.render.reads import Reads, join, within
 
 FLEET_FILES = ("fleet.yaml", "fleet.yml")
@@ -156,7 +156,7 @@ def refuse_folder_link_as_text(tree: Tree, path: str, entry: Entry) -> None:
 
 
 def _rule(pattern: str, path: str, line: int) -> _Rule:
-    matches = globs.matcher(pattern.removesuffix("/*"), path, line)
+    matches = glob_matcher(pattern.removesuffix("/*"), path, line)
     folders_only = pattern.endswith("/*")
     return lambda name, entry: matches(name) and not (folders_only and entry.kind == "file")
 

@@ -10,11 +10,7 @@ from reconciler.api.errors import InputError
 _SPECIAL = re.compile(r"\\(.)|\[\^|\[!", re.DOTALL)
 
 
-def is_pattern(text: str) -> bool:
-    return any(character in text for character in "*?[\\")
-
-
-def matcher(pattern: str, path: str, line: int | None = None) -> Callable[[str], object]:
+def glob_matcher(pattern: str, path: str, line: int | None = None) -> Callable[[str], object]:
     """Tests one element of a path. `path` and `line` say where the pattern was written.
 
     fnmatch's expressions do not backtrack, but making one takes time quadratic in the pattern.

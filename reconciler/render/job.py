@@ -1,13 +1,17 @@
 """What goes into a render, and what comes out."""
 
-from collections.abc import Mapping, Sequence
+import posixpath
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from reconciler.api.config import GitRepo, SecretData
 from reconciler.api.data import Object
+from reconciler.api.errors import InputError
+from reconciler.api.fleet import Bundle, FleetFile, Options
 from reconciler.api.quota import RepositoryQuota
-from reconciler.api.yaml_reader import Document
+from reconciler.api.yaml_reader import Document, Path
+from reconciler.render.reads import join
 
 # What a chart may ask besides API versions. ANY_API stands for one that it puts together while rendering.
 KUBE_VERSION, IS_UPGRADE, ANY_API = "KubeVersion", "IsUpgrade", "*"
@@ -60,3 +64,20 @@ class Rendered:
     chart_crds: Sequence[Document] = ()  # From `crds/`, which Helm creates but never changes or deletes.
     warnings: Sequence[str] = ()
     sensitive: bool = False  # Decrypted or looked-up values may stand anywhere in it.
+
+
+def blocks_of(spec: FleetFile) -> Iterator[tuple[Path, Options]]:
+    """The base options and each customization, with its place in the file."""
+    yield (), spec
+    for key, blocks in (("targets", spec.targets), ("targetCustomizations", spec.target_customizations)):
+        yield from (((key, index), block) for index, block in enumerate(blocks))
+
+
+def values_paths(bundle: Bundle) -> set[str]:
+    return {join(bundle.directory, n) for _, block in blocks_of(bundle.spec) for n in block.helm.values_files}
+
+
+def options_error(bundle: Bundle, problem: str, *, remedy: str) -> InputError:
+    """For a merged option, whose line is no longer known."""
+    where = bundle.options_path or posixpath.join(bundle.directory, "fleet.yaml")
+    return InputError(where, None, problem, remedy=remedy)

@@ -1,13 +1,14 @@
 """Tells manifests from other YAML. In doubt it fails: a manifest passed over is a live object deleted."""
 
 import difflib
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from reconciler.api.data import Json, Object, dig, digest
 from reconciler.api.errors import InputError
 from reconciler.api.hooks import ARGO_HOOK, HELM_HOOK, is_hook
-from reconciler.api.placeholders import looks_like_link_target
+from reconciler.api.placeholders import PlaceholderError, looks_like_link_target
 from reconciler.api.yaml_reader import Document, read_documents, refuse_fragments
 
 _DOWNLOAD_ERRORS = ({"404": "Not Found"}, {"429": "Too Many Requests"})
@@ -121,3 +122,19 @@ def _lacking(document: Document, at: tuple[str, ...], found: Json) -> InputError
     if at[-1] == "name" and dig(document.value, "metadata", "generateName"):
         remedy = "replace generateName with name, since an object is tracked by its name"
     return document.error(at, f"the manifest has no {name}", remedy=remedy)
+
+
+_SURELY_A_MANIFEST = re.compile(rb"(?m)^apiVersion: (apps/)?v1\s")
+
+
+def may_be_manifest(data: bytes, path: str, *, lenient: bool) -> bool:
+    """True also for an emptied file and a broken one. `lenient` lets off JSON with comments and the like."""
+    if _SURELY_A_MANIFEST.search(data) or looks_like_link_target(data):
+        return True
+    try:
+        documents = read_documents(data, path)
+        return not documents or bool(objects_in(documents))
+    except PlaceholderError:
+        return True
+    except InputError:
+        return not (lenient and path.lower().endswith(".json") and b"apiVersion" not in data)

@@ -13,11 +13,10 @@ from reconciler.api.tree import Objects
 from reconciler.api.yaml_reader import Document, decode, read_documents
 from reconciler.render import overlays, sops_files
 from reconciler.render.folders import Budget, Folder, Walker
-from reconciler.render.objects import objects_in
-from reconciler.render.options_file import blocks_of, options_error, values_paths
+from reconciler.render.job import blocks_of, options_error, values_paths
+from reconciler.render.objects import may_be_manifest, objects_in
 from reconciler.render.overlays import File, Stacks
 from reconciler.render.reads import join, within
-from reconciler.render.search import may_be_manifest
 from reconciler.render.sops import Keys
 from reconciler.render.survey import Survey, survey, undeployed
 

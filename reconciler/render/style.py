@@ -9,7 +9,7 @@ from reconciler.api.fleet import Bundle, Options
 from reconciler.api.placeholders import refuse_link_as_text, refuse_placeholder
 from reconciler.render import raw, sops_files
 from reconciler.render.folders import CHART_FILE, FLEET_FILES, KUSTOMIZATION_FILES, Budget, Folder, Walker
-from reconciler.render.options_file import options_error, values_paths
+from reconciler.render.job import options_error, values_paths
 from reconciler.render.reads import join
 
 _REMOTE_CHART = re.compile(r"\w+::|[\w+]+://|[\w.-]+@[\w.-]+:|(github\.com|gitlab\.com|bitbucket\.org)/")

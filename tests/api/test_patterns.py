@@ -19,7 +19,8 @@ from reconciler.api.schema import parse
 from reconciler.api.yaml_reader import Document
 from reconciler.interpret import cel
 from reconciler.plan.tenancy import Restricted, check_repo
-from reconciler.render import globs, strategic
+from reconciler.render import strategic
+from reconciler.render.globs import glob_matcher
 from reconciler.render.helm.values import _keys_above
 from reconciler.sources.charts.logins import matches
 from reconciler.sources.charts.reference import Reference
@@ -85,9 +86,9 @@ def test_patterns_of_the_configuration_do_not_backtrack():
 
 
 def test_globs_do_not_backtrack_and_have_a_longest_length():
-    assert not globs.matcher("*a" * 200 + "b", ".fleetignore")("a" * 4000)
+    assert not glob_matcher("*a" * 200 + "b", ".fleetignore")("a" * 4000)
     with pytest.raises(InputError, match=r"\.fleetignore:3: .* limit of 1,000 characters"):
-        globs.matcher("[" * 100_000, ".fleetignore", 3)
+        glob_matcher("[" * 100_000, ".fleetignore", 3)
 
 
 def test_our_own_expressions_are_linear_on_long_lines():

@@ -4,9 +4,9 @@ import pytest
 
 from reconciler.api.config import GitRepo
 from reconciler.api.fleet import Options
+from reconciler.formats.fleet.scan import Scanner
 from reconciler.render.job import Access, Context
 from reconciler.render.renderer import Renderer
-from reconciler.render.scan import Scanner
 from reconciler.sources.source import open_source
 
 

@@ -18,7 +18,7 @@ from reconciler.pipeline.resolving.tailoring import HOSTING_DEPLOYER
 from reconciler.pipeline.revision import Variant
 from reconciler.plan import tenancy
 from reconciler.plan.placement.deployers import Forbidden, Offer
-from reconciler.render.options_file import options_error
+from reconciler.render.job import options_error
 from reconciler.render.release import settings_for
 from reconciler.runtime.workers import to_worker_thread
 

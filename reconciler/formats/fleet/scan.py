@@ -3,16 +3,21 @@
 import asyncio
 import posixpath
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
-from reconciler.api.data import dig
+from reconciler.api import quota
+from reconciler.api.data import deep_merge, dig, encode
 from reconciler.api.errors import InputError, InputErrors, ReconcilerError
-from reconciler.api.fleet import Bundle
+from reconciler.api.fleet import Bundle, Customization, FleetFile, Options
 from reconciler.api.names import release_name
+from reconciler.api.schema import parse
 from reconciler.api.tree import Tree
-from reconciler.render import options_file, search
-from reconciler.render.folders import FLEET_FILES
-from reconciler.render.job import Access
+from reconciler.api.yaml_reader import Document, read_one
+from reconciler.formats.fleet import search
+from reconciler.render import sops_files
+from reconciler.render.folders import FLEET_FILES, Budget
+from reconciler.render.job import Access, blocks_of
 from reconciler.render.reads import Footprint, Reads, join, within
 from reconciler.render.sops import Keys
 
@@ -42,7 +47,7 @@ class _Reading:
     id: str
     name: str
     bundle: Bundle | None = None
-    draft: options_file.Draft | None = None
+    draft: _Draft | None = None
     error: ReconcilerError | None = None
     elsewhere: Footprint | None = None
     warnings: list[str] = field(default_factory=list)
@@ -158,11 +163,11 @@ class Scanner:
 def _load(reading: _Reading, reads: Reads, options: str, derived: str) -> None:
     listing = reads.tree.listing(reads.directory)
     options = options or next((name for name in FLEET_FILES if name in listing), "")
-    document = options_file.read_options(reads, join(reads.directory, options)) if options else None
+    document = _read_options(reads, join(reads.directory, options)) if options else None
     keys = document.value if document and isinstance(document.value, dict) else {}
     named = dig({key.lower(): value for key, value in keys.items()}, "name")
     reading.name = named if named and isinstance(named, str) else derived  # Known even if the rest is bad.
-    draft = options_file.draft(reads, document, derived, reading.warnings)
+    draft = _draft(reads, document, derived, reading.warnings)
     reading.name = draft.bundle.name
     if draft.encrypted():
         reading.draft = draft
@@ -191,3 +196,85 @@ def _collect(readings: Mapping[_Place, _Reading], errors: list[ReconcilerError],
 def _duplicate(name: str, one: _Place, other: _Place) -> InputError:
     problem = f"this bundle and {join(*other) or '.'} are both named {name!r}"
     return InputError(join(*one) or ".", None, problem, remedy="give one another `name` in its fleet.yaml")
+
+
+_Block = TypeVar("_Block", bound=Options)
+_NO_OPTIONS = FleetFile.model_construct()
+
+
+@dataclass(frozen=True, slots=True)
+class _Draft:
+    """A bundle whose values files are read, but not yet decrypted or merged."""
+
+    bundle: Bundle
+    values_files: Mapping[str, bytes]
+
+    def encrypted(self) -> dict[str, bytes]:
+        return {path: data for path, data in self.values_files.items() if sops_files.format_of(data, path)}
+
+    def finish(self, decrypted: Mapping[str, bytes]) -> Bundle:
+        if not self.values_files:
+            return self.bundle
+        values = {path: _values(data, path) for path, data in {**self.values_files, **decrypted}.items()}
+        sizes = {path: quota.count_values(encode(content)) for path, content in values.items()}
+        unmerged = set(values)
+
+        def folded(block: _Block) -> _Block:
+            merged = block.helm.values
+            for name in block.helm.values_files:
+                path = join(self.bundle.directory, name)
+                # A merge copies maps. Reading a file has paid for its first one.
+                quota.charge("values", len(merged) + (0 if path in unmerged else sizes[path]), path)
+                unmerged.discard(path)
+                merged = deep_merge(merged, values[path])
+            if not block.helm.values_files:
+                return block
+            return block.model_copy(update={"helm": block.helm.model_copy(update={"values": merged})})
+
+        spec = folded(self.bundle.spec)
+        lists = {
+            key: [folded(block) for block in blocks]
+            for key in ("targets", "target_customizations")
+            if (blocks := getattr(spec, key))
+        }
+        return replace(self.bundle, spec=spec.model_copy(update=lists), sensitive=bool(decrypted))
+
+
+def _read_options(reads: Reads, path: str) -> Document:
+    data = reads.read(path)
+    if data is None:
+        raise InputError(path, None, "this options file does not exist", remedy="add it, or correct the path")
+    if sops_files.format_of(data, path):
+        remedy = "move the secret values to an encrypted file under helm.valuesFiles"
+        raise InputError(path, None, "an options file cannot be encrypted", remedy=remedy)
+    return read_one(data, path)
+
+
+def _draft(reads: Reads, document: Document | None, name: str, warnings: list[str]) -> _Draft:
+    if document is None:
+        return _Draft(Bundle(name=name, directory=reads.directory, options_path="", spec=_NO_OPTIONS), {})
+    spec = parse(FleetFile, document, warnings)
+    files: dict[str, bytes] = {}
+    budget = Budget()
+    for at, block in blocks_of(spec):
+        if isinstance(block, Customization) and block.blank:
+            remedy = "give it a criterion; `clusterSelector: {}` matches all"
+            warnings.append(str(document.error(at, "this entry matches no cluster", remedy=remedy)))
+        for index, listed in enumerate(block.helm.values_files):
+            path = join(reads.directory, listed)
+            if path in files:
+                continue
+            if (data := reads.read(path)) is None:
+                remedy = "add it, or give its path from the bundle's folder"
+                place = (*at, "helm", "valuesFiles", index)
+                raise document.error(place, f"the values file {path} does not exist", remedy=remedy)
+            files[path] = budget.spend(path, data)
+    bundle = Bundle(name=spec.name or name, directory=reads.directory, options_path=document.path, spec=spec)
+    return _Draft(bundle, files)
+
+
+def _values(data: bytes, path: str) -> Mapping[str, object]:
+    document = read_one(data, path)
+    if not isinstance(document.value, dict | None):
+        raise document.error((), "a values file should be a map of keys", remedy="correct it")
+    return document.value or {}

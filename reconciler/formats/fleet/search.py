@@ -1,17 +1,14 @@
 """Finds the folders that are bundles."""
 
 import posixpath
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from reconciler.api import limits
 from reconciler.api.errors import InputError, ReconcilerError
-from reconciler.api.placeholders import PlaceholderError, broken_link, looks_like_link_target, may_be_folder
+from reconciler.api.placeholders import broken_link, may_be_folder
 from reconciler.api.tree import Entry, Objects, Tree
-from reconciler.api.yaml_reader import read_documents
-from reconciler.render import globs
 from reconciler.render.folders import (
     CHART_FILE,
     FLEET_FILES,
@@ -19,12 +16,12 @@ from reconciler.render.folders import (
     Walker,
     refuse_folder_link_as_text,
 )
-from reconciler.render.objects import objects_in
+from reconciler.render.globs import glob_matcher
+from reconciler.render.objects import may_be_manifest
 from reconciler.render.reads import Reads, join
 from reconciler.render.survey import survey
 
 _MOST_BUNDLES = 200_000
-_SURELY_A_MANIFEST = re.compile(rb"(?m)^apiVersion: (apps/)?v1\s")
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,7 +79,7 @@ def expand(tree: Tree, pattern: str, *, literally: bool) -> Expansion:
     pattern = join("", pattern)
     if (found := tree.resolve(pattern)) and found[1].kind == "dir":
         return Expansion({pattern: found[1].id}, {})
-    if literally or not globs.is_pattern(pattern):
+    if literally or not _is_pattern(pattern):
         problem = (
             "this path is a file, not a folder" if found else "there is no such folder in the repository"
         )
@@ -90,7 +87,7 @@ def expand(tree: Tree, pattern: str, *, literally: bool) -> Expansion:
     folders = {"": tree.id}
     unreadable: dict[str, ReconcilerError] = {}
     for step in pattern.split("/"):
-        matches = globs.matcher(step, "`paths`")
+        matches = glob_matcher(step, "`paths`")
         above = folders
         folders = {}
         for path, id in above.items():
@@ -132,14 +129,5 @@ def is_bundle(reads: Reads, nested: Mapping[str, str]) -> bool:
     )
 
 
-def may_be_manifest(data: bytes, path: str, *, lenient: bool) -> bool:
-    """True also for an emptied file and a broken one. `lenient` lets off JSON with comments and the like."""
-    if _SURELY_A_MANIFEST.search(data) or looks_like_link_target(data):
-        return True
-    try:
-        documents = read_documents(data, path)
-        return not documents or bool(objects_in(documents))
-    except PlaceholderError:
-        return True
-    except InputError:
-        return not (lenient and path.lower().endswith(".json") and b"apiVersion" not in data)
+def _is_pattern(text: str) -> bool:
+    return any(character in text for character in "*?[\\")

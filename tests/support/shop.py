@@ -1,0 +1,50 @@
+"""A repository to scan and render."""
+
+from reconciler.api.config import GitRepo
+from reconciler.api.fleet import Options
+from reconciler.formats.fleet.scan import Scanner
+from reconciler.render.job import Access, Context
+from reconciler.render.renderer import Renderer
+from reconciler.sources.source import open_source
+
+
+class Shop:
+    """A real Git repository named `shop`, with a scanner and a renderer on it."""
+
+    def __init__(self, repo, state_dir, run):
+        self.repo, self.run, self.renderer = repo, run, Renderer(state_dir)
+        self.configure()
+        self.source = open_source(self.access.repo, dict, state_dir / "git")
+
+    def configure(self, secrets=None, **spec):
+        document = {"metadata": {"name": "shop"}, "spec": {"repo": self.repo.url, **spec}}
+        self.access = Access(GitRepo.model_validate(document), secrets or {})
+        self.scanner = Scanner(self.access)
+
+    def link(self, path, target):
+        (self.repo.path / path).parent.mkdir(parents=True, exist_ok=True)
+        (self.repo.path / path).symlink_to(target)
+
+    def scan(self, files=None):
+        self.repo.commit(files)
+        self.tree = self.run(self.source.poll()).tree
+        return self.run(self.scanner.scan(self.tree))
+
+    def prepare(self, files=None, bundle="shop", **options):
+        """`options` stand for a customization, merged over the bundle's own."""
+        scan = self.scan(files)
+        if bundle in scan.failures:
+            raise scan.failures[bundle].error
+        self.bundle = scan.bundles[bundle]
+        self.options = Options.model_validate(options) if options else self.bundle.spec
+        return self.run(self.renderer.prepare(self.tree, self.bundle, self.options, self.access))
+
+    def render(self, *arguments, **options):
+        recipe = self.prepare(*arguments, **options)
+        context = Context(release_name="shop", namespace="default", values=self.options.helm.values)
+        return self.run(self.renderer.render(self.tree, recipe, context))
+
+    def objects(self, *arguments, **options):
+        """By name."""
+        rendered = self.render(*arguments, **options)
+        return {document.value["metadata"]["name"]: document.value for document in rendered.objects}

@@ -8,9 +8,8 @@ from pathlib import Path
 from reconciler.api.data import Json, Object, encode
 from reconciler.api.errors import InputError, InputErrors, UsageError
 from reconciler.api.yaml_reader import read_documents
-from reconciler.interpret.errors import InterpreterError
-from reconciler.interpret.files import load_interpreters, read_file
-from reconciler.interpret.interpreters import Interpreters
+from reconciler.interpret.interpreters import Interpreters, load_interpreters, read_file
+from reconciler.interpret.operations import InterpreterError
 
 
 def run(operation: str, file: Path, interpreters: Sequence[Path]) -> int:

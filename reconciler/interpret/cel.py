@@ -9,7 +9,7 @@ from typing import Any
 from reconciler.api.data import Json, Object, clone, encode
 from reconciler.api.quota import count_values
 from reconciler.interpret import quantities
-from reconciler.interpret.errors import InterpreterError, OverrunError
+from reconciler.interpret.operations import InterpreterError, OverrunError
 from reconciler.interpret.scripts import Script, script_pool
 
 _FIELDS = r"(?:\.\??[A-Za-z_]\w*+(?!\s*\())*"  # A name before `(` is a method.

@@ -11,11 +11,12 @@ from reconciler.api.data import Json, Object, clone, dig
 from reconciler.api.schema import Spec, matching, parse
 from reconciler.api.yaml_reader import Document
 from reconciler.interpret import pods
-from reconciler.interpret.errors import InterpreterError
+from reconciler.interpret.expressions import Expression, Readable, Template, Values, Writable
 from reconciler.interpret.health import UNSEEN, Health, Status, conditions, explain, trails, unsettled
+from reconciler.interpret.operations import InterpreterError
+from reconciler.interpret.results import whole
 from reconciler.interpret.rules import Entry, Rule, Target, one_or_more
 from reconciler.interpret.statuses import StatusRule
-from reconciler.interpret.values import Expression, Readable, Template, Values, Writable
 
 _WAITING = Health("Progressing", "its controller has not reported it healthy")
 
@@ -62,13 +63,6 @@ class Replicas(Spec):
         counts = self.count(obj)
         template = next((each for values in self.template for each in values(obj)), None)
         return sum(map(whole, counts)) if counts else self.default, _requirements(template)
-
-
-def whole(count: Json) -> int:
-    try:
-        return int(count)
-    except (ValueError, TypeError):
-        raise InterpreterError("a number of replicas is not a number") from None
 
 
 def _pod_spec(template: Json) -> Object:

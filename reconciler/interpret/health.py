@@ -1,10 +1,20 @@
 """Health, and the standard conditions that decide it for a kind with no rule."""
 
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from reconciler.api.data import Json, Object, dig
 
 Status = Literal["Healthy", "Progressing", "Degraded", "Suspended", "Missing", "Unknown"]
+
+# Without `Ready`, these say the same of a kind that follows the API conventions.
+_GOOD = ("Available", "Healthy", "Synced", "Reconciled", "Established", "Accepted", "Programmed", "Succeeded")
+_BAD = ("Failed", "Degraded")
+
+_STUCK = frozenset(
+    ("CrashLoopBackOff", "ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull",
+     "CreateContainerConfigError", "CreateContainerError", "RunContainerError")
+)  # fmt: skip
 
 
 class Health(NamedTuple):
@@ -14,10 +24,6 @@ class Health(NamedTuple):
 
 HEALTHY = Health("Healthy")
 UNSEEN = Health("Progressing", "its controller has not seen this version yet")
-
-# Without `Ready`, these say the same of a kind that follows the API conventions.
-_GOOD = ("Available", "Healthy", "Synced", "Reconciled", "Established", "Accepted", "Programmed", "Succeeded")
-_BAD = ("Failed", "Degraded")
 
 
 def conditions(status: Json) -> dict[str, Object]:
@@ -66,3 +72,171 @@ def standard_health(obj: Object) -> Health:
     if alarms:
         return explain("Progressing" if alarms[0]["type"] == "Reconciling" else "Degraded", alarms[0])
     return next((explain("Progressing", each) for each in awaited if not holds(each)), HEALTHY)
+
+
+_Check = Callable[[Object, Object], Health]  # (spec, status)
+
+
+def _short(status: Object, wanted: int, **counters: str) -> Health | None:
+    for word, field in counters.items():
+        if (count := status.get(field) or 0) < wanted:
+            return Health("Progressing", f"{count}/{wanted} {word}")
+    return None
+
+
+def _surplus(status: Object, wanted: int) -> Health | None:
+    extra = (status.get("replicas") or 0) - wanted
+    return Health("Progressing", f"{extra} still to be removed") if extra > 0 else None
+
+
+def _replica_set(spec: Object, status: Object) -> Health:
+    wanted = spec.get("replicas", 1)
+    if holds(failure := conditions(status).get("ReplicaFailure")) and failure:
+        return explain("Degraded", failure)
+    return _short(status, wanted, available="availableReplicas") or _surplus(status, wanted) or HEALTHY
+
+
+def _deployment(spec: Object, status: Object) -> Health:
+    wanted, found = spec.get("replicas", 1), conditions(status)
+    waiting = (
+        _short(status, wanted, updated="updatedReplicas")
+        or _surplus(status, wanted)
+        or _short(status, wanted, available="availableReplicas")
+    )
+    if spec.get("paused"):
+        return Health("Suspended", f"paused, with {waiting.message}") if waiting else HEALTHY
+    if dig(found, "Progressing", "reason") == "ProgressDeadlineExceeded":
+        return explain("Degraded", found["Progressing"])
+    if waiting and holds(found.get("ReplicaFailure")):  # A quota, say. It is retried until the deadline.
+        return explain("Progressing", found["ReplicaFailure"])
+    if not waiting and dig(found, "Available", "status") == "False":
+        return explain("Progressing", found["Available"])
+    return waiting or HEALTHY
+
+
+def _to_update(spec: Object, wanted: int) -> int:
+    """How many Pods the controller will replace by itself."""
+    if dig(spec, "updateStrategy", "type") == "OnDelete":
+        return 0
+    return wanted - int(dig(spec, "updateStrategy", "rollingUpdate", "partition") or 0)
+
+
+def _stateful_set(spec: Object, status: Object) -> Health:
+    wanted = spec.get("replicas", 1)
+    available = "availableReplicas" if "availableReplicas" in status else "readyReplicas"  # Since 1.22.
+    return (
+        _short(status, _to_update(spec, wanted), updated="updatedReplicas")
+        or _short(status, wanted, available=available)
+        or _surplus(status, wanted)
+        or HEALTHY
+    )
+
+
+def _daemon_set(spec: Object, status: Object) -> Health:
+    wanted = status.get("desiredNumberScheduled") or 0
+    return (
+        _short(status, _to_update(spec, wanted), updated="updatedNumberScheduled")
+        or _short(status, wanted, available="numberAvailable")
+        or HEALTHY
+    )
+
+
+def _job(spec: Object, status: Object) -> Health:
+    found = conditions(status)
+    for name in ("Failed", "FailureTarget"):
+        if holds(found.get(name)):
+            return explain("Degraded", found[name])
+    if holds(found.get("Complete")):
+        return HEALTHY
+    if spec.get("suspend"):
+        return Health("Suspended", "it is suspended")
+    return Health("Progressing", "it has not finished")
+
+
+def _pod(spec: Object, status: Object) -> Health:
+    phase, found = status.get("phase"), conditions(status)
+    if phase == "Succeeded" or (phase == "Running" and holds(found.get("Ready"))):
+        return HEALTHY
+    if phase == "Failed":
+        return Health("Degraded", status.get("message") or status.get("reason") or "it failed")
+    for container in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())):
+        if (reason := dig(container, "state", "waiting", "reason")) in _STUCK:
+            return Health("Degraded", f"container {container.get('name')}: {reason}")
+    if dig(found, "PodScheduled", "status") == "False":
+        return explain("Progressing", found["PodScheduled"])
+    return Health("Progressing", "it is not ready")
+
+
+def _addressed(spec: Object, status: Object) -> Health:
+    entries = dig(status, "loadBalancer", "ingress") or ()
+    if any(entry.get("ip") or entry.get("hostname") for entry in entries):
+        return HEALTHY
+    return Health("Progressing", "it has no address yet")
+
+
+def _service(spec: Object, status: Object) -> Health:
+    return _addressed(spec, status) if spec.get("type") == "LoadBalancer" else HEALTHY
+
+
+def _claim(spec: Object, status: Object) -> Health:
+    if status.get("phase") == "Lost":
+        return Health("Degraded", "its volume is lost")
+    return HEALTHY if status.get("phase") == "Bound" else Health("Progressing", "it is not bound yet")
+
+
+def _volume(spec: Object, status: Object) -> Health:
+    failed = status.get("phase") == "Failed"
+    return Health("Degraded", status.get("message") or "reclaiming it failed") if failed else HEALTHY
+
+
+def _disruption_budget(spec: Object, status: Object) -> Health:
+    if status.get("expectedPods") == 0:  # Its workload is scaled to zero, so no Pod will ever come.
+        return HEALTHY
+    return _short(status, status.get("desiredHealthy") or 0, healthy="currentHealthy") or HEALTHY
+
+
+def _definition(spec: Object, status: Object) -> Health:
+    found = conditions(status)
+    if dig(found, "NamesAccepted", "status") == "False":
+        return explain("Degraded", found["NamesAccepted"])
+    established = found.get("Established", {})
+    if established.get("status") == "False" and established.get("reason") != "Installing":
+        return explain("Degraded", established)
+    return HEALTHY if holds(established) else Health("Progressing", "it is not established yet")
+
+
+def _api_service(spec: Object, status: Object) -> Health:
+    available = conditions(status).get("Available")
+    return UNSEEN if not available else HEALTHY if holds(available) else explain("Progressing", available)
+
+
+def _rule(check: _Check, *, observes: bool = False) -> Callable[[Object], Health]:
+    """`observes`: the controller always reports `observedGeneration`, so its absence means unseen."""
+
+    def health(obj: Object) -> Health:
+        status = obj.get("status") or {}
+        if early := unsettled(obj):
+            return early
+        if observes and "observedGeneration" not in status:
+            return UNSEEN
+        return check(obj.get("spec") or {}, status)
+
+    return health
+
+
+BUILTIN_HEALTH = {
+    ("apps", "Deployment"): _rule(_deployment, observes=True),
+    ("apps", "StatefulSet"): _rule(_stateful_set, observes=True),
+    ("apps", "DaemonSet"): _rule(_daemon_set, observes=True),
+    ("apps", "ReplicaSet"): _rule(_replica_set, observes=True),
+    ("", "ReplicationController"): _rule(_replica_set, observes=True),
+    ("", "Pod"): _rule(_pod),
+    ("", "Service"): _rule(_service),
+    ("", "PersistentVolumeClaim"): _rule(_claim),
+    ("", "PersistentVolume"): _rule(_volume),
+    ("batch", "Job"): _rule(_job),
+    ("networking.k8s.io", "Ingress"): _rule(_addressed),
+    ("policy", "PodDisruptionBudget"): _rule(_disruption_budget),
+    ("apiextensions.k8s.io", "CustomResourceDefinition"): _rule(_definition),
+    ("apiregistration.k8s.io", "APIService"): _rule(_api_service),
+}

@@ -1,21 +1,25 @@
 """The interface. For each kind and operation the user's rule answers alone, or else the shipped one."""
 
+import re
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from reconciler.api.data import Json, Object
-from reconciler.api.yaml_reader import Document
-from reconciler.interpret import results
+from reconciler.api.data import Json, Object, dig
+from reconciler.api.errors import InputError, InputErrors, ReconcilerError, location
+from reconciler.api.yaml_reader import Document, read_documents
+from reconciler.interpret import declarative, results
 from reconciler.interpret.data_kinds import holds_data_otherwise
-from reconciler.interpret.errors import InterpreterError
 from reconciler.interpret.health import Health, standard_health
-from reconciler.interpret.operations import OPERATIONS
-from reconciler.interpret.rules import Rule
+from reconciler.interpret.lua.adapters import ArgoScripts, karmada_rules
+from reconciler.interpret.operations import OPERATIONS, InterpreterError
+from reconciler.interpret.rules import Entry, Rule
 from reconciler.interpret.scripts import script_pool
 from reconciler.interpret.shipped import shipped_rule
 from reconciler.interpret.statuses import as_on_a_hub, summary
-from reconciler.interpret.users import UserRules
+from reconciler.runtime.workers import WorkerPool
 
 __all__ = ["OPERATIONS", "Health", "InterpreterError", "Interpreters", "Replicas"]
 
@@ -24,6 +28,10 @@ T = TypeVar("T")
 _LOADING = threading.Lock()  # Models are built on first use, which is not safe from two threads.
 _MESSAGE_CHARACTERS = 4096
 _WITHHELD = "the details are withheld, because they may quote the Secret"
+
+DOCUMENT_KINDS = ("Interpreter", "ResourceInterpreterCustomization")
+
+_OURS = re.compile(rf"kind\W+({'|'.join(DOCUMENT_KINDS)})\b".encode())
 
 
 class Replicas(NamedTuple):
@@ -153,3 +161,78 @@ def _guarded(operation: str, obj: Object, work: Callable[[], T]) -> T:
 
 def _is_secret(obj: Object) -> bool:
     return obj.get("kind") == "Secret"
+
+
+class UserRules:
+    def __init__(
+        self, documents: Sequence[Document], argo_scripts: Mapping[str, bytes], pool: WorkerPool
+    ) -> None:
+        self._argo = ArgoScripts(argo_scripts, pool)
+        self._entries: list[Entry] = []
+        errors: list[ReconcilerError] = []
+        for document in documents:
+            scripted = dig(document.value, "kind") == "ResourceInterpreterCustomization"
+            try:
+                self._entries += karmada_rules(document, pool) if scripted else declarative.entries(document)
+            except InputErrors as found:
+                errors += found.errors
+        if errors := errors + _clashes(self._entries):
+            raise InputErrors(errors)
+
+    def find(self, api_version: str, kind: str, operation: str) -> list[Rule]:
+        """All that apply for dependencies. Otherwise the closest, and a document before a folder."""
+        entries = [entry for entry in self._entries if entry.operation == operation]
+        matching = [entry for entry in entries if entry.target.closeness(api_version, kind)]
+        matching.sort(key=lambda entry: -entry.target.closeness(api_version, kind))
+        # The user asked for this retention, so it holds whatever Git sets.
+        rules = [replace(entry.rule, matters=lambda _: True) for entry in matching]
+        if operation == "health" and (script := self._argo.find(api_version.rpartition("/")[0], kind)):
+            rules.append(script)
+        return rules if operation == "dependencies" else rules[:1]
+
+
+def _clashes(entries: Iterable[Entry]) -> list[InputError]:
+    first: dict[tuple[str, str, str], Entry] = {}
+    errors = []
+    for entry in entries:
+        for kind in entry.target.kind:
+            earlier = first.setdefault((entry.target.api_version, kind, entry.operation), entry)
+            if earlier is not entry and entry.operation != "dependencies":
+                where = location(earlier.document.path, earlier.document.locate(earlier.at)[0])
+                problem = f"{kind} already has a {entry.operation} rule, at {where}"
+                errors.append(entry.document.error(entry.at, problem, remedy="keep one"))
+    return errors
+
+
+def load_interpreters(paths: Sequence[Path]) -> Interpreters:
+    documents: list[Document] = []
+    scripts: dict[str, bytes] = {}
+    for file in {_identity(file): file for path in paths for file in _files(path)}.values():
+        if file.name == "health.lua":
+            scripts[file.absolute().as_posix()] = read_file(file)
+        elif file.suffix in (".yaml", ".yml", ".json") or file in paths:
+            documents += _interpreter_documents(file)
+    return Interpreters(documents, scripts)
+
+
+def read_file(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(str(path), None, str(error.strerror).lower(), remedy="check the path") from None
+
+
+def _identity(file: Path) -> tuple[Path, tuple[str, ...]]:
+    """Paths may overlap, and a ConfigMap volume shows each file twice. Kinds may link to one script."""
+    return file.resolve(), file.absolute().parts[-3:] if file.name == "health.lua" else ()
+
+
+def _files(path: Path) -> list[Path]:
+    return sorted(file for file in path.rglob("*") if file.is_file()) if path.is_dir() else [path]
+
+
+def _interpreter_documents(file: Path) -> list[Document]:
+    data = read_file(file)
+    if not _OURS.search(data.replace(b"\0", b"")):  # Then it need not even be valid YAML.
+        return []
+    return [each for each in read_documents(data, str(file)) if dig(each.value, "kind") in DOCUMENT_KINDS]

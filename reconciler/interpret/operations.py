@@ -1,5 +1,7 @@
 """What an interpreter can be asked. The command line lists these without loading the interpreters."""
 
+from reconciler.api.errors import ReconcilerError
+
 OPERATIONS = (
     "health",
     "replicas",
@@ -11,3 +13,11 @@ OPERATIONS = (
     "aggregate",
     "holdsData",
 )
+
+
+class InterpreterError(ReconcilerError):
+    """A rule failed on one object."""
+
+
+class OverrunError(InterpreterError):
+    """A script or an expression was stopped at its limit of time or memory."""

@@ -1,13 +1,14 @@
 """Checks what a rule returned, and gives it Karmada's shape. Fields that Karmada lacks are dropped."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from reconciler.api.data import Json, Object, encode
-from reconciler.api.selectors import Selector
 from reconciler.interpret import quantities
-from reconciler.interpret.errors import InterpreterError
+from reconciler.interpret.operations import InterpreterError
 
 _TYPE_NAMES = {dict: "a map", list: "a list", str: "text", int: "a whole number"}
+
+_DROPPED = object()
 
 
 def expect(value: Json, kind: type, what: str) -> Json:
@@ -81,6 +82,10 @@ def _reference(value: Json) -> Object:
     found["labelSelector"] = _fields(
         found["labelSelector"], "a selector", matchLabels=dict, matchExpressions=list
     )
+    from reconciler.api.selectors import (
+        Selector,  # Workers import this module, and start sooner without pydantic.
+    )
+
     try:
         Selector.model_validate(found["labelSelector"])
     except ValueError:
@@ -91,3 +96,36 @@ def _reference(value: Json) -> Object:
 def _order(reference: Object) -> tuple[Json, ...]:
     names = (reference.get(field, "") for field in ("apiVersion", "kind", "namespace", "name"))
     return (*names, encode(reference.get("labelSelector")))
+
+
+def whole(count: Json) -> int:
+    try:
+        return int(count)
+    except (ValueError, TypeError):
+        raise InterpreterError("a number of replicas is not a number") from None
+
+
+def restore_empties(value: Json, *references: Json) -> Json:
+    """A nested empty value takes the form that a reference has at its path, and is otherwise dropped."""
+    return _restore(value, list(references)) if value else value
+
+
+def _restore(value: Json, references: list[Json]) -> Json:
+    if not isinstance(value, dict | list):
+        return value
+    if not value:
+        found = list(_with_items(references))
+        return {} if {} in found else [] if [] in found else _DROPPED
+    if isinstance(value, list):
+        return [item for each in value if (item := _restore(each, references)) is not _DROPPED]
+    maps = [each for each in _with_items(references) if isinstance(each, dict)]
+    restored = ((key, _restore(item, [m[key] for m in maps if key in m])) for key, item in value.items())
+    return {key: item for key, item in restored if item is not _DROPPED}
+
+
+def _with_items(values: Iterable[Json]) -> Iterator[Json]:
+    """A path leaves out list indexes, so the items of a list stand where the list does."""
+    for value in values:
+        yield value
+        if isinstance(value, list):
+            yield from _with_items(value)

@@ -7,7 +7,7 @@ import orjson
 
 from reconciler.api import limits
 from reconciler.api.data import Json
-from reconciler.interpret.errors import InterpreterError, OverrunError
+from reconciler.interpret.operations import InterpreterError, OverrunError
 from reconciler.runtime.workers import WorkerExited, WorkerPool
 
 _WORKERS = 4

@@ -9,7 +9,7 @@ import orjson
 
 from reconciler.api import limits
 from reconciler.interpret import cel
-from reconciler.interpret.lua.machine import Machine
+from reconciler.interpret.lua.vm import Machine
 from reconciler.runtime.workers import serve
 
 _machine = cache(Machine)

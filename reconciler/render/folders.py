@@ -1,23 +1,73 @@
-"""A bundle's files by Fleet's rules: nothing hidden, nothing in `.fleetignore`, and links followed."""
+"""Remembers what was read from a tree, so that a later tree can be checked without reading it again."""
 
+import fnmatch
 import posixpath
 import re
-from collections.abc import Callable, Container, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Container, Iterator, Mapping
+from dataclasses import dataclass, field
 
 from reconciler.api import limits
 from reconciler.api.errors import InputError, ReconcilerError
 from reconciler.api.placeholders import broken_link, may_be_folder, refuse_link_as_text
 from reconciler.api.tree import Entry, Tree
 from reconciler.api.yaml_reader import decode
-from reconciler.render.globs import glob_matcher
-from reconciler.render.reads import Reads, join, within
+
+Found = tuple[str, Entry] | None
 
 FLEET_FILES = ("fleet.yaml", "fleet.yml")
 KUSTOMIZATION_FILES = ("kustomization.yaml", "kustomization.yml", "Kustomization")
 CHART_FILE = "Chart.yaml"
 
 _Rule = Callable[[str, Entry], object]
+
+_SPECIAL = re.compile(r"\\(.)|\[\^|\[!", re.DOTALL)
+
+
+def join(directory: str, path: str) -> str:
+    """Cleans the result as Go does. The root is "", and a way out of it is left for the tree to refuse."""
+    joined = posixpath.normpath(f"{directory}/{path}".lstrip("/"))
+    return "" if joined == "." else joined
+
+
+def within(directory: str, path: str) -> bool:
+    return not directory or f"{path}/".startswith(f"{directory}/")
+
+
+@dataclass(frozen=True, slots=True)
+class Footprint:
+    tree_id: str
+    seen: Mapping[str, Found]
+    floating: bool = False  # Something outside the repository was read, and may have moved.
+
+    def holds(self, tree: Tree) -> bool:
+        if tree.id == self.tree_id:
+            return True
+        try:
+            return not self.floating and all(tree.resolve(path) == was for path, was in self.seen.items())
+        except ReconcilerError:
+            return False
+
+
+class Reads:
+    """A tree, seen from one folder. That folder's id covers all below it, so only the rest is recorded."""
+
+    def __init__(self, tree: Tree, directory: str) -> None:
+        self.tree, self.directory = tree, directory
+        self.elsewhere: dict[str, Found] = {}
+
+    def resolve(self, path: str) -> Found:
+        found = self.tree.resolve(path)
+        if not (found and found[0] == path and within(self.directory, path)):
+            self.elsewhere[path] = found
+        return found
+
+    def read(self, path: str) -> bytes | None:
+        found = self.resolve(path)
+        return self.tree.objects.blob(found[1].id) if found and found[1].kind == "file" else None
+
+    def footprint(self, *, floating: bool = False) -> Footprint:
+        seen = {self.directory: self.tree.resolve(self.directory), **self.elsewhere}
+        return Footprint(self.tree.id, seen, floating)
 
 
 @dataclass(frozen=True, slots=True)
@@ -163,3 +213,69 @@ def _rule(pattern: str, path: str, line: int) -> _Rule:
 
 def _leads_back(folder: Folder | None, real: str) -> bool:
     return folder is not None and (within(real, folder.real) or _leads_back(folder.parent, real))
+
+
+def glob_matcher(pattern: str, path: str, line: int | None = None) -> Callable[[str], object]:
+    """Tests one element of a path. `path` and `line` say where the pattern was written.
+
+    fnmatch's expressions do not backtrack, but making one takes time quadratic in the pattern.
+    """
+    if len(pattern) > limits.PATTERN_LENGTH:
+        problem = f"a pattern is longer than the limit of {limits.PATTERN_LENGTH:,} characters"
+        raise InputError(path, line, problem, remedy="shorten it")
+    return re.compile(fnmatch.translate(_SPECIAL.sub(_respell, pattern))).match
+
+
+def _respell(found: re.Match[str]) -> str:
+    if escaped := found[1]:
+        return f"[{escaped}]" if escaped in "*?[" else escaped
+    return "[!" if found[0] == "[^" else "[/!"  # No name has a slash; it only makes the `!` a member.
+
+
+def has_manifest_name(name: str) -> bool:
+    return name.lower().endswith((".yaml", ".yml", ".json")) and name not in FLEET_FILES
+
+
+@dataclass(slots=True)
+class Survey:
+    files: dict[str, str] = field(default_factory=dict)  # Path -> id.
+    charts: list[str] = field(default_factory=list)
+    kustomizations: list[str] = field(default_factory=list)
+    has_bundles: bool = False
+
+
+def survey(walker: Walker, root: Folder, skip: Collection[str] = ()) -> Survey:
+    found = Survey()
+    overlays = join(root.path, "overlays") + "/"
+
+    def enter(folder: Folder) -> bool:
+        listing = walker.reads.tree.listing(folder.real) if folder.rules else folder.entries
+        if any(name in listing for name in FLEET_FILES):  # Ignoring that file does not undo a bundle.
+            found.has_bundles = True
+            if folder.parent and folder.real != posixpath.join(folder.parent.real, _name(folder)):
+                problem, remedy = "a link to a bundle is not followed", "name it in `paths` or --path"
+                walker.warnings.append(str(InputError(folder.path, None, problem, remedy=remedy)))
+        elif folder.holds(CHART_FILE):
+            found.charts.append(folder.path)
+        elif folder.holds(*KUSTOMIZATION_FILES):
+            found.kustomizations.append(folder.path)
+        else:
+            return True
+        return False
+
+    files = walker.files(root, wanted=has_manifest_name, enter=enter, skip=skip)
+    found.files = {path: id for path, id in files if not path.startswith(overlays)}
+    return found
+
+
+def _name(folder: Folder) -> str:
+    return posixpath.basename(folder.path)
+
+
+def undeployed(folders: list[str], what: str, key: str) -> InputError:
+    shown = ", ".join(folders[:5]) + (", ..." if len(folders) > 5 else "")
+    remedy = (
+        f"choose one with `--path {folders[-1]}` or `paths`, give it a fleet.yaml, name it in {key}, "
+        "or list it in .fleetignore"
+    )
+    return InputError(shown, None, f"the files of a {what} are not applied one by one", remedy=remedy)

@@ -11,7 +11,7 @@ from reconciler.api.errors import InputError
 from reconciler.api.fleet import Bundle, FleetFile, Options
 from reconciler.api.quota import RepositoryQuota
 from reconciler.api.yaml_reader import Document, Path
-from reconciler.render.reads import join
+from reconciler.render.folders import join
 
 # What a chart may ask besides API versions. ANY_API stands for one that it puts together while rendering.
 KUBE_VERSION, IS_UPGRADE, ANY_API = "KubeVersion", "IsUpgrade", "*"

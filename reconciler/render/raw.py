@@ -1,27 +1,50 @@
 """Bundles of plain YAML and JSON files, which need no outside program."""
 
+import posixpath
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from reconciler.api import limits
-from reconciler.api.data import digest
+import jsonpatch
+import orjson
+from jsonpointer import JsonPointerException, resolve_pointer
+
+from reconciler.api import limits, quota
+from reconciler.api.data import Json, clone, dig, digest, encode
 from reconciler.api.errors import InputError
 from reconciler.api.fleet import Bundle, Options
 from reconciler.api.placeholders import looks_like_link_target
+from reconciler.api.secrecy import HIDDEN, is_name
 from reconciler.api.tree import Objects
-from reconciler.api.yaml_reader import Document, decode, read_documents
-from reconciler.render import overlays, sops_files
-from reconciler.render.folders import Budget, Folder, Walker
+from reconciler.api.yaml_reader import Document, check_nesting, decode, read_documents
+from reconciler.render import strategic
+from reconciler.render.folders import (
+    KUSTOMIZATION_FILES,
+    Budget,
+    Folder,
+    Survey,
+    Walker,
+    has_manifest_name,
+    join,
+    survey,
+    undeployed,
+    within,
+)
 from reconciler.render.job import blocks_of, options_error, values_paths
 from reconciler.render.objects import may_be_manifest, objects_in
-from reconciler.render.overlays import File, Stacks
-from reconciler.render.reads import join, within
-from reconciler.render.sops import Keys
-from reconciler.render.survey import Survey, survey, undeployed
+from reconciler.render.sops import Keys, sops_format
 
 # SOPS leaves keys readable, so a file with none of these is no manifest and needs no key.
 _MANIFEST_KEY = re.compile(r'(?im)(^ *|")(apiVersion|kind|metadata|data)"? *:')
+
+
+class File(NamedTuple):
+    path: str
+    id: str
+
+
+Stacks = dict[str, list[File]]  # By path in the bundle: a file, then the patches to it.
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +78,7 @@ class Raw:
         for base, *patches in self.stacks.values():
             stacked = read(base)
             for patch in patches:
-                stacked = overlays.patched(stacked, read(patch))
+                stacked = _patched(stacked, read(patch))
             found += objects_in(stacked)
             if len(found) > limits.BUNDLE_OBJECTS:
                 break  # Enough for the caller to refuse it.
@@ -69,18 +92,18 @@ class Raw:
 
 
 def _needs_key(file: File, data: bytes) -> bool:
-    if not sops_files.format_of(data, file.path):
+    if not sops_format(data, file.path):
         return False
     return "_patch." in file.path or bool(_MANIFEST_KEY.search(decode(data, file.path)))
 
 
-def gather(walker: Walker, root: Folder, bundle: Bundle, options: Options) -> Raw:
+def gather_files(walker: Walker, root: Folder, bundle: Bundle, options: Options) -> Raw:
     found = survey(walker, root, skip=values_paths(bundle) | {bundle.options_path})
     start = len(root.path) + bool(root.path)
     stacks = {path[start:]: [File(path, id)] for path, id in found.files.items()}
     for name in options.yaml.overlays:
         if overlay := walker.open(join(root.path, f"overlays/{name}")):
-            overlays.lay_over(stacks, walker, overlay)
+            _lay_over(stacks, walker, overlay)
         else:
             problem, remedy = f"there is no overlay {name!r}", f"add overlays/{name}, or correct the name"
             walker.warnings.append(str(options_error(bundle, problem, remedy=remedy)))
@@ -120,10 +143,94 @@ def split_templates(raw: Raw, walker: Walker, root: Folder) -> tuple[Raw, dict[s
         n: stack for n, stack in raw.stacks.items() if n.startswith("templates/") and len(stack) == 1
     }
     contents = zip(unpatched, Raw(unpatched).contents(walker.reads.tree.objects), strict=True)
-    templates = {name: data for name, (file, data) in contents if not sops_files.format_of(data, file.path)}
+    templates = {name: data for name, (file, data) in contents if not sops_format(data, file.path)}
     if not any("{{" in decode(data, join(root.path, name)) for name, data in templates.items()):
         return raw, {}
     if folder := walker.open(join(root.path, "templates")):
         for path, id in walker.files(folder, wanted=lambda name: name.endswith(".tpl")):
             templates["templates" + path.removeprefix(folder.path)] = walker.reads.tree.objects.blob(id)
     return Raw({name: stack for name, stack in raw.stacks.items() if name not in templates}), templates
+
+
+def _lay_over(stacks: Stacks, walker: Walker, overlay: Folder) -> None:
+    """Whole files go first, so that an overlay can patch a file that it adds."""
+    if overlay.holds(*KUSTOMIZATION_FILES):
+        raise undeployed([overlay.path], "kustomization", "kustomize.dir")
+    files = [File(*found) for found in walker.files(overlay, wanted=has_manifest_name)]
+    for file in sorted(files, key=lambda file: "_patch." in posixpath.basename(file.path)):
+        folder, name = posixpath.split(file.path[len(overlay.path) + 1 :])
+        target = join(folder, name.replace("_patch.", ".", 1))
+        if "_patch." not in name:
+            stacks[target] = [file]
+        elif target in stacks:
+            stacks[target].append(file)
+        else:
+            remedy = "name the patch after the file it changes, with the same extension and folder"
+            raise InputError(file.path, None, f"the bundle has no {target} to patch", remedy=remedy)
+
+
+def _patched(documents: Sequence[Document], patches: Sequence[Document]) -> list[Document]:
+    result = list(documents)
+    for patch in patches:
+        index = _target(result, patch, alone=len(patches) == 1)
+        base = result[index]
+        # Each patch goes through the file's documents and through its target, so their product must be bounded.
+        quota.charge("values", len(result) + quota.count_values(encode(base.value)), patch.path, patch.line)
+        if value := _apply(base.value, patch):
+            _check_depth(value, patch)
+            result[index] = Document(value, base.path, base.line, base.text)
+        else:
+            del result[index]
+    return result
+
+
+def _target(documents: Sequence[Document], patch: Document, *, alone: bool) -> int:
+    """A patch picks its document by the kind, name and namespace it gives. With none, it takes the first."""
+    if alone and len(documents) == 1:
+        return 0  # As in Fleet, it may even rename it.
+    fields = (("kind",), ("metadata", "name"), ("metadata", "namespace"))
+    matches = list(range(len(documents)))
+    for at in fields:
+        wanted = dig(patch.value, *at)
+        narrower = [i for i in matches if dig(documents[i].value, *at) == wanted]
+        if wanted is not None and (narrower or at[-1] != "namespace"):  # A patch may set the namespace.
+            matches = narrower
+    if matches and (matches[0] == 0 or len(matches) == 1):
+        return matches[0]
+    problem = f"the patch fits {len(matches)} documents of its file"
+    raise patch.error((), problem, remedy="give it the kind and metadata.name of exactly one")
+
+
+def _apply(base: Json, patch: Document) -> Json:
+    if isinstance(patch.value, list):
+        return _json_patch(base, patch)
+    if not (isinstance(patch.value, dict) and isinstance(base, dict)):
+        raise patch.error((), "this is not a patch", remedy="write a map to merge, or a list of operations")
+    try:
+        return strategic.merge(base, patch.value)
+    except ValueError as error:
+        raise patch.error((), f"the patch cannot be merged: {error}", remedy="correct it") from None
+
+
+def _json_patch(base: Json, patch: Document) -> Json:
+    value = clone(base)
+    for index, operation in enumerate(patch.value):
+        try:
+            if dig(operation, "op") == "copy":
+                copied = encode(resolve_pointer(value, operation.get("from")))
+                quota.charge("copies", quota.copy_size(copied), patch.path, patch.line)
+            value = jsonpatch.apply_patch(value, [operation], in_place=True)
+        except (jsonpatch.JsonPatchException, JsonPointerException, TypeError, ValueError):
+            # Their messages quote the object, which may be a Secret.
+            path = str(dig(operation, "path"))
+            problem = f"operation {index + 1} fails at {path if is_name(path) else HIDDEN}"
+            raise patch.error((index,), problem, remedy="check its op, path and value") from None
+    return value
+
+
+def _check_depth(value: Json, patch: Document) -> None:
+    try:
+        check_nesting(value)
+    except orjson.JSONEncodeError:
+        problem = f"the patch makes values nest more than {limits.NESTING} deep"
+        raise patch.error((), problem, remedy="flatten them") from None

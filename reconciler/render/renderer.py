@@ -1,30 +1,165 @@
-"""Renders bundles of every style. Helm's code is imported only when a bundle needs it."""
+"""All that is needed to render a bundle under one set of options, apart from the cluster."""
 
 import asyncio
-from collections.abc import Mapping
-from dataclasses import replace
+import posixpath
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from reconciler.api import limits
 from reconciler.api.data import digest
-from reconciler.api.fleet import Bundle, Options
+from reconciler.api.errors import InputError, ReconcilerError
+from reconciler.api.fleet import Bundle, Helm, Options
+from reconciler.api.placeholders import refuse_link_as_text, refuse_placeholder
+from reconciler.api.quota import RepositoryQuota
 from reconciler.api.tree import Tree
-from reconciler.render import sops_files, style
-from reconciler.render.folders import Walker
-from reconciler.render.job import Access, Context, Rendered
+from reconciler.render.folders import (
+    CHART_FILE,
+    FLEET_FILES,
+    KUSTOMIZATION_FILES,
+    Budget,
+    Folder,
+    Footprint,
+    Reads,
+    Walker,
+    join,
+)
+from reconciler.render.job import Access, Context, Rendered, options_error, values_paths
 from reconciler.render.kustomize import build as kustomize
 from reconciler.render.kustomize.remote import Remotes
-from reconciler.render.reads import Reads
-from reconciler.render.recipe import Recipe
+from reconciler.render.raw import Raw, gather_files, split_templates
 from reconciler.render.scratch import Scratch
-from reconciler.render.sops import Keys
+from reconciler.render.sops import Keys, refuse_ciphertext, sops_format
 
 if TYPE_CHECKING:
-    from reconciler.render.helm.chart import Charts
+    from reconciler.render.helm.chart import Chart
+    from reconciler.render.helm.command import Charts
 
-__all__ = ["Recipe", "Renderer"]
+_REMOTE_CHART = re.compile(r"\w+::|[\w+]+://|[\w.-]+@[\w.-]+:|(github\.com|gitlab\.com|bitbucket\.org)/")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class Recipe:
+    digest: str  # Of every file and option that can affect the output, wherever the bundle is.
+    files: str  # A digest of the files alone.
+    footprint: Footprint
+    manifests: Raw | None
+    chart: "Chart | None"
+    kustomization: kustomize.Kustomization | None
+    helm: Helm
+    keys: Keys = field(repr=False)
+    encrypted_manifests: bool
+    encrypted_values: bool
+    warnings: Sequence[str]
+    directory: str
+    quota: RepositoryQuota = field(repr=False)
+
+    @property
+    def uses_helm(self) -> bool:
+        """Whether values and capabilities matter."""
+        return self.chart is not None
+
+    @property
+    def style(self) -> str:
+        return "raw" if self.manifests else "helm" if self.chart else "kustomize"
+
+    @property
+    def per_cluster(self) -> bool:
+        return self.chart is not None and self.chart.per_cluster
+
+    def current(self, tree: Tree) -> bool:
+        """Whether preparing it again from `tree`, with the same options, would give the same."""
+        return self.footprint.holds(tree)
+
+    def may_contain(self, tree: Tree, name: str) -> bool:
+        """Whether the bundle, which failed to render, could hold an object of that name."""
+        if self.manifests is None or self.uses_helm or not self.current(tree):
+            return True
+        try:
+            return self.manifests.mentions(tree.objects, name)
+        except ReconcilerError:
+            return True
+
+
+@dataclass(frozen=True, slots=True)
+class ChartFiles:
+    directory: str
+    files: dict[str, bytes] | None = field(repr=False)  # None for a remote chart.
+
+
+@dataclass(frozen=True, slots=True)
+class _Inputs:
+    chart: ChartFiles | None
+    kustomization: str | None  # Its folder.
+    manifests: Raw | None
+
+
+def _find_inputs(walker: Walker, bundle: Bundle, options: Options) -> _Inputs:
+    root = walker.open(bundle.directory)
+    if root is None:
+        raise InputError(bundle.directory, None, "the bundle's folder is gone", remedy="restore it")
+    chart, kustomization = (
+        _chart(walker, root, bundle, options),
+        _kustomization(walker, root, bundle, options),
+    )
+    if chart or kustomization is not None:
+        if options.yaml.overlays:
+            problem, remedy = "yaml.overlays has no effect on a chart or kustomization", "remove it"
+            walker.warnings.append(str(options_error(bundle, problem, remedy=remedy)))
+        return _Inputs(chart, kustomization, None)
+    manifests, templates = split_templates(gather_files(walker, root, bundle, options), walker, root)
+    if templates:
+        templates[CHART_FILE] = f"apiVersion: v2\nname: '{bundle.name}'\nversion: v0.0.0\n".encode()
+    return _Inputs(ChartFiles(root.path, templates) if templates else None, None, manifests)
+
+
+def _kustomization(walker: Walker, root: Folder, bundle: Bundle, options: Options) -> str | None:
+    named = options.kustomize.dir
+    folder = walker.open(join(root.path, named)) if named else root
+    if folder and folder.holds(*KUSTOMIZATION_FILES):
+        return folder.path
+    if named:
+        problem = f"kustomize.dir is set, but {join(root.path, named) or '.'} has no kustomization.yaml"
+        raise options_error(bundle, problem, remedy="add one, or correct the path")
+    return None
+
+
+def _chart(walker: Walker, root: Folder, bundle: Bundle, options: Options) -> ChartFiles | None:
+    named = options.helm.chart.strip()
+    path = join(root.path, named)
+    if options.helm.repo or (_REMOTE_CHART.match(named) and walker.open(path) is None):
+        return ChartFiles(root.path, None)
+    folder = walker.open(path) if named else root
+    if folder and folder.holds(CHART_FILE):
+        return ChartFiles(path, _chart_files(walker, folder, bundle))
+    if not named:
+        return None
+    if (archive := walker.reads.read(path)) is not None:
+        from reconciler.sources.charts.archive import unpack_chart
+
+        refuse_placeholder(archive, path)
+        return ChartFiles(path, unpack_chart(archive, path))
+    problem = f"helm.chart is set, but {path or '.'} has no Chart.yaml"
+    raise options_error(bundle, problem, remedy="correct the path, or set helm.repo for a remote chart")
+
+
+def _chart_files(walker: Walker, folder: Folder, bundle: Bundle) -> dict[str, bytes]:
+    left_out = values_paths(bundle) | {bundle.options_path, *(join(folder.path, n) for n in FLEET_FILES)}
+    defaults = join(folder.path, "values.yaml")
+    if defaults not in {join(bundle.directory, name) for name in bundle.spec.helm.values_files}:
+        left_out.discard(defaults)  # That one customization lists it must not take it from the others.
+    budget, files = Budget(), {}
+    for path, id in walker.files(folder, skip=left_out):
+        data = budget.spend(path, walker.reads.tree.objects.blob(id))
+        refuse_link_as_text(data, path, walker.reads.tree)
+        if path == defaults and sops_format(data, path):
+            remedy = "list it under the top-level helm.valuesFiles"
+            raise InputError(path, None, "a chart's own values are not decrypted", remedy=remedy)
+        files[posixpath.relpath(f"/{path}", f"/{folder.path}")] = data
+    return files
 
 
 class Renderer:
@@ -35,7 +170,7 @@ class Renderer:
 
     @cached_property
     def _charts(self) -> "Charts":
-        from reconciler.render.helm.chart import Charts
+        from reconciler.render.helm.command import Charts
 
         return Charts(self._state_dir)
 
@@ -109,9 +244,9 @@ class Renderer:
         return await asyncio.to_thread(_finish, tree, recipe, rendered or Rendered(objects=()), decrypted)
 
 
-def _choose(walker: Walker, bundle: Bundle, options: Options, keys: Keys) -> tuple[style.Style, bool]:
+def _choose(walker: Walker, bundle: Bundle, options: Options, keys: Keys) -> tuple[_Inputs, bool]:
     """The style, and whether there are raw files to decrypt. With no key, rendering is what finds them."""
-    chosen = style.choose(walker, bundle, options)
+    chosen = _find_inputs(walker, bundle, options)
     objects = walker.reads.tree.objects
     return chosen, bool(keys.secret_name and chosen.manifests and chosen.manifests.encrypted(objects))
 
@@ -124,7 +259,7 @@ def _finish(tree: Tree, recipe: Recipe, rendered: Rendered, decrypted: Mapping[s
         problem = f"the bundle has more than {limits.BUNDLE_OBJECTS:,} objects"
         raise objects[limits.BUNDLE_OBJECTS].error((), problem, remedy="split it")
     for document in (*objects, *rendered.chart_crds):
-        sops_files.refuse_ciphertext(document)
+        refuse_ciphertext(document)
     return replace(
         rendered,
         objects=objects,

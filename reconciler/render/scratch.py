@@ -2,22 +2,25 @@
 
 import asyncio
 import contextlib
+import errno
 import fcntl
 import os
 import shutil
 import tempfile
+import threading
 import weakref
 from collections.abc import AsyncIterator, Iterator, Mapping
 from pathlib import Path
 
 from reconciler.api.errors import InputError, TransientError
-from reconciler.render import pipes
 
 _MOST_QUICK = 8  # A Pod counts its node's cores, and has not the memory for a helm on each.
 _SLOW_SECONDS = 2
 _MOST_SLOW = 4  # Each may grow to the memory limit of a render.
 _Pools = tuple[asyncio.Semaphore, asyncio.Semaphore]
 _pools: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Pools] = weakref.WeakKeyDictionary()
+
+_POLL_SECONDS = 0.002
 
 
 @contextlib.asynccontextmanager
@@ -64,7 +67,7 @@ class Scratch:
                 folder = self._claim(stack)
                 await _to_the_end(asyncio.create_task(asyncio.to_thread(_write, folder, files)))
                 piped = {_inside(folder, name): data for name, data in (secret or {}).items()}
-                await stack.enter_async_context(pipes.serving(piped))
+                await stack.enter_async_context(named_pipes(piped))
             except OSError as error:
                 raise TransientError(f"cannot write under {self._root}: {error.strerror}") from None
             yield folder
@@ -108,3 +111,43 @@ def _inside(folder: Path, name: str) -> Path:
     if "\0" in name or {"", ".", ".."} & set(name.split("/")):
         raise InputError(name, None, "this is not a plain relative path", remedy="rename the file")
     return folder / name
+
+
+@contextlib.asynccontextmanager
+async def named_pipes(contents: Mapping[Path, bytes]) -> AsyncIterator[None]:
+    """Each path can be read any number of times. Its readers must have ended before the block does."""
+    if not contents:
+        yield
+        return
+    for path in contents:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        os.mkfifo(path, 0o600)
+    done = threading.Event()
+    # Its own thread: in a full pool it would wait, and the program with it.
+    server = threading.Thread(target=_serve, args=(contents, done), name="pipes", daemon=True)
+    server.start()
+    try:
+        yield
+    finally:
+        done.set()
+        await asyncio.to_thread(server.join)
+
+
+def _serve(contents: Mapping[Path, bytes], done: threading.Event) -> None:
+    while not done.wait(_POLL_SECONDS):
+        for path, data in contents.items():
+            try:
+                _answer(path, data)
+            except OSError as error:
+                if error.errno not in (errno.ENXIO, errno.EPIPE):  # No reader yet, or no longer.
+                    raise
+
+
+def _answer(path: Path, data: bytes) -> None:
+    with os.fdopen(os.open(path, os.O_WRONLY | os.O_NONBLOCK), "wb") as pipe:
+        # The next reader gets a new pipe. On this one, a slow reader could be sent the text twice.
+        fresh = path.with_name(".next-pipe")
+        os.mkfifo(fresh, 0o600)
+        fresh.replace(path)
+        os.set_blocking(pipe.fileno(), True)
+        pipe.write(data)

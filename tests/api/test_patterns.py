@@ -20,7 +20,7 @@ from reconciler.api.yaml_reader import Document
 from reconciler.interpret import cel
 from reconciler.plan.tenancy import Restricted, check_repo
 from reconciler.render import strategic
-from reconciler.render.globs import glob_matcher
+from reconciler.render.folders import glob_matcher
 from reconciler.render.helm.values import _keys_above
 from reconciler.sources.charts.logins import matches
 from reconciler.sources.charts.reference import Reference

@@ -32,7 +32,8 @@ def test_every_rule_of_the_library_compiles(file):
 def test_common_kinds_load_no_engine_and_only_their_own_files():
     script = """
 import sys
-from reconciler.interpret import interpreters, shipped
+from reconciler.interpret import interpreters
+from reconciler.interpret import shipped
 rules = interpreters.Interpreters()
 for name in ("apps/v1 Deployment", "v1 Service", "v1 ConfigMap", "networking.k8s.io/v1 Ingress"):
     obj = dict(zip(("apiVersion", "kind"), name.split()))

@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from reconciler.interpret import quantities
-from reconciler.interpret.empties import restore_empties
-from reconciler.interpret.paths import field_path
+from reconciler.interpret.expressions import field_path
+from reconciler.interpret.results import restore_empties
 
 quick = settings(derandomize=True, max_examples=100, deadline=None)
 amounts = st.builds(

@@ -16,7 +16,7 @@ from reconciler.api.errors import ReconcilerError, TransientError
 from reconciler.api.placement import Advisor
 from reconciler.pipeline.placing.advisors import _post as ask_advisor
 from reconciler.pipeline.rollout.queries import objection
-from reconciler.render.kustomize.download import download
+from reconciler.render.kustomize.remote import download
 from reconciler.runtime import tls
 from reconciler.server.messages import Message
 from reconciler.server.notifier import _post as notify

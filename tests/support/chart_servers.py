@@ -19,7 +19,7 @@ from reconciler.api.config import GitRepo
 from reconciler.api.fleet import Helm
 from reconciler.api.tree import Entry, Tree
 from reconciler.api.yaml_writer import write_documents
-from reconciler.render.helm.chart import Charts
+from reconciler.render.helm.command import Charts
 from reconciler.render.job import Access, Context
 from reconciler.sandbox.certificates import Authority
 from reconciler.sandbox.processes import free_port

@@ -15,11 +15,9 @@ from reconciler.api.schema import parse
 from reconciler.api.tree import Tree
 from reconciler.api.yaml_reader import Document, read_one
 from reconciler.formats.fleet import search
-from reconciler.render import sops_files
-from reconciler.render.folders import FLEET_FILES, Budget
+from reconciler.render.folders import FLEET_FILES, Budget, Footprint, Reads, join, within
 from reconciler.render.job import Access, blocks_of
-from reconciler.render.reads import Footprint, Reads, join, within
-from reconciler.render.sops import Keys
+from reconciler.render.sops import Keys, sops_format
 
 _Place = tuple[str, str]  # A folder, and the options file that `bundles` gives it.
 
@@ -38,6 +36,44 @@ class Scan:
     failures: Mapping[str, Failure]
     errors: Sequence[ReconcilerError]
     warnings: Sequence[str]
+
+
+@dataclass(frozen=True, slots=True)
+class _Draft:
+    """A bundle whose values files are read, but not yet decrypted or merged."""
+
+    bundle: Bundle
+    values_files: Mapping[str, bytes]
+
+    def encrypted(self) -> dict[str, bytes]:
+        return {path: data for path, data in self.values_files.items() if sops_format(data, path)}
+
+    def finish(self, decrypted: Mapping[str, bytes]) -> Bundle:
+        if not self.values_files:
+            return self.bundle
+        values = {path: _values(data, path) for path, data in {**self.values_files, **decrypted}.items()}
+        sizes = {path: quota.count_values(encode(content)) for path, content in values.items()}
+        unmerged = set(values)
+
+        def folded(block: _Block) -> _Block:
+            merged = block.helm.values
+            for name in block.helm.values_files:
+                path = join(self.bundle.directory, name)
+                # A merge copies maps. Reading a file has paid for its first one.
+                quota.charge("values", len(merged) + (0 if path in unmerged else sizes[path]), path)
+                unmerged.discard(path)
+                merged = deep_merge(merged, values[path])
+            if not block.helm.values_files:
+                return block
+            return block.model_copy(update={"helm": block.helm.model_copy(update={"values": merged})})
+
+        spec = folded(self.bundle.spec)
+        lists = {
+            key: [folded(block) for block in blocks]
+            for key in ("targets", "target_customizations")
+            if (blocks := getattr(spec, key))
+        }
+        return replace(self.bundle, spec=spec.model_copy(update=lists), sensitive=bool(decrypted))
 
 
 @dataclass(slots=True)
@@ -202,49 +238,11 @@ _Block = TypeVar("_Block", bound=Options)
 _NO_OPTIONS = FleetFile.model_construct()
 
 
-@dataclass(frozen=True, slots=True)
-class _Draft:
-    """A bundle whose values files are read, but not yet decrypted or merged."""
-
-    bundle: Bundle
-    values_files: Mapping[str, bytes]
-
-    def encrypted(self) -> dict[str, bytes]:
-        return {path: data for path, data in self.values_files.items() if sops_files.format_of(data, path)}
-
-    def finish(self, decrypted: Mapping[str, bytes]) -> Bundle:
-        if not self.values_files:
-            return self.bundle
-        values = {path: _values(data, path) for path, data in {**self.values_files, **decrypted}.items()}
-        sizes = {path: quota.count_values(encode(content)) for path, content in values.items()}
-        unmerged = set(values)
-
-        def folded(block: _Block) -> _Block:
-            merged = block.helm.values
-            for name in block.helm.values_files:
-                path = join(self.bundle.directory, name)
-                # A merge copies maps. Reading a file has paid for its first one.
-                quota.charge("values", len(merged) + (0 if path in unmerged else sizes[path]), path)
-                unmerged.discard(path)
-                merged = deep_merge(merged, values[path])
-            if not block.helm.values_files:
-                return block
-            return block.model_copy(update={"helm": block.helm.model_copy(update={"values": merged})})
-
-        spec = folded(self.bundle.spec)
-        lists = {
-            key: [folded(block) for block in blocks]
-            for key in ("targets", "target_customizations")
-            if (blocks := getattr(spec, key))
-        }
-        return replace(self.bundle, spec=spec.model_copy(update=lists), sensitive=bool(decrypted))
-
-
 def _read_options(reads: Reads, path: str) -> Document:
     data = reads.read(path)
     if data is None:
         raise InputError(path, None, "this options file does not exist", remedy="add it, or correct the path")
-    if sops_files.format_of(data, path):
+    if sops_format(data, path):
         remedy = "move the secret values to an encrypted file under helm.valuesFiles"
         raise InputError(path, None, "an options file cannot be encrypted", remedy=remedy)
     return read_one(data, path)

@@ -13,13 +13,14 @@ from reconciler.render.folders import (
     CHART_FILE,
     FLEET_FILES,
     KUSTOMIZATION_FILES,
+    Reads,
     Walker,
+    glob_matcher,
+    join,
     refuse_folder_link_as_text,
+    survey,
 )
-from reconciler.render.globs import glob_matcher
 from reconciler.render.objects import may_be_manifest
-from reconciler.render.reads import Reads, join
-from reconciler.render.survey import survey
 
 _MOST_BUNDLES = 200_000
 

@@ -10,7 +10,7 @@ from reconciler.api.durations import parse_duration
 from reconciler.api.fleet import FleetFile
 from reconciler.api.schema import Spec
 from reconciler.interpret.declarative import Interpreter
-from reconciler.interpret.lua.karmada import Customization
+from reconciler.interpret.lua.adapters import Customization
 from reconciler.pipeline.configuration.documents import KINDS
 
 _DRAFT = "http://json-schema.org/draft-07/schema#"  # The one that editors support best.

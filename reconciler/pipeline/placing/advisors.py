@@ -13,7 +13,7 @@ from reconciler.api.data import Json, Object
 from reconciler.api.errors import ReconcilerError
 from reconciler.api.placement import Advisor
 from reconciler.interpret.cel import program
-from reconciler.interpret.errors import InterpreterError
+from reconciler.interpret.operations import InterpreterError
 from reconciler.interpret.quantities import parse
 from reconciler.pipeline.placing.capacity import Capacity
 from reconciler.plan.placement.rules import Scores

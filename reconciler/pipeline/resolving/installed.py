@@ -10,7 +10,7 @@ from reconciler.api.release import Release
 from reconciler.converge.bundles.hooks import HOOK_INTENT
 from reconciler.converge.link import Link
 from reconciler.converge.observer import Observer, Seen, Unlistable
-from reconciler.render.reads import join
+from reconciler.render.folders import join
 
 
 async def marked_objects(

@@ -23,9 +23,8 @@ from reconciler.api.tree import Entry as TreeEntry
 from reconciler.api.tree import Tree
 from reconciler.api.yaml_reader import read_documents
 from reconciler.pipeline.revision import Revision, Variant
-from reconciler.render.folders import CHART_FILE, FLEET_FILES, KUSTOMIZATION_FILES
-from reconciler.render.reads import join
-from reconciler.render.recipe import Recipe
+from reconciler.render.folders import CHART_FILE, FLEET_FILES, KUSTOMIZATION_FILES, join
+from reconciler.render.renderer import Recipe
 from reconciler.runtime.single_flight import Shared
 
 Reasons = dict[Key, str]

@@ -1,10 +1,12 @@
 """What a template can do, judged from its `{{ }}` actions without running it. Errs towards "it can"."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from reconciler.api.data import Json
+import orjson
+
+from reconciler.api.data import Json, Object
 
 # Functions that answer differently for equal inputs.
 UNSTABLE = re.compile(
@@ -18,6 +20,14 @@ _TOKEN = re.compile(rf"{_STRING}|[\w.$]+", re.DOTALL)
 _FILE_READ = re.compile(r"\.Files\.(Get|GetBytes|Lines|Glob)\Z")
 _FIXED_START = re.compile(r'["`]([^"`*?\[{\\]*)')
 _MOST_PREFIXES = 1000
+
+_PRINTED = re.compile(
+    rb"""^[ -]*namespace: ["']?\{\{ *\$?\.Release\.Namespace *(\| *quote *)?\}\}["']? *\r?$""", re.MULTILINE
+)
+_MAY_READ_NAMESPACE = re.compile(rb"\bRelease\b(?!\.(Name|Service|IsInstall|IsUpgrade|Revision)\b)")
+# Through these, a template's output becomes a string that can be hashed or encoded.
+_INCLUDES_A_FILE = re.compile(rb"\bTemplate\b|templates/")
+_DEFINES = re.compile(rb"\{\{-?\s*(define|block)\b")
 
 
 @dataclass(slots=True)
@@ -62,3 +72,19 @@ def strings(value: Json) -> Iterator[str]:
     elif isinstance(value, list):
         for item in value:
             yield from strings(item)
+
+
+def is_portable(files: Mapping[str, bytes]) -> bool:
+    """Whether a chart does nothing with its namespace but print it after `namespace:`."""
+    texts = {n: data for n, data in files.items() if b"{{" in data and not n.endswith("templates/NOTES.txt")}
+    included = any(map(_INCLUDES_A_FILE.search, texts.values()))
+    for name, text in texts.items():
+        direct = "templates" in name.split("/") and not (included or _DEFINES.search(text))
+        if _MAY_READ_NAMESPACE.search(_PRINTED.sub(b"", text) if direct else text):
+            return False
+    return True
+
+
+def are_portable(values: Object) -> bool:
+    """A chart may run its values as templates."""
+    return b"{{" not in orjson.dumps(values)

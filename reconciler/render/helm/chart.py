@@ -1,67 +1,205 @@
-"""Loads charts, and renders them with the real helm."""
+"""A chart that is complete and ready to render, with what callers need to know to share its renders."""
 
-import asyncio
+import json
+import marshal
 import posixpath
-from collections.abc import Mapping
-from dataclasses import replace
-from pathlib import Path
+import re
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from reconciler.api.data import digest
-from reconciler.api.fleet import Helm
-from reconciler.api.tree import Tree
-from reconciler.render.helm import portable
-from reconciler.render.helm.command import run_helm
-from reconciler.render.helm.dependencies import Assembler
-from reconciler.render.helm.sealed import Chart, seal
-from reconciler.render.job import Access, Context, Rendered
-from reconciler.render.scratch import Scratch
-from reconciler.runtime.single_flight import Shared
-from reconciler.sources.charts.fetcher import ChartFetcher
-from reconciler.sources.charts.folder import Folder
-from reconciler.sources.charts.logins import Keyring
-from reconciler.sources.charts.reference import parse_reference
+from reconciler.api import limits
+from reconciler.api.data import dig, digest, digest_bytes
+from reconciler.api.errors import InputError
+from reconciler.api.placeholders import refuse_placeholder
+from reconciler.api.yaml_reader import read_documents
+from reconciler.render.helm.actions import Uses, is_portable, strings
+from reconciler.render.helm.package import SOURCE, Package
+from reconciler.render.job import ANY_API, IS_UPGRADE, KUBE_VERSION
 
-__all__ = ["Chart", "Charts"]
+_SCHEMA = "values.schema.json"
+_PROSE = re.compile(r"(?i)(README|LICEN[CS]E|CHANGELOG|NOTICE|OWNERS)[^/]*|([^/]*|docs/.*)\.md|[^/]*\.lock")
+_QUOTED_API = re.compile(rb'["`]((?:[a-z][a-z0-9.-]{0,252}/)?v\d\w{0,20}(?:/[A-Z]\w{0,62})?)["`]')
+_COMPUTED_API = re.compile(rb'APIVersions(?!\.Has {1,9}["`])')
 
-_SHARING_SECONDS = 60  # For a commit to reach every cluster of a large fleet.
+_REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
+_BUILT_IN = re.compile(r"https?://json-schema\.org/(draft-0[467]/|draft/2019-09/|draft/2020-12/)?schema#?")
 
 
-class Charts:
-    def __init__(self, state_dir: Path) -> None:
-        self._scratch = Scratch(state_dir)
-        self._fetcher = ChartFetcher(state_dir / "charts")
-        self._renders: Shared[Rendered] = Shared(_SHARING_SECONDS)
+class Kind(NamedTuple):
+    api_version: str
+    kind: str
 
-    async def close(self) -> None:
-        await self._renders.close()
-        await self._fetcher.close()
 
-    async def load(
-        self, files: Mapping[str, bytes] | None, helm: Helm, *, tree: Tree, directory: str, access: Access
-    ) -> Chart:
-        """`files` are those of the chart in `directory`, or None if the bundle there names a remote one."""
-        assembler = Assembler(self._fetcher, Keyring(access.repo, access.secrets, directory), tree)
-        if files is None:
-            package = await assembler.fetch(
-                parse_reference(helm, posixpath.join(directory, "fleet.yaml")), directory
-            )
-        else:
-            package = await assembler.read(files, directory, Folder(tree, directory))
-        if not helm.disable_dependency_update:
-            await assembler.complete(package)
-        return await asyncio.to_thread(seal, package, floating=assembler.floating, reads=assembler.reads)
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Chart:
+    digest: str  # Of the files that can affect the output.
+    unstable: frozenset[str]  # The functions that it calls which answer differently for equal inputs.
+    questions: frozenset[str]  # What it asks of `.Capabilities` and `.Release`; see `_questions`.
+    portable: bool  # Whether one render can serve every namespace.
+    floating: bool  # Whether loading it again may give a newer chart, with no commit.
+    reads: frozenset[str]  # Folders of the repository, outside the chart, that went into it.
+    path: str
+    origins: Mapping[str, str] = field(repr=False)  # helm's name for a chart's folder -> ours.
+    templates: frozenset[str] = field(repr=False)  # By helm's names, and including `crds/`.
+    own_kinds: frozenset[Kind] = field(repr=False)  # What its `crds/` are certain to define.
+    warnings: tuple[str, ...]
+    packed: bytes = field(repr=False)  # Compressed, because thousands of charts may be held at once.
 
-    async def template(self, chart: Chart, helm: Helm, context: Context) -> Rendered:
-        if not (chart.portable and portable.are_portable(context.values)):
-            return await self._run(chart, helm, context)
-        cluster = context.cluster and (context.cluster.version, list(context.cluster.api_versions))
-        options = helm.skip_schema_validation, context.release_name, context.values, context.upgrade
-        anywhere = replace(context, namespace=portable.STAND_IN)
-        key = digest(chart.digest, dict(chart.origins), options, cluster)
-        rendered = await self._renders.get(key, lambda: self._run(chart, helm, anywhere))
-        return await asyncio.to_thread(portable.placed, rendered, context.namespace)
+    @property
+    def per_cluster(self) -> bool:
+        """Whether it looks objects up, or uses randomness or the time."""
+        return bool(self.unstable)
 
-    async def _run(self, chart: Chart, helm: Helm, context: Context) -> Rendered:
-        files = await asyncio.to_thread(chart.files)
-        async with self._scratch.folder({f"chart/{name}": data for name, data in files.items()}) as folder:
-            return await run_helm(chart, helm, context, folder)
+    @property
+    def looks_up(self) -> bool:
+        return "lookup" in self.unstable
+
+    def files(self) -> dict[str, bytes]:
+        files: dict[str, bytes] = marshal.loads(zlib.decompress(self.packed))
+        return files
+
+    def locate(self, source: str) -> tuple[str, str]:
+        """For helm's name of a file: its path in the repository, and within its own chart."""
+        folder = source
+        while folder and folder not in self.origins:
+            folder = folder.rpartition("/")[0]
+        inner = source[len(folder) :].lstrip("/")
+        return posixpath.join(self.origins.get(folder, self.path), inner), inner
+
+
+def seal(root: Package, *, floating: bool, reads: Iterable[str]) -> Chart:
+    packages = list(root.walk())
+    warnings = tuple(warning for _, package in packages for warning in _drop_unsafe_schema(package))
+    uses = _scan([package for _, package in packages])
+    for _, package in packages:
+        _refuse_placeholders(package, uses)
+    files = {folder + name: data for folder, package in packages for name, data in package.files.items()}
+    relevant = {
+        folder + name: digest_bytes(data)
+        for folder, package in packages
+        for name, data in package.files.items()
+        if SOURCE.fullmatch(name) or _is_readable(name, uses)
+    }
+    named = _names(root)
+    return Chart(
+        digest=digest(relevant),
+        unstable=frozenset(uses.unstable),
+        questions=frozenset(_questions(data for name, data in files.items() if name in relevant)),
+        portable=not uses.unstable and is_portable({name: files[name] for name in relevant}),
+        floating=floating,
+        reads=frozenset(reads),
+        path=root.path,
+        origins={name: package.path for name, package, _ in named},
+        templates=frozenset(
+            {
+                f"{name}/{file}"
+                for name, package, _ in named
+                for file in package.files
+                if file.startswith(("templates/", "crds/")) and not re.match(r"templates/(.*/)?_[^/]*$", file)
+            }
+        ),
+        own_kinds=frozenset(kind for _, package, always in named if always for kind in _kinds(package)),
+        warnings=warnings,
+        packed=zlib.compress(marshal.dumps(files), 1),
+    )
+
+
+def _names(root: Package) -> list[tuple[str, Package, bool]]:
+    named, files = [], 0
+    for use in root.uses(root.name):
+        named.append(use)
+        files += len(use[1].files)
+        if files > limits.BUNDLE_FILES:
+            problem = f"aliases expand the chart to more than {limits.BUNDLE_FILES:,} files"
+            raise InputError(posixpath.join(root.path, "Chart.yaml"), None, problem, remedy="use fewer")
+    return named
+
+
+def _refuse_placeholders(package: Package, uses: Uses) -> None:
+    """A logo in Git LFS does no harm, and an archive holds what its author packed."""
+    if package.home is None:
+        return
+    read_by_templates = tuple(uses.file_prefixes)
+    for name, data in package.files.items():
+        if SOURCE.fullmatch(name) or name.startswith(read_by_templates):
+            refuse_placeholder(data, posixpath.join(package.path, name))
+
+
+def _drop_unsafe_schema(package: Package) -> list[str]:
+    path = posixpath.join(package.path, _SCHEMA)
+    if _SCHEMA not in package.files or not reaches_outside(package.files[_SCHEMA], path):
+        return []
+    del package.files[_SCHEMA]
+    return [f"{path}: values are not checked, because the schema refers to another file or URL"]
+
+
+def _scan(packages: list[Package]) -> Uses:
+    uses = Uses()
+    files = [(package.path, name, data) for package in packages for name, data in package.files.items()]
+    templated = [(path, name, data) for path, name, data in files if b"{{" in data]
+    for _, name, data in templated:
+        if name.startswith("templates/"):
+            uses.scan(data.decode(errors="replace"))
+    if not uses.tpl:
+        return uses
+    # Through `tpl`, values and data files are templates too. Values come first: they may name files.
+    for path, name, data in templated:
+        if name == "values.yaml":
+            for document in read_documents(data, posixpath.join(path, name)):
+                for text in strings(document.value):
+                    uses.scan(text)
+    for _, name, data in templated:
+        if not SOURCE.fullmatch(name) and _is_readable(name, uses):
+            uses.scan(data.decode(errors="replace"))
+    return uses
+
+
+def _questions(files: Iterable[bytes]) -> Iterator[str]:
+    """A helper may be given the API version to ask about, so every quoted one counts."""
+    templates = [data for data in files if b"{{" in data]
+    asks_for_apis = any(b"APIVersions" in data for data in templates)
+    for data in templates:
+        if b"KubeVersion" in data:
+            yield KUBE_VERSION
+        if b"IsUpgrade" in data or b"IsInstall" in data:
+            yield IS_UPGRADE
+        if asks_for_apis:
+            yield from (api.decode() for api in _QUOTED_API.findall(data))
+            if _COMPUTED_API.search(data):
+                yield ANY_API
+
+
+def _is_readable(name: str, uses: Uses) -> bool:
+    # With `tpl`, a bundle's values could read any file, but nobody's read the README.
+    return name.startswith(tuple(uses.file_prefixes)) or (uses.tpl and not _PROSE.fullmatch(name))
+
+
+def _kinds(package: Package) -> Iterator[Kind]:
+    for name, data in package.files.items():
+        if name.startswith("crds/") and name.lower().endswith((".yaml", ".yml", ".json")):
+            for document in read_documents(data, posixpath.join(package.path, name)):
+                spec = dig(document.value, "spec")
+                group, kind, versions = dig(spec, "group"), dig(spec, "names", "kind"), dig(spec, "versions")
+                for version in versions if isinstance(versions, list) else ():
+                    if dig(version, "served"):
+                        yield Kind(f"{group}/{dig(version, 'name')}", str(kind))
+
+
+def reaches_outside(schema: bytes, path: str) -> bool:
+    outside = False
+
+    def inspect(pairs: list[tuple[str, object]]) -> None:
+        nonlocal outside
+        for key, value in pairs:
+            if isinstance(value, str):
+                outside |= key in _REFERENCES and not value.startswith("#")
+                outside |= key == "$schema" and not _BUILT_IN.fullmatch(value)
+
+    try:
+        json.loads(schema.decode(errors="replace").strip() or "{}", object_pairs_hook=inspect)
+    except (ValueError, RecursionError) as error:
+        line = getattr(error, "lineno", None)
+        raise InputError(path, line, "this is not valid JSON", remedy="correct it") from None
+    return outside

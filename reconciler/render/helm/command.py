@@ -1,23 +1,110 @@
-"""One run of `helm template`."""
+"""Loads charts, and renders them with the real helm."""
 
 import asyncio
+import base64
+import contextlib
 import os
+import posixpath
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from reconciler.api.data import Object, encode
+import orjson
+
+from reconciler.api.data import Json, Object, dig, digest, encode, leaves
+from reconciler.api.errors import InputError, ReconcilerError
 from reconciler.api.fleet import Helm
-from reconciler.render.helm.failures import explain
-from reconciler.render.helm.output import read_output
-from reconciler.render.helm.sealed import Chart
+from reconciler.api.secrecy import hidden_keys
+from reconciler.api.tree import Tree
+from reconciler.api.yaml_reader import Document, read_documents
+from reconciler.render.helm.actions import are_portable, strings
+from reconciler.render.helm.chart import Chart, seal
+from reconciler.render.helm.package import Assembler
 from reconciler.render.helm.values import unstable_in
-from reconciler.render.job import Context, Rendered
+from reconciler.render.job import Access, Context, Rendered
+from reconciler.render.objects import objects_in
+from reconciler.render.scratch import Scratch
 from reconciler.runtime import programs
+from reconciler.runtime.single_flight import Shared
+from reconciler.sources.charts.fetcher import ChartFetcher
+from reconciler.sources.charts.folder import Folder
+from reconciler.sources.charts.logins import Keyring
+from reconciler.sources.charts.reference import parse_reference
+
+_SHARING_SECONDS = 60  # For a commit to reach every cluster of a large fleet.
+
+_PLACEHOLDER_NAMESPACE = "namespace-7c1e0b5a9d3f"
 
 # JSON may hold these as they are, but YAML, as which helm reads it, refuses or folds them.
 _NOT_YAML = re.compile("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
+
+_HEADER = re.compile(rb"^---\n# Source: (.*)\n", re.MULTILINE)
+_TESTS = {"test", "test-success"}
+
+_HIDDEN = "***"
+_SHORTEST_SECRET = 4
+_LONGEST_MESSAGE = 1000
+_YAML_SIGNS = ",:-?[]{}"
+_QUOTED = re.compile(r"""(?<!\w)(?:"(?:[^"\\]|\\.?)*+"?|'(?:[^'\\]|\\.?)*+'?|`[^`]*+`?)""")
+_DUMP = re.compile(
+    r"(map\[[^\]]*\]interface ?\{\}\{|\[\]interface ?\{\}\{|map\[(?!string\]|interface)).*", re.DOTALL
+)
+
+
+class Charts:
+    def __init__(self, state_dir: Path) -> None:
+        self._scratch = Scratch(state_dir)
+        self._fetcher = ChartFetcher(state_dir / "charts")
+        self._renders: Shared[Rendered] = Shared(_SHARING_SECONDS)
+
+    async def close(self) -> None:
+        await self._renders.close()
+        await self._fetcher.close()
+
+    async def load(
+        self, files: Mapping[str, bytes] | None, helm: Helm, *, tree: Tree, directory: str, access: Access
+    ) -> Chart:
+        """`files` are those of the chart in `directory`, or None if the bundle there names a remote one."""
+        assembler = Assembler(self._fetcher, Keyring(access.repo, access.secrets, directory), tree)
+        if files is None:
+            package = await assembler.fetch(
+                parse_reference(helm, posixpath.join(directory, "fleet.yaml")), directory
+            )
+        else:
+            package = await assembler.read(files, directory, Folder(tree, directory))
+        if not helm.disable_dependency_update:
+            await assembler.complete(package)
+        return await asyncio.to_thread(seal, package, floating=assembler.floating, reads=assembler.reads)
+
+    async def template(self, chart: Chart, helm: Helm, context: Context) -> Rendered:
+        if not (chart.portable and are_portable(context.values)):
+            return await self._run(chart, helm, context)
+        cluster = context.cluster and (context.cluster.version, list(context.cluster.api_versions))
+        options = helm.skip_schema_validation, context.release_name, context.values, context.upgrade
+        anywhere = replace(context, namespace=_PLACEHOLDER_NAMESPACE)
+        key = digest(chart.digest, dict(chart.origins), options, cluster)
+        rendered = await self._renders.get(key, lambda: self._run(chart, helm, anywhere))
+        return await asyncio.to_thread(_in_namespace, rendered, context.namespace)
+
+    async def _run(self, chart: Chart, helm: Helm, context: Context) -> Rendered:
+        files = await asyncio.to_thread(chart.files)
+        async with self._scratch.folder({f"chart/{name}": data for name, data in files.items()}) as folder:
+            return await run_helm(chart, helm, context, folder)
+
+
+def _in_namespace(rendered: Rendered, namespace: str) -> Rendered:
+    """A copy of what was rendered for `_PLACEHOLDER_NAMESPACE`."""
+
+    def copies(documents: Sequence[Document]) -> list[Document]:
+        texts = (
+            orjson.dumps(d.value).replace(_PLACEHOLDER_NAMESPACE.encode(), namespace.encode())
+            for d in documents
+        )
+        return [replace(d, value=orjson.loads(text)) for d, text in zip(documents, texts, strict=True)]
+
+    return replace(rendered, objects=copies(rendered.objects), chart_crds=copies(rendered.chart_crds))
 
 
 async def run_helm(chart: Chart, helm: Helm, context: Context, folder: Path) -> Rendered:
@@ -36,7 +123,7 @@ async def run_helm(chart: Chart, helm: Helm, context: Context, folder: Path) -> 
         if chart.looks_up:
             warnings.append(f"{chart.path or '.'}: with no cluster to ask, `lookup` finds nothing")
     else:
-        from reconciler.render.helm.relay import Relay  # aiohttp's server is slow to import.
+        from reconciler.render.helm.api_proxy import Relay  # aiohttp's server is slow to import.
 
         await asyncio.to_thread(_divert_output, chart, folder / output)
         relay = Relay(context.cluster, chart, lookups=per_cluster)
@@ -75,3 +162,101 @@ def _divert_output(chart: Chart, output: Path) -> None:
         link = output / name
         link.parent.mkdir(parents=True, exist_ok=True)
         link.symlink_to("/dev/stdout")
+
+
+def read_output(stdout: bytes, chart: Chart, output: str) -> tuple[list[Document], list[Document]]:
+    """The objects, and those from `crds/`. `output` is the name that was given to `--output-dir`."""
+    notice = re.compile(rb"^wrote %b/(.*)\n" % re.escape(output.encode()), re.MULTILINE)
+    if not {name.decode(errors="replace") for name in notice.findall(stdout)} <= chart.templates:
+        raise ReconcilerError(f"{chart.path or '.'}: helm wrote objects for a template that the chart lacks")
+    objects: list[Document] = []
+    crds: list[Document] = []
+    pieces = _HEADER.split(notice.sub(b"", stdout))
+    path, into = chart.path, objects
+    for source, text in zip(pieces[1::2], pieces[2::2], strict=True):
+        # A template may hold such a header itself, if it was made from another chart's output.
+        if (name := source.decode(errors="replace")) in chart.templates:
+            path, inner = chart.locate(name)
+            into = crds if inner.startswith("crds/") else objects
+        into += read_documents(text, path) if into is crds else _read_rendered(text, path)
+    return [document for document in objects_in(objects) if not _is_test(document)], objects_in(crds)
+
+
+def _read_rendered(text: bytes, path: str) -> list[Document]:
+    """A line of a template's output is no line of the template, so none is given."""
+    try:
+        documents = read_documents(text, path)
+    except InputError as error:
+        error.args = (str(error).replace(f"{path}:{error.line}:", f"{path}:", 1),)
+        error.line = None
+        raise
+    return [replace(document, line=0, text="") for document in documents]
+
+
+def _is_test(document: Document) -> bool:
+    events = dig(document.value, "metadata", "annotations", "helm.sh/hook")
+    return isinstance(events, str) and {event.strip().lower() for event in events.split(",")} <= _TESTS
+
+
+def explain(stderr: bytes, chart: Chart, private: Sequence[Json]) -> InputError:
+    text = stderr.decode(errors="replace")
+    text = text.partition("Error: ")[2] or text
+    text = text.partition("\n\nUse --debug")[0]
+    name = re.escape(min(chart.origins, key=len))
+    place = re.compile(rf"(?<![\w/.-])({name}/(?:charts/[^/\s]+/)*templates/[^\s:\"()]+)(?::(\d+)(?::\d+)?)?")
+    path, line = posixpath.join(chart.path, "Chart.yaml"), None
+    remedy = "correct the chart or the values given to it"
+    about_yaml = "YAML parse error" in text or "error converting YAML" in text
+    if places := list(place.finditer(text)):
+        last = next((found for found in reversed(places) if found[2]), places[-1])  # The innermost include.
+        path, line = chart.locate(last[1])[0], int(last[2]) if last[2] else None
+        if text.startswith("YAML parse error"):
+            remedy = "the line is one of the template's output, so check its indentation and quoting there"
+        text = re.sub(r'^\s*executing "[^"]*" ', "", text[last.end() :].lstrip("):\n "))
+    elif "specifications of the schema" in text:
+        path = posixpath.join(chart.path, "values.schema.json")
+    elif "cannot load values.yaml" in text:
+        path = posixpath.join(chart.path, "values.yaml")
+    # The YAML parser quotes its input, which may be a Secret that the chart spells out.
+    public, defaults = (_YAML_SIGNS, []) if about_yaml else _divide(chart)
+    problem = " ".join(_redact(text, public, [*private, *defaults]).split())
+    return InputError(path, line, f"helm: {problem}", remedy=remedy)
+
+
+def _divide(chart: Chart) -> tuple[str, list[Json]]:
+    """The text that may be quoted, and the default values, which may hold a password as given ones may."""
+    texts = []
+    defaults = []
+    for path, data in chart.files().items():
+        if posixpath.basename(path) == "values.yaml":
+            with contextlib.suppress(InputError):  # helm has then failed on its YAML.
+                defaults += [document.value for document in read_documents(data, path)]
+        else:
+            texts.append(data.decode(errors="replace"))
+    return "\n".join(texts), defaults
+
+
+def _redact(text: str, public: str, private: Sequence[Json]) -> str:
+    """Nothing says which values are secret, so all are hidden but those that `public` spells out."""
+    values = {str(leaf) for leaf in leaves(list(private)) if leaf is not None and not isinstance(leaf, bool)}
+    secrets = values | hidden_keys(list(private))
+    keys = set(strings(private)) - secrets
+    for secret in sorted({form for each in secrets for form in _forms(each)}, key=len, reverse=True):
+        if len(secret) >= _SHORTEST_SECRET and secret in text and secret not in public:
+            text = text.replace(secret, _HIDDEN)
+
+    def hide(quoted: re.Match[str]) -> str:  # Go escapes and shortens what it quotes, so it may not match.
+        steps = quoted[0][1:-1].split("/") if quoted[0][1:2] == "/" else [quoted[0][1:-1]]
+        known = all(step in keys or step in public or (step.isdigit() and len(steps) > 1) for step in steps)
+        return quoted[0] if known else _HIDDEN
+
+    return _QUOTED.sub(hide, _DUMP.sub(_HIDDEN, text[:_LONGEST_MESSAGE]))
+
+
+def _forms(secret: str) -> Iterator[str]:
+    yield from (secret, base64.b64encode(secret.encode()).decode(), *map(str.strip, secret.splitlines()))
+    with contextlib.suppress(ValueError):
+        decoded = base64.b64decode(secret, validate=True).decode()
+        yield from (decoded, *map(str.strip, decoded.splitlines()))
+    if secret.isdigit() and len(secret) < 20:  # helm holds numbers as floats.
+        yield re.sub(r"\.?0*e", "e", f"{int(secret):.{len(secret) - 1}e}")

@@ -1,10 +1,13 @@
 """Remote bases and files. We fetch them, so that kustomize needs neither network nor credentials."""
 
+import base64
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import parse_qs
 
+from reconciler.api.config import GitRepo
+from reconciler.api.errors import ReconcilerError, TransientError
 from reconciler.api.tree import Tree
 from reconciler.render.job import Access
 from reconciler.runtime.single_flight import Shared
@@ -16,6 +19,8 @@ _MARKED_ROOT = re.compile(r"(.*?_git/[^/]+)/*(.*)|(.*?)//(.*)|(.*?\.git)(?:/|$)(
 _FILE = re.compile(r"(?i)\.(ya?ml|json)$|/releases/(latest/)?download/|/raw/")
 _VERSION = re.compile(r"[0-9a-f]{40}|v?\d+\.\d+\.\d+(-[0-9A-Za-z.-]+)?")
 
+Fetched = Tree | bytes
+
 
 @dataclass(frozen=True, slots=True)
 class Remote:
@@ -26,9 +31,6 @@ class Remote:
     def pinned(self) -> bool:
         steps = self.url.split("/") if self.revision is None else [self.revision]
         return any(_VERSION.fullmatch(step) for step in steps)
-
-
-Fetched = Tree | bytes
 
 
 def is_remote(reference: str) -> bool:
@@ -77,10 +79,34 @@ class Remotes:
 
     async def _fetch(self, remote: Remote, access: Access) -> Fetched:
         if remote.revision is None:
-            from reconciler.render.kustomize.download import download
-
             return await download(remote.url, access.repo)
         snapshot = await fetch_once(
             remote.url, remote.revision, repo=access.repo, secrets=access.secrets, cache_dir=self._cache_dir
         )
         return snapshot.tree
+
+
+async def download(address: str, repo: GitRepo) -> bytes:
+    from yarl import URL  # These three are slow to import, and few repositories need them.
+
+    from reconciler.sources.charts.logins import Login
+    from reconciler.sources.charts.web import Web
+
+    try:
+        url = URL(address)
+    except ValueError:
+        url = URL()
+    # Over plain HTTP, a repository could copy a cloud's metadata service into a ConfigMap.
+    if url.scheme != "https" or not url.host:
+        raise ReconcilerError(f"{shown(address)} is not an https:// URL; use one, or commit the file")
+    login = Login(
+        username=url.user or "", password=url.password or "", ca=base64.b64decode(repo.spec.ca_bundle)
+    )
+    web = Web()
+    try:
+        reply = await web.get(url, login, login.basic)
+    finally:
+        await web.close()
+    if reply.status != 200:
+        raise TransientError(f"{shown(address)} answered {reply.status}")
+    return reply.body

@@ -1,14 +1,9 @@
-"""Lays out the files for one run of kustomize.
-
-kustomize never sees a path that a user wrote. Each is resolved in the tree, the file is copied below the
-kustomization that names it, and the kustomization is written anew. So any file of the repository can be
-reached while kustomize's own load restriction stays on.
-"""
+"""Every field in which kustomize takes a path or a URL."""
 
 import posixpath
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple, Union
 
 from reconciler.api import limits
 from reconciler.api.data import Json, dig, digest, digest_bytes
@@ -17,16 +12,77 @@ from reconciler.api.placeholders import refuse_link_as_text, refuse_placeholder
 from reconciler.api.tree import Tree
 from reconciler.api.yaml_reader import Document, Path, read_documents, read_one
 from reconciler.api.yaml_writer import write_documents
-from reconciler.render import sops_files
-from reconciler.render.folders import KUSTOMIZATION_FILES, Budget
-from reconciler.render.kustomize import fields, remote
-from reconciler.render.kustomize.fields import Role
+from reconciler.render.folders import KUSTOMIZATION_FILES, Budget, Reads, join, within
+from reconciler.render.kustomize import remote
 from reconciler.render.kustomize.remote import Fetched, Remote
-from reconciler.render.reads import Reads, join, within
+from reconciler.render.sops import normalised_text, sops_format
+
+Role = Literal[
+    "resource",  # A file of objects, or a folder with a kustomization.
+    "plugin",  # The settings of a generator or transformer: inline, a file, or a folder.
+    "patch",  # Inline, or a file.
+    "yaml",
+    "text",
+    "data",  # `[key=]path`, taken byte for byte.
+]
+Fields = Mapping[str, Union[Role, "Fields"]]
+
+_GENERATOR: Fields = {"files": "data", "envs": "text", "env": "text"}
+_PATH: Fields = {"path": "yaml"}
+
+_KUSTOMIZATION: Fields = {
+    "resources": "resource",
+    "bases": "resource",
+    "components": "resource",
+    "generators": "plugin",
+    "transformers": "plugin",
+    "validators": "plugin",
+    "crds": "yaml",
+    "configurations": "yaml",
+    "openapi": _PATH,
+    "patches": _PATH,
+    "patchesjson6902": _PATH,
+    "patchesstrategicmerge": "patch",
+    "replacements": _PATH,
+    "configmapgenerator": _GENERATOR,
+    "secretgenerator": _GENERATOR,
+}
+_OBJECT_LISTS = ("resources", "bases", "components", "generators", "configmapgenerator", "secretgenerator")
+_PLUGIN: Fields = {**_GENERATOR, **_PATH, "paths": "patch", "replacements": _PATH, "targetfilepath": "text"}
+
+_REFUSED = {
+    **dict.fromkeys(
+        ("helmcharts", "helmchartinflationgenerator"),
+        "name the chart under `helm` in fleet.yaml, whose output then goes through this kustomization",
+    ),
+    **dict.fromkeys(("<<", "items"), "remove it"),  # Either could bring in fields unseen.
+}
 
 HELM_OUTPUT = "fleet-manifests.yaml"
 _OURS = ".staged"
 _DEEPEST = 40
+
+
+def _rewrite_references(document: Document, fields: Fields, change: Callable[[Role, str, Path], str]) -> Json:
+    """The document's value with each reference changed. Keys match as in Go, without regard to case."""
+
+    def visit(value: Json, shape: Role | Fields | None, at: Path) -> Json:
+        if isinstance(value, list) and shape:
+            return [visit(item, shape, (*at, index)) for index, item in enumerate(value)]
+        if isinstance(shape, str):
+            return change(shape, value, at) if value and isinstance(value, str) else value
+        if not (shape and isinstance(value, dict)):
+            return value
+        for key in value:
+            if value[key] and (remedy := _REFUSED.get(key.casefold())):
+                raise document.error((*at, key), f"{key} is not supported", remedy=remedy)
+        return {key: visit(item, shape.get(key.casefold()), (*at, key)) for key, item in value.items()}
+
+    return visit(document.value, fields, ())
+
+
+def _is_inline(reference: str) -> bool:
+    return "\n" in reference or reference.startswith("{")
 
 
 class Unfetched(Exception):
@@ -91,7 +147,7 @@ class Stage:
     def _add_kustomization(self, place: Place) -> str:
         self.folders[place.staged] = str(place) or "."
         document = self._read_kustomization(place)
-        value = self._rewrite(document, fields.KUSTOMIZATION, place)
+        value = self._rewrite(document, _KUSTOMIZATION, place)
         resources = next((key for key in value if key.casefold() == "resources"), "resources")
         listed = value[resources] = value.get(resources) or []  # With no field at all, kustomize fails.
         if self.helm_output and place.staged == self.top and isinstance(listed, list):
@@ -115,19 +171,19 @@ class Stage:
         _refuse_repeated_lists(document)
         return document
 
-    def _rewrite(self, document: Document, shape: fields.Fields, home: Place) -> Json:
+    def _rewrite(self, document: Document, shape: Fields, home: Place) -> Json:
         def change(role: Role, text: str, at: Path) -> str:
             return self._stage(role, _Reference(text, home, document, at))
 
-        return fields.rewrite(document, shape, change) or {}
+        return _rewrite_references(document, shape, change) or {}
 
     def _stage(self, role: Role, reference: _Reference) -> str:
         """Stages what a reference names, and returns the reference that kustomize gets."""
         home, text = reference.home, reference.text
-        if role == "patch" and fields.is_inline(text):
+        if role == "patch" and _is_inline(text):
             return text
         if role == "plugin":
-            settings = [self._rewrite(d, fields.PLUGIN, home) for d in self._plugins(reference)]
+            settings = [self._rewrite(d, _PLUGIN, home) for d in self._plugins(reference)]
             data = write_documents(settings).encode()
             return self._put(home, None, Input(reference.document.path, data, "yaml"))
         if self.helm_output and home.staged == self.top and join("", text) == HELM_OUTPUT:
@@ -181,7 +237,7 @@ class Stage:
 
     def _plugins(self, reference: _Reference) -> Iterator[Document]:
         """A folder of settings is flattened here: built by kustomize, its paths would go unchecked."""
-        if fields.is_inline(reference.text):
+        if _is_inline(reference.text):
             path, line = reference.document.path, reference.document.locate(reference.at)[0]
             inline = read_documents(reference.text.encode(), path)
             yield from (_built_in(Document(document.value, path, line)) for document in inline)
@@ -228,20 +284,20 @@ def _refuse_repeated_lists(kustomization: Document) -> None:
     seen: dict[str, Json] = {}
     for key, listed in (*overwritten, *value.items()):
         name = key.casefold()
-        if name in fields.OBJECT_LISTS and seen.get(name) and seen[name] != listed:
+        if name in _OBJECT_LISTS and seen.get(name) and seen[name] != listed:
             problem = f"{key} is set twice, which drops the objects of one list"
             raise kustomization.error((key,), problem, remedy="join the two lists")
         seen[name] = listed
 
 
 def _input(origin: str, data: bytes, role: Role) -> Input:
-    if sops_files.format_of(data, origin):
+    if sops_format(data, origin):
         return Input(origin, data, role, encrypted=True)
-    return Input(origin, data if role == "data" else sops_files.clean(data, origin).encode(), role)
+    return Input(origin, data if role == "data" else normalised_text(data, origin).encode(), role)
 
 
 def _plain(data: bytes, path: str) -> bytes:
-    if sops_files.format_of(data, path):
+    if sops_format(data, path):
         remedy = "move the secret values to an encrypted manifest, patch or generator file"
         raise InputError(path, None, "kustomize's own settings cannot be encrypted", remedy=remedy)
     return data

@@ -9,7 +9,7 @@ import urllib3
 from reconciler.api.errors import InputError, ReconcilerError, TransientError
 from reconciler.api.fleet import Helm
 from reconciler.api.yaml_reader import read_documents
-from reconciler.render.helm.relay import Relay
+from reconciler.render.helm.api_proxy import Relay
 from reconciler.render.helm.values import values_from
 from reconciler.render.job import Answer
 from tests.support.chart_servers import chart_files, config_map, under

@@ -5,7 +5,7 @@ import base64
 import pytest
 
 from reconciler.api.fleet import Helm
-from reconciler.render.helm import chart as chart_module
+from reconciler.render.helm import command
 from reconciler.render.job import Context
 from tests.support.chart_servers import ChartRunner, chart_files, config_map
 
@@ -47,8 +47,8 @@ ENCODED = base64.b64encode(b'namespace: "b"').decode()
 def test_namespaces_share_a_run_if_the_chart_only_prints_them(
     tools, tmp_path, monkeypatch, data, files, values, runs, expected
 ):
-    runner, calls, run_helm = ChartRunner(tmp_path), [], chart_module.run_helm
-    monkeypatch.setattr(chart_module, "run_helm", lambda *given: calls.append(given) or run_helm(*given))
+    runner, calls, run_helm = ChartRunner(tmp_path), [], command.run_helm
+    monkeypatch.setattr(command, "run_helm", lambda *given: calls.append(given) or run_helm(*given))
 
     async def work(charts):
         chart = await runner.loading(charts, chart_files({"templates/map.yaml": config_map(data), **files}))

@@ -9,8 +9,7 @@ from reconciler.api.config import Cluster
 from reconciler.api.errors import InputError
 from reconciler.api.fleet import Helm
 from reconciler.render.helm.actions import Uses
-from reconciler.render.helm.templating import fill
-from reconciler.render.helm.values import cluster_values, unstable_in, varies
+from reconciler.render.helm.values import cluster_values, fill, unstable_in, varies
 from tests.support.chart_servers import chart_files, config_map
 
 LABELS = {"env": "prod", "size": "4", "fleet.cattle.io/x": "kept", "other.cattle.io/x": "hidden"}
@@ -77,9 +76,7 @@ def test_disable_pre_process_leaves_only_label_substitution():
 def test_plain_values_start_nothing():
     assert not varies(Helm(values={"a": "$HOME {{ x }}"}))
     assert varies(Helm(templateValues={"a": "b"}))
-    code = (
-        "import sys, reconciler.render.helm.chart; print({'gotpl', 'aiohttp', 'dulwich'} & set(sys.modules))"
-    )
+    code = "import sys, reconciler.render.helm.command; print({'gotpl', 'aiohttp', 'dulwich'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
 
 

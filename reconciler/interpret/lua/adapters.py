@@ -1,19 +1,24 @@
 """Karmada's ResourceInterpreterCustomization: a Lua function for each operation."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from fnmatch import fnmatchcase
 from functools import partial
+from pathlib import PurePosixPath
+from typing import get_args
 
 from reconciler.api.config import Resource
 from reconciler.api.data import Json, Object
-from reconciler.api.errors import InputErrors
+from reconciler.api.errors import InputError, InputErrors
 from reconciler.api.schema import Spec, parse
-from reconciler.api.yaml_reader import Document
-from reconciler.interpret.empties import restore_empties
-from reconciler.interpret.errors import InterpreterError
-from reconciler.interpret.health import HEALTHY, Health
+from reconciler.api.yaml_reader import Document, decode
+from reconciler.interpret.health import HEALTHY, Health, Status, standard_health
+from reconciler.interpret.operations import InterpreterError
+from reconciler.interpret.results import restore_empties
 from reconciler.interpret.rules import Entry, Rule, Target
 from reconciler.interpret.scripts import Script
 from reconciler.runtime.workers import WorkerPool
+
+_UNDOTTED_GROUPS = ("_", "apps", "autoscaling", "batch", "extensions", "policy")
 
 
 class _Lua(Spec):
@@ -44,13 +49,13 @@ class Customization(Resource):
     spec: _Body
 
 
-def entries(document: Document, pool: WorkerPool) -> Iterator[Entry]:
+def karmada_rules(document: Document, pool: WorkerPool) -> Iterator[Entry]:
     """Raises InputErrors, also for a script that does not compile."""
     spec = parse(Customization, document, []).spec
     for key, block in spec.customizations.model_dump(by_alias=True).items():
         if not block or not (source := block["luaScript"]).strip():
             continue
-        from reconciler.interpret.lua.machine import syntax_error
+        from reconciler.interpret.lua.vm import syntax_error
 
         at = ("spec", "customizations", key)
         if reason := syntax_error(source):
@@ -113,3 +118,40 @@ _OPERATIONS: dict[str, tuple[str, Callable[..., Json]]] = {
     "healthInterpretation": ("health", _health),
     "dependencyInterpretation": ("dependencies", _dependencies),
 }
+
+
+class ArgoScripts:
+    """As in Argo CD, a script is compiled when it is first used, so a broken one affects only its kind."""
+
+    def __init__(self, scripts: Mapping[str, bytes], pool: WorkerPool) -> None:
+        self._rules: dict[str, Rule] = {}
+        for path, data in sorted(scripts.items()):
+            script = Script(decode(data, path), pool)
+            if (key := _argo_key(path)) in self._rules:
+                raise InputError(path, None, "another script is for the same kind", remedy="keep one")
+            self._rules[key] = Rule(partial(_argo_health, script), blocks=True)
+        self._patterns = sorted(key for key in self._rules if "*" in key)
+
+    def find(self, group: str, kind: str) -> Rule | None:
+        name = f"{group}/{kind}"
+        matching = (pattern for pattern in self._patterns if fnmatchcase(name, pattern))
+        return self._rules.get(name) or self._rules.get(next(matching, ""))
+
+
+def _argo_key(path: str) -> str:
+    """A kind of the core group has no group folder. The name of any custom group has a dot."""
+    folder = PurePosixPath(path).parent
+    group = folder.parent.name
+    return f"{group if '.' in group or group in _UNDOTTED_GROUPS else ''}/{folder.name}".replace("_", "*")
+
+
+def _argo_health(script: Script, obj: Object) -> Health:
+    result = script.call(None, obj)[0]
+    if result in (None, {}):  # To Argo CD that is no opinion, and holds nothing up.
+        return standard_health(obj)
+    if not isinstance(result, dict):
+        raise InterpreterError("the script should return a table with a status")
+    fields = {name.lower(): value for name, value in sorted(result.items())}  # Go's JSON ignores case.
+    if fields.get("status") not in get_args(Status):
+        return Health("Unknown", "Lua returned an invalid health status")  # Argo CD's own answer.
+    return Health(fields["status"], str(fields.get("message", "")))

@@ -17,7 +17,7 @@ from aiohttp import web
 
 from reconciler.api.data import Json, Object, dig
 from reconciler.api.errors import InputError, ReconcilerError, TransientError
-from reconciler.render.helm.sealed import Chart
+from reconciler.render.helm.chart import Chart
 from reconciler.render.job import Answer, ClusterView
 
 _DISCOVERY = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList"

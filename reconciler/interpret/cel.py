@@ -1,4 +1,8 @@
-"""CEL over one object, `self`. The engine is imported when the first expression is compiled."""
+"""Evaluates CEL over one object, `self`. The engine is imported when the first expression is compiled.
+
+The configuration's expressions are trusted, and `program` runs them in this process. A repository's are not,
+and go through `readiness_check` or `override_expression`.
+"""
 
 import re
 import time
@@ -19,16 +23,16 @@ _NO_COMPOSITION: Object = {
     "metadata": {"name": "", "namespace": "", "labels": {}, "annotations": {}, "deletionTimestamp": None}
 }
 _ENO_VARIABLES = ("composition", "pathManagedByEno")
-_MODEST_LENGTH = 1000
-_MODEST_FUNCTIONS = frozenset(
+_CHEAP_LENGTH = 1000
+_CHEAP_FUNCTIONS = frozenset(
     ("has", "size", "filter", "exists", "exists_one", "all", "in", "or", "orValue", "hasValue", "int",
      "double", "string", "dyn", "startsWith", "endsWith", "compareResourceQuantities")
 )  # fmt: skip
 _LOOP = re.compile(r"\b(?:filter|exists|exists_one|all)\s*\(")
 _CONSTANT_BRACKETS = re.compile(r"""\[\??(?:[\d\s,]|'[\w ./:-]*+'|"[\w ./:-]*+")*+\]""")
 _MOST_ITERATIONS = 10_000  # The engine's own limit, for all the loops of an expression together.
-_MODEST_COST = 50_000_000  # In the units of `_cost`, this is a few hundredths of a second at worst.
-_REST_SECONDS = 60  # After an overrun, so that it does not hold up its caller on every event.
+_CHEAP_COST = 50_000_000  # In the units of `_cost`, this is a few hundredths of a second at worst.
+_PAUSE_SECONDS = 60  # An expression that overran is not run for this long, or it would delay every event.
 _WORKERS = script_pool()
 
 # Field -> the fields wanted below it, or None for all of it.
@@ -36,16 +40,18 @@ _Wanted = dict[str, "_Wanted"] | None
 
 
 class Program:
+    """A compiled expression, which runs in this process with no limit on its time or memory."""
+
     def __init__(self, expression: str, variables: tuple[str, ...]) -> None:
         try:
             self._compiled = _environment(variables).compile(expression)
         except RuntimeError as error:
             raise ValueError(_reason(error)) from None
-        self.wanted = _fields_read(expression)
+        self._wanted = _fields_read(expression)
 
     def __call__(self, obj: Object, **variables: Json) -> Json:
-        """Raises InterpreterError, whose message may quote the object."""
-        variables["self"] = _narrow(obj, self.wanted)
+        """Evaluates the expression. Raises InterpreterError, whose message may quote the object."""
+        variables["self"] = _narrow(obj, self._wanted)
         try:
             result = self._compiled.eval(data=variables)
             value = result.plain_value()
@@ -58,12 +64,12 @@ class Program:
 
 @lru_cache(maxsize=4096)
 def program(expression: str, *variables: str) -> Program:
-    """Raises ValueError if the expression does not compile."""
+    """Compiles an expression, or returns it from the cache. Raises ValueError."""
     return Program(expression, variables)
 
 
 def readiness_check(expression: str) -> Callable[[Object], bool]:
-    """Eno's rule: ready on `true`, or on a list that the expression built and that holds a true condition."""
+    """Compiles a check by Eno's rule: ready on `true`, or on a list that it built and that holds a true condition."""
     evaluate = override_expression(expression)
     builds_list = not _BARE_FIELD.fullmatch(expression)
 
@@ -78,29 +84,30 @@ def readiness_check(expression: str) -> Callable[[Object], bool]:
 
 @lru_cache(maxsize=4096)
 def override_expression(expression: str) -> Callable[[Object, bool], Json]:
-    """(The live object, whether we own the path) -> the value, or None if the expression fails.
+    """Compiles a repository's expression. Raises ValueError.
 
-    It comes from a repository, and the engine bounds neither memory nor time, not even to compile it. So unless
-    it is certain to be cheap, a worker process does both, and the caller waits for it. Raises ValueError.
+    The result takes the live object and whether we own the path, and gives the value, or None if the expression
+    fails. The engine bounds neither memory nor time, not even to compile. So unless the expression is certain
+    to be cheap, a worker process does both, and the caller waits for it.
     """
     script = Script(expression, _WORKERS, "cel")
-    modest = _is_modest(expression)
-    if problem := compile_here(expression) if modest else _compile_in_worker(script):
+    cheap = _is_cheap(expression)
+    if problem := compile_here(expression) if cheap else _compile_in_worker(script):
         raise ValueError(problem)
     wanted = _fields_read(expression)
     loops = len(_LOOP.findall(expression))
-    rests_until = 0.0
+    paused_until = 0.0
 
     def evaluate(live: Object, managed: bool) -> Json:
-        nonlocal rests_until
+        nonlocal paused_until
         narrowed = _narrow(live, wanted)
-        if modest and _cost(expression, loops, narrowed) <= _MODEST_COST:
+        if cheap and _cost(expression, loops, narrowed) <= _CHEAP_COST:
             return evaluate_here(expression, narrowed, managed)
         try:
-            if time.monotonic() >= rests_until:
+            if time.monotonic() >= paused_until:
                 return script.call(None, narrowed, managed)[0]
         except OverrunError:
-            rests_until = time.monotonic() + _REST_SECONDS
+            paused_until = time.monotonic() + _PAUSE_SECONDS
         except InterpreterError:
             pass
         return None
@@ -108,17 +115,20 @@ def override_expression(expression: str) -> Callable[[Object, bool], Json]:
     return evaluate
 
 
-def _is_modest(expression: str) -> bool:
-    """Whether it only compares and filters. A list or map of variables could double a value in each loop."""
-    if len(expression) > _MODEST_LENGTH or any(sign in expression for sign in ("+", "//", "{")):
+def _is_cheap(expression: str) -> bool:
+    """Whether an expression only compares and filters.
+
+    A list or map of variables could double a value in each loop.
+    """
+    if len(expression) > _CHEAP_LENGTH or any(sign in expression for sign in ("+", "//", "{")):
         return False
     if "[" in _CONSTANT_BRACKETS.sub("", expression):
         return False
-    return _MODEST_FUNCTIONS.issuperset(re.findall(r"\b(\w++)\s*+\(", expression))
+    return _CHEAP_FUNCTIONS.issuperset(re.findall(r"\b(\w++)\s*+\(", expression))
 
 
 def _cost(expression: str, loops: int, narrowed: Json) -> int:
-    """An upper bound for a modest expression, in which every step of every loop may compare all that it has."""
+    """Bounds the work of a cheap expression, in which every step of every loop may compare all that it has."""
     encoded = encode(narrowed)
     values = count_values(encoded) + len(encoded) // 256 + expression.count(",")
     iterations: int = min(values**loops, _MOST_ITERATIONS)
@@ -135,7 +145,7 @@ def _compile_in_worker(script: Script) -> str:
 
 
 def compile_here(expression: str) -> str:
-    """What is wrong with a repository's expression, or "" if it compiles."""
+    """Compiles a repository's expression in this process, and returns what is wrong with it, or ""."""
     try:
         program(expression, *_ENO_VARIABLES)
     except ValueError as error:
@@ -179,7 +189,10 @@ def _environment(variables: tuple[str, ...]) -> Any:
 
 
 def _fields_read(expression: str) -> _Wanted:
-    """The engine converts all it is given on each call, so it is given only what the expression names."""
+    """Finds the fields that an expression names.
+
+    It is given only those, since the engine converts all on each call.
+    """
     root: dict[str, Any] = {}
     for fields in _USE_OF_SELF.findall(expression):
         *parents, last = ["self", *re.findall(r"\w+", fields)]

@@ -1,4 +1,4 @@
-"""Custom resources whose deletion destroys what Git cannot bring back: data, or something outside the cluster."""
+"""Lists the kinds whose deletion destroys what Git cannot bring back: data, or something outside the cluster."""
 
 from collections.abc import Callable
 from fnmatch import fnmatchcase
@@ -88,8 +88,12 @@ def _kustomization_prunes(obj: Object) -> bool:
     return bool(dig(obj, "spec", "prune")) if policy == "MirrorPrune" else policy != "Orphan"
 
 
-def _crossplane_deletes(obj: Object) -> bool:
-    """Claims and composite resources are in their authors' own API groups, so they are known by their shape."""
+def crossplane_deletes(obj: Object) -> bool:
+    """Whether Crossplane deletes an outside resource with the object.
+
+    This is also asked of any kind with no rule, since claims and composite resources are in their authors' own
+    API groups, and are known only by their shape.
+    """
     spec = obj["spec"] if isinstance(obj.get("spec"), dict) else {}
     if _CROSSPLANE_FINALIZERS.isdisjoint(_finalizers(obj)) and _CROSSPLANE_FIELDS.isdisjoint(spec):
         return False
@@ -114,17 +118,12 @@ _CONDITIONS: dict[tuple[str, str], Callable[[Object], bool]] = {
 
 
 def shipped_condition(group: str, kind: str) -> Callable[[Object], bool] | None:
-    """What tells whether an object of the kind holds data. None for a kind that is not known to."""
+    """Returns the test of whether an object of the kind holds data, or None if the kind is not known to."""
     if condition := _CONDITIONS.get((group, kind)):
         return condition
     for groups, kinds in _KINDS.items():
         if fnmatchcase(group, groups) and any(fnmatchcase(kind, each) for each in kinds.split()):
             return lambda obj: True
     if any(fnmatchcase(group, groups) for groups in _CROSSPLANE_GROUPS):
-        return _crossplane_deletes
+        return crossplane_deletes
     return None
-
-
-def holds_data_otherwise(obj: Object) -> bool:
-    """For a kind that has no rule."""
-    return _crossplane_deletes(obj)

@@ -1,4 +1,4 @@
-"""The Interpreter document: each operation as field paths and CEL (docs/interpreters.md)."""
+"""Reads an Interpreter document, which gives each operation as field paths and CEL (docs/interpreters.md)."""
 
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
@@ -12,17 +12,25 @@ from reconciler.api.schema import Spec, matching, parse
 from reconciler.api.yaml_reader import Document
 from reconciler.interpret import pods
 from reconciler.interpret.expressions import Expression, Readable, Template, Values, Writable
-from reconciler.interpret.health import UNSEEN, Health, Status, conditions, explain, trails, unsettled
+from reconciler.interpret.health import (
+    UNOBSERVED,
+    Health,
+    Status,
+    conditions,
+    from_condition,
+    is_stale,
+    unreliable_status,
+)
 from reconciler.interpret.operations import InterpreterError
-from reconciler.interpret.results import whole
-from reconciler.interpret.rules import Entry, Rule, Target, one_or_more
+from reconciler.interpret.results import replica_count
+from reconciler.interpret.rules import DeclaredRule, Rule, Target, one_or_more
 from reconciler.interpret.statuses import StatusRule
 
 _WAITING = Health("Progressing", "its controller has not reported it healthy")
 
 
 class HealthCase(Spec):
-    """It applies if its condition, with one of its reasons, and its expression hold. Each is optional."""
+    """One case of a health rule. It applies if its condition, reason and expression all hold. Each is optional."""
 
     status: Status
     condition: Annotated[str, matching(r"[^=\s]+(=(True|False|Unknown))?", "like Ready or Ready=False")] = ""
@@ -39,13 +47,13 @@ class HealthCase(Spec):
             return None
         if self.when and not _truth(self.when(obj)):
             return None
-        if self.status != "Suspended" and trails(obj, condition):
-            return UNSEEN
+        if self.status != "Suspended" and is_stale(obj, condition):
+            return UNOBSERVED
         if self.message and (message := self.message(obj)):
             return Health(self.status, message)
-        return (
-            explain(self.status, condition) if condition and self.status != "Healthy" else Health(self.status)
-        )
+        if condition and self.status != "Healthy":
+            return from_condition(self.status, condition)
+        return Health(self.status)
 
 
 def _truth(value: Json) -> bool:
@@ -62,11 +70,11 @@ class Replicas(Spec):
     def read(self, obj: Object) -> tuple[int, Object | None]:
         counts = self.count(obj)
         template = next((each for values in self.template for each in values(obj)), None)
-        return sum(map(whole, counts)) if counts else self.default, _requirements(template)
+        return sum(map(replica_count, counts)) if counts else self.default, _requirements(template)
 
 
 def _pod_spec(template: Json) -> Object:
-    """A pod template, or a pod spec itself."""
+    """Returns the spec of a pod template. A pod spec is accepted too."""
     spec = dig(template, "spec") or template
     return spec if isinstance(spec, dict) else {}
 
@@ -76,6 +84,8 @@ def _requirements(template: Json) -> Object | None:
 
 
 class Retained(Spec):
+    """A field whose live value is kept when the object is updated."""
+
     path: Writable
     only_if: dict[Readable, str] = {}
     merge: bool = False
@@ -85,7 +95,7 @@ class Retained(Spec):
         return all(path.first(desired) == value for path, value in self.only_if.items())
 
     def matters(self, desired: Object) -> bool:
-        """Server-side apply already leaves alone what Git does not set."""
+        """Whether the field needs retaining. Server-side apply already leaves alone what Git does not set."""
         stated = self.path.find(desired)
         at_stake = stated if self.overrides_git else [value for value in stated if value in ("", [], {})]
         return bool(at_stake) and self.applies(desired)
@@ -129,6 +139,8 @@ class Dependencies(Spec):
 
 
 class Operations(Spec):
+    """The `spec` of an Interpreter."""
+
     closed = True
 
     target: Target
@@ -150,11 +162,8 @@ class Operations(Spec):
             yield "components", Rule(self._components)
         if self.revise:
             yield "revise", Rule(self._revise)
-        if (retained := self.retain) is not None:
-            yield (
-                "retain",
-                Rule(self._retain, matters=lambda obj: any(each.matters(obj) for each in retained)),
-            )
+        if (fields := self.retain) is not None:
+            yield "retain", Rule(self._retain, matters=lambda obj: any(each.matters(obj) for each in fields))
         if self.dependencies:
             yield "dependencies", Rule(self.dependencies.find)
         if self.status:
@@ -164,12 +173,12 @@ class Operations(Spec):
             yield "holdsData", Rule(lambda obj: _truth(holds_data(obj)))
 
     def _health(self, obj: Object) -> Health:
-        early, found = unsettled(obj), conditions(obj.get("status"))
+        early = unreliable_status(obj)
+        found = conditions(obj.get("status"))
         for case in self.health or ():
-            # A controller that is suspended does not catch up, so that alone is told from a stale status.
-            if (not early or (early is UNSEEN and case.status == "Suspended")) and (
-                verdict := case.judge(obj, found)
-            ):
+            # A suspended controller never catches up, so that one case is judged even from a stale status.
+            decidable = early is None or (early is UNOBSERVED and case.status == "Suspended")
+            if decidable and (verdict := case.judge(obj, found)):
                 return verdict
         return early or _WAITING
 
@@ -178,7 +187,7 @@ class Operations(Spec):
         return [
             {
                 "name": part.get("name"),
-                "replicas": whole(part.get("replicas", 1)),
+                "replicas": replica_count(part.get("replicas", 1)),
                 "replicaRequirements": _requirements(part.get("template")),
             }
             for part in self.components(obj)
@@ -203,11 +212,12 @@ class Interpreter(Resource):
 
 
 def spec_key(operation: str) -> str:
+    """Returns the key of an Interpreter's `spec` that holds an operation's rule."""
     return "status" if operation == "aggregate" else operation
 
 
-def entries(document: Document) -> Iterator[Entry]:
-    """Raises InputErrors."""
+def declared_rules(document: Document) -> Iterator[DeclaredRule]:
+    """Yields the rules of an Interpreter document. Raises InputErrors."""
     spec = parse(Interpreter, document, []).spec
     for operation, rule in spec.rules():
-        yield Entry(spec.target, operation, rule, document, ("spec", spec_key(operation)))
+        yield DeclaredRule(spec.target, operation, rule, document, ("spec", spec_key(operation)))

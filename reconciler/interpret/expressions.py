@@ -1,4 +1,7 @@
-"""Field paths, such as `spec.tls[*].secretName`."""
+"""The values of an Interpreter document: field paths such as `spec.tls[*].secretName`, CEL, and messages.
+
+The types at the end compile each value as the document is read.
+"""
 
 import re
 from collections.abc import Callable, Iterator
@@ -22,8 +25,8 @@ _PLACEHOLDER = re.compile(r"\{([^{}]*)\}")
 
 
 @dataclass(frozen=True, slots=True)
-class _Items:
-    """The items of a list or the values of a map: all, one by position, or those with a field's value."""
+class _ItemSelector:
+    """Selects items of a list or values of a map: all, one by position, or those with a field's value."""
 
     index: int | None = None
     field: str | None = None
@@ -40,7 +43,7 @@ class _Items:
         return [item for item in items if isinstance(item, dict) and item.get(self.field) == self.value]
 
 
-_Steps = tuple[str | _Items, ...]
+_Steps = tuple[str | _ItemSelector, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +51,7 @@ class FieldPath:
     steps: _Steps
 
     def find(self, root: Json) -> list[Json]:
-        """Every value that it reaches. Null counts as absent."""
+        """Returns every value that the path reaches. Null counts as absent."""
         found = [root]
         for step in self.steps:
             if isinstance(step, str):
@@ -61,22 +64,25 @@ class FieldPath:
         return next(iter(self.find(root)), None)
 
     def put(self, root: Object, value: Json) -> None:
-        for parent, name, _ in _slots(self.steps, root, None):
+        for parent, name, _ in _assignable(self.steps, root, None):
             parent[name] = clone(value)
 
     def pair(self, desired: Object, observed: Object) -> Iterator[tuple[Object, str, Json]]:
-        """For each value in `observed`: the map of `desired` that would hold it, its key, and the value."""
-        return _slots(self.steps, desired, observed)
+        """Yields, for each value in `observed`, the map of `desired` that would hold it, its key, and the value."""
+        return _assignable(self.steps, desired, observed)
 
 
-def _slots(steps: _Steps, target: Json, source: Json) -> Iterator[tuple[Object, str, Json]]:
-    """Makes the missing maps on the way. With a source, goes only where that has a value."""
+def _assignable(steps: _Steps, target: Json, source: Json) -> Iterator[tuple[Object, str, Json]]:
+    """Yields each map and key of `target` that a path ends at, with the value that `source` has there.
+
+    It makes the missing maps on the way. With a source, it goes only where that has a value.
+    """
     step, rest = steps[0], steps[1:]
     if source is not None and not FieldPath(steps).find(source):
         return
-    if isinstance(step, _Items):
-        for item, twin in _twins(step, target, source):
-            yield from _slots(rest, item, twin)
+    if isinstance(step, _ItemSelector):
+        for item, counterpart in _matching_items(step, target, source):
+            yield from _assignable(rest, item, counterpart)
     elif isinstance(target, dict):
         below = None if source is None else source[step]
         if not rest:
@@ -84,11 +90,11 @@ def _slots(steps: _Steps, target: Json, source: Json) -> Iterator[tuple[Object, 
             return
         if target.get(step) is None and all(isinstance(later, str) for later in rest):
             target[step] = {}
-        yield from _slots(rest, target.get(step), below)
+        yield from _assignable(rest, target.get(step), below)
 
 
-def _twins(step: _Items, target: Json, source: Json) -> list[tuple[Json, Json]]:
-    """Values of maps correspond by key, and items of lists by `name`, or by position if they have none."""
+def _matching_items(step: _ItemSelector, target: Json, source: Json) -> list[tuple[Json, Json]]:
+    """Pairs values of maps by key, and items of lists by `name`, or by position if they have none."""
     if source is None:
         return [(item, None) for item in step.of(target)]
 
@@ -98,13 +104,13 @@ def _twins(step: _Items, target: Json, source: Json) -> list[tuple[Json, Json]]:
             return {key: item for key, item in parent.items() if item in items}
         return {str(item.get("name", position)): item for position, item in enumerate(items)}
 
-    twins = by_identity(source)
-    return [(item, twins[key]) for key, item in by_identity(target).items() if key in twins]
+    in_source = by_identity(source)
+    return [(item, in_source[key]) for key, item in by_identity(target).items() if key in in_source]
 
 
 @lru_cache(maxsize=4096)
 def field_path(text: str) -> FieldPath | None:
-    """None if the text is not a path. As in CEL, it may start with `self`."""
+    """Parses a path, or returns None if the text is none. As in CEL, it may start with `self`."""
     text = text.strip()
     text = text.removeprefix("self") if re.match(r"self[.\[]", text) else f".{text}"
     matches = list(_STEP.finditer(text))
@@ -113,8 +119,8 @@ def field_path(text: str) -> FieldPath | None:
     return FieldPath(tuple(m["name"] or m["key"] or _items(m) for m in matches))
 
 
-def _items(match: re.Match[str]) -> _Items:
-    return _Items(int(match["index"]) if match["index"] else None, match["field"], match["value"])
+def _items(match: re.Match[str]) -> _ItemSelector:
+    return _ItemSelector(int(match["index"]) if match["index"] else None, match["field"], match["value"])
 
 
 def _path(text: Json) -> FieldPath:
@@ -132,7 +138,7 @@ def _field(text: Json) -> FieldPath:
 
 
 def _expression(text: Json) -> Callable[[Object], Json]:
-    """Reading a field that is absent gives None, so that rules need no `has()`."""
+    """Compiles CEL in which a field that is absent gives None, so that rules need no `has()`."""
     try:
         program = cel.program(text if isinstance(text, str) else str(text).lower())
     except ValueError as error:
@@ -150,7 +156,7 @@ def _expression(text: Json) -> Callable[[Object], Json]:
 
 
 def _values(text: Json) -> Callable[[Object], list[Json]]:
-    """A path gives all that it reaches, and an expression its result or the items of its list."""
+    """Compiles a path, which gives all that it reaches, or CEL, which gives its result or the items of its list."""
     if isinstance(text, str) and (path := field_path(text)):
         return path.find
     if type(text) is int:
@@ -159,7 +165,9 @@ def _values(text: Json) -> Callable[[Object], list[Json]]:
 
     def values(obj: Object) -> list[Json]:
         result = evaluate(obj)
-        return result if isinstance(result, list) else [] if result is None else [result]
+        if result is None:
+            return []
+        return result if isinstance(result, list) else [result]
 
     return values
 

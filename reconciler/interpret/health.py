@@ -1,4 +1,7 @@
-"""Health, and the standard conditions that decide it for a kind with no rule."""
+"""Judges the health of Kubernetes' own kinds, and of any kind with no rule by its standard conditions.
+
+This runs on every watch event, so it is plain code and needs no engine.
+"""
 
 from collections.abc import Callable
 from typing import Literal, NamedTuple
@@ -23,27 +26,27 @@ class Health(NamedTuple):
 
 
 HEALTHY = Health("Healthy")
-UNSEEN = Health("Progressing", "its controller has not seen this version yet")
+UNOBSERVED = Health("Progressing", "its controller has not seen this version yet")
 
 
 def conditions(status: Json) -> dict[str, Object]:
-    """By type. Of two with one type, the later wins."""
+    """Returns a status's conditions by type. Of two with one type, the later wins."""
     listed = dig(status, "conditions")
     if not isinstance(listed, list):
         return {}
     return {str(entry.get("type")): entry for entry in listed if isinstance(entry, dict)}
 
 
-def holds(condition: Object | None) -> bool:
+def is_true(condition: Object | None) -> bool:
     return condition is not None and condition.get("status") in ("True", True)
 
 
-def explain(status: Status, condition: Object) -> Health:
+def from_condition(status: Status, condition: Object) -> Health:
     detail = condition.get("message") or condition.get("reason")
     return Health(status, str(detail or f"{condition.get('type')} is {condition.get('status')}"))
 
 
-def trails(obj: Object, report: Json) -> bool:
+def is_stale(obj: Object, report: Json) -> bool:
     """Whether a status or a condition says that it describes an earlier generation."""
     seen, generation = dig(report, "observedGeneration"), dig(obj, "metadata", "generation")
     if isinstance(seen, str) and seen.isdecimal():  # Argo Rollouts.
@@ -51,33 +54,34 @@ def trails(obj: Object, report: Json) -> bool:
     return isinstance(seen, int) and isinstance(generation, int) and seen < generation
 
 
-def unsettled(obj: Object) -> Health | None:
-    """Why the status cannot be believed, whatever the kind."""
+def unreliable_status(obj: Object) -> Health | None:
+    """Returns the health of an object whose status cannot be believed, whatever its kind, and else None."""
     if dig(obj, "metadata", "deletionTimestamp"):
         return Health("Progressing", "it is being deleted")
-    return UNSEEN if trails(obj, obj.get("status")) else None
+    return UNOBSERVED if is_stale(obj, obj.get("status")) else None
 
 
 def standard_health(obj: Object) -> Health:
-    if early := unsettled(obj):
+    if early := unreliable_status(obj):
         return early
     found = conditions(obj.get("status"))
     if not found:
         return HEALTHY
     good, bad = (("Ready",), ()) if "Ready" in found else (_GOOD, _BAD)
     awaited = [found[name] for name in good if name in found]
-    alarms = [found[name] for name in ("Reconciling", "Stalled", *bad) if holds(found.get(name))]
-    if any(trails(obj, condition) for condition in awaited + alarms):
-        return UNSEEN
+    alarms = [found[name] for name in ("Reconciling", "Stalled", *bad) if is_true(found.get(name))]
+    if any(is_stale(obj, condition) for condition in awaited + alarms):
+        return UNOBSERVED
     if alarms:
-        return explain("Progressing" if alarms[0]["type"] == "Reconciling" else "Degraded", alarms[0])
-    return next((explain("Progressing", each) for each in awaited if not holds(each)), HEALTHY)
+        return from_condition("Progressing" if alarms[0]["type"] == "Reconciling" else "Degraded", alarms[0])
+    return next((from_condition("Progressing", each) for each in awaited if not is_true(each)), HEALTHY)
 
 
 _Check = Callable[[Object, Object], Health]  # (spec, status)
 
 
-def _short(status: Object, wanted: int, **counters: str) -> Health | None:
+def _shortfall(status: Object, wanted: int, **counters: str) -> Health | None:
+    """Reports the first counter that is below `wanted`. Each keyword is the word for a field of the status."""
     for word, field in counters.items():
         if (count := status.get(field) or 0) < wanted:
             return Health("Progressing", f"{count}/{wanted} {word}")
@@ -91,31 +95,33 @@ def _surplus(status: Object, wanted: int) -> Health | None:
 
 def _replica_set(spec: Object, status: Object) -> Health:
     wanted = spec.get("replicas", 1)
-    if holds(failure := conditions(status).get("ReplicaFailure")) and failure:
-        return explain("Degraded", failure)
-    return _short(status, wanted, available="availableReplicas") or _surplus(status, wanted) or HEALTHY
+    failure = conditions(status).get("ReplicaFailure", {})
+    if is_true(failure):
+        return from_condition("Degraded", failure)
+    return _shortfall(status, wanted, available="availableReplicas") or _surplus(status, wanted) or HEALTHY
 
 
 def _deployment(spec: Object, status: Object) -> Health:
-    wanted, found = spec.get("replicas", 1), conditions(status)
+    wanted = spec.get("replicas", 1)
+    found = conditions(status)
     waiting = (
-        _short(status, wanted, updated="updatedReplicas")
+        _shortfall(status, wanted, updated="updatedReplicas")
         or _surplus(status, wanted)
-        or _short(status, wanted, available="availableReplicas")
+        or _shortfall(status, wanted, available="availableReplicas")
     )
     if spec.get("paused"):
         return Health("Suspended", f"paused, with {waiting.message}") if waiting else HEALTHY
     if dig(found, "Progressing", "reason") == "ProgressDeadlineExceeded":
-        return explain("Degraded", found["Progressing"])
-    if waiting and holds(found.get("ReplicaFailure")):  # A quota, say. It is retried until the deadline.
-        return explain("Progressing", found["ReplicaFailure"])
+        return from_condition("Degraded", found["Progressing"])
+    if waiting and is_true(found.get("ReplicaFailure")):  # A quota, say. It is retried until the deadline.
+        return from_condition("Progressing", found["ReplicaFailure"])
     if not waiting and dig(found, "Available", "status") == "False":
-        return explain("Progressing", found["Available"])
+        return from_condition("Progressing", found["Available"])
     return waiting or HEALTHY
 
 
 def _to_update(spec: Object, wanted: int) -> int:
-    """How many Pods the controller will replace by itself."""
+    """Counts the Pods that the controller will replace by itself."""
     if dig(spec, "updateStrategy", "type") == "OnDelete":
         return 0
     return wanted - int(dig(spec, "updateStrategy", "rollingUpdate", "partition") or 0)
@@ -125,8 +131,8 @@ def _stateful_set(spec: Object, status: Object) -> Health:
     wanted = spec.get("replicas", 1)
     available = "availableReplicas" if "availableReplicas" in status else "readyReplicas"  # Since 1.22.
     return (
-        _short(status, _to_update(spec, wanted), updated="updatedReplicas")
-        or _short(status, wanted, available=available)
+        _shortfall(status, _to_update(spec, wanted), updated="updatedReplicas")
+        or _shortfall(status, wanted, available=available)
         or _surplus(status, wanted)
         or HEALTHY
     )
@@ -135,8 +141,8 @@ def _stateful_set(spec: Object, status: Object) -> Health:
 def _daemon_set(spec: Object, status: Object) -> Health:
     wanted = status.get("desiredNumberScheduled") or 0
     return (
-        _short(status, _to_update(spec, wanted), updated="updatedNumberScheduled")
-        or _short(status, wanted, available="numberAvailable")
+        _shortfall(status, _to_update(spec, wanted), updated="updatedNumberScheduled")
+        or _shortfall(status, wanted, available="numberAvailable")
         or HEALTHY
     )
 
@@ -144,9 +150,9 @@ def _daemon_set(spec: Object, status: Object) -> Health:
 def _job(spec: Object, status: Object) -> Health:
     found = conditions(status)
     for name in ("Failed", "FailureTarget"):
-        if holds(found.get(name)):
-            return explain("Degraded", found[name])
-    if holds(found.get("Complete")):
+        if is_true(found.get(name)):
+            return from_condition("Degraded", found[name])
+    if is_true(found.get("Complete")):
         return HEALTHY
     if spec.get("suspend"):
         return Health("Suspended", "it is suspended")
@@ -154,8 +160,9 @@ def _job(spec: Object, status: Object) -> Health:
 
 
 def _pod(spec: Object, status: Object) -> Health:
-    phase, found = status.get("phase"), conditions(status)
-    if phase == "Succeeded" or (phase == "Running" and holds(found.get("Ready"))):
+    phase = status.get("phase")
+    found = conditions(status)
+    if phase == "Succeeded" or (phase == "Running" and is_true(found.get("Ready"))):
         return HEALTHY
     if phase == "Failed":
         return Health("Degraded", status.get("message") or status.get("reason") or "it failed")
@@ -163,11 +170,11 @@ def _pod(spec: Object, status: Object) -> Health:
         if (reason := dig(container, "state", "waiting", "reason")) in _STUCK:
             return Health("Degraded", f"container {container.get('name')}: {reason}")
     if dig(found, "PodScheduled", "status") == "False":
-        return explain("Progressing", found["PodScheduled"])
+        return from_condition("Progressing", found["PodScheduled"])
     return Health("Progressing", "it is not ready")
 
 
-def _addressed(spec: Object, status: Object) -> Health:
+def _load_balancer(spec: Object, status: Object) -> Health:
     entries = dig(status, "loadBalancer", "ingress") or ()
     if any(entry.get("ip") or entry.get("hostname") for entry in entries):
         return HEALTHY
@@ -175,7 +182,7 @@ def _addressed(spec: Object, status: Object) -> Health:
 
 
 def _service(spec: Object, status: Object) -> Health:
-    return _addressed(spec, status) if spec.get("type") == "LoadBalancer" else HEALTHY
+    return _load_balancer(spec, status) if spec.get("type") == "LoadBalancer" else HEALTHY
 
 
 def _claim(spec: Object, status: Object) -> Health:
@@ -192,51 +199,53 @@ def _volume(spec: Object, status: Object) -> Health:
 def _disruption_budget(spec: Object, status: Object) -> Health:
     if status.get("expectedPods") == 0:  # Its workload is scaled to zero, so no Pod will ever come.
         return HEALTHY
-    return _short(status, status.get("desiredHealthy") or 0, healthy="currentHealthy") or HEALTHY
+    return _shortfall(status, status.get("desiredHealthy") or 0, healthy="currentHealthy") or HEALTHY
 
 
-def _definition(spec: Object, status: Object) -> Health:
+def _crd(spec: Object, status: Object) -> Health:
     found = conditions(status)
     if dig(found, "NamesAccepted", "status") == "False":
-        return explain("Degraded", found["NamesAccepted"])
+        return from_condition("Degraded", found["NamesAccepted"])
     established = found.get("Established", {})
     if established.get("status") == "False" and established.get("reason") != "Installing":
-        return explain("Degraded", established)
-    return HEALTHY if holds(established) else Health("Progressing", "it is not established yet")
+        return from_condition("Degraded", established)
+    return HEALTHY if is_true(established) else Health("Progressing", "it is not established yet")
 
 
 def _api_service(spec: Object, status: Object) -> Health:
     available = conditions(status).get("Available")
-    return UNSEEN if not available else HEALTHY if holds(available) else explain("Progressing", available)
+    if not available:
+        return UNOBSERVED
+    return HEALTHY if is_true(available) else from_condition("Progressing", available)
 
 
-def _rule(check: _Check, *, observes: bool = False) -> Callable[[Object], Health]:
-    """`observes`: the controller always reports `observedGeneration`, so its absence means unseen."""
+def _built_in(check: _Check, *, observes: bool = False) -> Callable[[Object], Health]:
+    """Adds what all kinds share to a check. With `observes`, the controller must have set `observedGeneration`."""
 
     def health(obj: Object) -> Health:
         status = obj.get("status") or {}
-        if early := unsettled(obj):
+        if early := unreliable_status(obj):
             return early
         if observes and "observedGeneration" not in status:
-            return UNSEEN
+            return UNOBSERVED
         return check(obj.get("spec") or {}, status)
 
     return health
 
 
 BUILTIN_HEALTH = {
-    ("apps", "Deployment"): _rule(_deployment, observes=True),
-    ("apps", "StatefulSet"): _rule(_stateful_set, observes=True),
-    ("apps", "DaemonSet"): _rule(_daemon_set, observes=True),
-    ("apps", "ReplicaSet"): _rule(_replica_set, observes=True),
-    ("", "ReplicationController"): _rule(_replica_set, observes=True),
-    ("", "Pod"): _rule(_pod),
-    ("", "Service"): _rule(_service),
-    ("", "PersistentVolumeClaim"): _rule(_claim),
-    ("", "PersistentVolume"): _rule(_volume),
-    ("batch", "Job"): _rule(_job),
-    ("networking.k8s.io", "Ingress"): _rule(_addressed),
-    ("policy", "PodDisruptionBudget"): _rule(_disruption_budget),
-    ("apiextensions.k8s.io", "CustomResourceDefinition"): _rule(_definition),
-    ("apiregistration.k8s.io", "APIService"): _rule(_api_service),
+    ("apps", "Deployment"): _built_in(_deployment, observes=True),
+    ("apps", "StatefulSet"): _built_in(_stateful_set, observes=True),
+    ("apps", "DaemonSet"): _built_in(_daemon_set, observes=True),
+    ("apps", "ReplicaSet"): _built_in(_replica_set, observes=True),
+    ("", "ReplicationController"): _built_in(_replica_set, observes=True),
+    ("", "Pod"): _built_in(_pod),
+    ("", "Service"): _built_in(_service),
+    ("", "PersistentVolumeClaim"): _built_in(_claim),
+    ("", "PersistentVolume"): _built_in(_volume),
+    ("batch", "Job"): _built_in(_job),
+    ("networking.k8s.io", "Ingress"): _built_in(_load_balancer),
+    ("policy", "PodDisruptionBudget"): _built_in(_disruption_budget),
+    ("apiextensions.k8s.io", "CustomResourceDefinition"): _built_in(_crd),
+    ("apiregistration.k8s.io", "APIService"): _built_in(_api_service),
 }

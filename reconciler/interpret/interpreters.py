@@ -1,4 +1,4 @@
-"""The interface. For each kind and operation the user's rule answers alone, or else the shipped one."""
+"""Loads the user's interpreters, and answers each operation on an object by the right rule."""
 
 import re
 import threading
@@ -11,17 +11,17 @@ from reconciler.api.data import Json, Object, dig
 from reconciler.api.errors import InputError, InputErrors, ReconcilerError, location
 from reconciler.api.yaml_reader import Document, read_documents
 from reconciler.interpret import declarative, results
-from reconciler.interpret.data_kinds import holds_data_otherwise
+from reconciler.interpret.data_kinds import crossplane_deletes
 from reconciler.interpret.health import Health, standard_health
 from reconciler.interpret.lua.adapters import ArgoScripts, karmada_rules
 from reconciler.interpret.operations import OPERATIONS, InterpreterError
-from reconciler.interpret.rules import Entry, Rule
+from reconciler.interpret.rules import DeclaredRule, Rule
 from reconciler.interpret.scripts import script_pool
 from reconciler.interpret.shipped import shipped_rule
 from reconciler.interpret.statuses import as_on_a_hub, summary
 from reconciler.runtime.workers import WorkerPool
 
-__all__ = ["OPERATIONS", "Health", "InterpreterError", "Interpreters", "Replicas"]
+__all__ = ["Health", "InterpreterError", "Interpreters", "Replicas", "load_interpreters", "read_file"]
 
 T = TypeVar("T")
 
@@ -29,9 +29,9 @@ _LOADING = threading.Lock()  # Models are built on first use, which is not safe 
 _MESSAGE_CHARACTERS = 4096
 _WITHHELD = "the details are withheld, because they may quote the Secret"
 
-DOCUMENT_KINDS = ("Interpreter", "ResourceInterpreterCustomization")
+_DOCUMENT_KINDS = ("Interpreter", "ResourceInterpreterCustomization")
 
-_OURS = re.compile(rf"kind\W+({'|'.join(DOCUMENT_KINDS)})\b".encode())
+_MENTIONS_A_KIND = re.compile(rf"kind\W+({'|'.join(_DOCUMENT_KINDS)})\b".encode())
 
 
 class Replicas(NamedTuple):
@@ -40,16 +40,17 @@ class Replicas(NamedTuple):
 
 
 class Interpreters:
-    """Immutable and safe to share among threads.
+    """Answers by the user's rule for a kind and operation, or else by the shipped one. It owns the script workers.
 
-    No method changes its arguments, though a result may share parts with them. All but `health`,
-    `holds_data` and `summarise` raise InterpreterError when a rule fails, and a failure never falls to the next layer.
+    It is safe to share among threads. No method changes its arguments, though a result may share parts with
+    them. All but `health`, `holds_data` and `summarise` raise InterpreterError when a rule fails, and the
+    shipped rule never stands in for a user's that failed.
     """
 
     def __init__(self, documents: Sequence[Document] = (), argo_scripts: Mapping[str, bytes] = {}) -> None:
-        """Raises InputError or InputErrors."""
+        """Compiles the documents, and takes Argo CD's scripts by path. Raises InputError or InputErrors."""
         self._pool = script_pool()
-        self._users = UserRules(documents, argo_scripts, self._pool)
+        self._users = _UserRules(documents, argo_scripts, self._pool)
         self._rules: dict[tuple[str, str, str], list[Rule]] = {}
         self._blocks: dict[tuple[str, str], bool] = {}
 
@@ -57,7 +58,7 @@ class Interpreters:
         return bool(self._find(api_version, kind, operation))
 
     def blocks(self, api_version: str, kind: str) -> bool:
-        """Whether some operation on this kind waits for a script, and so must be called from a thread."""
+        """Whether some operation on this kind waits for a script, and so must go through `to_worker_thread`."""
         if (key := (api_version, kind)) not in self._blocks:
             rules = (rule for operation in OPERATIONS for rule in self._users.find(*key, operation))
             self._blocks[key] = any(rule.blocks for rule in rules)
@@ -84,19 +85,21 @@ class Interpreters:
 
     def retains(self, obj: Object) -> bool:
         """Whether this manifest needs `retain` under server-side apply, and so a read before each update."""
-        return any(rule.matters(obj) for rule in self._for(obj, "retain"))
+        return any(rule.matters(obj) for rule in self._rules_for(obj, "retain"))
 
     def retain(self, desired: Object, observed: Object) -> Object:
         return self._ask("retain", desired, observed, check=results.whole_object, otherwise=dict)
 
     def dependencies(self, obj: Object) -> list[Object]:
-        rules = self._for(obj, "dependencies")
-        return _guarded("dependencies", obj, lambda: results.references(rule.run(obj) for rule in rules))
+        rules = self._rules_for(obj, "dependencies")
+        return _with_safe_errors(
+            "dependencies", obj, lambda: results.references(rule.run(obj) for rule in rules)
+        )
 
     def holds_data(self, obj: Object) -> bool:
         """Whether deleting the object destroys what Git cannot bring back. A rule that fails says that it does."""
         try:
-            return self._ask("holdsData", obj, otherwise=holds_data_otherwise)
+            return self._ask("holdsData", obj, otherwise=crossplane_deletes)
         except InterpreterError:
             return True
 
@@ -110,9 +113,9 @@ class Interpreters:
         return self._ask("aggregate", obj, items, check=results.whole_object, otherwise=dict)
 
     def summarise(self, obj: Object, items: Sequence[Object]) -> str:
-        """A few words on one manifest across clusters. Empty with nothing to count, or if its rule fails."""
+        """Puts a manifest's status across clusters in a few words, or none if its rule fails or counts nothing."""
         try:
-            return _guarded(
+            return _with_safe_errors(
                 "aggregate", obj, lambda: summary(self.aggregate(*as_on_a_hub(obj, items)).get("status"))
             )
         except InterpreterError:
@@ -130,23 +133,28 @@ class Interpreters:
         check: Callable[[Json], T] = lambda answer: answer,
         otherwise: Callable[[Object], T],
     ) -> T:
-        rules = self._for(obj, operation)
-        return _guarded(
+        rules = self._rules_for(obj, operation)
+        return _with_safe_errors(
             operation, obj, lambda: check(rules[0].run(obj, *arguments)) if rules else otherwise(obj)
         )
 
-    def _for(self, obj: Object, operation: str) -> list[Rule]:
+    def _rules_for(self, obj: Object, operation: str) -> list[Rule]:
         return self._find(str(obj.get("apiVersion")), str(obj.get("kind")), operation)
 
     def _find(self, api_version: str, kind: str, operation: str) -> list[Rule]:
-        if (rules := self._rules.get(key := (api_version, kind, operation))) is None:
+        key = (api_version, kind, operation)
+        rules = self._rules.get(key)
+        if rules is None:
             with _LOADING:
-                rules = self._users.find(*key) or ([rule] if (rule := shipped_rule(*key)) else [])
+                rules = self._users.find(*key)
+                if not rules and (shipped := shipped_rule(*key)):
+                    rules = [shipped]
             self._rules[key] = rules
         return rules
 
 
-def _guarded(operation: str, obj: Object, work: Callable[[], T]) -> T:
+def _with_safe_errors(operation: str, obj: Object, work: Callable[[], T]) -> T:
+    """Runs a rule, and turns any failure into an InterpreterError that quotes no Secret."""
     try:
         return work()
     except InterpreterError as error:
@@ -163,51 +171,58 @@ def _is_secret(obj: Object) -> bool:
     return obj.get("kind") == "Secret"
 
 
-class UserRules:
+class _UserRules:
+    """Holds the user's rules, from Interpreters, Karmada's customizations and Argo CD's scripts."""
+
     def __init__(
         self, documents: Sequence[Document], argo_scripts: Mapping[str, bytes], pool: WorkerPool
     ) -> None:
         self._argo = ArgoScripts(argo_scripts, pool)
-        self._entries: list[Entry] = []
+        self._declared: list[DeclaredRule] = []
         errors: list[ReconcilerError] = []
         for document in documents:
             scripted = dig(document.value, "kind") == "ResourceInterpreterCustomization"
             try:
-                self._entries += karmada_rules(document, pool) if scripted else declarative.entries(document)
+                self._declared += (
+                    karmada_rules(document, pool) if scripted else declarative.declared_rules(document)
+                )
             except InputErrors as found:
                 errors += found.errors
-        if errors := errors + _clashes(self._entries):
+        errors += _clashes(self._declared)
+        if errors:
             raise InputErrors(errors)
 
     def find(self, api_version: str, kind: str, operation: str) -> list[Rule]:
-        """All that apply for dependencies. Otherwise the closest, and a document before a folder."""
-        entries = [entry for entry in self._entries if entry.operation == operation]
-        matching = [entry for entry in entries if entry.target.closeness(api_version, kind)]
-        matching.sort(key=lambda entry: -entry.target.closeness(api_version, kind))
+        """Returns the closest rule, preferring a document to Argo CD's script. For dependencies, returns all."""
+        declared = [each for each in self._declared if each.operation == operation]
+        matching = [each for each in declared if each.target.closeness(api_version, kind)]
+        matching.sort(key=lambda each: -each.target.closeness(api_version, kind))
         # The user asked for this retention, so it holds whatever Git sets.
-        rules = [replace(entry.rule, matters=lambda _: True) for entry in matching]
+        rules = [replace(each.rule, matters=lambda _: True) for each in matching]
         if operation == "health" and (script := self._argo.find(api_version.rpartition("/")[0], kind)):
             rules.append(script)
         return rules if operation == "dependencies" else rules[:1]
 
 
-def _clashes(entries: Iterable[Entry]) -> list[InputError]:
-    first: dict[tuple[str, str, str], Entry] = {}
+def _clashes(declared: Iterable[DeclaredRule]) -> list[InputError]:
+    first: dict[tuple[str, str, str], DeclaredRule] = {}
     errors = []
-    for entry in entries:
-        for kind in entry.target.kind:
-            earlier = first.setdefault((entry.target.api_version, kind, entry.operation), entry)
-            if earlier is not entry and entry.operation != "dependencies":
+    for each in declared:
+        for kind in each.target.kind:
+            earlier = first.setdefault((each.target.api_version, kind, each.operation), each)
+            if earlier is not each and each.operation != "dependencies":
                 where = location(earlier.document.path, earlier.document.locate(earlier.at)[0])
-                problem = f"{kind} already has a {entry.operation} rule, at {where}"
-                errors.append(entry.document.error(entry.at, problem, remedy="keep one"))
+                problem = f"{kind} already has a {each.operation} rule, at {where}"
+                errors.append(each.document.error(each.at, problem, remedy="keep one"))
     return errors
 
 
 def load_interpreters(paths: Sequence[Path]) -> Interpreters:
+    """Reads interpreters from files and folders, passing over whatever else is there."""
     documents: list[Document] = []
     scripts: dict[str, bytes] = {}
-    for file in {_identity(file): file for path in paths for file in _files(path)}.values():
+    distinct = {_identity(file): file for path in paths for file in _files(path)}
+    for file in distinct.values():
         if file.name == "health.lua":
             scripts[file.absolute().as_posix()] = read_file(file)
         elif file.suffix in (".yaml", ".yml", ".json") or file in paths:
@@ -223,7 +238,10 @@ def read_file(path: Path) -> bytes:
 
 
 def _identity(file: Path) -> tuple[Path, tuple[str, ...]]:
-    """Paths may overlap, and a ConfigMap volume shows each file twice. Kinds may link to one script."""
+    """Tells files apart, since paths may overlap, and a ConfigMap volume shows each file twice.
+
+    Several kinds may link to one script, so a script's folders count too.
+    """
     return file.resolve(), file.absolute().parts[-3:] if file.name == "health.lua" else ()
 
 
@@ -233,6 +251,6 @@ def _files(path: Path) -> list[Path]:
 
 def _interpreter_documents(file: Path) -> list[Document]:
     data = read_file(file)
-    if not _OURS.search(data.replace(b"\0", b"")):  # Then it need not even be valid YAML.
+    if not _MENTIONS_A_KIND.search(data.replace(b"\0", b"")):  # Then it need not even be valid YAML.
         return []
-    return [each for each in read_documents(data, str(file)) if dig(each.value, "kind") in DOCUMENT_KINDS]
+    return [each for each in read_documents(data, str(file)) if dig(each.value, "kind") in _DOCUMENT_KINDS]

@@ -1,4 +1,4 @@
-"""What an interpreter can be asked. The command line lists these without loading the interpreters."""
+"""What an interpreter can be asked, and how it can fail. `--help` imports this, so it must stay light."""
 
 from reconciler.api.errors import ReconcilerError
 

@@ -1,4 +1,4 @@
-"""What a pod spec needs: other objects, and room on a node."""
+"""Works out what a pod spec needs: other objects, and room on a node."""
 
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
@@ -52,13 +52,13 @@ def _config_map_and_secret(source: Json, suffix: str) -> Iterator[tuple[str, Jso
 
 
 def _each(parent: Json, *fields: str) -> list[Object]:
-    """Passes over what has the wrong shape: the API server explains that better than we could."""
+    """Returns the items of lists, and passes over a wrong shape, which the API server explains better."""
     lists = [found for field in fields if isinstance(found := dig(parent, field), list)]
     return [item for items in lists for item in items if isinstance(item, dict)]
 
 
 def requirements(spec: Object) -> Object | None:
-    """What one replica needs, or None if it fits anywhere. Raises ValueError for a malformed quantity."""
+    """Returns what one replica needs, or None if it fits anywhere. Raises ValueError for a malformed quantity."""
     requests = _summed(map(_requests, _each(spec, "containers")))
     for container in _each(spec, "initContainers"):
         for name, amount in _requests(container).items():

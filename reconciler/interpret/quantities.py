@@ -1,4 +1,4 @@
-"""Kubernetes quantities such as `250m` and `1Gi`, read and written exactly."""
+"""Reads and writes Kubernetes quantities such as `250m` and `1Gi`, exactly."""
 
 import math
 import re
@@ -24,7 +24,7 @@ class Quantity(NamedTuple):
     notation: Notation = "decimal"
 
     def __str__(self) -> str:
-        """The canonical form: no fraction, and the largest suffix that allows it."""
+        """Writes the canonical form: no fraction, and the largest suffix that allows it."""
         if not self.value:
             return "0"
         if self.notation == "binary" and self.value.denominator == 1 and abs(self.value) >= 1024:
@@ -36,7 +36,7 @@ class Quantity(NamedTuple):
 
 
 def parse(given: Json) -> Quantity:
-    """Raises ValueError."""
+    """Reads a quantity, rounded up to billionths as Kubernetes does. Raises ValueError."""
     match = _QUANTITY.fullmatch(str(given))
     if match is None:
         raise ValueError("a quantity is malformed")
@@ -57,7 +57,7 @@ def round_up(value: Fraction, parts: int) -> Fraction:
 
 
 def add(terms: Iterable[Json]) -> str:
-    """The sum, in the notation of the first term that is not zero."""
+    """Returns the sum, in the notation of the first term that is not zero."""
     present = [quantity for quantity in map(parse, terms) if quantity.value]
     total = sum((quantity.value for quantity in present), Fraction())
     return str(Quantity(total, present[0].notation)) if present else "0"

@@ -18,7 +18,7 @@ def expect(value: Json, kind: type, what: str) -> Json:
 
 
 def _fields(value: Json, what: str, **kinds: type) -> Object:
-    """Empty fields are left out. Like Go, it reads a name in any case."""
+    """Returns the named fields that are not empty, checked for their type. As in Go, a name matches in any case."""
     given = {name.lower(): field for name, field in expect(value, dict, what).items()}
     return {
         name: expect(field, kind, f"{name} of {what}")
@@ -64,7 +64,7 @@ def components(value: Json) -> list[Object]:
 
 
 def references(lists: Iterable[Json]) -> list[Object]:
-    """The union, sorted."""
+    """Returns the sorted union of several rules' dependencies."""
     found = [_reference(each) for value in lists for each in expect(value, list, "the dependencies")]
     distinct = {_order(reference): reference for reference in found}
     return [distinct[key] for key in sorted(distinct)]
@@ -98,7 +98,7 @@ def _order(reference: Object) -> tuple[Json, ...]:
     return (*names, encode(reference.get("labelSelector")))
 
 
-def whole(count: Json) -> int:
+def replica_count(count: Json) -> int:
     try:
         return int(count)
     except (ValueError, TypeError):
@@ -106,7 +106,10 @@ def whole(count: Json) -> int:
 
 
 def restore_empties(value: Json, *references: Json) -> Json:
-    """A nested empty value takes the form that a reference has at its path, and is otherwise dropped."""
+    """Applies Karmada's rule for an empty table, which in Lua may be a map, a list or nothing.
+
+    A nested empty value takes the form that one of `references` has at its path, and is otherwise dropped.
+    """
     return _restore(value, list(references)) if value else value
 
 
@@ -115,7 +118,9 @@ def _restore(value: Json, references: list[Json]) -> Json:
         return value
     if not value:
         found = list(_with_items(references))
-        return {} if {} in found else [] if [] in found else _DROPPED
+        if {} in found:
+            return {}
+        return [] if [] in found else _DROPPED
     if isinstance(value, list):
         return [item for each in value if (item := _restore(each, references)) is not _DROPPED]
     maps = [each for each in _with_items(references) if isinstance(each, dict)]
@@ -124,7 +129,7 @@ def _restore(value: Json, references: list[Json]) -> Json:
 
 
 def _with_items(values: Iterable[Json]) -> Iterator[Json]:
-    """A path leaves out list indexes, so the items of a list stand where the list does."""
+    """Yields values and their items, since a path leaves out list indexes."""
     for value in values:
         yield value
         if isinstance(value, list):

@@ -24,7 +24,9 @@ class Script:
     """One script's source. It runs one call at a time, so a script that hangs holds only one worker."""
 
     def __init__(self, source: str, pool: WorkerPool, language: Literal["lua", "cel"] = "lua") -> None:
-        self._source, self._pool, self._language = source, pool, language
+        self._source = source
+        self._pool = pool
+        self._language = language
         self._lock = threading.Lock()
         self._overruns = 0  # In a row.
 

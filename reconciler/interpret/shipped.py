@@ -1,4 +1,9 @@
-"""Replicas of Flink, Spark and Ray, whose sizes take more arithmetic than reads well in CEL."""
+"""Finds the rule that comes with the product for a kind.
+
+Most rules are Interpreter documents in `library/`. A file there serves the API group that it is named after and
+the groups below that, and is read when a kind of its group is first met. `core.yaml` serves `v1`. The replicas
+of Flink, Spark and Ray are code here, since their sizes take more arithmetic than reads well in CEL.
+"""
 
 import math
 import re
@@ -13,7 +18,7 @@ from reconciler.api.yaml_reader import Document, read_documents
 from reconciler.interpret import data_kinds, declarative, pods, quantities
 from reconciler.interpret.health import BUILTIN_HEALTH
 from reconciler.interpret.operations import InterpreterError
-from reconciler.interpret.results import whole
+from reconciler.interpret.results import replica_count
 from reconciler.interpret.rules import Rule, Target
 
 _SPARK_LEAST_OVERHEAD = Fraction(384 * 1024**2)
@@ -22,8 +27,48 @@ _JVM_SIZE = re.compile(r"(\d+(?:\.\d+)?)(?:([kmgtp])b?|(b))?")
 LIBRARY = Path(__file__).with_name("library")
 
 
+def shipped_rule(api_version: str, kind: str, operation: str) -> Rule | None:
+    group = api_version.rpartition("/")[0]
+    if operation == "holdsData":
+        condition = data_kinds.shipped_condition(group, kind)
+        return Rule(condition) if condition else None
+    if operation == "health" and (check := BUILTIN_HEALTH.get((group, kind))):
+        return Rule(check)
+    if code := _CLUSTERED_KINDS.get((group, kind, operation)):
+        return Rule(code)
+    key = declarative.spec_key(operation)
+    labels = (group or "core").split(".")
+    domains = _files().keys() & {".".join(labels[start:]) for start in range(len(labels))}
+    candidates = [
+        (closeness, document)
+        for domain in sorted(domains)
+        for target, document in _documents(domain)
+        if key in document.value["spec"] and (closeness := target.closeness(api_version, kind))
+    ]
+    if not candidates:
+        return None
+    document = max(candidates, key=lambda candidate: candidate[0])[1]
+    # Only the part that was asked for is compiled, so CEL is loaded only when it is about to run.
+    part = {name: document.value["spec"][name] for name in ("target", key)}
+    declared = declarative.declared_rules(replace(document, value=document.value | {"spec": part}))
+    return next(each.rule for each in declared if each.operation == operation)
+
+
+@cache
+def _files() -> dict[str, Path]:
+    files = {path.stem: path for path in LIBRARY.glob("*.yaml")}
+    return files | {"upbound.io": files["crossplane.io"]}  # Upbound's providers are Crossplane's.
+
+
+@cache
+def _documents(domain: str) -> list[tuple[Target, Document]]:
+    path = _files()[domain]
+    documents = read_documents(path.read_bytes(), path.name)
+    return [(Target.model_validate(document.value["spec"]["target"]), document) for document in documents]
+
+
 def _count(given: Json, default: int) -> int:
-    return default if given in (None, "") else whole(given)
+    return default if given in (None, "") else replica_count(given)
 
 
 def _component(name: str, replicas: int, requirements: Object | None) -> Object:
@@ -39,7 +84,7 @@ def _requirements(requests: Object, placement: Object) -> Object:
 
 
 def _total(components: list[Object], **extra: Json) -> tuple[int, Object | None]:
-    """All replicas as one kind: as large as the largest, and placed like the first."""
+    """Counts all components as one kind of replica, which is as large as the largest and placed like the first."""
     needs = [component["replicaRequirements"] or {} for component in components]
     largest: Object = {}
     for name, amount in (entry for each in needs for entry in each.get("resourceRequest", {}).items()):
@@ -55,7 +100,8 @@ def _flink_components(obj: Object) -> list[Object]:
     slots = dig(configuration, "taskmanager.numberOfTaskSlots") or dig(
         configuration, "taskmanager", "numberOfTaskSlots"
     )
-    parallelism, slots = _count(dig(spec, "job", "parallelism"), 0), _count(slots, 0)
+    parallelism = _count(dig(spec, "job", "parallelism"), 0)
+    slots = _count(slots, 0)
     components = []
     for role, default in (("jobManager", 1), ("taskManager", math.ceil(parallelism / slots) if slots else 1)):
         requests = {
@@ -74,7 +120,7 @@ def _flink_replicas(obj: Object) -> tuple[int, Object | None]:
 
 
 def _jvm_bytes(size: Json) -> Fraction:
-    """Spark reads a bare number as MiB."""
+    """Parses a size such as `2g`. As in Spark, a bare number is MiB."""
     match = _JVM_SIZE.fullmatch(str(size).lower().replace(" ", ""))
     if match is None:
         raise InterpreterError("a memory size should be like 512m or 2g")
@@ -100,7 +146,8 @@ def _spark_components(obj: Object) -> list[Object]:
 
 
 def _spark_requirements(pod: Object, overhead_factor: Fraction) -> Object:
-    heap, stated = _jvm_bytes(pod.get("memory") or "1g"), pod.get("memoryOverhead")
+    heap = _jvm_bytes(pod.get("memory") or "1g")
+    stated = pod.get("memoryOverhead")
     overhead = _jvm_bytes(stated) if stated else max(heap * overhead_factor, _SPARK_LEAST_OVERHEAD)
     requests = {"cpu": pod.get("coreRequest") or pod.get("cores") or 1, "memory": _binary(heap + overhead)}
     if gpu := dig(pod, "gpu", "name"):
@@ -126,7 +173,7 @@ def _ray_components(obj: Object) -> list[Object]:
 
 
 def _revise_ray(obj: Object, replicas: int) -> Object:
-    """The head is one replica. The worker groups share the rest in the proportions that they have."""
+    """Sets the replicas. The head is one, and the worker groups share the rest in their present proportions."""
     revised: Object = clone(obj)
     groups = _ray_cluster(revised).get("workerGroupSpecs") or []
     sizes = [_count(group.get("replicas"), 0) for group in groups]
@@ -140,7 +187,7 @@ def _revise_ray(obj: Object, replicas: int) -> Object:
     return revised
 
 
-CLUSTERED_KINDS: dict[tuple[str, str, str], Callable[..., Json]] = {
+_CLUSTERED_KINDS: dict[tuple[str, str, str], Callable[..., Json]] = {
     ("flink.apache.org", "FlinkDeployment", "components"): _flink_components,
     ("flink.apache.org", "FlinkDeployment", "replicas"): _flink_replicas,
     ("sparkoperator.k8s.io", "SparkApplication", "components"): _spark_components,
@@ -150,45 +197,3 @@ CLUSTERED_KINDS: dict[tuple[str, str, str], Callable[..., Json]] = {
     ("ray.io", "RayService", "replicas"): lambda obj: _total(_ray_components(obj)),
     ("ray.io", "RayService", "revise"): _revise_ray,
 }
-
-
-def shipped_rule(api_version: str, kind: str, operation: str) -> Rule | None:
-    group = api_version.rpartition("/")[0]
-    if operation == "holdsData":
-        condition = data_kinds.shipped_condition(group, kind)
-        return Rule(condition) if condition else None
-    code = (
-        BUILTIN_HEALTH.get((group, kind))
-        if operation == "health"
-        else CLUSTERED_KINDS.get((group, kind, operation))
-    )
-    if code:
-        return Rule(code)
-    key, labels = declarative.spec_key(operation), (group or "core").split(".")
-    domains = _files().keys() & {".".join(labels[start:]) for start in range(len(labels))}
-    candidates = [
-        (closeness, document)
-        for domain in sorted(domains)
-        for target, document in _documents(domain)
-        if key in document.value["spec"] and (closeness := target.closeness(api_version, kind))
-    ]
-    if not candidates:
-        return None
-    document = max(candidates, key=lambda candidate: candidate[0])[1]
-    # Only the part that was asked for is compiled, so CEL is loaded only when it is about to run.
-    part = {name: document.value["spec"][name] for name in ("target", key)}
-    entries = declarative.entries(replace(document, value=document.value | {"spec": part}))
-    return next(entry.rule for entry in entries if entry.operation == operation)
-
-
-@cache
-def _files() -> dict[str, Path]:
-    files = {path.stem: path for path in LIBRARY.glob("*.yaml")}
-    return files | {"upbound.io": files["crossplane.io"]}  # Upbound's providers are Crossplane's.
-
-
-@cache
-def _documents(domain: str) -> list[tuple[Target, Document]]:
-    path = _files()[domain]
-    documents = read_documents(path.read_bytes(), path.name)
-    return [(Target.model_validate(document.value["spec"]["target"]), document) for document in documents]

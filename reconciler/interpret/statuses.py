@@ -1,4 +1,7 @@
-"""The ways to turn one field's values on many clusters into one value. None leaves the field out."""
+"""Decides what to keep of one cluster's status, and how the statuses of many clusters become one.
+
+A combiner turns one field's values on all clusters into one value. If it returns None, the field is left out.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Annotated, NamedTuple
@@ -27,16 +30,18 @@ _COUNTS = (
 )
 
 
-class Report(NamedTuple):
+class _ClusterValue(NamedTuple):
     cluster: str
     value: Json  # None if this cluster has none.
 
 
-Combiner = Callable[[Sequence[Report]], Json]
+Combiner = Callable[[Sequence[_ClusterValue]], Json]
 
 
 def _of_values(combine: Callable[[list[Json]], Json], otherwise: Json = None) -> Combiner:
-    def combiner(reports: Sequence[Report]) -> Json:
+    """Makes a combiner from a function of the values that are present."""
+
+    def combiner(reports: Sequence[_ClusterValue]) -> Json:
         values = [value for _, value in reports if value not in (None, "")]
         return combine(values) if values else otherwise
 
@@ -44,7 +49,7 @@ def _of_values(combine: Callable[[list[Json]], Json], otherwise: Json = None) ->
 
 
 def _merge(values: list[Json]) -> Json:
-    """Numbers add up and maps merge by key. Of anything else, the last wins."""
+    """Adds up numbers, and merges maps by key. Of anything else, the last wins."""
     if all(type(value) in (int, float) for value in values):
         return sum(values)
     if not all(isinstance(value, dict) for value in values):
@@ -56,8 +61,8 @@ def _merge(values: list[Json]) -> Json:
     return {key: _merge(items) for key, items in by_key.items()}
 
 
-def _conditions(reports: Sequence[Report]) -> Json:
-    """One for each type, status and reason, with the message of each cluster that has it."""
+def _conditions(reports: Sequence[_ClusterValue]) -> Json:
+    """Keeps one condition for each type, status and reason, with the message of each cluster that has it."""
     groups: dict[tuple[Json, ...], tuple[Object, list[str]]] = {}
     for cluster, conditions in reports:
         for each in conditions or ():
@@ -69,17 +74,17 @@ def _conditions(reports: Sequence[Report]) -> Json:
 def _newest_conditions(lists: list[Json]) -> Json:
     newest: dict[str, Object] = {}
     for each in (condition for conditions in lists for condition in conditions):
-        if _changed(each) > _changed(newest.setdefault(each.get("type"), each)):
+        if _change_time(each) > _change_time(newest.setdefault(each.get("type"), each)):
             newest[each.get("type")] = each
     return list(newest.values())
 
 
-def _changed(condition: Object) -> str:
+def _change_time(condition: Object) -> str:
     return condition.get("lastUpdateTime") or condition.get("lastTransitionTime") or ""
 
 
-def _outcome(reports: Sequence[Report]) -> Json:
-    """A job has failed if it failed anywhere, and is done when it is done everywhere."""
+def _outcome(reports: Sequence[_ClusterValue]) -> Json:
+    """Combines a job's conditions: it has failed if it failed anywhere, and is done when it is done everywhere."""
     holding: dict[str, list[str]] = {}
     for cluster, conditions in reports:
         for name in {each.get("type") for each in conditions or () if each.get("status") == "True"}:
@@ -93,7 +98,7 @@ def _outcome(reports: Sequence[Report]) -> Json:
     ]
 
 
-def _finish(reports: Sequence[Report]) -> Json:
+def _completion_time(reports: Sequence[_ClusterValue]) -> Json:
     times = [value for _, value in reports]
     return max(times) if times and all(times) else None
 
@@ -108,22 +113,22 @@ def _addresses(lists: list[Json]) -> Json:
     return [merged[key] for key in sorted(merged)]
 
 
-def _by_cluster(reports: Sequence[Report]) -> Json:
+def _by_cluster(reports: Sequence[_ClusterValue]) -> Json:
     return {f"{cluster}/{key}": item for cluster, value in reports for key, item in (value or {}).items()}
 
 
-def worst_of(order: Sequence[str]) -> Combiner:
-    """The value that comes first in `order`. A silent cluster counts as Pending, if that is listed."""
+def _worst_of(order: Sequence[str]) -> Combiner:
+    """Makes a combiner that picks the value first in `order`. No value counts as Pending, if that is listed."""
     silent = "Pending" if "Pending" in order else None
 
-    def combiner(reports: Sequence[Report]) -> Json:
+    def combiner(reports: Sequence[_ClusterValue]) -> Json:
         values = [value or silent for _, value in reports if value or silent]
         return next((word for word in order if word in values), values[-1] if values else None)
 
     return combiner
 
 
-COMBINERS: dict[str, Combiner] = {
+_COMBINERS: dict[str, Combiner] = {
     "sum": _of_values(sum, 0),
     "count": _of_values(lambda values: sum(values) or None),
     "merge": _of_values(_merge),
@@ -140,7 +145,7 @@ COMBINERS: dict[str, Combiner] = {
     "conditions": _conditions,
     "newestConditions": _of_values(_newest_conditions),
     "outcome": _outcome,
-    "finish": _finish,
+    "finish": _completion_time,
     "addresses": _of_values(_addresses),
     "byCluster": _by_cluster,
     "none": lambda _: None,
@@ -149,13 +154,15 @@ COMBINERS: dict[str, Combiner] = {
 
 def _combiner(given: Json) -> Combiner:
     if isinstance(given, list):
-        return worst_of(given)
-    if not isinstance(given, str) or given not in COMBINERS:
-        raise ValueError(f"should be a list of values from worst to best, or one of {', '.join(COMBINERS)}")
-    return COMBINERS[given]
+        return _worst_of(given)
+    if not isinstance(given, str) or given not in _COMBINERS:
+        raise ValueError(f"should be a list of values from worst to best, or one of {', '.join(_COMBINERS)}")
+    return _COMBINERS[given]
 
 
 class StatusRule(Spec):
+    """The `status` of an Interpreter, which answers the operations `status` and `aggregate`."""
+
     fields: dict[Writable, Annotated[Combiner, PlainValidator(_combiner)]]
     accompany: dict[Writable, Readable] = {}
     reflect_all: bool = False
@@ -183,7 +190,7 @@ class StatusRule(Spec):
             return obj | {"status": clone(statuses[0][1])} if statuses else obj
         combined = clone(obj.get("status") or {})
         for path, combine in self.fields.items():
-            value = combine([Report(cluster, path.first(status)) for cluster, status in statuses])
+            value = combine([_ClusterValue(cluster, path.first(status)) for cluster, status in statuses])
             if value is not None:
                 path.put(combined, value)
         for path, leader in self.accompany.items():
@@ -218,6 +225,7 @@ def as_on_a_hub(obj: Object, items: Sequence[Object]) -> tuple[Object, list[Obje
 
 
 def summary(status: Json) -> str:
+    """Puts a combined status in a few words, such as `3/4 ready`."""
     counts = {name: value for name, value in (status or {}).items() if type(value) is int}
     if "replicas" in counts:  # Pods that could not be created are only among the unavailable.
         wanted = counts.get("availableReplicas", 0) + counts.get("unavailableReplicas", 0)

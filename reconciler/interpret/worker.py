@@ -9,10 +9,10 @@ import orjson
 
 from reconciler.api import limits
 from reconciler.interpret import cel
-from reconciler.interpret.lua.vm import Machine
+from reconciler.interpret.lua.vm import LuaVM
 from reconciler.runtime.workers import serve
 
-_machine = cache(Machine)
+_lua = cache(LuaVM)
 
 
 def _answer(line: bytes) -> bytes:
@@ -21,7 +21,7 @@ def _answer(line: bytes) -> bytes:
     source, function, arguments = orjson.loads(request.decode(encoding))
     try:
         if language == b"lua":
-            results = _machine().run(source, function, arguments, nulls=b"null" in request)
+            results = _lua().run(source, function, arguments, nulls=b"null" in request)
         elif function == "compile":
             results = [cel.compile_here(source)]
         else:

@@ -1,4 +1,7 @@
-"""Remembers what was read from a tree, so that a later tree can be checked without reading it again."""
+"""Reads a bundle's files by Fleet's rules: nothing hidden, nothing in `.fleetignore`, and links followed.
+
+Every read is recorded in a `Footprint`, which tells whether a later commit touches the bundle.
+"""
 
 import fnmatch
 import posixpath
@@ -12,19 +15,19 @@ from reconciler.api.placeholders import broken_link, may_be_folder, refuse_link_
 from reconciler.api.tree import Entry, Tree
 from reconciler.api.yaml_reader import decode
 
-Found = tuple[str, Entry] | None
+Resolved = tuple[str, Entry] | None
 
 FLEET_FILES = ("fleet.yaml", "fleet.yml")
 KUSTOMIZATION_FILES = ("kustomization.yaml", "kustomization.yml", "Kustomization")
 CHART_FILE = "Chart.yaml"
 
-_Rule = Callable[[str, Entry], object]
+_IgnoreRule = Callable[[str, Entry], object]
 
-_SPECIAL = re.compile(r"\\(.)|\[\^|\[!", re.DOTALL)
+_GO_GLOB_SYNTAX = re.compile(r"\\(.)|\[\^|\[!", re.DOTALL)
 
 
 def join(directory: str, path: str) -> str:
-    """Cleans the result as Go does. The root is "", and a way out of it is left for the tree to refuse."""
+    """Joins and cleans paths as Go does. The root is "", and the tree refuses a path that leads out of it."""
     joined = posixpath.normpath(f"{directory}/{path}".lstrip("/"))
     return "" if joined == "." else joined
 
@@ -35,11 +38,14 @@ def within(directory: str, path: str) -> bool:
 
 @dataclass(frozen=True, slots=True)
 class Footprint:
+    """The paths that some work read, and what each of them resolved to."""
+
     tree_id: str
-    seen: Mapping[str, Found]
+    seen: Mapping[str, Resolved]
     floating: bool = False  # Something outside the repository was read, and may have moved.
 
-    def holds(self, tree: Tree) -> bool:
+    def is_current(self, tree: Tree) -> bool:
+        """Whether the same work would read the same from `tree`."""
         if tree.id == self.tree_id:
             return True
         try:
@@ -49,13 +55,17 @@ class Footprint:
 
 
 class Reads:
-    """A tree, seen from one folder. That folder's id covers all below it, so only the rest is recorded."""
+    """Reads a tree for the bundle in `directory`, and records what lies outside that folder.
+
+    The folder's own id covers everything inside it.
+    """
 
     def __init__(self, tree: Tree, directory: str) -> None:
-        self.tree, self.directory = tree, directory
-        self.elsewhere: dict[str, Found] = {}
+        self.tree = tree
+        self.directory = directory
+        self.elsewhere: dict[str, Resolved] = {}
 
-    def resolve(self, path: str) -> Found:
+    def resolve(self, path: str) -> Resolved:
         found = self.tree.resolve(path)
         if not (found and found[0] == path and within(self.directory, path)):
             self.elsewhere[path] = found
@@ -74,23 +84,28 @@ class Reads:
 class Folder:
     path: str  # As it was reached, which may be through links.
     real: str
-    entries: Mapping[str, Entry]  # Without those left out.
-    rules: tuple[_Rule, ...]
+    entries: Mapping[str, Entry]  # Without hidden and ignored ones.
+    rules: tuple[_IgnoreRule, ...]
     parent: "Folder | None"
     depth: int
 
-    def holds(self, *names: str) -> bool:
+    def has_any(self, *names: str) -> bool:
         return any(name in self.entries for name in names)
 
 
 class Walker:
+    """Lists one bundle's files, and collects its warnings. All its walks count against one limit on files."""
+
     def __init__(self, reads: Reads) -> None:
         self.reads = reads
         self.warnings: list[str] = []
         self._visited = 0
 
+    def warn(self, problem: InputError) -> None:
+        self.warnings.append(str(problem))
+
     def open(self, path: str) -> Folder | None:
-        """A folder inside the bundle inherits the ignore rules of those above it."""
+        """Returns the folder at `path`, if any. Within the bundle, it inherits its parents' ignore rules."""
         found = self.reads.resolve(path)
         if found is None or found[1].kind != "dir":
             return None
@@ -106,10 +121,11 @@ class Walker:
         enter: Callable[[Folder], bool] = lambda folder: True,
         skip: Container[str] = (),
     ) -> Iterator[tuple[str, str]]:
-        """The path and id of each file below `folder`. Paths in `skip` are not even listed."""
+        """Yields the path and id of each file below `folder`. A path in `skip` is not even listed."""
         prefix = folder.path and folder.path + "/"
         for name in sorted(name for name in folder.entries if prefix + name not in skip):
-            path, found = prefix + name, self._child(folder, name, wanted)
+            path = prefix + name
+            found = self._child(folder, name, wanted)
             if found is None:
                 continue
             if found[1].kind == "file":
@@ -120,12 +136,14 @@ class Walker:
                 yield from self.files(child, wanted=wanted, enter=enter, skip=skip)
 
     def follow_links(self, path: str) -> None:
-        """Records a folder that someone else has read, with all that its links lead to."""
+        """Adds a folder that was read without this walker to the footprint, with its links' targets."""
         if folder := self.open(path):
             list(self.files(folder, wanted=lambda name: False))
 
     def _child(self, folder: Folder, name: str, wanted: Callable[[str], bool]) -> tuple[str, Entry] | None:
-        entry, path = folder.entries[name], posixpath.join(folder.path, name)
+        """Resolves an entry of a folder. Returns None for a link that loops, or is broken and not needed."""
+        entry = folder.entries[name]
+        path = posixpath.join(folder.path, name)
         if entry.kind == "file" and wanted(name):
             self._count(path, 0)
         if entry.kind == "file" and "." not in name:
@@ -144,17 +162,17 @@ class Walker:
         return None if found[1].kind == "dir" and _leads_back(folder, found[0]) else found
 
     def _folder(
-        self, path: str, real: str, entry: Entry, rules: tuple[_Rule, ...], parent: Folder | None
+        self, path: str, real: str, entry: Entry, rules: tuple[_IgnoreRule, ...], parent: Folder | None
     ) -> Folder:
         listing = self.reads.tree.objects.listing(entry.id)
         if ".fleetignore" in listing:
-            rules = (*rules, *self._rules(join(path, ".fleetignore"), len(rules)))
+            rules = (*rules, *self._read_ignore_file(join(path, ".fleetignore"), len(rules)))
         entries = {name: child for name, child in listing.items() if name[0] != "."}
         for rule in rules:
             entries = {name: child for name, child in entries.items() if not rule(name, child)}
         return Folder(path, real, entries, rules, parent, parent.depth + 1 if parent else 0)
 
-    def _rules(self, path: str, in_force: int) -> Iterator[_Rule]:
+    def _read_ignore_file(self, path: str, in_force: int) -> Iterator[_IgnoreRule]:
         if self.reads.resolve(path) is None:
             raise broken_link(path)
         data = self.reads.read(path) or b""
@@ -167,13 +185,13 @@ class Walker:
                 continue
             if re.search("^!|/", pattern.removesuffix("/*")):
                 remedy = "use a file's or folder's own name, without '/' or '!'"
-                self.warnings.append(str(InputError(path, number, "this has no effect", remedy=remedy)))
+                self.warn(InputError(path, number, "this has no effect", remedy=remedy))
             else:
                 in_force += 1
                 if in_force > limits.BUNDLE_PATTERNS:
                     problem = f"the folder passes the limit of {limits.BUNDLE_PATTERNS:,} patterns"
                     raise InputError(path, number, problem, remedy="use wildcards, or ignore whole folders")
-                yield _rule(pattern, path, number)
+                yield _ignore_rule(pattern, path, number)
 
     def _count(self, path: str, depth: int) -> None:
         self._visited += 1
@@ -182,7 +200,7 @@ class Walker:
             raise InputError(path, None, problem, remedy="split it, or use .fleetignore")
 
 
-class Budget:
+class ByteBudget:
     """Bounds the bytes that one bundle reads."""
 
     def __init__(self) -> None:
@@ -197,7 +215,7 @@ class Budget:
 
 
 def refuse_folder_link_as_text(tree: Tree, path: str, entry: Entry) -> None:
-    """For a file that nothing reads, but that may stand where a link to a folder of manifests was."""
+    """Raises if a file that nothing reads is a link to a folder, saved as plain text."""
     try:
         data = tree.objects.blob(entry.id)
     except ReconcilerError:
@@ -205,28 +223,30 @@ def refuse_folder_link_as_text(tree: Tree, path: str, entry: Entry) -> None:
     refuse_link_as_text(data, path, tree)
 
 
-def _rule(pattern: str, path: str, line: int) -> _Rule:
+def _ignore_rule(pattern: str, path: str, line: int) -> _IgnoreRule:
     matches = glob_matcher(pattern.removesuffix("/*"), path, line)
     folders_only = pattern.endswith("/*")
     return lambda name, entry: matches(name) and not (folders_only and entry.kind == "file")
 
 
 def _leads_back(folder: Folder | None, real: str) -> bool:
+    """Whether a link to `real` leads to a folder that the walk has come through."""
     return folder is not None and (within(real, folder.real) or _leads_back(folder.parent, real))
 
 
 def glob_matcher(pattern: str, path: str, line: int | None = None) -> Callable[[str], object]:
-    """Tests one element of a path. `path` and `line` say where the pattern was written.
+    """Compiles a Go glob for one element of a path. `path` and `line` say where it was written.
 
-    fnmatch's expressions do not backtrack, but making one takes time quadratic in the pattern.
+    fnmatch lacks Go's backslash and `[^`. Its expressions do not backtrack, but making one takes time quadratic
+    in the pattern.
     """
     if len(pattern) > limits.PATTERN_LENGTH:
         problem = f"a pattern is longer than the limit of {limits.PATTERN_LENGTH:,} characters"
         raise InputError(path, line, problem, remedy="shorten it")
-    return re.compile(fnmatch.translate(_SPECIAL.sub(_respell, pattern))).match
+    return re.compile(fnmatch.translate(_GO_GLOB_SYNTAX.sub(_as_fnmatch, pattern))).match
 
 
-def _respell(found: re.Match[str]) -> str:
+def _as_fnmatch(found: re.Match[str]) -> str:
     if escaped := found[1]:
         return f"[{escaped}]" if escaped in "*?[" else escaped
     return "[!" if found[0] == "[^" else "[/!"  # No name has a slash; it only makes the `!` a member.
@@ -237,27 +257,30 @@ def has_manifest_name(name: str) -> bool:
 
 
 @dataclass(slots=True)
-class Survey:
+class FolderContents:
+    """A plain folder's own manifests, and the subfolders whose files must not be applied one by one."""
+
     files: dict[str, str] = field(default_factory=dict)  # Path -> id.
     charts: list[str] = field(default_factory=list)
     kustomizations: list[str] = field(default_factory=list)
     has_bundles: bool = False
 
 
-def survey(walker: Walker, root: Folder, skip: Collection[str] = ()) -> Survey:
-    found = Survey()
+def classify_contents(walker: Walker, root: Folder, skip: Collection[str] = ()) -> FolderContents:
+    found = FolderContents()
     overlays = join(root.path, "overlays") + "/"
 
     def enter(folder: Folder) -> bool:
         listing = walker.reads.tree.listing(folder.real) if folder.rules else folder.entries
-        if any(name in listing for name in FLEET_FILES):  # Ignoring that file does not undo a bundle.
+        if any(file in listing for file in FLEET_FILES):  # Ignoring that file does not undo a bundle.
             found.has_bundles = True
-            if folder.parent and folder.real != posixpath.join(folder.parent.real, _name(folder)):
-                problem, remedy = "a link to a bundle is not followed", "name it in `paths` or --path"
-                walker.warnings.append(str(InputError(folder.path, None, problem, remedy=remedy)))
-        elif folder.holds(CHART_FILE):
+            name = posixpath.basename(folder.path)
+            if folder.parent and folder.real != posixpath.join(folder.parent.real, name):
+                problem = "a link to a bundle is not followed"
+                walker.warn(InputError(folder.path, None, problem, remedy="name it in `paths` or --path"))
+        elif folder.has_any(CHART_FILE):
             found.charts.append(folder.path)
-        elif folder.holds(*KUSTOMIZATION_FILES):
+        elif folder.has_any(*KUSTOMIZATION_FILES):
             found.kustomizations.append(folder.path)
         else:
             return True
@@ -266,16 +289,3 @@ def survey(walker: Walker, root: Folder, skip: Collection[str] = ()) -> Survey:
     files = walker.files(root, wanted=has_manifest_name, enter=enter, skip=skip)
     found.files = {path: id for path, id in files if not path.startswith(overlays)}
     return found
-
-
-def _name(folder: Folder) -> str:
-    return posixpath.basename(folder.path)
-
-
-def undeployed(folders: list[str], what: str, key: str) -> InputError:
-    shown = ", ".join(folders[:5]) + (", ..." if len(folders) > 5 else "")
-    remedy = (
-        f"choose one with `--path {folders[-1]}` or `paths`, give it a fleet.yaml, name it in {key}, "
-        "or list it in .fleetignore"
-    )
-    return InputError(shown, None, f"the files of a {what} are not applied one by one", remedy=remedy)

@@ -1,4 +1,4 @@
-"""What goes into a render, and what comes out."""
+"""What goes into a render, and what comes out of it."""
 
 import posixpath
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,7 +14,9 @@ from reconciler.api.yaml_reader import Document, Path
 from reconciler.render.folders import join
 
 # What a chart may ask besides API versions. ANY_API stands for one that it puts together while rendering.
-KUBE_VERSION, IS_UPGRADE, ANY_API = "KubeVersion", "IsUpgrade", "*"
+KUBE_VERSION = "KubeVersion"
+IS_UPGRADE = "IsUpgrade"
+ANY_API = "*"
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,13 +29,15 @@ class Access:
 
 
 class Answer(NamedTuple):
+    """An API server's HTTP response."""
+
     status: int
     content_type: str
     body: bytes
 
 
 class ClusterView(Protocol):
-    """As much of a cluster as a repository may see: never a ledger, nor the daemon's own Secrets."""
+    """The part of a cluster that a repository may see: never a ledger, nor the daemon's own Secrets."""
 
     @property
     def version(self) -> str: ...
@@ -58,7 +62,7 @@ class Context:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Rendered:
-    """Each document is one object, with lists expanded. Its path and line say where it came from."""
+    """The output of a render. Each document is one object, whose path and line say where it came from."""
 
     objects: Sequence[Document]
     chart_crds: Sequence[Document] = ()  # From `crds/`, which Helm creates but never changes or deletes.
@@ -67,7 +71,7 @@ class Rendered:
 
 
 def blocks_of(spec: FleetFile) -> Iterator[tuple[Path, Options]]:
-    """The base options and each customization, with its place in the file."""
+    """Yields a bundle's base options and each customization, with its place in the options file."""
     yield (), spec
     for key, blocks in (("targets", spec.targets), ("targetCustomizations", spec.target_customizations)):
         yield from (((key, index), block) for index, block in enumerate(blocks))
@@ -78,6 +82,6 @@ def values_paths(bundle: Bundle) -> set[str]:
 
 
 def options_error(bundle: Bundle, problem: str, *, remedy: str) -> InputError:
-    """For a merged option, whose line is no longer known."""
+    """Makes the error for a merged option, whose line is no longer known."""
     where = bundle.options_path or posixpath.join(bundle.directory, "fleet.yaml")
     return InputError(where, None, problem, remedy=remedy)

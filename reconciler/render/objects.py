@@ -1,4 +1,4 @@
-"""Tells manifests from other YAML. In doubt it fails: a manifest passed over is a live object deleted."""
+"""Tells manifests from other YAML. In doubt it fails, since a manifest passed over is a live object deleted."""
 
 import difflib
 import re
@@ -17,9 +17,11 @@ _BODY_KEYS = frozenset({"spec", "data", "stringData", "items", "rules", "subject
 # Tools whose own settings look like manifests, though no API server serves them.
 _TOOL_GROUPS = frozenset({"backstage.io", "eksctl.io", "k3d.io", "kind.x-k8s.io", "skaffold"})
 
+_SURELY_A_MANIFEST = re.compile(rb"(?m)^apiVersion: (apps/)?v1\s")
+
 
 def read_objects(data: bytes, path: str) -> list[Document]:
-    """The Kubernetes objects in a file. Each has an apiVersion, a kind and a name."""
+    """Returns the Kubernetes objects in a file, with lists expanded. Each has an apiVersion, a kind and a name."""
     return objects_in(read_documents(data, path))
 
 
@@ -85,7 +87,10 @@ def _expand(document: Document) -> Iterator[Document]:
 
 
 def _named_if_hook(document: Document) -> Document:
-    """Helm and Argo CD give a hook with `generateName` a new name each run. We replace the last run's."""
+    """Gives a fixed name to a hook that has only `generateName`, so that each run replaces the last.
+
+    Helm and Argo CD would give it a new name for each run.
+    """
     metadata = document.value.get("metadata")
     prefix, annotations = dig(metadata, "generateName"), dig(metadata, "annotations")
     if not (prefix and isinstance(prefix, str) and isinstance(annotations, dict)):
@@ -100,7 +105,7 @@ def _named_if_hook(document: Document) -> Document:
 
 
 def _typed(item: Json, holder: Object) -> Object:
-    """The items of a `ConfigMapList` need not repeat their type."""
+    """Gives an item the type of its list, since the items of a `ConfigMapList` need not repeat it."""
     if not isinstance(item, dict):
         return {}
     if "apiVersion" in item or "kind" in item:
@@ -110,25 +115,23 @@ def _typed(item: Json, holder: Object) -> Object:
 
 def _require(document: Document, *at: str) -> None:
     found = dig(document.value, *at)
-    if not (found and isinstance(found, str)):
-        raise _lacking(document, at, found)
-
-
-def _lacking(document: Document, at: tuple[str, ...], found: Json) -> InputError:
+    if found and isinstance(found, str):
+        return
     name = ".".join(at)
     if found not in (None, ""):
-        return document.error(at, f"{name} should be text", remedy="quote it")
+        raise document.error(at, f"{name} should be text", remedy="quote it")
     remedy = f"add it or correct its spelling, {_OR_IGNORE}"
     if at[-1] == "name" and dig(document.value, "metadata", "generateName"):
         remedy = "replace generateName with name, since an object is tracked by its name"
-    return document.error(at, f"the manifest has no {name}", remedy=remedy)
-
-
-_SURELY_A_MANIFEST = re.compile(rb"(?m)^apiVersion: (apps/)?v1\s")
+    raise document.error(at, f"the manifest has no {name}", remedy=remedy)
 
 
 def may_be_manifest(data: bytes, path: str, *, lenient: bool) -> bool:
-    """True also for an emptied file and a broken one. `lenient` lets off JSON with comments and the like."""
+    """Whether a file holds manifests, or is so empty or broken that it may have held some.
+
+    With `lenient`, a JSON file that does not parse, such as one with comments, counts only if it says
+    `apiVersion`.
+    """
     if _SURELY_A_MANIFEST.search(data) or looks_like_link_target(data):
         return True
     try:

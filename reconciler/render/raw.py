@@ -1,4 +1,7 @@
-"""Bundles of plain YAML and JSON files, which need no outside program."""
+"""Renders bundles of plain YAML and JSON files, which need no outside program.
+
+An overlay is a folder below `overlays/` whose files add to, replace or patch the bundle's own.
+"""
 
 import posixpath
 import re
@@ -21,19 +24,18 @@ from reconciler.api.yaml_reader import Document, check_nesting, decode, read_doc
 from reconciler.render import strategic
 from reconciler.render.folders import (
     KUSTOMIZATION_FILES,
-    Budget,
+    ByteBudget,
     Folder,
-    Survey,
+    FolderContents,
     Walker,
+    classify_contents,
     has_manifest_name,
     join,
-    survey,
-    undeployed,
     within,
 )
 from reconciler.render.job import blocks_of, options_error, values_paths
 from reconciler.render.objects import may_be_manifest, objects_in
-from reconciler.render.sops import Keys, sops_format
+from reconciler.render.sops import SopsKeys, sops_format
 
 # SOPS leaves keys readable, so a file with none of these is no manifest and needs no key.
 _MANIFEST_KEY = re.compile(r'(?im)(^ *|")(apiVersion|kind|metadata|data)"? *:')
@@ -48,7 +50,9 @@ Stacks = dict[str, list[File]]  # By path in the bundle: a file, then the patche
 
 
 @dataclass(frozen=True, slots=True)
-class Raw:
+class RawFiles:
+    """The files of a raw bundle. It holds only their ids, and reads their contents on each use."""
+
     stacks: Stacks
 
     @property
@@ -56,15 +60,15 @@ class Raw:
         return digest([(name, [file.id for file in stack]) for name, stack in self.stacks.items()])
 
     def contents(self, objects: Objects) -> Iterator[tuple[File, bytes]]:
-        budget = Budget()
+        budget = ByteBudget()
         for stack in self.stacks.values():
             yield from ((file, budget.spend(file.path, objects.blob(file.id))) for file in stack)
 
     def encrypted(self, objects: Objects) -> dict[str, bytes]:
         return {file.path: data for file, data in self.contents(objects) if _needs_key(file, data)}
 
-    def objects(self, objects: Objects, decrypted: Mapping[str, bytes], keys: Keys) -> list[Document]:
-        budget = Budget()
+    def objects(self, objects: Objects, decrypted: Mapping[str, bytes], keys: SopsKeys) -> list[Document]:
+        budget = ByteBudget()
 
         def read(file: File) -> list[Document]:
             if file.path in decrypted:
@@ -85,6 +89,7 @@ class Raw:
         return found
 
     def mentions(self, objects: Objects, name: str) -> bool:
+        """Whether some file holds `name`, or hides what it holds."""
         return any(
             name in (text := decode(data, file.path)) or "ENC[" in text or looks_like_link_target(data)
             for file, data in self.contents(objects)
@@ -97,65 +102,73 @@ def _needs_key(file: File, data: bytes) -> bool:
     return "_patch." in file.path or bool(_MANIFEST_KEY.search(decode(data, file.path)))
 
 
-def gather_files(walker: Walker, root: Folder, bundle: Bundle, options: Options) -> Raw:
-    found = survey(walker, root, skip=values_paths(bundle) | {bundle.options_path})
-    start = len(root.path) + bool(root.path)
-    stacks = {path[start:]: [File(path, id)] for path, id in found.files.items()}
+def gather_files(walker: Walker, root: Folder, bundle: Bundle, options: Options) -> RawFiles:
+    """Collects a bundle's manifest files, with the overlays that its options choose."""
+    found = classify_contents(walker, root, skip=values_paths(bundle) | {bundle.options_path})
+    stacks = {path.removeprefix(f"{root.path}/"): [File(path, id)] for path, id in found.files.items()}
     for name in options.yaml.overlays:
         if overlay := walker.open(join(root.path, f"overlays/{name}")):
-            _lay_over(stacks, walker, overlay)
+            _add_overlay(stacks, walker, overlay)
         else:
-            problem, remedy = f"there is no overlay {name!r}", f"add overlays/{name}, or correct the name"
-            walker.warnings.append(str(options_error(bundle, problem, remedy=remedy)))
+            remedy = f"add overlays/{name}, or correct the name"
+            walker.warn(options_error(bundle, f"there is no overlay {name!r}", remedy=remedy))
     if found.charts or found.kustomizations:
         _report_undeployed(walker, found, bundle)
-    return Raw(dict(sorted(stacks.items())))
+    return RawFiles(dict(sorted(stacks.items())))
 
 
-def _report_undeployed(walker: Walker, found: Survey, bundle: Bundle) -> None:
-    """An error, unless they may well be there for other bundles or other clusters."""
+def _report_undeployed(walker: Walker, found: FolderContents, bundle: Bundle) -> None:
+    """Raises for charts and kustomizations that nothing deploys, or warns if they may serve other bundles."""
     objects = walker.reads.tree.objects
-    own = any(may_be_manifest(objects.blob(id), path, lenient=True) for path, id in found.files.items())
+    has_manifests = any(
+        may_be_manifest(objects.blob(id), path, lenient=True) for path, id in found.files.items()
+    )
     named = [path for _, block in blocks_of(bundle.spec) for path in (block.helm.chart, block.kustomize.dir)]
-    for_others = {join(bundle.directory, path) for path in named}
-    if own:  # Then overlays/ is Fleet's, and none of it was ever raw.
-        for_others |= {
-            path for path in found.kustomizations if within(join(bundle.directory, "overlays"), path)
-        }
-    problems: list[tuple[InputError, bool]] = []
-    if folders := [path for path in found.kustomizations if path not in for_others]:
-        problems.append(
-            (undeployed(folders, "kustomization", "kustomize.dir"), found.has_bundles and not own)
-        )
-    if folders := [path for path in found.charts if path not in for_others]:
-        problems.append((undeployed(folders, "chart", "helm.chart"), found.has_bundles or own))
-    for error, harmless in problems:
-        if not harmless:
+    used = {join(bundle.directory, path) for path in named}  # By other clusters.
+    if has_manifests:  # Then overlays/ is Fleet's, and none of it was ever raw.
+        used |= {path for path in found.kustomizations if within(join(bundle.directory, "overlays"), path)}
+    if folders := [path for path in found.kustomizations if path not in used]:
+        error = _undeployed_error(folders, "kustomization", "kustomize.dir")
+        if has_manifests or not found.has_bundles:
             raise error
-        walker.warnings.append(str(error))
+        walker.warn(error)
+    if folders := [path for path in found.charts if path not in used]:
+        error = _undeployed_error(folders, "chart", "helm.chart")
+        if not (has_manifests or found.has_bundles):
+            raise error
+        walker.warn(error)
 
 
-def split_templates(raw: Raw, walker: Walker, root: Folder) -> tuple[Raw, dict[str, bytes]]:
-    """Takes out the files of `templates/` for Helm, unless they are all plain."""
+def _undeployed_error(folders: list[str], what: str, key: str) -> InputError:
+    shown = ", ".join(folders[:5]) + (", ..." if len(folders) > 5 else "")
+    remedy = (
+        f"choose one with `--path {folders[-1]}` or `paths`, give it a fleet.yaml, name it in {key}, "
+        "or list it in .fleetignore"
+    )
+    return InputError(shown, None, f"the files of a {what} are not applied one by one", remedy=remedy)
+
+
+def split_templates(raw: RawFiles, walker: Walker, root: Folder) -> tuple[RawFiles, dict[str, bytes]]:
+    """Separates the files of `templates/`, for Helm to render, if any of them holds a template."""
     if not any(name.startswith("templates/") for name in raw.stacks):
         return raw, {}
     unpatched = {
         n: stack for n, stack in raw.stacks.items() if n.startswith("templates/") and len(stack) == 1
     }
-    contents = zip(unpatched, Raw(unpatched).contents(walker.reads.tree.objects), strict=True)
+    contents = zip(unpatched, RawFiles(unpatched).contents(walker.reads.tree.objects), strict=True)
     templates = {name: data for name, (file, data) in contents if not sops_format(data, file.path)}
     if not any("{{" in decode(data, join(root.path, name)) for name, data in templates.items()):
         return raw, {}
     if folder := walker.open(join(root.path, "templates")):
         for path, id in walker.files(folder, wanted=lambda name: name.endswith(".tpl")):
             templates["templates" + path.removeprefix(folder.path)] = walker.reads.tree.objects.blob(id)
-    return Raw({name: stack for name, stack in raw.stacks.items() if name not in templates}), templates
+    return RawFiles({name: stack for name, stack in raw.stacks.items() if name not in templates}), templates
 
 
-def _lay_over(stacks: Stacks, walker: Walker, overlay: Folder) -> None:
-    """Whole files go first, so that an overlay can patch a file that it adds."""
-    if overlay.holds(*KUSTOMIZATION_FILES):
-        raise undeployed([overlay.path], "kustomization", "kustomize.dir")
+def _add_overlay(stacks: Stacks, walker: Walker, overlay: Folder) -> None:
+    """Adds an overlay's files to `stacks`. Whole files go first, so that it can patch a file that it adds."""
+    if overlay.has_any(*KUSTOMIZATION_FILES):
+        raise _undeployed_error([overlay.path], "kustomization", "kustomize.dir")
     files = [File(*found) for found in walker.files(overlay, wanted=has_manifest_name)]
     for file in sorted(files, key=lambda file: "_patch." in posixpath.basename(file.path)):
         folder, name = posixpath.split(file.path[len(overlay.path) + 1 :])
@@ -172,11 +185,11 @@ def _lay_over(stacks: Stacks, walker: Walker, overlay: Folder) -> None:
 def _patched(documents: Sequence[Document], patches: Sequence[Document]) -> list[Document]:
     result = list(documents)
     for patch in patches:
-        index = _target(result, patch, alone=len(patches) == 1)
+        index = _patch_target(result, patch, alone=len(patches) == 1)
         base = result[index]
         # Each patch goes through the file's documents and through its target, so their product must be bounded.
         quota.charge("values", len(result) + quota.count_values(encode(base.value)), patch.path, patch.line)
-        if value := _apply(base.value, patch):
+        if value := _apply_patch(base.value, patch):
             _check_depth(value, patch)
             result[index] = Document(value, base.path, base.line, base.text)
         else:
@@ -184,10 +197,10 @@ def _patched(documents: Sequence[Document], patches: Sequence[Document]) -> list
     return result
 
 
-def _target(documents: Sequence[Document], patch: Document, *, alone: bool) -> int:
-    """A patch picks its document by the kind, name and namespace it gives. With none, it takes the first."""
+def _patch_target(documents: Sequence[Document], patch: Document, *, alone: bool) -> int:
+    """Finds a patch's document by the kind, name and namespace that it gives, or else takes the first."""
     if alone and len(documents) == 1:
-        return 0  # As in Fleet, it may even rename it.
+        return 0  # As in Fleet, such a patch may even rename the object.
     fields = (("kind",), ("metadata", "name"), ("metadata", "namespace"))
     matches = list(range(len(documents)))
     for at in fields:
@@ -201,7 +214,7 @@ def _target(documents: Sequence[Document], patch: Document, *, alone: bool) -> i
     raise patch.error((), problem, remedy="give it the kind and metadata.name of exactly one")
 
 
-def _apply(base: Json, patch: Document) -> Json:
+def _apply_patch(base: Json, patch: Document) -> Json:
     if isinstance(patch.value, list):
         return _json_patch(base, patch)
     if not (isinstance(patch.value, dict) and isinstance(base, dict)):
@@ -221,7 +234,7 @@ def _json_patch(base: Json, patch: Document) -> Json:
                 quota.charge("copies", quota.copy_size(copied), patch.path, patch.line)
             value = jsonpatch.apply_patch(value, [operation], in_place=True)
         except (jsonpatch.JsonPatchException, JsonPointerException, TypeError, ValueError):
-            # Their messages quote the object, which may be a Secret.
+            # jsonpatch's messages quote the object, which may be a Secret.
             path = str(dig(operation, "path"))
             problem = f"operation {index + 1} fails at {path if is_name(path) else HIDDEN}"
             raise patch.error((index,), problem, remedy="check its op, path and value") from None

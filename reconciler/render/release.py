@@ -25,7 +25,7 @@ from reconciler.api.release import PATCH_TYPES, Release, Settings, make_release
 from reconciler.api.schema import parse
 from reconciler.api.secrecy import shown_key
 from reconciler.api.yaml_reader import Document
-from reconciler.interpret.cel import override_expression, readiness_check
+from reconciler.interpret.cel import override_expression
 from reconciler.render.job import Rendered
 from reconciler.runtime.workers import to_worker_thread
 
@@ -34,7 +34,15 @@ _SERVER_FIELDS = (
     "resourceVersion", "selfLink", "uid",
 )  # fmt: skip
 _COPIED_FROM_A_CLUSTER = {*MARKS, REPO_LABEL, "kubectl.kubernetes.io/last-applied-configuration"}
-_OPERATIONS = ("add", "remove", "replace", "move", "copy", "test")
+# Each JSON Patch operation, and the key that it needs besides `path`.
+_PATCH_OPERATIONS = {
+    "add": "value",
+    "remove": "op",
+    "replace": "value",
+    "move": "from",
+    "copy": "from",
+    "test": "value",
+}
 _MOST_ERRORS = 20
 _FEW_OBJECTS = 8
 _SHORT_FILE_CHARACTERS = 8192
@@ -44,7 +52,8 @@ _DATA_KEY = re.compile(r"[-._a-zA-Z0-9]{1,253}")  # What Kubernetes accepts.
 
 
 def settings_for(options: Options, confined_to: str) -> Settings:
-    drift, helm = options.correct_drift, options.helm
+    drift = options.correct_drift
+    helm = options.helm
     return Settings(
         namespace=options.namespace or options.default_namespace or confined_to or "default",
         namespace_forced=bool(options.namespace),
@@ -66,7 +75,7 @@ def settings_for(options: Options, confined_to: str) -> Settings:
 
 
 def declared_namespace(options: Options, settings: Settings) -> list[Object]:
-    """The release's Namespace, if the options label it or ask for its deletion."""
+    """Returns the release's Namespace, if the options label it or ask for its deletion."""
     deletes = options.delete_namespace and not options.keep_resources
     if not (options.namespace_labels or options.namespace_annotations or deletes):
         return []
@@ -98,7 +107,7 @@ def _has_cel(document: Document) -> bool:
 def finish(
     rendered: Rendered, added: Sequence[Object], settings: Settings, source: str
 ) -> tuple[Release, list[str]]:
-    """The release and its warnings. `added` objects come from the options in the file `source`."""
+    """Returns the release and its warnings. `added` objects come from the options in the file `source`."""
     documents = [*map(_installed_once, rendered.chart_crds), *rendered.objects]
     cluster_scoped = CLUSTER_SCOPED | {
         (dig(d.value, "spec", "group"), dig(d.value, "spec", "names", "kind"))
@@ -110,12 +119,10 @@ def finish(
     warnings = list(rendered.warnings)
     for document in documents:
         try:
-            refuse_slips(document)
+            _refuse_secrets_in_names(document)
             obj = _clean(document, settings, cluster_scoped)
             if is_federated(group_of(document.value["apiVersion"]), document.value["kind"]):
-                parse(
-                    Federated, document, warnings
-                )  # Unwrapped per cluster, when its lines are no longer known.
+                parse(Federated, document, warnings)  # Its lines are unknown by the time it is unwrapped.
             if obj is not None:
                 _add(objects, obj, document, warnings)
         except (InputError, InputErrors) as error:
@@ -130,15 +137,16 @@ def finish(
         "added_objects": len(objects) - from_files,
     }
     release = make_release([obj for obj, _ in objects.values()], settings.model_copy(update=update))
-    for manifest in (m for m in (*release.manifests, *release.hooks) if len(m.body) > limits.OBJECT_BYTES):
-        problem = f"{manifest.key} is larger than the {limits.OBJECT_BYTES // limits.MIB} MiB that Kubernetes accepts"
-        raise next(d for obj, d in objects.values() if Key.of(obj)[2:] == manifest.key[2:]).error(
-            (), problem, remedy="split it"
-        )
+    for manifest in (*release.manifests, *release.hooks):
+        if len(manifest.body) > limits.OBJECT_BYTES:
+            origin = next(d for obj, d in objects.values() if Key.of(obj)[2:] == manifest.key[2:])
+            limit = f"{limits.OBJECT_BYTES // limits.MIB} MiB that Kubernetes accepts"
+            raise origin.error((), f"{manifest.key} is larger than the {limit}", remedy="split it")
     return release, warnings
 
 
 def _installed_once(document: Document) -> Document:
+    """Marks an object from a chart's `crds/` to be created, but never updated or deleted."""
     metadata = document.value["metadata"]
     rules = {PREFIX + "disable-updates": "true", PREFIX + "deletion-strategy": "orphan"}
     annotations = rules | (metadata.get("annotations") or {})
@@ -148,7 +156,10 @@ def _installed_once(document: Document) -> Document:
 def _add(
     objects: dict[object, tuple[Object, Document]], obj: Object, document: Document, warnings: list[str]
 ) -> None:
-    key, hook = Key.of(obj), read_hook(obj["metadata"])
+    """Adds an object. Two declarations of a Namespace are merged, and those of any other must be equal."""
+    key = Key.of(obj)
+    hook = read_hook(obj["metadata"])
+    # An object may have any number of Patches, and a hook may share its name with one for other events.
     slot = (key, len(objects)) if key.type in PATCH_TYPES else (key, hook and hook.events)
     if slot not in objects:
         objects[slot] = obj, document
@@ -168,7 +179,7 @@ def _add(
 def _clean(
     document: Document, settings: Settings, cluster_scoped: Iterable[tuple[str, str]]
 ) -> Object | None:
-    """None for a hook that never runs."""
+    """Returns an object as it is to be applied, or None for a hook that never runs."""
     obj = {key: value for key, value in document.value.items() if key != "status"}
     obj["metadata"] = metadata = _metadata(document)
     kind = (group_of(obj["apiVersion"]), obj["kind"])
@@ -179,18 +190,18 @@ def _clean(
         metadata["namespace"] = own or settings.namespace
     elif settings.namespace_forced:
         problem = f"a {kind[1]} has no namespace, but the bundle is forced into {settings.namespace}"
-        raise document.error(
-            ("kind",), problem, remedy="use defaultNamespace instead of namespace or targetNamespace"
-        )
+        remedy = "use defaultNamespace instead of namespace or targetNamespace"
+        raise document.error(("kind",), problem, remedy=remedy)
     else:
         metadata.pop("namespace", None)
-    if not _runs(document, metadata):
+    _check_annotations(document, metadata)
+    if (hook := read_hook(metadata)) and not hook.events:
         return None
     if is_patch or kind[0] not in BUILT_IN_GROUPS:
         return obj
     if kind in (SECRET, ("", "ConfigMap")):
-        _settle_data(document, obj)
-    _drop_placeholders(obj)
+        _normalise_data(document, obj)
+    _drop_controller_fields(obj)
     return obj if kind == CRD else without_nulls(obj)
 
 
@@ -199,7 +210,7 @@ def _metadata(document: Document) -> Object:
         k: v for k, v in document.value["metadata"].items() if v is not None and k not in _SERVER_FIELDS
     }
     for section in ("labels", "annotations"):
-        texts = _texts(document, ("metadata", section), metadata.pop(section, {}))
+        texts = _string_map(document, ("metadata", section), metadata.pop(section, {}))
         if kept := {key: text for key, text in texts.items() if key not in _COPIED_FROM_A_CLUSTER}:
             metadata[section] = kept
     if is_the_daemons(metadata):
@@ -210,13 +221,13 @@ def _metadata(document: Document) -> Object:
         if not isinstance(text, str):
             raise document.error(("metadata", field), f"metadata.{field} should be text", remedy="quote it")
         if text in (".", "..") or re.search(r"[/%\x00-\x1f]", text):
-            raise document.error(
-                ("metadata", field), f"metadata.{field} is not a valid name", remedy="correct it"
-            )
+            problem = f"metadata.{field} is not a valid name"
+            raise document.error(("metadata", field), problem, remedy="correct it")
     return metadata
 
 
-def _texts(document: Document, at: tuple[str, ...], values: Json) -> dict[str, str]:
+def _string_map(document: Document, at: tuple[str, ...], values: Json) -> dict[str, str]:
+    """Checks that `values` is a map of strings, and reads null as an empty string."""
     name = f"{'.'.join(at)} of {document.value['kind']} {document.value['metadata']['name']}"
     if not isinstance(values, dict):
         raise document.error(at, f"{name} should be a map of keys", remedy="check its indentation")
@@ -227,26 +238,23 @@ def _texts(document: Document, at: tuple[str, ...], values: Json) -> dict[str, s
     return {key: value or "" for key, value in values.items()}
 
 
-def _settle_data(document: Document, obj: Object) -> None:
-    """`stringData` is write-only: a key removed from it would stay on the cluster."""
-    data = _texts(document, ("data",), obj.pop("data", None) or {})
+def _normalise_data(document: Document, obj: Object) -> None:
+    """Checks `data`, and folds `stringData` into it: a key removed from that would stay on the cluster."""
+    data = _string_map(document, ("data",), obj.pop("data", None) or {})
     if obj["kind"] == "Secret":
         data = {key: "".join(text.split()) for key, text in data.items()}
-        for key in (
-            key
-            for key, text in data.items()
-            if len(text) % 4 or not re.fullmatch(r"[A-Za-z0-9+/]*={0,2}", text)
-        ):
-            problem = f"{key} in data of Secret {obj['metadata']['name']} is not base64"
-            raise document.error(("data", key), problem, remedy="encode it, or move it to stringData")
-        plain = _texts(document, ("stringData",), obj.pop("stringData", None) or {})
+        for key, text in data.items():
+            if len(text) % 4 or not re.fullmatch(r"[A-Za-z0-9+/]*={0,2}", text):
+                problem = f"{key} in data of Secret {obj['metadata']['name']} is not base64"
+                raise document.error(("data", key), problem, remedy="encode it, or move it to stringData")
+        plain = _string_map(document, ("stringData",), obj.pop("stringData", None) or {})
         data |= {key: base64.b64encode(text.encode()).decode() for key, text in plain.items()}
     if data:
         obj["data"] = data
 
 
-def _drop_placeholders(obj: Object) -> None:
-    """Empty fields that a controller fills in. Owning one would start a fight with it."""
+def _drop_controller_fields(obj: Object) -> None:
+    """Removes empty fields that a controller fills in. Owning one would start a fight with it."""
     if obj["kind"] == "ClusterRole" and obj.get("aggregationRule"):
         obj.pop("rules", None)
     webhooks = obj["webhooks"] if isinstance(obj.get("webhooks"), list) else []
@@ -257,33 +265,30 @@ def _drop_placeholders(obj: Object) -> None:
             del holder["caBundle"]
 
 
-def _runs(document: Document, metadata: Object) -> bool:
+def _check_annotations(document: Document, metadata: Object) -> None:
     try:
-        policy, hook = read_policy(metadata), read_hook(metadata)
+        policy = read_policy(metadata)
+        read_hook(metadata)
         for key, expression in policy.readiness:
-            _compile(readiness_check, key, expression)
+            _check_cel(key, expression)
         for override in policy.overrides:
+            key = max(key for key in metadata["annotations"] if key.endswith("/overrides"))
             for expression in filter(None, (override.condition, override.value_expression)):
-                _compile(
-                    override_expression,
-                    max(k for k in metadata["annotations"] if k.endswith("/overrides")),
-                    expression,
-                )
+                _check_cel(key, expression)
     except AnnotationError as error:
         problem = f"{document.value['kind']} {metadata['name']}: {error}"
         raise document.error(("metadata", "annotations", error.key), problem, remedy=error.remedy) from None
-    return hook is None or bool(hook.events)
 
 
-def _compile(compiler: Json, key: str, expression: str) -> None:
+def _check_cel(key: str, expression: str) -> None:
     try:
-        compiler(expression)
+        override_expression(expression)  # A readiness check is compiled in the same way.
     except ValueError as error:
         raise AnnotationError(key, f"is not valid CEL: {error}") from None
 
 
 def _check_patch(document: Document) -> tuple[str, str]:
-    """The type of the Patch's target."""
+    """Checks a Patch, and returns the group and kind of its target."""
     patch = document.value.get("patch")
     if not all(isinstance(dig(patch, key), str) and patch[key] for key in ("apiVersion", "kind")):
         raise document.error(("patch",), "a Patch needs patch.apiVersion and patch.kind", remedy="add them")
@@ -294,21 +299,18 @@ def _check_patch(document: Document) -> tuple[str, str]:
     ops = patch.get("ops") or []
     op: Json
     for index, op in enumerate(ops if isinstance(ops, list) else [None]):
-        name, path = dig(op, "op"), dig(op, "path")
-        argument = "from" if name in ("move", "copy") else "op" if name == "remove" else "value"
-        if (
-            name not in _OPERATIONS
-            or not isinstance(path, str)
-            or not path.startswith("/")
-            or argument not in op
-        ):
+        needed = _PATCH_OPERATIONS.get(str(dig(op, "op")))
+        if not (needed and needed in op and isinstance(op.get("path"), str) and op["path"].startswith("/")):
             remedy = "write it like {op: add, path: /data/key, value: text}"
             raise document.error(("patch", "ops", index), "this is not a JSON Patch operation", remedy=remedy)
     return group_of(patch["apiVersion"]), patch["kind"]
 
 
-def refuse_slips(document: Document) -> None:
-    """Raises InputError, which gives the line and quotes nothing of it."""
+def _refuse_secrets_in_names(document: Document) -> None:
+    """Refuses a manifest in which a typo has moved a secret value into a name, which would be shown.
+
+    The error gives the line, and quotes nothing of it.
+    """
     is_secret = document.value["kind"] in ("Secret", "FederatedSecret")
     identity: list[tuple[str, ...]] = [("apiVersion",), ("kind",), ("metadata", "namespace")]
     if is_secret:  # The names of some other kinds, such as roles, may hold spaces.
@@ -320,11 +322,11 @@ def refuse_slips(document: Document) -> None:
             remedy = "check the indentation of the next line"
             raise document.error(at, f"{'.'.join(at)} holds a space or a second line", remedy=remedy)
     if is_secret:
-        _check_keys(document, "data")
-        _check_keys(document, "stringData")
+        _check_secret_keys(document, "data")
+        _check_secret_keys(document, "stringData")
 
 
-def _check_keys(document: Document, section: str) -> None:
+def _check_secret_keys(document: Document, section: str) -> None:
     entries = document.value.get(section)
     if not isinstance(entries, dict):
         return

@@ -1,4 +1,7 @@
-"""Private, short-lived folders for outside programs, and the limit on how many of those run at once."""
+"""Gives outside programs private, short-lived folders, and limits how many programs run at once.
+
+Secret text reaches a program through named pipes, so that no disk holds it.
+"""
 
 import asyncio
 import contextlib
@@ -24,15 +27,15 @@ _POLL_SECONDS = 0.002
 
 
 @contextlib.asynccontextmanager
-async def slots() -> AsyncIterator[None]:
-    """There is one for each core. Never wait for a second while holding one.
+async def program_slot() -> AsyncIterator[None]:
+    """Waits for the right to run a program, of which each core has one. Never take a second while holding one.
 
     A program that proves slow moves to a slot of another pool, so that quick ones do not queue behind it.
     """
     pools = asyncio.Semaphore(min(os.cpu_count() or 1, _MOST_QUICK)), asyncio.Semaphore(_MOST_SLOW)
     held, slow = _pools.setdefault(asyncio.get_running_loop(), pools)
 
-    async def step_aside() -> None:
+    async def move_to_slow_pool() -> None:
         nonlocal held
         await asyncio.sleep(_SLOW_SECONDS)
         await slow.acquire()
@@ -40,16 +43,19 @@ async def slots() -> AsyncIterator[None]:
         held = slow
 
     await held.acquire()
-    stepping = asyncio.create_task(step_aside())
+    moving = asyncio.create_task(move_to_slow_pool())
     try:
         yield
     finally:
-        stepping.cancel()
+        moving.cancel()
         held.release()
 
 
 class Scratch:
-    """Each folder is locked while in use, so an unlocked one was left by a dead process."""
+    """Owns the scratch folders of a state directory, which several processes may share.
+
+    A folder is locked while in use. An unlocked one was left by a dead process, and is removed at the start.
+    """
 
     def __init__(self, state_dir: Path) -> None:
         self._root = state_dir.resolve() / "scratch"
@@ -61,11 +67,13 @@ class Scratch:
     async def folder(
         self, files: Mapping[str, bytes], *, secret: Mapping[str, bytes] | None = None
     ) -> AsyncIterator[Path]:
-        """Takes a slot. `secret` files are named pipes, which suit a program that opens them by name."""
-        async with slots(), contextlib.AsyncExitStack() as stack:
+        """Takes a program slot, and yields a folder with the files. Those in `secret` are named pipes."""
+        async with program_slot(), contextlib.AsyncExitStack() as stack:
             try:
                 folder = self._claim(stack)
-                await _to_the_end(asyncio.create_task(asyncio.to_thread(_write, folder, files)))
+                await _wait_despite_cancellation(
+                    asyncio.create_task(asyncio.to_thread(_write, folder, files))
+                )
                 piped = {_inside(folder, name): data for name, data in (secret or {}).items()}
                 await stack.enter_async_context(named_pipes(piped))
             except OSError as error:
@@ -92,8 +100,8 @@ def _locked(folder: Path, *, wait: bool = True) -> Iterator[None]:
         os.close(descriptor)
 
 
-async def _to_the_end(writing: asyncio.Task[None]) -> None:
-    """A thread cannot be cancelled, and one that outlived its folder would create it again."""
+async def _wait_despite_cancellation(writing: asyncio.Task[None]) -> None:
+    """Waits for a thread, which cannot be cancelled, and would create its folder again if it outlived it."""
     try:
         await asyncio.shield(writing)
     finally:
@@ -115,7 +123,7 @@ def _inside(folder: Path, name: str) -> Path:
 
 @contextlib.asynccontextmanager
 async def named_pipes(contents: Mapping[Path, bytes]) -> AsyncIterator[None]:
-    """Each path can be read any number of times. Its readers must have ended before the block does."""
+    """Serves each text at its path, any number of times. The readers must have ended before the block does."""
     if not contents:
         yield
         return
@@ -123,8 +131,8 @@ async def named_pipes(contents: Mapping[Path, bytes]) -> AsyncIterator[None]:
         path.parent.mkdir(parents=True, exist_ok=True)
         os.mkfifo(path, 0o600)
     done = threading.Event()
-    # Its own thread: in a full pool it would wait, and the program with it.
-    server = threading.Thread(target=_serve, args=(contents, done), name="pipes", daemon=True)
+    # In a full executor the server would wait, and the program with it, so it has a thread of its own.
+    server = threading.Thread(target=_serve_pipes, args=(contents, done), name="pipes", daemon=True)
     server.start()
     try:
         yield
@@ -133,17 +141,17 @@ async def named_pipes(contents: Mapping[Path, bytes]) -> AsyncIterator[None]:
         await asyncio.to_thread(server.join)
 
 
-def _serve(contents: Mapping[Path, bytes], done: threading.Event) -> None:
+def _serve_pipes(contents: Mapping[Path, bytes], done: threading.Event) -> None:
     while not done.wait(_POLL_SECONDS):
         for path, data in contents.items():
             try:
-                _answer(path, data)
+                _feed_reader(path, data)
             except OSError as error:
                 if error.errno not in (errno.ENXIO, errno.EPIPE):  # No reader yet, or no longer.
                     raise
 
 
-def _answer(path: Path, data: bytes) -> None:
+def _feed_reader(path: Path, data: bytes) -> None:
     with os.fdopen(os.open(path, os.O_WRONLY | os.O_NONBLOCK), "wb") as pipe:
         # The next reader gets a new pipe. On this one, a slow reader could be sent the text twice.
         fresh = path.with_name(".next-pipe")

@@ -1,4 +1,8 @@
-"""Decrypts with the real sops, which gets the repository's own keys and nothing else."""
+"""Recognises SOPS files, and decrypts them with the real sops.
+
+sops gets the repository's own age and PGP keys and nothing else. Every key that it would ask a server for, with
+the daemon's rights, is first removed from the file's metadata.
+"""
 
 import asyncio
 import base64
@@ -18,20 +22,20 @@ from reconciler.api.data import Json, Object, dig, digest, encode
 from reconciler.api.errors import InputError, TransientError
 from reconciler.api.yaml_reader import Document, decode, read_documents
 from reconciler.render.job import Access
-from reconciler.render.scratch import named_pipes, slots
+from reconciler.render.scratch import named_pipes, program_slot
 from reconciler.runtime import programs
 
 _ARMOUR = re.compile(rb"(?s)-----BEGIN PGP PRIVATE KEY BLOCK-----(.*?)-----END")
 _ARMOUR_LINE = re.compile(rb"(?m)^\s*([A-Za-z0-9+/]+={0,2})\s*$")  # Neither a header nor the checksum.
-_NO_KEY_FITS = 128
-_CHANGED = (24, 25, 51, 52)
+_STATUS_NO_KEY_FITS = 128
+_STATUSES_FILE_CHANGED = (24, 25, 51, 52)
 
 Format = Literal["yaml", "json", "binary", "dotenv", "ini"]
 
 _MARK = "ENC[AES256_GCM,"
 _MARKS = [_MARK.encode(encoding) for encoding in ("utf-8", "utf-16-le", "utf-32-le")]
 _CIPHERTEXT = re.compile(rb'(?<!\\)"(ENC\[AES256_GCM,|RU5DW0FFUzI1Nl9HQ00s)')  # Plain, or in base64.
-_SIGNS: dict[Format, str] = {
+_FORMAT_SIGNS: dict[Format, str] = {
     "dotenv": r"(?m)^sops_mac=ENC\[",
     "ini": r"(?m)^\[sops\]$",
     "json": r'(?s)\A\s*\{.*[{,]\s*"sops"\s*:\s*\{',
@@ -44,11 +48,15 @@ _FLAT_LOCAL_KEY = re.compile(r"(sops_)?(key_groups__list_\d+__map_)?(age|pgp)__l
 
 
 class _Part(NamedTuple):
+    """A piece of a file that one run of sops decrypts."""
+
     text: str
     format: Format | None  # None if it is not encrypted.
 
 
-class Keys:
+class SopsKeys:
+    """The private keys in one repository's decryption Secret. They never touch the disk."""
+
     def __init__(self, access: Access) -> None:
         reference = access.repo.spec.decryption
         self.secret_name = reference.secret_name if reference else ""
@@ -56,10 +64,11 @@ class Keys:
 
     @property
     def digest(self) -> str:
-        """Part of a render's key, so that copying ciphertext does not earn another tenant's result."""
+        """Identifies the keys within a render's digest, so that copied ciphertext earns no other tenant's result."""
         return digest(self._texts(".agekey"), self._texts(".asc"))
 
     def require(self, path: str) -> None:
+        """Raises InputError for the encrypted file at `path`, unless the repository has a key."""
         if not self.secret_name:
             remedy = "set the GitRepo's spec.decryption.secretName to a Secret that holds its key"
         elif not (self._texts(".agekey") or self._texts(".asc")):
@@ -82,7 +91,7 @@ class Keys:
         try:
             with tempfile.TemporaryDirectory(prefix="reconciler-sops-") as name:
                 home = Path(name)  # It holds only pipes.
-                async with slots(), named_pipes({home / "secring.gpg": self._keyring()}):
+                async with program_slot(), named_pipes({home / "secring.gpg": self._keyring()}):
                     done = await programs.run(
                         "sops",
                         [f"--config={os.devnull}", "--decrypt", *types, "/dev/stdin"],
@@ -106,7 +115,8 @@ class Keys:
         try:
             return b"".join(base64.b64decode(b"".join(_ARMOUR_LINE.findall(block))) for block in blocks)
         except ValueError:
-            where, remedy = f"Secret {self.secret_name}", "use `gpg --export-secret-keys --armor`"
+            where = f"Secret {self.secret_name}"
+            remedy = "use `gpg --export-secret-keys --armor`"
             raise InputError(where, None, "an *.asc entry is damaged", remedy=remedy) from None
 
     def _texts(self, suffix: str) -> list[str]:
@@ -114,14 +124,16 @@ class Keys:
         return [normalised_text(data, f"Secret {self.secret_name}, {name}") for name, data in entries]
 
     def _explain(self, status: int, path: str) -> InputError:
-        """From the status alone, because sops quotes values in its messages."""
-        if status == _NO_KEY_FITS:
+        """Makes the error from the exit status alone, because sops quotes values in its messages."""
+        if status == _STATUS_NO_KEY_FITS:
             problem = f"no key in Secret {self.secret_name!r} decrypts this SOPS file"
             remedy = "encrypt it for one of them (only age, and PGP without a passphrase, are used)"
-        elif status in _CHANGED:
-            problem, remedy = "the file was changed after SOPS encrypted it", "edit it only with `sops edit`"
+        elif status in _STATUSES_FILE_CHANGED:
+            problem = "the file was changed after SOPS encrypted it"
+            remedy = "edit it only with `sops edit`"
         else:
-            problem, remedy = f"sops cannot read the file (status {status})", "try `sops decrypt` on it"
+            problem = f"sops cannot read the file (status {status})"
+            remedy = "try `sops decrypt` on it"
         return InputError(path, None, problem, remedy=remedy)
 
 
@@ -130,14 +142,15 @@ def normalised_text(data: bytes, path: str) -> str:
 
 
 def sops_format(data: bytes, path: str) -> Format | None:
+    """Returns the format in which sops encrypted a file, or None if it is not encrypted."""
     if not any(mark in data for mark in _MARKS):
         return None
     text = normalised_text(data, path)
-    return next((name for name, sign in _SIGNS.items() if re.search(sign, text)), None)
+    return next((name for name, sign in _FORMAT_SIGNS.items() if re.search(sign, text)), None)
 
 
 def refuse_ciphertext(document: Document) -> None:
-    """The last line of defence, for ciphertext that arrived by a way that is not decrypted."""
+    """Raises if a rendered object holds ciphertext, which arrived by a way that is not decrypted."""
     if _CIPHERTEXT.search(encode(document.value)):
         name = f"{document.value['kind']} {document.value['metadata']['name']}"
         remedy = "keep the file's `sops` block, and use it as a manifest, a kustomize input or a values file"
@@ -145,8 +158,9 @@ def refuse_ciphertext(document: Document) -> None:
 
 
 def _parts(data: bytes, path: str) -> list[_Part]:
-    """What to give to sops, in order. A YAML file may join several that were encrypted apart."""
-    text, format = normalised_text(data, path), sops_format(data, path)
+    """Splits a file into what sops is given, in order. A YAML file may join several that were encrypted apart."""
+    text = normalised_text(data, path)
+    format = sops_format(data, path)
     if format == "yaml":
         groups = itertools.groupby(_yaml_documents(text, path), key=lambda pair: pair[0])
         return [_Part("---\n".join(t for _, t in group), "yaml" if mac else None) for mac, group in groups]
@@ -162,53 +176,55 @@ def _json_part(text: str, path: str) -> _Part:
     try:
         value = json.loads(text)
     except (ValueError, RecursionError):
-        raise _damaged(path, None) from None
+        raise _damaged_error(path, None) from None
     if not isinstance(value.get("sops"), dict):
         return _Part(text, None)
     _check_keys(list(value), path, 1)
     binary = value.keys() == {"data", "sops"} and not path.lower().endswith(".json")
-    return _Part(json.dumps(value | {"sops": _local(value["sops"])}), "binary" if binary else "json")
+    return _Part(json.dumps(value | {"sops": _local_metadata(value["sops"])}), "binary" if binary else "json")
 
 
 def _yaml_documents(text: str, path: str) -> Iterator[tuple[Json, str]]:
-    """Each document's MAC and text. The rest of the text is kept as typed, because the MAC covers it."""
+    """Yields each document's MAC and text. Only the metadata is rewritten, since the MAC covers the rest."""
     read_documents(text.encode(), path)  # For its limits, and for errors with the right line.
     line = 1
     for chunk in re.split(r"(?m)^---(?: +#.*| *)(?:\n|\Z)", text):
         documents = read_documents(chunk.encode(), path)
         if len(documents) > 1:
-            raise _damaged(path, line)
+            raise _damaged_error(path, line)
         if documents and isinstance(metadata := dig(documents[0].value, "sops"), dict):
-            yield metadata.get("mac") or "none", _with_metadata(chunk, _local(metadata), path, line)
+            yield metadata.get("mac") or "none", _with_metadata(chunk, _local_metadata(metadata), path, line)
         elif documents:
             yield None, chunk + "\n"
         line += chunk.count("\n") + 1
 
 
 def _with_metadata(text: str, metadata: Object, path: str, line: int) -> str:
+    """Replaces the `sops` block of a YAML document, and keeps all other text as it was typed."""
     try:
         pairs = getattr(yaml.compose(text, Loader=yaml.CSafeLoader), "value", ())
     except yaml.YAMLError:
-        raise _damaged(path, line) from None
+        raise _damaged_error(path, line) from None
     _check_keys([None if key.tag.endswith(":binary") else key.value for key, _ in pairs], path, line)
     key, value = next(pair for pair in pairs if pair[0].value == "sops")
     start, end = key.start_mark, value.end_mark
     if start.column or end.index <= start.index:
-        raise _damaged(path, line)
+        raise _damaged_error(path, line)
     rewritten = f"{text[: start.index]}sops: {json.dumps(metadata)}\n{text[end.index :]}\n"
     if [dig(d.value, "sops") for d in read_documents(rewritten.encode(), path)] != [metadata]:
-        raise _damaged(path, line)
+        raise _damaged_error(path, line)
     return rewritten
 
 
 def _check_keys(keys: list[Json], path: str, line: int) -> None:
-    """No second spelling of the metadata may reach sops unseen."""
+    """Raises unless the metadata's key is spelled once, so that no second copy reaches sops unseen."""
     doubtful = [key for key in keys if not isinstance(key, str) or key.casefold() in ("sops", "<<")]
     if doubtful != ["sops"]:
-        raise _damaged(path, line)
+        raise _damaged_error(path, line)
 
 
-def _local(metadata: Object) -> Object:
+def _local_metadata(metadata: Object) -> Object:
+    """Keeps only the settings, and the keys that need no server."""
     kept = {k: v for k, v in metadata.items() if _SETTING.fullmatch(k) and not isinstance(v, dict | list)}
     if groups := _maps(metadata.get("key_groups")):
         kept["key_groups"] = [_local_keys(group) for group in groups]
@@ -227,5 +243,5 @@ def _maps(value: Json) -> list[Object]:
     return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
 
 
-def _damaged(path: str, line: int | None) -> InputError:
+def _damaged_error(path: str, line: int | None) -> InputError:
     return InputError(path, line, "this is not laid out as sops writes it", remedy="encrypt it again")

@@ -1,7 +1,4 @@
-"""Blobs named by their digest, and references that name blobs by what they were made from.
-
-All of it is a cache: a blob that is missing, damaged or cannot be written is made again.
-"""
+"""A cache of rendered output on disk."""
 
 import contextlib
 import logging
@@ -16,8 +13,15 @@ log = logging.getLogger(__name__)
 
 
 class Store:
+    """Holds blobs named by their digest, and references that name a blob by what it was made from.
+
+    No method fails: a blob that is missing, damaged or cannot be written is simply made again. Processes may
+    share a store.
+    """
+
     def __init__(self, root: Path) -> None:
-        self._blobs, self._references = root / "blobs", root / "references"
+        self._blobs = root / "blobs"
+        self._references = root / "references"
         self._failing = False
 
     def get(self, reference: str) -> bytes | None:
@@ -40,7 +44,7 @@ class Store:
             self._failing = False
 
     def collect(self, in_use: Collection[str], *, grace_seconds: float) -> None:
-        """Removes what `in_use` does not lead to. The grace spares what another process has just made."""
+        """Removes what the references `in_use` do not lead to, but spares what another process has just made."""
         horizon = time.time() - grace_seconds
         self._sweep(self._references, in_use, horizon)
         self._sweep(self._blobs, {self._target(path) for path in self._references.glob("*")}, horizon)

@@ -1,11 +1,11 @@
-"""Merge patches: Kubernetes' strategic kind for built-in objects, and RFC 7386 for all others."""
+"""Applies merge patches: Kubernetes' strategic kind to built-in objects, and RFC 7386 to all others."""
 
 from collections import deque
 from collections.abc import Hashable, Sequence
 
 from reconciler.api.data import Json, Object, encode
 
-_BUILT_IN_GROUPS = frozenset({"", "apps", "autoscaling", "batch", "extensions", "policy"}) | {
+_STRATEGIC_GROUPS = frozenset({"", "apps", "autoscaling", "batch", "extensions", "policy"}) | {
     f"{group}.k8s.io"
     for group in (
         "admissionregistration", "certificates", "coordination", "discovery", "events",
@@ -41,17 +41,17 @@ _At = tuple[str, ...]
 
 
 def merge(base: Object, patch: Object) -> Object:
-    """Raises ValueError, which quotes no value. The result is empty if the patch deletes the object."""
+    """Returns the patched object, which is empty if the patch deletes it.
+
+    Raises ValueError, which quotes no value.
+    """
     group = str(base.get("apiVersion")).rpartition("/")[0]
-    merged: Object = (
-        _merge_map(base, patch, (str(base.get("kind")),))
-        if group in _BUILT_IN_GROUPS
-        else _merge_plainly(base, patch)
-    )
-    return merged
+    if group in _STRATEGIC_GROUPS:
+        return _merge_map(base, patch, (str(base.get("kind")),))
+    return dict(_json_merge(base, patch))
 
 
-def _merge_plainly(base: Json, patch: Json) -> Json:
+def _json_merge(base: Json, patch: Json) -> Json:
     if not isinstance(patch, dict):
         return patch
     merged = dict(base) if isinstance(base, dict) else {}
@@ -59,7 +59,7 @@ def _merge_plainly(base: Json, patch: Json) -> Json:
         if value is None:
             merged.pop(key, None)
         else:
-            merged[key] = _merge_plainly(merged.get(key), value)
+            merged[key] = _json_merge(merged.get(key), value)
     return merged
 
 
@@ -99,7 +99,8 @@ def _merge_map(base: Json, patch: Object, at: _At) -> Object:
 
 
 def _merge_list(base: Json, patch: list[Json], at: _At) -> list[Json]:
-    key, items = _merge_key(at), [item for item in patch if item != {"$patch": "replace"}]
+    key = _merge_key(at)
+    items = [item for item in patch if item != {"$patch": "replace"}]
     if key is None:
         return items
     before = base if isinstance(base, list) and len(items) == len(patch) else []
@@ -124,7 +125,7 @@ def _merge_list(base: Json, patch: list[Json], at: _At) -> list[Json]:
 
 
 def _ordered(merged: list[Json], patch: Sequence[Json], base: Sequence[Json], key: str) -> list[Json]:
-    """As Kubernetes orders them: the patch's items in its order, and ahead where the base has no say."""
+    """Orders a merged list as Kubernetes does: the patch's items in its order, and first where the base has no say."""
     in_patch = _first_positions(patch, key)
     in_base = _first_positions(base, key)
     pairs = list(zip(_identities(merged, key), merged, strict=True))

@@ -26,7 +26,7 @@ def names(references):
 @pytest.mark.parametrize("file", sorted(LIBRARY.glob("*.yaml")), ids=lambda file: file.stem)
 def test_every_rule_of_the_library_compiles(file):
     for document in read_documents(file.read_bytes(), file.name):
-        assert list(declarative.entries(document))
+        assert list(declarative.declared_rules(document))
 
 
 def test_common_kinds_load_no_engine_and_only_their_own_files():

@@ -1,4 +1,4 @@
-"""From a tree to its bundles. Work follows change: what an earlier scan read is not read again."""
+"""Turns a Fleet repository's tree into bundles: reads each `fleet.yaml`, and merges in its values files."""
 
 import asyncio
 import posixpath
@@ -15,11 +15,11 @@ from reconciler.api.schema import parse
 from reconciler.api.tree import Tree
 from reconciler.api.yaml_reader import Document, read_one
 from reconciler.formats.fleet import search
-from reconciler.render.folders import FLEET_FILES, Budget, Footprint, Reads, join, within
+from reconciler.render.folders import FLEET_FILES, ByteBudget, Footprint, Reads, join, within
 from reconciler.render.job import Access, blocks_of
-from reconciler.render.sops import Keys, sops_format
+from reconciler.render.sops import SopsKeys, sops_format
 
-_Place = tuple[str, str]  # A folder, and the options file that `bundles` gives it.
+_Location = tuple[str, str]  # A folder, and the options file that `bundles` gives it.
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +30,10 @@ class Failure:
 
 @dataclass(frozen=True, slots=True)
 class Scan:
-    """A bundle in neither map has left the repository, unless there are `errors`: then it is unknown."""
+    """The bundles of one tree, by name.
+
+    One in neither map has gone, unless there are `errors`: then it is unknown.
+    """
 
     bundles: Mapping[str, Bundle]
     failures: Mapping[str, Failure]
@@ -39,7 +42,7 @@ class Scan:
 
 
 @dataclass(frozen=True, slots=True)
-class _Draft:
+class _UnmergedBundle:
     """A bundle whose values files are read, but not yet decrypted or merged."""
 
     bundle: Bundle
@@ -51,25 +54,27 @@ class _Draft:
     def finish(self, decrypted: Mapping[str, bytes]) -> Bundle:
         if not self.values_files:
             return self.bundle
-        values = {path: _values(data, path) for path, data in {**self.values_files, **decrypted}.items()}
+        values = {
+            path: _parse_values(data, path) for path, data in {**self.values_files, **decrypted}.items()
+        }
         sizes = {path: quota.count_values(encode(content)) for path, content in values.items()}
-        unmerged = set(values)
+        paid_for = set(values)
 
-        def folded(block: _Block) -> _Block:
+        def with_values_files(block: _Block) -> _Block:
             merged = block.helm.values
             for name in block.helm.values_files:
                 path = join(self.bundle.directory, name)
-                # A merge copies maps. Reading a file has paid for its first one.
-                quota.charge("values", len(merged) + (0 if path in unmerged else sizes[path]), path)
-                unmerged.discard(path)
+                # A merge copies maps. Parsing a file has paid for its first merge.
+                quota.charge("values", len(merged) + (0 if path in paid_for else sizes[path]), path)
+                paid_for.discard(path)
                 merged = deep_merge(merged, values[path])
             if not block.helm.values_files:
                 return block
             return block.model_copy(update={"helm": block.helm.model_copy(update={"values": merged})})
 
-        spec = folded(self.bundle.spec)
+        spec = with_values_files(self.bundle.spec)
         lists = {
-            key: [folded(block) for block in blocks]
+            key: [with_values_files(block) for block in blocks]
             for key in ("targets", "target_customizations")
             if (blocks := getattr(spec, key))
         }
@@ -77,42 +82,52 @@ class _Draft:
 
 
 @dataclass(slots=True)
-class _Reading:
-    """What one place held. With no bundle, draft or error, it held nothing to deploy."""
+class _Candidate:
+    """What was read at one location. With no bundle, merged or not, and no error, it has nothing to deploy."""
 
     id: str
     name: str
     bundle: Bundle | None = None
-    draft: _Draft | None = None
+    unmerged: _UnmergedBundle | None = None
     error: ReconcilerError | None = None
     elsewhere: Footprint | None = None
     warnings: list[str] = field(default_factory=list)
 
-    def holds(self, id: str, tree: Tree) -> bool:
+    def is_current(self, id: str, tree: Tree) -> bool:
+        """Whether reading the location again, in `tree` where its folder has this id, would give the same."""
         lasting = self.error is None or isinstance(self.error, InputError | InputErrors)
-        return self.id == id and lasting and (self.elsewhere is None or self.elsewhere.holds(tree))
+        return self.id == id and lasting and (self.elsewhere is None or self.elsewhere.is_current(tree))
 
 
 class Scanner:
+    """Scans the commits of one repository, one at a time.
+
+    It remembers its last scan, reads only what has changed since, and reports the bundles of a folder that has
+    become unreadable as failed, never as gone.
+    """
+
     def __init__(self, access: Access) -> None:
-        self._repo, self._keys = access.repo, Keys(access)
+        self._repo = access.repo
+        self._keys = SopsKeys(access)
         self._quota = access.quota
         self._subtrees: dict[str, search.Subtree] = {}
-        self._readings: dict[_Place, _Reading] = {}
+        self._candidates: dict[_Location, _Candidate] = {}
 
     async def scan(self, tree: Tree) -> Scan:
         errors: list[ReconcilerError] = []
         warnings: list[str] = []
-        readings = await asyncio.to_thread(self._read_all, tree, errors, warnings)
-        self._quota.keep_only({directory for directory, _ in readings})
-        await asyncio.gather(*(self._decrypt(reading) for reading in readings.values() if reading.draft))
-        self._readings = readings
-        return await asyncio.to_thread(_collect, readings, errors, warnings)
+        candidates = await asyncio.to_thread(self._read_all, tree, errors, warnings)
+        self._quota.keep_only({directory for directory, _ in candidates})
+        await asyncio.gather(
+            *(self._decrypt(candidate) for candidate in candidates.values() if candidate.unmerged)
+        )
+        self._candidates = candidates
+        return await asyncio.to_thread(_collect, candidates, errors, warnings)
 
     def _read_all(
         self, tree: Tree, errors: list[ReconcilerError], warnings: list[str]
-    ) -> dict[_Place, _Reading]:
-        readings: dict[_Place, _Reading] = {}
+    ) -> dict[_Location, _Candidate]:
+        candidates: dict[_Location, _Candidate] = {}
         subtrees: dict[str, search.Subtree] = {}
         searching = search.Search(tree.objects)
         listed = [(entry.base, entry.options) for entry in self._repo.spec.bundles]
@@ -121,115 +136,121 @@ class Scanner:
                 roots, unreadable = search.expand(tree, path, literally=bool(listed))
             except ReconcilerError as error:
                 errors.append(error)
-                readings |= self._unknown(join("", path), error, readings)
+                candidates |= self._mark_unreadable(join("", path), error, candidates)
                 continue
             for link, problem in unreadable.items():
                 errors.append(problem)
-                readings |= self._unknown(link, problem, readings)
+                candidates |= self._mark_unreadable(link, problem, candidates)
             if not (roots or unreadable):
                 warnings.append(f"the path {path} matches no folder")
             for root, id in roots.items():
                 if listed:
-                    readings[root, options] = self._reading(tree, (root, options), id)
+                    candidates[root, options] = self._read_candidate(tree, (root, options), id)
                 else:
                     subtrees[root] = searching.subtree(id, self._subtrees.get(root))
-                    self._read_below(tree, root, subtrees[root], readings, errors)
+                    self._read_below(tree, root, subtrees[root], candidates, errors)
         self._subtrees = subtrees
-        return readings
+        return candidates
 
     def _read_below(
         self,
         tree: Tree,
         root: str,
         subtree: search.Subtree,
-        readings: dict[_Place, _Reading],
+        candidates: dict[_Location, _Candidate],
         errors: list[ReconcilerError],
     ) -> None:
         prefix = root and root + "/"
         nested = {prefix + path if path else root: id for path, id in subtree.bundles.items()}
         for directory, id in nested.items():
-            readings[directory, ""] = self._reading(tree, (directory, ""), id)
+            candidates[directory, ""] = self._read_candidate(tree, (directory, ""), id)
         if root not in nested:
-            readings[root, ""] = self._reading(tree, (root, ""), subtree.id, nested)
+            candidates[root, ""] = self._read_candidate(tree, (root, ""), subtree.id, nested)
         for path, error in subtree.unreadable.items():
             errors.append(ReconcilerError(f"{join(root, path) or '.'} cannot be read: {error}"))
-            readings |= self._unknown(join(root, path), errors[-1], readings)
+            candidates |= self._mark_unreadable(join(root, path), errors[-1], candidates)
 
-    def _unknown(
-        self, directory: str, error: ReconcilerError, known: Mapping[_Place, _Reading]
-    ) -> dict[_Place, _Reading]:
-        """The bundles last seen below a folder that cannot be read now."""
+    def _mark_unreadable(
+        self, directory: str, error: ReconcilerError, known: Mapping[_Location, _Candidate]
+    ) -> dict[_Location, _Candidate]:
+        """Returns, as failed, the bundles last seen below a folder that cannot be read now."""
         return {
-            place: _Reading("", was.name, error=error)
-            for place, was in self._readings.items()
-            if within(directory, place[0]) and place not in known and (was.bundle or was.error)
+            location: _Candidate("", was.name, error=error)
+            for location, was in self._candidates.items()
+            if within(directory, location[0]) and location not in known and (was.bundle or was.error)
         }
 
-    def _reading(
-        self, tree: Tree, place: _Place, id: str, nested: Mapping[str, str] | None = None
-    ) -> _Reading:
-        """`nested` is given for a folder that is a bundle only if it has manifests outside those."""
-        before = self._readings.get(place)
-        if before and before.holds(id, tree):
+    def _read_candidate(
+        self, tree: Tree, location: _Location, id: str, nested: Mapping[str, str] | None = None
+    ) -> _Candidate:
+        """Reads a location. With `nested`, it is a bundle only if it has manifests outside those bundles."""
+        before = self._candidates.get(location)
+        if before and before.is_current(id, tree):
             return before
-        derived = release_name(join(self._repo.name, f"{place[0]}/{posixpath.splitext(place[1])[0]}"))
-        reading, reads = _Reading(id, before.name if before else derived), Reads(tree, place[0])
+        directory, options = location
+        derived = release_name(join(self._repo.name, f"{directory}/{posixpath.splitext(options)[0]}"))
+        candidate = _Candidate(id, before.name if before else derived)
+        reads = Reads(tree, directory)
         try:
-            with self._quota.for_bundle(place[0], "scan"):
+            with self._quota.for_bundle(directory, "scan"):
                 if nested is None or search.is_bundle(reads, nested):
-                    _load(reading, reads, place[1], derived)
+                    _load(candidate, reads, options, derived)
         except ReconcilerError as error:
-            reading.error = error
-        if reads.elsewhere or reading.error:
+            candidate.error = error
+        if reads.elsewhere or candidate.error:
             # After a failure, what else would have been read is unknown.
-            reading.elsewhere = Footprint(tree.id, reads.elsewhere, floating=reading.error is not None)
-        return reading
+            candidate.elsewhere = Footprint(tree.id, reads.elsewhere, floating=candidate.error is not None)
+        return candidate
 
-    async def _decrypt(self, reading: _Reading) -> None:
-        assert reading.draft
-        draft, reading.draft = reading.draft, None
+    async def _decrypt(self, candidate: _Candidate) -> None:
+        assert candidate.unmerged
+        unmerged = candidate.unmerged
+        candidate.unmerged = None
         try:
-            with self._quota.for_bundle(draft.bundle.directory, "decrypt"):
-                decrypted = await self._keys.decrypt_all(draft.encrypted())
-                reading.bundle = await asyncio.to_thread(draft.finish, decrypted)
+            with self._quota.for_bundle(unmerged.bundle.directory, "decrypt"):
+                decrypted = await self._keys.decrypt_all(unmerged.encrypted())
+                candidate.bundle = await asyncio.to_thread(unmerged.finish, decrypted)
         except ReconcilerError as error:
-            reading.error = error
+            candidate.error = error
 
 
-def _load(reading: _Reading, reads: Reads, options: str, derived: str) -> None:
+def _load(candidate: _Candidate, reads: Reads, options: str, derived: str) -> None:
     listing = reads.tree.listing(reads.directory)
     options = options or next((name for name in FLEET_FILES if name in listing), "")
     document = _read_options(reads, join(reads.directory, options)) if options else None
     keys = document.value if document and isinstance(document.value, dict) else {}
     named = dig({key.lower(): value for key, value in keys.items()}, "name")
-    reading.name = named if named and isinstance(named, str) else derived  # Known even if the rest is bad.
-    draft = _draft(reads, document, derived, reading.warnings)
-    reading.name = draft.bundle.name
-    if draft.encrypted():
-        reading.draft = draft
+    candidate.name = named if named and isinstance(named, str) else derived  # Known even if the rest is bad.
+    unmerged = _read_bundle(reads, document, derived, candidate.warnings)
+    candidate.name = unmerged.bundle.name
+    if unmerged.encrypted():
+        candidate.unmerged = unmerged
     else:
-        reading.bundle = draft.finish({})
+        candidate.bundle = unmerged.finish({})
 
 
-def _collect(readings: Mapping[_Place, _Reading], errors: list[ReconcilerError], warnings: list[str]) -> Scan:
+def _collect(
+    candidates: Mapping[_Location, _Candidate], errors: list[ReconcilerError], warnings: list[str]
+) -> Scan:
+    """Names the bundles. Two with one name both fail."""
     bundles: dict[str, Bundle] = {}
     failures: dict[str, Failure] = {}
-    first: dict[str, _Place] = {}
-    for place, reading in readings.items():
-        warnings += reading.warnings
-        if not (reading.bundle or reading.error):
+    first: dict[str, _Location] = {}
+    for location, candidate in candidates.items():
+        warnings += candidate.warnings
+        if not (candidate.bundle or candidate.error):
             continue
-        if (other := first.setdefault(reading.name, place)) != place:
-            bundles.pop(reading.name, None)
-            failures[reading.name] = Failure(other[0], _duplicate(reading.name, other, place))
-        elif reading.error:
-            failures[reading.name] = Failure(place[0], reading.error)
-        elif reading.bundle:
-            bundles[reading.name] = reading.bundle
+        if (other := first.setdefault(candidate.name, location)) != location:
+            bundles.pop(candidate.name, None)
+            failures[candidate.name] = Failure(other[0], _duplicate_error(candidate.name, other, location))
+        elif candidate.error:
+            failures[candidate.name] = Failure(location[0], candidate.error)
+        elif candidate.bundle:
+            bundles[candidate.name] = candidate.bundle
     return Scan(bundles, failures, errors, warnings)
 
 
-def _duplicate(name: str, one: _Place, other: _Place) -> InputError:
+def _duplicate_error(name: str, one: _Location, other: _Location) -> InputError:
     problem = f"this bundle and {join(*other) or '.'} are both named {name!r}"
     return InputError(join(*one) or ".", None, problem, remedy="give one another `name` in its fleet.yaml")
 
@@ -248,12 +269,14 @@ def _read_options(reads: Reads, path: str) -> Document:
     return read_one(data, path)
 
 
-def _draft(reads: Reads, document: Document | None, name: str, warnings: list[str]) -> _Draft:
+def _read_bundle(reads: Reads, document: Document | None, name: str, warnings: list[str]) -> _UnmergedBundle:
     if document is None:
-        return _Draft(Bundle(name=name, directory=reads.directory, options_path="", spec=_NO_OPTIONS), {})
+        return _UnmergedBundle(
+            Bundle(name=name, directory=reads.directory, options_path="", spec=_NO_OPTIONS), {}
+        )
     spec = parse(FleetFile, document, warnings)
     files: dict[str, bytes] = {}
-    budget = Budget()
+    budget = ByteBudget()
     for at, block in blocks_of(spec):
         if isinstance(block, Customization) and block.blank:
             remedy = "give it a criterion; `clusterSelector: {}` matches all"
@@ -264,14 +287,14 @@ def _draft(reads: Reads, document: Document | None, name: str, warnings: list[st
                 continue
             if (data := reads.read(path)) is None:
                 remedy = "add it, or give its path from the bundle's folder"
-                place = (*at, "helm", "valuesFiles", index)
-                raise document.error(place, f"the values file {path} does not exist", remedy=remedy)
+                key = (*at, "helm", "valuesFiles", index)
+                raise document.error(key, f"the values file {path} does not exist", remedy=remedy)
             files[path] = budget.spend(path, data)
     bundle = Bundle(name=spec.name or name, directory=reads.directory, options_path=document.path, spec=spec)
-    return _Draft(bundle, files)
+    return _UnmergedBundle(bundle, files)
 
 
-def _values(data: bytes, path: str) -> Mapping[str, object]:
+def _parse_values(data: bytes, path: str) -> Mapping[str, object]:
     document = read_one(data, path)
     if not isinstance(document.value, dict | None):
         raise document.error((), "a values file should be a map of keys", remedy="correct it")

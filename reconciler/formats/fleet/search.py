@@ -1,4 +1,4 @@
-"""Finds the folders that are bundles."""
+"""Finds the folders of a repository that are bundles."""
 
 import posixpath
 from collections.abc import Mapping
@@ -15,10 +15,10 @@ from reconciler.render.folders import (
     KUSTOMIZATION_FILES,
     Reads,
     Walker,
+    classify_contents,
     glob_matcher,
     join,
     refuse_folder_link_as_text,
-    survey,
 )
 from reconciler.render.objects import may_be_manifest
 
@@ -27,7 +27,7 @@ _MOST_BUNDLES = 200_000
 
 @dataclass(frozen=True, slots=True)
 class Subtree:
-    """What lies at and below a folder, by relative path."""
+    """The bundles and the unreadable folders at and below one folder, by relative path."""
 
     id: str
     bundles: Mapping[str, str]  # The ids of the folders that have a fleet.yaml.
@@ -41,12 +41,14 @@ class Expansion(NamedTuple):
 
 
 class Search:
+    """Searches one tree for `fleet.yaml` files, and lists each distinct folder at most once."""
+
     def __init__(self, objects: Objects) -> None:
         self._objects = objects
         self._by_id: dict[str, Subtree] = {}  # A small repository can name one folder billions of times.
 
     def subtree(self, id: str, before: Subtree | None, depth: int = 0) -> Subtree:
-        """Lists only the folders that differ from `before`."""
+        """Searches a folder. What has not changed since the search that gave `before` is not listed again."""
         if before and before.id == id and not before.unreadable:
             return before
         if id not in self._by_id:
@@ -61,7 +63,8 @@ class Search:
             raise ReconcilerError(f"folders nest more than {limits.NESTING} deep; flatten them")
         listing = self._objects.listing(id)
         bundles = {"": id} if any(name in listing for name in FLEET_FILES) else {}
-        children, unreadable = {}, {}
+        children = {}
+        unreadable = {}
         for name, entry in listing.items():
             if entry.kind != "dir":
                 continue
@@ -76,11 +79,11 @@ class Search:
 
 
 def expand(tree: Tree, pattern: str, *, literally: bool) -> Expansion:
-    """The folders that an entry of `paths` names. As a pattern, it may match none."""
+    """Returns the folders that an entry of `paths` names. A pattern may match none."""
     pattern = join("", pattern)
     if (found := tree.resolve(pattern)) and found[1].kind == "dir":
         return Expansion({pattern: found[1].id}, {})
-    if literally or not _is_pattern(pattern):
+    if literally or not any(sign in pattern for sign in "*?[\\"):
         problem = (
             "this path is a file, not a folder" if found else "there is no such folder in the repository"
         )
@@ -106,7 +109,7 @@ def expand(tree: Tree, pattern: str, *, literally: bool) -> Expansion:
 
 
 def _folder_id(tree: Tree, path: str, entry: Entry) -> str | None:
-    """The folder that an entry is or links to, if any."""
+    """Returns the id of the folder that an entry is or links to, if any."""
     if entry.kind == "file" and "." not in posixpath.basename(path):
         refuse_folder_link_as_text(tree, path, entry)
     if entry.kind == "link":
@@ -121,14 +124,10 @@ def is_bundle(reads: Reads, nested: Mapping[str, str]) -> bool:
     """Whether a folder without a fleet.yaml has anything of its own to deploy, or may have had."""
     walker = Walker(reads)
     root = walker.open(reads.directory)
-    if root is None or root.holds(CHART_FILE, *KUSTOMIZATION_FILES):
+    if root is None or root.has_any(CHART_FILE, *KUSTOMIZATION_FILES):
         return root is not None
-    found = survey(walker, root, skip=nested)
+    found = classify_contents(walker, root, skip=nested)
     return bool(found.charts or found.kustomizations) or any(
         may_be_manifest(reads.tree.objects.blob(id), path, lenient=bool(nested))
         for path, id in found.files.items()
     )
-
-
-def _is_pattern(text: str) -> bool:
-    return any(character in text for character in "*?[\\")

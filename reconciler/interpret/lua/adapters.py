@@ -1,4 +1,4 @@
-"""Karmada's ResourceInterpreterCustomization: a Lua function for each operation."""
+"""Makes rules of other tools' Lua scripts: Karmada's customizations, and Argo CD's health checks."""
 
 from collections.abc import Callable, Iterator, Mapping
 from fnmatch import fnmatchcase
@@ -14,7 +14,7 @@ from reconciler.api.yaml_reader import Document, decode
 from reconciler.interpret.health import HEALTHY, Health, Status, standard_health
 from reconciler.interpret.operations import InterpreterError
 from reconciler.interpret.results import restore_empties
-from reconciler.interpret.rules import Entry, Rule, Target
+from reconciler.interpret.rules import DeclaredRule, Rule, Target
 from reconciler.interpret.scripts import Script
 from reconciler.runtime.workers import WorkerPool
 
@@ -46,11 +46,13 @@ class _Body(Spec):
 
 
 class Customization(Resource):
+    """Karmada's ResourceInterpreterCustomization, which has a Lua function for each operation."""
+
     spec: _Body
 
 
-def karmada_rules(document: Document, pool: WorkerPool) -> Iterator[Entry]:
-    """Raises InputErrors, also for a script that does not compile."""
+def karmada_rules(document: Document, pool: WorkerPool) -> Iterator[DeclaredRule]:
+    """Yields the rules of a customization. Raises InputErrors, also for a script that does not compile."""
     spec = parse(Customization, document, []).spec
     for key, block in spec.customizations.model_dump(by_alias=True).items():
         if not block or not (source := block["luaScript"]).strip():
@@ -63,11 +65,11 @@ def karmada_rules(document: Document, pool: WorkerPool) -> Iterator[Entry]:
             raise InputErrors([document.error((*at, "luaScript"), problem, remedy="correct it")])
         operation, adapter = _OPERATIONS[key]
         rule = Rule(partial(adapter, Script(source, pool)), blocks=True)
-        yield Entry(spec.target, operation, rule, document, at)
+        yield DeclaredRule(spec.target, operation, rule, document, at)
 
 
-def _table(function: str, script: Script, *arguments: Json, references: int = 0) -> Json:
-    """`references`: how many of the arguments tell what an empty table in the result is."""
+def _call_for_table(function: str, script: Script, *arguments: Json, references: int = 0) -> Json:
+    """Calls a function that returns a table. The first `references` arguments tell what an empty one in it is."""
     result = script.call(function, *arguments)[0]
     if not isinstance(result, dict | list):
         raise InterpreterError(f"{function} should return a table")
@@ -94,14 +96,15 @@ def _components(script: Script, obj: Object) -> Json:
 
 
 def _dependencies(script: Script, obj: Object) -> Json:
-    return _table("GetDependencies", script, obj) or []
+    return _call_for_table("GetDependencies", script, obj) or []
 
 
 def _aggregate(script: Script, obj: Object, items: list[Object] | None) -> Json:
-    return _table("AggregateStatus", script, obj, items and [_as_go_sends(item) for item in items])
+    return _call_for_table("AggregateStatus", script, obj, items and [_as_go_sends(item) for item in items])
 
 
 def _as_go_sends(item: Object) -> Object:
+    """Gives a cluster's status item the fields that Karmada's Go type would marshal."""
     fields = ("clusterName", "applied", "appliedMessage", "health")
     return {"clusterName": "", "status": item.get("status")} | {
         name: item[name] for name in fields if item.get(name)
@@ -109,11 +112,11 @@ def _as_go_sends(item: Object) -> Object:
 
 
 _OPERATIONS: dict[str, tuple[str, Callable[..., Json]]] = {
-    "retention": ("retain", partial(_table, "Retain", references=2)),
+    "retention": ("retain", partial(_call_for_table, "Retain", references=2)),
     "replicaResource": ("replicas", _replicas),
     "componentResource": ("components", _components),
-    "replicaRevision": ("revise", partial(_table, "ReviseReplica", references=1)),
-    "statusReflection": ("status", partial(_table, "ReflectStatus")),
+    "replicaRevision": ("revise", partial(_call_for_table, "ReviseReplica", references=1)),
+    "statusReflection": ("status", partial(_call_for_table, "ReflectStatus")),
     "statusAggregation": ("aggregate", _aggregate),
     "healthInterpretation": ("health", _health),
     "dependencyInterpretation": ("dependencies", _dependencies),
@@ -121,7 +124,10 @@ _OPERATIONS: dict[str, tuple[str, Callable[..., Json]]] = {
 
 
 class ArgoScripts:
-    """As in Argo CD, a script is compiled when it is first used, so a broken one affects only its kind."""
+    """Holds Argo CD's health scripts, from folders named `<group>/<Kind>`, where `_` matches anything.
+
+    As in Argo CD, a script is compiled when it is first used, so a broken one affects only its kind.
+    """
 
     def __init__(self, scripts: Mapping[str, bytes], pool: WorkerPool) -> None:
         self._rules: dict[str, Rule] = {}
@@ -139,7 +145,7 @@ class ArgoScripts:
 
 
 def _argo_key(path: str) -> str:
-    """A kind of the core group has no group folder. The name of any custom group has a dot."""
+    """Returns a script's `group/Kind`. A core kind has no group folder, and any custom group has a dot."""
     folder = PurePosixPath(path).parent
     group = folder.parent.name
     return f"{group if '.' in group or group in _UNDOTTED_GROUPS else ''}/{folder.name}".replace("_", "*")

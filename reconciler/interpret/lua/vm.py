@@ -1,4 +1,4 @@
-"""One Lua state, and the conversion of values to and from it.
+"""Runs scripts in Lua 5.1 as gopher-lua would, which is what Karmada and Argo CD use.
 
 Text crosses as Latin-1, one character a byte, because a script may cut a UTF-8 character in two.
 """
@@ -27,7 +27,7 @@ _LOOPS = ("for", "while", "repeat")
 
 
 def syntax_error(source: str) -> str | None:
-    """Compiles without running, so it is safe in any process."""
+    """Returns why a script does not compile, if so. Nothing is run, so this is safe in any process."""
     try:
         lua51.LuaRuntime().execute("assert(loadstring(..., '=script'))", translate(source))
     except (ValueError, lua51.LuaError) as error:
@@ -36,7 +36,9 @@ def syntax_error(source: str) -> str | None:
     return None
 
 
-class Machine:
+class LuaVM:
+    """Owns one Lua state with bounded memory. No call leaves anything behind for the next."""
+
     def __init__(self) -> None:
         self._lua = lua51.LuaRuntime(
             encoding="latin-1",
@@ -51,10 +53,14 @@ class Machine:
         self._translated: dict[str, str] = {}
 
     def run(self, source: str, function: str | None, arguments: list[Json], *, nulls: bool) -> list[Json]:
-        """Two results. Raises ValueError. Without a function, the script itself is given `obj`."""
+        """Calls a function of the script, and returns two results. Raises ValueError.
+
+        Without a function, the script itself is run, with its argument in `obj`. `nulls` says that the
+        arguments may hold null.
+        """
         if source not in self._translated:
             self._translated[source] = translate(source)
-        given = [_close_up(argument) for argument in arguments] if nulls else arguments
+        given = [_without_null_items(argument) for argument in arguments] if nulls else arguments
         succeeded, *results = self._run(self._translated[source], function, self._to_lua(given), len(given))
         if not succeeded:
             raise ValueError(results[0])
@@ -76,15 +82,19 @@ def _deny(*_: object) -> str:
     raise AttributeError("scripts cannot reach Python")
 
 
-def _close_up(value: Json) -> Json:
-    """A null in a list would leave a hole, at which `ipairs` stops."""
+def _without_null_items(value: Json) -> Json:
+    """Removes null from lists, where it would leave a hole at which `ipairs` stops."""
     if isinstance(value, dict):
-        return {key: _close_up(item) for key, item in value.items()}
-    return [_close_up(item) for item in value if item is not None] if isinstance(value, list) else value
+        return {key: _without_null_items(item) for key, item in value.items()}
+    return (
+        [_without_null_items(item) for item in value if item is not None]
+        if isinstance(value, list)
+        else value
+    )
 
 
 def _from_lua(value: Any, depth: int = 0) -> Json:
-    """An empty table comes out as a map."""
+    """Converts a Lua value to JSON data. An empty table becomes a map."""
     if isinstance(value, float) and not math.isfinite(value):
         raise ValueError("the result holds NaN or an infinity")
     if value is None or isinstance(value, str | int | float):
@@ -127,15 +137,20 @@ _KUBE: dict[str, Callable[..., Json]] = {
 
 
 def translate(source: str) -> str:
-    """A chunk that takes the function `ordered` of sandbox.lua. Raises ValueError."""
+    """Rewrites gopher-lua as a chunk of Lua 5.1 that takes sandbox.lua's `ordered`. Raises ValueError.
+
+    gopher-lua has `goto`, and its `pairs` follows the order of insertion. Karmada's and Argo CD's own scripts
+    use both. Every line keeps its number.
+    """
     matches = [match for match in _TOKEN.finditer(source) if not match["comment"]]
     tokens = [match[0] for match in matches]
     output = tokens.copy()
     if "pairs" in tokens:
         _record_order(tokens, output)
     if "::" in tokens:
-        _Jumps(tokens, output).rewrite()
-    pieces, end = ["local __ordered, __jump = ...; "], 0
+        _GotoRewriter(tokens, output).rewrite()
+    pieces = ["local __ordered, __jump = ...; "]
+    end = 0
     for match, text in zip(matches, output, strict=True):
         pieces += source[end : match.start()], text
         end = match.end()
@@ -143,7 +158,7 @@ def translate(source: str) -> str:
 
 
 def _record_order(tokens: list[str], output: list[str]) -> None:
-    """`{a = 1}` becomes `(__ordered({a = 1}, {"a"}))`."""
+    """Rewrites `{a = 1}` as `(__ordered({a = 1}, {"a"}))`."""
     constructors: list[list[str]] = []
     for at, token in enumerate(tokens):
         if token == "{":
@@ -167,16 +182,18 @@ class _Block:
     exits: dict[str, int] = field(default_factory=dict)
 
 
-class _Jumps:
-    """What a forward `goto` skips is put in a loop that runs once, and the `goto` breaks out of it."""
+class _GotoRewriter:
+    """Puts what a forward `goto` skips in a loop that runs once, and makes the `goto` break out of it."""
 
     def __init__(self, tokens: list[str], output: list[str]) -> None:
-        self._tokens, self._output = tokens, output
+        self._tokens = tokens
+        self._output = output
         self._blocks = [_Block("function", 0)]
 
     def rewrite(self) -> None:
         for at, token in enumerate(self._tokens):
-            block, following = self._blocks[-1], [*self._tokens[at + 1 : at + 3], "", ""]
+            block = self._blocks[-1]
+            following = [*self._tokens[at + 1 : at + 3], "", ""]
             if token == "do" and block.awaits_do:
                 block.awaits_do = False
             elif token in _BLOCK_OPENERS:

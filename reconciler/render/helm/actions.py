@@ -1,4 +1,4 @@
-"""What a template can do, judged from its `{{ }}` actions without running it. Errs towards "it can"."""
+"""Judges what a template can do from its `{{ }}` actions, without running it. In doubt, the answer is "it can"."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -13,7 +13,7 @@ UNSTABLE = re.compile(
     r"(rand|gen)[A-Z]\w*|lookup|getHostByName|now|ago|uuidv4|htpasswd|bcrypt|encryptAES|shuffle"
 )
 
-# Whatever is left open takes the rest of the text, so that no input is scanned twice.
+# An unclosed string or comment takes the rest of the text, so that no input is scanned twice.
 _STRING = r'"(?:[^"\\\n]|\\.)*+"?|`[^`]*+`?' + r"|'(?:[^'\\\n]|\\.)*+'?"
 _ACTION = re.compile(rf"\{{\{{(?:-\s)?(?:/\*.*?(?:\*/|\Z)|((?:{_STRING}|[^}}]|\}}(?!\}}))*+))", re.DOTALL)
 _TOKEN = re.compile(rf"{_STRING}|[\w.$]+", re.DOTALL)
@@ -31,10 +31,12 @@ _DEFINES = re.compile(rb"\{\{-?\s*(define|block)\b")
 
 
 @dataclass(slots=True)
-class Uses:
+class TemplateUsage:
+    """Adds up what the scanned templates call and read."""
+
     unstable: set[str] = field(default_factory=set)
     tpl: bool = False
-    file_prefixes: set[str] = field(default_factory=set)  # Of what it reads by `.Files`; "" for anything.
+    file_prefixes: set[str] = field(default_factory=set)  # Of the paths given to `.Files`; "" for any path.
 
     def scan(self, template: str) -> None:
         for action in _ACTION.findall(template):
@@ -50,7 +52,8 @@ class Uses:
                 self.file_prefixes.add("")
             elif "{{" in token:  # Perhaps an argument of `tpl`.
                 self.unstable.update(filter(UNSTABLE.fullmatch, re.findall(r"[\w.$]+", token)))
-                self.file_prefixes.update([""] if "Files" in token else [])
+                if "Files" in token:
+                    self.file_prefixes.add("")
         elif _FILE_READ.search(token) and (start := _FIXED_START.match(following)):
             self.file_prefixes.add(start[1])
         elif "Files" in token.split("."):
@@ -62,7 +65,7 @@ class Uses:
 
 
 def strings(value: Json) -> Iterator[str]:
-    """Every key and every string within a value."""
+    """Yields every key and every string within a value."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict):
@@ -75,7 +78,7 @@ def strings(value: Json) -> Iterator[str]:
 
 
 def is_portable(files: Mapping[str, bytes]) -> bool:
-    """Whether a chart does nothing with its namespace but print it after `namespace:`."""
+    """Whether a chart only prints its namespace after `namespace:`, so that one render can serve all namespaces."""
     texts = {n: data for n, data in files.items() if b"{{" in data and not n.endswith("templates/NOTES.txt")}
     included = any(map(_INCLUDES_A_FILE.search, texts.values()))
     for name, text in texts.items():
@@ -85,6 +88,6 @@ def is_portable(files: Mapping[str, bytes]) -> bool:
     return True
 
 
-def are_portable(values: Object) -> bool:
-    """A chart may run its values as templates."""
-    return b"{{" not in orjson.dumps(values)
+def holds_template(values: Object) -> bool:
+    """Whether values hold a template, which a chart could run through `tpl`."""
+    return b"{{" in orjson.dumps(values)

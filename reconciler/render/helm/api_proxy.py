@@ -29,9 +29,13 @@ _OBJECTS = re.compile(
 )
 
 
-class Relay:
+class ApiProxy:
+    """Serves one run of helm on the loopback interface. It answers only GET, and only with its own token."""
+
     def __init__(self, cluster: ClusterView, chart: Chart, *, lookups: bool) -> None:
-        self._cluster, self._chart, self._lookups = cluster, chart, lookups
+        self._cluster = cluster
+        self._chart = chart
+        self._lookups = lookups
         # Go's client sends no bearer token without TLS, so the token leads the path.
         self._token = secrets.token_hex(16)
         self._failure: Exception | None = None
@@ -40,7 +44,7 @@ class Relay:
 
     @contextlib.asynccontextmanager
     async def serving(self) -> AsyncIterator[str]:
-        """Yields the URL. Afterwards raises any failure to answer, whatever helm made of it."""
+        """Yields the proxy's URL. Afterwards raises any failure to answer, whatever helm made of it."""
         runner = web.ServerRunner(web.Server(self._handle, access_log=None), shutdown_timeout=0.1)
         await runner.setup()
         try:
@@ -83,7 +87,7 @@ class Relay:
         return answer
 
     async def _resources_of(self, path: str, group_version: str) -> Answer:
-        """`lookup` asks this first. A group that is not installed has no objects, so that is no error."""
+        """Lists a group's resources, which `lookup` asks for first. A group that is not installed has none."""
         if path not in self._resources:
             answer = await self._ask(path)
             empty = {"kind": "APIResourceList", "apiVersion": "v1", "groupVersion": group_version}
@@ -91,7 +95,7 @@ class Relay:
         return self._resources[path]
 
     async def _ask(self, path: str) -> Answer:
-        """Only an object or a definite 404 comes back. A chart answers "not found" with a new password."""
+        """Returns an object or a definite 404, and else raises: a chart answers "not found" with a new password."""
         where = self._chart.path or "."
         if not self._lookups:  # This render is shared with other clusters.
             problem = "`lookup` is called by a template that is put together while rendering"
@@ -105,7 +109,10 @@ class Relay:
 
     def _discovery(self, *, core: bool) -> Object:
         # Helm installs `crds/` before it renders, so the chart's own kinds count as served.
-        served = [*self._cluster.api_versions, *("/".join(kind) for kind in sorted(self._chart.own_kinds))]
+        served = [
+            *self._cluster.api_versions,
+            *sorted(self._chart.own_kinds, key=lambda k: k.rpartition("/")),
+        ]
         groups: dict[str, dict[str, set[str]]] = {}
         for entry in served:
             steps = entry.split("/")
@@ -120,7 +127,7 @@ class Relay:
 
 
 def _version(group: str, version: str, kinds: set[str]) -> Object:
-    """Capabilities take only the kinds from this, so the rest need not be true."""
+    """Describes a version for discovery. Capabilities take only the kinds from it, so the rest need not be true."""
     resources = [
         {"resource": kind.lower(), "responseKind": {"group": group, "version": version, "kind": kind}}
         for kind in sorted(kinds)

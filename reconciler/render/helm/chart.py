@@ -1,4 +1,4 @@
-"""A chart that is complete and ready to render, with what callers need to know to share its renders."""
+"""Works out what a chart's output depends on, so that clusters can share its renders."""
 
 import json
 import marshal
@@ -7,14 +7,13 @@ import re
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from reconciler.api import limits
 from reconciler.api.data import dig, digest, digest_bytes
 from reconciler.api.errors import InputError
 from reconciler.api.placeholders import refuse_placeholder
 from reconciler.api.yaml_reader import read_documents
-from reconciler.render.helm.actions import Uses, is_portable, strings
+from reconciler.render.helm.actions import TemplateUsage, is_portable, strings
 from reconciler.render.helm.package import SOURCE, Package
 from reconciler.render.job import ANY_API, IS_UPGRADE, KUBE_VERSION
 
@@ -24,17 +23,16 @@ _QUOTED_API = re.compile(rb'["`]((?:[a-z][a-z0-9.-]{0,252}/)?v\d\w{0,20}(?:/[A-Z
 _COMPUTED_API = re.compile(rb'APIVersions(?!\.Has {1,9}["`])')
 
 _REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
-_BUILT_IN = re.compile(r"https?://json-schema\.org/(draft-0[467]/|draft/2019-09/|draft/2020-12/)?schema#?")
-
-
-class Kind(NamedTuple):
-    api_version: str
-    kind: str
+_BUILT_IN_SCHEMA = re.compile(
+    r"https?://json-schema\.org/(draft-0[467]/|draft/2019-09/|draft/2020-12/)?schema#?"
+)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Chart:
-    digest: str  # Of the files that can affect the output.
+    """A chart with all its dependencies, ready to render."""
+
+    digest: str  # Covers the files that can affect the output.
     unstable: frozenset[str]  # The functions that it calls which answer differently for equal inputs.
     questions: frozenset[str]  # What it asks of `.Capabilities` and `.Release`; see `_questions`.
     portable: bool  # Whether one render can serve every namespace.
@@ -43,13 +41,13 @@ class Chart:
     path: str
     origins: Mapping[str, str] = field(repr=False)  # helm's name for a chart's folder -> ours.
     templates: frozenset[str] = field(repr=False)  # By helm's names, and including `crds/`.
-    own_kinds: frozenset[Kind] = field(repr=False)  # What its `crds/` are certain to define.
+    own_kinds: frozenset[str] = field(repr=False)  # Each `group/version/Kind` that `crds/` surely defines.
     warnings: tuple[str, ...]
     packed: bytes = field(repr=False)  # Compressed, because thousands of charts may be held at once.
 
     @property
     def per_cluster(self) -> bool:
-        """Whether it looks objects up, or uses randomness or the time."""
+        """Whether the chart looks objects up, or uses randomness or the time."""
         return bool(self.unstable)
 
     @property
@@ -61,7 +59,7 @@ class Chart:
         return files
 
     def locate(self, source: str) -> tuple[str, str]:
-        """For helm's name of a file: its path in the repository, and within its own chart."""
+        """Turns helm's name of a file into its path in the repository, and its path within its own chart."""
         folder = source
         while folder and folder not in self.origins:
             folder = folder.rpartition("/")[0]
@@ -69,25 +67,25 @@ class Chart:
         return posixpath.join(self.origins.get(folder, self.path), inner), inner
 
 
-def seal(root: Package, *, floating: bool, reads: Iterable[str]) -> Chart:
+def analyse(root: Package, *, floating: bool, reads: Iterable[str]) -> Chart:
     packages = list(root.walk())
     warnings = tuple(warning for _, package in packages for warning in _drop_unsafe_schema(package))
-    uses = _scan([package for _, package in packages])
+    usage = _scan_templates([package for _, package in packages])
     for _, package in packages:
-        _refuse_placeholders(package, uses)
+        _refuse_placeholders(package, usage)
     files = {folder + name: data for folder, package in packages for name, data in package.files.items()}
     relevant = {
         folder + name: digest_bytes(data)
         for folder, package in packages
         for name, data in package.files.items()
-        if SOURCE.fullmatch(name) or _is_readable(name, uses)
+        if SOURCE.fullmatch(name) or _is_readable(name, usage)
     }
-    named = _names(root)
+    named = _helm_names(root)
     return Chart(
         digest=digest(relevant),
-        unstable=frozenset(uses.unstable),
+        unstable=frozenset(usage.unstable),
         questions=frozenset(_questions(data for name, data in files.items() if name in relevant)),
-        portable=not uses.unstable and is_portable({name: files[name] for name in relevant}),
+        portable=not usage.unstable and is_portable({name: files[name] for name in relevant}),
         floating=floating,
         reads=frozenset(reads),
         path=root.path,
@@ -100,64 +98,74 @@ def seal(root: Package, *, floating: bool, reads: Iterable[str]) -> Chart:
                 if file.startswith(("templates/", "crds/")) and not re.match(r"templates/(.*/)?_[^/]*$", file)
             }
         ),
-        own_kinds=frozenset(kind for _, package, always in named if always for kind in _kinds(package)),
+        own_kinds=frozenset(
+            kind for _, package, always in named if always for kind in _defined_kinds(package)
+        ),
         warnings=warnings,
         packed=zlib.compress(marshal.dumps(files), 1),
     )
 
 
-def _names(root: Package) -> list[tuple[str, Package, bool]]:
-    named, files = [], 0
-    for use in root.uses(root.name):
-        named.append(use)
-        files += len(use[1].files)
+def _helm_names(root: Package) -> list[tuple[str, Package, bool]]:
+    named = []
+    files = 0
+    for entry in root.names(root.name):
+        named.append(entry)
+        files += len(entry[1].files)
         if files > limits.BUNDLE_FILES:
             problem = f"aliases expand the chart to more than {limits.BUNDLE_FILES:,} files"
             raise InputError(posixpath.join(root.path, "Chart.yaml"), None, problem, remedy="use fewer")
     return named
 
 
-def _refuse_placeholders(package: Package, uses: Uses) -> None:
-    """A logo in Git LFS does no harm, and an archive holds what its author packed."""
-    if package.home is None:
+def _refuse_placeholders(package: Package, usage: TemplateUsage) -> None:
+    """Checks only the files that helm reads: a logo in Git LFS does no harm."""
+    if package.home is None:  # An archive holds what its author packed.
         return
-    read_by_templates = tuple(uses.file_prefixes)
+    read_by_templates = tuple(usage.file_prefixes)
     for name, data in package.files.items():
         if SOURCE.fullmatch(name) or name.startswith(read_by_templates):
             refuse_placeholder(data, posixpath.join(package.path, name))
 
 
 def _drop_unsafe_schema(package: Package) -> list[str]:
+    """Removes a schema that refers to another file or URL, and returns the warning.
+
+    helm would follow the reference with the daemon's rights, and quote what it finds.
+    """
     path = posixpath.join(package.path, _SCHEMA)
-    if _SCHEMA not in package.files or not reaches_outside(package.files[_SCHEMA], path):
+    if _SCHEMA not in package.files or not _refers_outside(package.files[_SCHEMA], path):
         return []
     del package.files[_SCHEMA]
     return [f"{path}: values are not checked, because the schema refers to another file or URL"]
 
 
-def _scan(packages: list[Package]) -> Uses:
-    uses = Uses()
+def _scan_templates(packages: list[Package]) -> TemplateUsage:
+    usage = TemplateUsage()
     files = [(package.path, name, data) for package in packages for name, data in package.files.items()]
     templated = [(path, name, data) for path, name, data in files if b"{{" in data]
     for _, name, data in templated:
         if name.startswith("templates/"):
-            uses.scan(data.decode(errors="replace"))
-    if not uses.tpl:
-        return uses
+            usage.scan(data.decode(errors="replace"))
+    if not usage.tpl:
+        return usage
     # Through `tpl`, values and data files are templates too. Values come first: they may name files.
     for path, name, data in templated:
         if name == "values.yaml":
             for document in read_documents(data, posixpath.join(path, name)):
                 for text in strings(document.value):
-                    uses.scan(text)
+                    usage.scan(text)
     for _, name, data in templated:
-        if not SOURCE.fullmatch(name) and _is_readable(name, uses):
-            uses.scan(data.decode(errors="replace"))
-    return uses
+        if not SOURCE.fullmatch(name) and _is_readable(name, usage):
+            usage.scan(data.decode(errors="replace"))
+    return usage
 
 
 def _questions(files: Iterable[bytes]) -> Iterator[str]:
-    """A helper may be given the API version to ask about, so every quoted one counts."""
+    """Yields what templates ask of the cluster.
+
+    A helper may be given an API version, so every quoted one counts.
+    """
     templates = [data for data in files if b"{{" in data]
     asks_for_apis = any(b"APIVersions" in data for data in templates)
     for data in templates:
@@ -171,23 +179,23 @@ def _questions(files: Iterable[bytes]) -> Iterator[str]:
                 yield ANY_API
 
 
-def _is_readable(name: str, uses: Uses) -> bool:
-    # With `tpl`, a bundle's values could read any file, but nobody's read the README.
-    return name.startswith(tuple(uses.file_prefixes)) or (uses.tpl and not _PROSE.fullmatch(name))
+def _is_readable(name: str, usage: TemplateUsage) -> bool:
+    """Whether a template can read a data file. With `tpl`, values could name any file but prose."""
+    return name.startswith(tuple(usage.file_prefixes)) or (usage.tpl and not _PROSE.fullmatch(name))
 
 
-def _kinds(package: Package) -> Iterator[Kind]:
+def _defined_kinds(package: Package) -> Iterator[str]:
     for name, data in package.files.items():
         if name.startswith("crds/") and name.lower().endswith((".yaml", ".yml", ".json")):
             for document in read_documents(data, posixpath.join(package.path, name)):
                 spec = dig(document.value, "spec")
                 group, kind, versions = dig(spec, "group"), dig(spec, "names", "kind"), dig(spec, "versions")
-                for version in versions if isinstance(versions, list) else ():
-                    if dig(version, "served"):
-                        yield Kind(f"{group}/{dig(version, 'name')}", str(kind))
+                if isinstance(versions, list):
+                    served = (dig(version, "name") for version in versions if dig(version, "served"))
+                    yield from (f"{group}/{version}/{kind}" for version in served)
 
 
-def reaches_outside(schema: bytes, path: str) -> bool:
+def _refers_outside(schema: bytes, path: str) -> bool:
     outside = False
 
     def inspect(pairs: list[tuple[str, object]]) -> None:
@@ -195,7 +203,7 @@ def reaches_outside(schema: bytes, path: str) -> bool:
         for key, value in pairs:
             if isinstance(value, str):
                 outside |= key in _REFERENCES and not value.startswith("#")
-                outside |= key == "$schema" and not _BUILT_IN.fullmatch(value)
+                outside |= key == "$schema" and not _BUILT_IN_SCHEMA.fullmatch(value)
 
     try:
         json.loads(schema.decode(errors="replace").strip() or "{}", object_pairs_hook=inspect)

@@ -1,4 +1,4 @@
-"""Loads charts, and renders them with the real helm."""
+"""Runs `helm template`, and reads its output or its error."""
 
 import asyncio
 import base64
@@ -19,8 +19,8 @@ from reconciler.api.fleet import Helm
 from reconciler.api.secrecy import hidden_keys
 from reconciler.api.tree import Tree
 from reconciler.api.yaml_reader import Document, read_documents
-from reconciler.render.helm.actions import are_portable, strings
-from reconciler.render.helm.chart import Chart, seal
+from reconciler.render.helm.actions import holds_template, strings
+from reconciler.render.helm.chart import Chart, analyse
 from reconciler.render.helm.package import Assembler
 from reconciler.render.helm.values import unstable_in
 from reconciler.render.job import Access, Context, Rendered
@@ -54,6 +54,12 @@ _DUMP = re.compile(
 
 
 class Charts:
+    """Loads and renders charts. It owns the cache of fetched charts.
+
+    Clusters that differ only in the release's namespace share one run of helm, where that gives the same
+    result.
+    """
+
     def __init__(self, state_dir: Path) -> None:
         self._scratch = Scratch(state_dir)
         self._fetcher = ChartFetcher(state_dir / "charts")
@@ -66,7 +72,7 @@ class Charts:
     async def load(
         self, files: Mapping[str, bytes] | None, helm: Helm, *, tree: Tree, directory: str, access: Access
     ) -> Chart:
-        """`files` are those of the chart in `directory`, or None if the bundle there names a remote one."""
+        """Loads the chart in `directory` from its `files`. With None, fetches the remote one that `helm` names."""
         assembler = Assembler(self._fetcher, Keyring(access.repo, access.secrets, directory), tree)
         if files is None:
             package = await assembler.fetch(
@@ -76,10 +82,10 @@ class Charts:
             package = await assembler.read(files, directory, Folder(tree, directory))
         if not helm.disable_dependency_update:
             await assembler.complete(package)
-        return await asyncio.to_thread(seal, package, floating=assembler.floating, reads=assembler.reads)
+        return await asyncio.to_thread(analyse, package, floating=assembler.floating, reads=assembler.reads)
 
     async def template(self, chart: Chart, helm: Helm, context: Context) -> Rendered:
-        if not (chart.portable and are_portable(context.values)):
+        if not chart.portable or holds_template(context.values):
             return await self._run(chart, helm, context)
         cluster = context.cluster and (context.cluster.version, list(context.cluster.api_versions))
         options = helm.skip_schema_validation, context.release_name, context.values, context.upgrade
@@ -95,7 +101,7 @@ class Charts:
 
 
 def _in_namespace(rendered: Rendered, namespace: str) -> Rendered:
-    """A copy of what was rendered for `_PLACEHOLDER_NAMESPACE`."""
+    """Copies what was rendered for the placeholder namespace into a real one."""
 
     def copies(documents: Sequence[Document]) -> list[Document]:
         texts = (
@@ -108,33 +114,36 @@ def _in_namespace(rendered: Rendered, namespace: str) -> Rendered:
 
 
 async def run_helm(chart: Chart, helm: Helm, context: Context, folder: Path) -> Rendered:
-    """`folder` holds the chart under `chart/`."""
+    """Renders the chart that `folder` holds under `chart/`."""
     output = f"output-{secrets.token_hex(8)}"
     per_cluster = chart.per_cluster or bool(unstable_in(context.values))
-    warnings, looked_up = list(chart.warnings), []
+    warnings = list(chart.warnings)
+    looked_up = []
 
     async def run(flags: Sequence[str], env: dict[str, str]) -> programs.Finished:
         # After `--` nothing is a flag.
         arguments = ["template", *_flags(helm, context), *flags, "--", context.release_name, "./chart"]
-        return await programs.run("helm", arguments, cwd=folder, stdin=_values(context.values), env=env)
+        return await programs.run(
+            "helm", arguments, cwd=folder, stdin=_values_as_yaml(context.values), env=env
+        )
 
     if context.cluster is None:
         finished = await run([], {})
         if chart.looks_up:
             warnings.append(f"{chart.path or '.'}: with no cluster to ask, `lookup` finds nothing")
     else:
-        from reconciler.render.helm.api_proxy import Relay  # aiohttp's server is slow to import.
+        from reconciler.render.helm.api_proxy import ApiProxy  # aiohttp's server is slow to import.
 
         await asyncio.to_thread(_divert_output, chart, folder / output)
-        relay = Relay(context.cluster, chart, lookups=per_cluster)
-        async with relay.serving() as url:
+        proxy = ApiProxy(context.cluster, chart, lookups=per_cluster)
+        async with proxy.serving() as url:
             flags = ["--dry-run=server", "--take-ownership", f"--output-dir={output}"]
             # helm would sync a cache file to disk for every API group, and passes over a failure to.
             finished = await run(flags, {"HELM_KUBEAPISERVER": url, "KUBECACHEDIR": os.devnull})
-        looked_up = relay.secrets
+        looked_up = proxy.secrets
     if finished.status != 0:
-        raise await asyncio.to_thread(explain, finished.stderr, chart, [context.values, *looked_up])
-    objects, crds = await asyncio.to_thread(read_output, finished.stdout, chart, output)
+        raise await asyncio.to_thread(_explain_failure, finished.stderr, chart, [context.values, *looked_up])
+    objects, crds = await asyncio.to_thread(_read_output, finished.stdout, chart, output)
     return Rendered(objects=objects, chart_crds=crds, warnings=warnings, sensitive=bool(looked_up))
 
 
@@ -148,7 +157,7 @@ def _flags(helm: Helm, context: Context) -> list[str]:
     return [*always, *(flag for flag, wanted in optional.items() if wanted)]
 
 
-def _values(values: Object) -> bytes:
+def _values_as_yaml(values: Object) -> bytes:
     return _NOT_YAML.sub(lambda found: f"\\u{ord(found[0]):04x}", encode(values).decode()).encode() + b"\n"
 
 
@@ -164,15 +173,16 @@ def _divert_output(chart: Chart, output: Path) -> None:
         link.symlink_to("/dev/stdout")
 
 
-def read_output(stdout: bytes, chart: Chart, output: str) -> tuple[list[Document], list[Document]]:
-    """The objects, and those from `crds/`. `output` is the name that was given to `--output-dir`."""
+def _read_output(stdout: bytes, chart: Chart, output: str) -> tuple[list[Document], list[Document]]:
+    """Returns the templates' objects, and those from `crds/`. `output` is what `--output-dir` was given."""
     notice = re.compile(rb"^wrote %b/(.*)\n" % re.escape(output.encode()), re.MULTILINE)
     if not {name.decode(errors="replace") for name in notice.findall(stdout)} <= chart.templates:
         raise ReconcilerError(f"{chart.path or '.'}: helm wrote objects for a template that the chart lacks")
     objects: list[Document] = []
     crds: list[Document] = []
     pieces = _HEADER.split(notice.sub(b"", stdout))
-    path, into = chart.path, objects
+    path = chart.path
+    into = objects
     for source, text in zip(pieces[1::2], pieces[2::2], strict=True):
         # A template may hold such a header itself, if it was made from another chart's output.
         if (name := source.decode(errors="replace")) in chart.templates:
@@ -183,7 +193,7 @@ def read_output(stdout: bytes, chart: Chart, output: str) -> tuple[list[Document
 
 
 def _read_rendered(text: bytes, path: str) -> list[Document]:
-    """A line of a template's output is no line of the template, so none is given."""
+    """Parses a template's output. A line of that is no line of the template, so none is kept."""
     try:
         documents = read_documents(text, path)
     except InputError as error:
@@ -198,7 +208,8 @@ def _is_test(document: Document) -> bool:
     return isinstance(events, str) and {event.strip().lower() for event in events.split(",")} <= _TESTS
 
 
-def explain(stderr: bytes, chart: Chart, private: Sequence[Json]) -> InputError:
+def _explain_failure(stderr: bytes, chart: Chart, private: Sequence[Json]) -> InputError:
+    """Rewrites helm's error with the repository's paths, and without any of the `private` values."""
     text = stderr.decode(errors="replace")
     text = text.partition("Error: ")[2] or text
     text = text.partition("\n\nUse --debug")[0]
@@ -218,13 +229,13 @@ def explain(stderr: bytes, chart: Chart, private: Sequence[Json]) -> InputError:
     elif "cannot load values.yaml" in text:
         path = posixpath.join(chart.path, "values.yaml")
     # The YAML parser quotes its input, which may be a Secret that the chart spells out.
-    public, defaults = (_YAML_SIGNS, []) if about_yaml else _divide(chart)
+    public, defaults = (_YAML_SIGNS, []) if about_yaml else _public_text_and_defaults(chart)
     problem = " ".join(_redact(text, public, [*private, *defaults]).split())
     return InputError(path, line, f"helm: {problem}", remedy=remedy)
 
 
-def _divide(chart: Chart) -> tuple[str, list[Json]]:
-    """The text that may be quoted, and the default values, which may hold a password as given ones may."""
+def _public_text_and_defaults(chart: Chart) -> tuple[str, list[Json]]:
+    """Returns the chart's text that may be quoted, and its default values, which may hold a password."""
     texts = []
     defaults = []
     for path, data in chart.files().items():
@@ -237,11 +248,11 @@ def _divide(chart: Chart) -> tuple[str, list[Json]]:
 
 
 def _redact(text: str, public: str, private: Sequence[Json]) -> str:
-    """Nothing says which values are secret, so all are hidden but those that `public` spells out."""
+    """Hides every private value that `public` does not spell out, since nothing says which are secret."""
     values = {str(leaf) for leaf in leaves(list(private)) if leaf is not None and not isinstance(leaf, bool)}
-    secrets = values | hidden_keys(list(private))
-    keys = set(strings(private)) - secrets
-    for secret in sorted({form for each in secrets for form in _forms(each)}, key=len, reverse=True):
+    hidden = values | hidden_keys(list(private))
+    keys = set(strings(private)) - hidden
+    for secret in sorted({form for each in hidden for form in _spellings(each)}, key=len, reverse=True):
         if len(secret) >= _SHORTEST_SECRET and secret in text and secret not in public:
             text = text.replace(secret, _HIDDEN)
 
@@ -253,7 +264,8 @@ def _redact(text: str, public: str, private: Sequence[Json]) -> str:
     return _QUOTED.sub(hide, _DUMP.sub(_HIDDEN, text[:_LONGEST_MESSAGE]))
 
 
-def _forms(secret: str) -> Iterator[str]:
+def _spellings(secret: str) -> Iterator[str]:
+    """Yields each form in which a template or helm may print a value."""
     yield from (secret, base64.b64encode(secret.encode()).decode(), *map(str.strip, secret.splitlines()))
     with contextlib.suppress(ValueError):
         decoded = base64.b64decode(secret, validate=True).decode()

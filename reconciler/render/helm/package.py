@@ -1,4 +1,4 @@
-"""A chart and its subcharts, unpacked in memory and described."""
+"""Unpacks a chart and its subcharts in memory, and fetches the dependencies that its `charts/` folder lacks."""
 
 import asyncio
 import contextlib
@@ -63,24 +63,24 @@ class Package:
     home: Folder | None  # Where `file://` starts from; None in an archive.
 
     def walk(self, folder: str = "") -> Iterator[tuple[str, "Package"]]:
-        """Itself and every subchart, each with the folder in which helm is given it."""
+        """Yields this chart and every subchart, each with the folder in which helm is given it."""
         yield folder, self
         for index, subchart in enumerate(self.subcharts):
             yield from subchart.walk(f"{folder}charts/{index:04}/")
 
-    def uses(self, name: str, *, always: bool = True) -> Iterator[tuple[str, "Package", bool]]:
-        """Each name that helm's output may give a chart, and whether no values can turn that chart off."""
+    def names(self, name: str, *, always: bool = True) -> Iterator[tuple[str, "Package", bool]]:
+        """Yields each name that helm may give a chart, that chart, and whether no values can turn it off."""
         yield name, self, always
         for subchart in self.subcharts:
             entries = [entry for entry in self.dependencies if entry.name == subchart.name]
             for entry in entries:
                 certain = always and not entry.condition and not entry.tags
-                yield from subchart.uses(f"{name}/charts/{entry.alias or entry.name}", always=certain)
+                yield from subchart.names(f"{name}/charts/{entry.alias or entry.name}", always=certain)
             if all(entry.alias for entry in entries):  # It keeps its own name if no version fits.
-                yield from subchart.uses(f"{name}/charts/{subchart.name}", always=always and not entries)
+                yield from subchart.names(f"{name}/charts/{subchart.name}", always=always and not entries)
 
 
-class Allowance:
+class ChartBudget:
     """Bounds a chart as a whole, since archives and dependencies can nest and repeat."""
 
     def __init__(self) -> None:
@@ -98,11 +98,11 @@ class Allowance:
             raise InputError(path, None, problem, remedy="split it")
 
 
-def read_package(
-    files: Mapping[str, bytes], path: str, home: Folder | None, allowance: Allowance, depth: int = 0
+def _read_package(
+    files: Mapping[str, bytes], path: str, home: Folder | None, budget: ChartBudget, depth: int = 0
 ) -> Package:
-    own, below = _divide(files)
-    allowance.spend(own, path, depth)
+    own, below = _split_subcharts(files)
+    budget.spend(own, path, depth)
     if "Chart.yaml" not in own:
         raise InputError(path or ".", None, "there is no Chart.yaml", remedy="name the folder that holds it")
     metadata = _read(_Metadata, own, path, "Chart.yaml")
@@ -112,12 +112,10 @@ def read_package(
         inner = posixpath.join(path, "charts", name)
         if "" in content:
             refuse_placeholder(content[""], inner)
-            subcharts.append(
-                read_package(unpack_chart(content[""], inner), inner, None, allowance, depth + 1)
-            )
+            subcharts.append(_read_package(unpack_chart(content[""], inner), inner, None, budget, depth + 1))
         else:
             inner_home = Folder(home.tree, posixpath.join(home.path, "charts", name)) if home else None
-            subcharts.append(read_package(content, inner, inner_home, allowance, depth + 1))
+            subcharts.append(_read_package(content, inner, inner_home, budget, depth + 1))
     return Package(
         name=metadata.name,
         version=metadata.version,
@@ -130,14 +128,14 @@ def read_package(
     )
 
 
-def _divide(files: Mapping[str, bytes]) -> tuple[dict[str, bytes], dict[str, dict[str, bytes]]]:
-    """A chart's own files, and those of each entry of `charts/`. An archive's one file is named ""."""
+def _split_subcharts(files: Mapping[str, bytes]) -> tuple[dict[str, bytes], dict[str, dict[str, bytes]]]:
+    """Returns a chart's own files, and those of each entry of `charts/`. An archive's one file is named ""."""
     own: dict[str, bytes] = {}
     below: dict[str, dict[str, bytes]] = {}
     for name, data in files.items():
         if not name.startswith("charts/"):
             if name != ".helmignore":  # It applies when a chart is packaged, not when it is installed.
-                own[name] = _tidy(data) if SOURCE.fullmatch(name) else data
+                own[name] = _normalise_text(data) if SOURCE.fullmatch(name) else data
             continue
         entry, _, rest = name.removeprefix("charts/").partition("/")
         if not entry.startswith(("_", ".")) and (rest or entry.endswith(".tgz")):
@@ -145,7 +143,7 @@ def _divide(files: Mapping[str, bytes]) -> tuple[dict[str, bytes], dict[str, dic
     return own, below
 
 
-def _tidy(data: bytes) -> bytes:
+def _normalise_text(data: bytes) -> bytes:
     with contextlib.suppress(UnicodeError):  # helm passes other bytes through, as in a Latin-1 comment.
         data = data.decode(json.detect_encoding(data)).encode()
     return data.replace(b"\r\n", b"\n")
@@ -154,29 +152,35 @@ def _tidy(data: bytes) -> bytes:
 def _read(model: type[S], files: Mapping[str, bytes], path: str, name: str) -> S:
     document = read_one(files.get(name, b""), posixpath.join(path, name))
     # The keys that only helm needs are for helm to judge.
-    value = _only(model, document.value)
+    value = _known_keys(model, document.value)
     if isinstance(value, dict) and isinstance(value.get("dependencies"), list):
-        value["dependencies"] = [_only(Dependency, entry) for entry in value["dependencies"]]
+        value["dependencies"] = [_known_keys(Dependency, entry) for entry in value["dependencies"]]
     return parse(model, replace(document, value=value), [])
 
 
-def _only(model: type[Spec], value: Json) -> Json:
+def _known_keys(model: type[Spec], value: Json) -> Json:
     return {k: v for k, v in value.items() if k in model.model_fields} if isinstance(value, dict) else value
 
 
 class Assembler:
-    """Puts one chart together, noting what that took."""
+    """Puts one chart together, within one budget.
+
+    It records in `floating` whether some version was not pinned, and in `reads` the repository's other folders
+    that it read.
+    """
 
     def __init__(self, fetcher: ChartFetcher, keyring: Keyring, tree: Tree) -> None:
-        self._fetcher, self._keyring, self._tree = fetcher, keyring, tree
-        self._allowance = Allowance()
+        self._fetcher = fetcher
+        self._keyring = keyring
+        self._tree = tree
+        self._budget = ChartBudget()
         self.floating = False
         self.reads: set[str] = set()
 
     async def read(
         self, files: Mapping[str, bytes], path: str, home: Folder | None, depth: int = 0
     ) -> Package:
-        return await asyncio.to_thread(read_package, files, path, home, self._allowance, depth)
+        return await asyncio.to_thread(_read_package, files, path, home, self._budget, depth)
 
     async def fetch(self, reference: Reference, into: str, depth: int = 0) -> Package:
         fetched = await self._fetcher.fetch(reference, self._keyring)
@@ -184,6 +188,7 @@ class Assembler:
         return await self.read(fetched.files, posixpath.join(into, reference.label), fetched.home, depth)
 
     async def complete(self, package: Package, depth: int = 0) -> None:
+        """Adds the dependencies that are missing from a chart, at any depth."""
         vendored = {subchart.name for subchart in package.subcharts}
         for dependency in package.dependencies:
             if dependency.name in vendored:
@@ -219,7 +224,7 @@ class Assembler:
 
 
 def _locked_version(parent: Package, dependency: Dependency) -> str:
-    """The version in Chart.lock, unless Chart.yaml has since been edited to rule it out."""
+    """Returns the version in Chart.lock, unless Chart.yaml has since been edited to rule it out."""
     locked = [
         entry.version
         for entry in parent.locked

@@ -1,4 +1,4 @@
-"""The child process of `templating`: one JSON request a line, one reply a line, until its input closes."""
+"""The worker process that fills in `${ }` templates for `values.py`, with gotpl corrected to act as Go does."""
 
 import re
 import resource
@@ -22,7 +22,7 @@ _VERSION_PARTS = ("Major", "Minor", "Patch", "Prerelease", "Metadata", "Original
 
 
 def _plain_nil(call: Callable[..., object]) -> Callable[..., object]:
-    """gotpl passes `nil` as a marker of its own, for which `toJson` silently gives nothing."""
+    """Gives a function None for `nil`. gotpl passes a marker of its own, for which `toJson` gives nothing."""
 
     @wraps(call)
     def wrapper(*arguments: object) -> object:
@@ -32,7 +32,7 @@ def _plain_nil(call: Callable[..., object]) -> Callable[..., object]:
 
 
 def _index(value: Json, *keys: Json) -> Json:
-    """gotpl's own gives a marker for a missing key, which a pipe then drops from the next call."""
+    """Replaces gotpl's `index`, which gives a marker for a missing key that a pipe then drops from the next call."""
     for key in keys:
         if not isinstance(value, dict) and key < 0:
             raise IndexError(key)
@@ -41,7 +41,7 @@ def _index(value: Json, *keys: Json) -> Json:
 
 
 def _equal(first: Json, *others: Json) -> bool:
-    """In Go nil differs from everything else, where gotpl refuses to compare it."""
+    """Replaces gotpl's `eq`, which refuses to compare nil. In Go, nil differs from everything else."""
     for other in others:
         if first is not None and other is not None and type(first) is not type(other):
             raise TypeError("incompatible types for comparison")

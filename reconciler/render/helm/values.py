@@ -1,4 +1,8 @@
-"""A bundle's Helm values for one cluster: labels, `${ }` templates and `valuesFrom`."""
+"""Makes a bundle's Helm values for one cluster, from its labels, `${ }` templates and `valuesFrom`.
+
+Templates run in a worker process, because gotpl's own budget counts steps, and one step can allocate gigabytes
+or backtrack for hours.
+"""
 
 import asyncio
 import atexit
@@ -19,7 +23,7 @@ from reconciler.api.fleet import Helm
 from reconciler.api.quota import BundleLimitError
 from reconciler.api.yaml_reader import read_documents, read_one
 from reconciler.api.yaml_writer import write_documents
-from reconciler.render.helm.actions import Uses, strings
+from reconciler.render.helm.actions import TemplateUsage, holds_template, strings
 from reconciler.render.job import ClusterView
 from reconciler.runtime.workers import WorkerExited, WorkerPool
 
@@ -40,19 +44,23 @@ def varies(helm: Helm) -> bool:
 
 
 def unstable_in(values: Object) -> frozenset[str]:
-    """The functions with which a chart that passes these values through `tpl` would look up, or be random."""
-    uses = Uses()
-    for text in strings(values) if b"{{" in orjson.dumps(values) else ():
-        uses.scan(text)
-    return frozenset(uses.unstable)
+    """Returns the unstable functions that a chart would call if it passed these values through `tpl`."""
+    usage = TemplateUsage()
+    if holds_template(values):
+        for text in strings(values):
+            usage.scan(text)
+    return frozenset(usage.unstable)
 
 
 def cluster_values(helm: Helm, cluster: Cluster, *, path: str) -> Object:
-    """`path` is the options file, for messages. Blocks for under a millisecond, but 0.4 s on first use."""
+    """Fills in labels and templates. `path` names the options file in messages.
+
+    It waits for the worker process: usually for under a millisecond, but for 0.4 s on first use.
+    """
     if not varies(helm):
         return helm.values
     labels = _visible(cluster.metadata.labels, _KEPT_LABELS)
-    values = _substitute(helm.values, labels)
+    values = _substitute_labels(helm.values, labels)
     if helm.disable_pre_process:
         return values
     data = {
@@ -80,13 +88,13 @@ def _visible(entries: Mapping[str, str], kept: tuple[str, ...]) -> dict[str, str
     }
 
 
-def _substitute(values: Object, labels: Mapping[str, str]) -> Object:
+def _substitute_labels(values: Object, labels: Mapping[str, str]) -> Object:
     def substitute(value: Json) -> Json:
         if isinstance(value, str) and value.startswith(_LABEL_PREFIX):
             return labels.get(value.removeprefix(_LABEL_PREFIX), "")
         if isinstance(value, list):
-            return [_substitute(item, labels) if isinstance(item, dict) else item for item in value]
-        return _substitute(value, labels) if isinstance(value, dict) else value
+            return [_substitute_labels(item, labels) if isinstance(item, dict) else item for item in value]
+        return _substitute_labels(value, labels) if isinstance(value, dict) else value
 
     return {key: substitute(value) for key, value in values.items()}
 
@@ -94,12 +102,11 @@ def _substitute(values: Object, labels: Mapping[str, str]) -> Object:
 def _evaluate(source: str, data: Object, name: str, path: str) -> Json:
     cluster = data["ClusterName"]
     try:
-        text = fill(source, data)
+        text = fill_template(source, data)
     except TemplateFailure as failure:
         where = ".".join([name, *_keys_above(source, failure.line)]) if name == "helm.values" else name
-        raise InputError(
-            path, None, f"{where}, for cluster {cluster}: {failure}", remedy=failure.remedy
-        ) from None
+        problem = f"{where}, for cluster {cluster}: {failure}"
+        raise InputError(path, None, problem, remedy=failure.remedy) from None
     # Kubernetes keeps YAML's and templates' punctuation out of Fleet's labels. Nothing keeps it out of ours.
     for key, value in data["ClusterLabels"].items():
         if not _PLAIN_LABEL.fullmatch(value) and (value in text or value in source):
@@ -112,13 +119,12 @@ def _evaluate(source: str, data: Object, name: str, path: str) -> Json:
     except InputError as error:
         where = ".".join([name, *_keys_above(text, error.line or 0)])
         problem = f"{where} is not valid YAML once filled in for cluster {cluster}"
-        raise InputError(
-            path, None, problem, remedy="pipe text through quote, and lists through toJson"
-        ) from None
+        remedy = "pipe text through quote, and lists through toJson"
+        raise InputError(path, None, problem, remedy=remedy) from None
 
 
 def _keys_above(text: str, line: int) -> list[str]:
-    """The way to a line of YAML that may not parse. Messages give this, since the line may hold a secret."""
+    """Returns the keys that lead to a line of YAML. Messages give these, since the line may hold a secret."""
     keys: list[str] = []
     depth = len(text)
     for content in reversed(text.split("\n")[:line]):
@@ -130,26 +136,21 @@ def _keys_above(text: str, line: int) -> list[str]:
 
 
 async def values_from(
-    values: Object, helm: Helm, namespace: str, cluster: ClusterView, brought: Sequence[Object] = ()
+    values: Object, helm: Helm, namespace: str, cluster: ClusterView, added: Sequence[Object] = ()
 ) -> Object:
-    """`values` with each `valuesFrom` source laid over them. `namespace` is the release's.
+    """Returns `values` with each `valuesFrom` source merged over them. `namespace` is the release's.
 
-    A source among the objects `brought` by the bundle's options is not on the cluster before its release is.
+    A source is first looked for among the objects `added` by the bundle's options, which are not on the cluster
+    before its release is.
     """
-    known = {(o["kind"], o["metadata"].get("namespace"), o["metadata"]["name"]): o for o in brought}
+    known = {(o["kind"], o["metadata"].get("namespace"), o["metadata"]["name"]): o for o in added}
     for entry in helm.values_from:
         for kind, reference in (("ConfigMap", entry.config_map_key_ref), ("Secret", entry.secret_key_ref)):
             if reference:
                 place = kind, reference.namespace or namespace, reference.name
-                source = known.get(place) or await _read(*place, cluster)
+                source = known.get(place) or await _read_source(*place, cluster)
                 key = reference.key or "values.yaml"
-                values = await asyncio.to_thread(_lay_over, values, source, key, _describe(*place))
-    return values
-
-
-def _lay_over(values: Object, source: Object, key: str, what: str) -> Object:
-    for layer in _layers(source, key, what):
-        values = deep_merge(values, layer)
+                values = await asyncio.to_thread(_merge_source, values, source, key, _describe(*place))
     return values
 
 
@@ -157,8 +158,8 @@ def _describe(kind: str, namespace: str, name: str) -> str:
     return f"helm.valuesFrom: {kind} {namespace}/{name}"
 
 
-async def _read(kind: str, namespace: str, name: str, cluster: ClusterView) -> Object:
-    """What a cluster holds can be put right with no commit, so these failures are retried."""
+async def _read_source(kind: str, namespace: str, name: str, cluster: ClusterView) -> Object:
+    """Reads a ConfigMap or Secret. It can be put right with no commit, so a failure is transient."""
     what = _describe(kind, namespace, name)
     if name in ("", ".", ".."):
         raise ReconcilerError(f"{what} is no valid name; correct it")
@@ -174,7 +175,7 @@ async def _read(kind: str, namespace: str, name: str, cluster: ClusterView) -> O
     return dict(orjson.loads(answer.body), kind=kind)
 
 
-def _layers(source: Object, key: str, what: str) -> list[Object]:
+def _merge_source(values: Object, source: Object, key: str, what: str) -> Object:
     content = dig(source, "data", key)
     if content is None:
         raise TransientError(f"{what} has no key {key}; add it")
@@ -187,13 +188,16 @@ def _layers(source: Object, key: str, what: str) -> list[Object]:
         raise TransientError(f"{what}, key {key}, line {error.line}: invalid YAML; correct it") from None
     if not all(isinstance(document.value, dict) for document in documents):
         raise TransientError(f"{what}, key {key}, is not a map of values; correct it")
-    return [document.value for document in documents]
+    for document in documents:
+        values = deep_merge(values, document.value)
+    return values
 
 
 class TemplateFailure(Exception):
     def __init__(self, problem: str, remedy: str, line: int = 0) -> None:
         super().__init__(problem)
-        self.remedy, self.line = remedy, line
+        self.remedy = remedy
+        self.line = line
 
 
 class _TemplateRunner:
@@ -225,17 +229,17 @@ class _TemplateRunner:
 _TEMPLATES = _TemplateRunner()
 
 
-def fill(source: str, data: Object) -> str:
+def fill_template(source: str, data: Object) -> str:
     reply = _TEMPLATES.run(source, data)
     if reply is None:
         raise TemplateFailure("a template takes too much time or memory", "simplify it")
     if "text" in reply:
         return str(reply["text"])
-    raise _failure(reply["error"], reply["line"], reply["function"])
+    raise _template_failure(reply["error"], reply["line"], reply["function"])
 
 
-def _failure(message: str, line: int, function: str) -> TemplateFailure:
-    """gotpl's messages quote the template and its data, and either may be secret."""
+def _template_failure(message: str, line: int, function: str) -> TemplateFailure:
+    """Rewords an error of gotpl, whose messages quote the template and its data. Either may be secret."""
     if missing := _MISSING.search(message):
         remedy = 'give the cluster that key, or write `get .ClusterLabels "key" | default "x"`'
         return TemplateFailure(f"there is no key {missing[1]}", remedy, line)

@@ -1,4 +1,4 @@
-"""Prepares a kustomization, and builds it."""
+"""Prepares a kustomization, runs `kustomize build` on it, and reads the output or the error."""
 
 import asyncio
 import base64
@@ -17,10 +17,10 @@ from reconciler.api.yaml_writer import write_documents
 from reconciler.render.folders import Reads
 from reconciler.render.job import Access, Rendered
 from reconciler.render.kustomize.remote import Fetched, Remote, Remotes
-from reconciler.render.kustomize.stage import Input, Stage, Unfetched
+from reconciler.render.kustomize.stage import Input, NotFetched, StagingArea
 from reconciler.render.objects import read_objects
 from reconciler.render.scratch import Scratch
-from reconciler.render.sops import Keys
+from reconciler.render.sops import SopsKeys
 from reconciler.runtime import programs
 
 _MOST_REMOTES = 100
@@ -39,7 +39,10 @@ _WORD = re.compile(r"\\[nrt]|(\w+)")
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Kustomization:
-    """It keeps no files: staging them again costs far less than kustomize, and memory matters more."""
+    """A kustomization whose remote references are fetched.
+
+    It keeps no local files: staging them again costs far less than kustomize, and memory matters more.
+    """
 
     directory: str
     digest: str
@@ -54,13 +57,14 @@ class Kustomization:
 async def prepare(
     reads: Reads, directory: str, remotes: Remotes, access: Access, *, after_helm: bool
 ) -> Kustomization:
+    """Stages a kustomization again and again, fetching the remote reference that each attempt lacked."""
     fetched: dict[Remote, Fetched] = {}
 
     def attempt() -> Kustomization:
-        stage = Stage(reads, directory, fetched, helm=after_helm)
+        stage = StagingArea(reads, directory, fetched, helm=after_helm)
         encrypted = [file.origin for file in stage.inputs.values() if file.encrypted]
         if encrypted:
-            Keys(access).require(encrypted[0])
+            SopsKeys(access).require(encrypted[0])
         return Kustomization(
             directory=directory, digest=stage.digest, encrypted=bool(encrypted), fetched=fetched
         )
@@ -68,7 +72,7 @@ async def prepare(
     while len(fetched) <= _MOST_REMOTES:
         try:
             return await asyncio.to_thread(attempt)
-        except Unfetched as missing:
+        except NotFetched as missing:
             wanted = missing.wanted
         fetched[wanted] = await remotes.fetch(wanted, access, reads.tree)
     problem = f"the kustomization has more than {_MOST_REMOTES} remote references"
@@ -76,11 +80,12 @@ async def prepare(
 
 
 async def build(
-    tree: Tree, kustomization: Kustomization, helm: Rendered | None, scratch: Scratch, keys: Keys
+    tree: Tree, kustomization: Kustomization, helm: Rendered | None, scratch: Scratch, keys: SopsKeys
 ) -> Rendered:
+    """Builds a kustomization. `helm` is a chart's output, which becomes one of its resources."""
     reads = Reads(tree, "")
     stage = await asyncio.to_thread(
-        Stage, reads, kustomization.directory, kustomization.fetched, helm=helm is not None
+        StagingArea, reads, kustomization.directory, kustomization.fetched, helm=helm is not None
     )
     private = {
         name: replace(file, data=await keys.decrypt(file.data, file.origin))
@@ -96,14 +101,14 @@ async def build(
         # Without PATH it can start neither git nor helm.
         done = await programs.run("kustomize", ["build", f"./{stage.top}"], cwd=folder, env={"PATH": ""})
     if done.status:
-        raise await asyncio.to_thread(explain, done.stderr, stage, stage.inputs | private, folder)
+        raise await asyncio.to_thread(_explain_failure, done.stderr, stage, stage.inputs | private, folder)
     objects = await asyncio.to_thread(_read_output, done.stdout, stage.origin)
     before = helm or Rendered(objects=())
     return replace(before, objects=objects, sensitive=before.sensitive or kustomization.encrypted)
 
 
 def _check_inputs(inputs: Iterable[Input]) -> None:
-    """kustomize has no limits of its own, and drops some manifests that lack their `---` without a word."""
+    """Parses the YAML inputs, because kustomize has no limits, and silently drops some that lack `---`."""
     for file in inputs:
         if file.role not in ("resource", "patch", "yaml"):
             continue
@@ -115,7 +120,7 @@ def _check_inputs(inputs: Iterable[Input]) -> None:
 
 
 def _read_output(stdout: bytes, origin: str) -> list[Document]:
-    """A line of the output is no line of any file, so none is given."""
+    """Parses kustomize's output. A line of that is no line of any file, so none is kept."""
     try:
         return [Document(document.value, origin, 0) for document in read_objects(stdout, origin)]
     except InputError as error:
@@ -123,8 +128,10 @@ def _read_output(stdout: bytes, origin: str) -> list[Document]:
         raise InputError(origin, None, f"in kustomize's output, {problem}", remedy="correct it") from None
 
 
-def explain(stderr: bytes, stage: Stage, inputs: dict[str, Input], folder: Path) -> ReconcilerError:
-    """`inputs` are those of the stage, decrypted, and Helm's output."""
+def _explain_failure(
+    stderr: bytes, stage: StagingArea, inputs: dict[str, Input], folder: Path
+) -> ReconcilerError:
+    """Rewrites kustomize's error with the repository's paths, and without the secrets of its decrypted `inputs`."""
     try:
         secrets = [text for file in inputs.values() for text in _secrets_in(file)]
     except InputError as error:  # It names the line, which kustomize does not.
@@ -150,20 +157,20 @@ def _secrets_in(file: Input) -> Iterator[str]:
     if file.role == "resource":
         read_objects(file.data, file.origin)
     for document in read_documents(file.data, file.origin):
-        yield from _values(document.value, secret=file.encrypted)
+        yield from _secret_values(document.value, secret=file.encrypted)
 
 
-def _values(value: Json, *, secret: bool) -> Iterator[str]:
+def _secret_values(value: Json, *, secret: bool) -> Iterator[str]:
     if isinstance(value, dict):
         if secret or dig(value, "kind") != "ConfigMap":
             for key, item in value.items():
                 if not may_show_key(key, item):
                     yield key
                 if not (secret and key in _PUBLIC_KEYS and "kind" in value):
-                    yield from _values(item, secret=secret or key in _SECRET_KEYS)
+                    yield from _secret_values(item, secret=secret or key in _SECRET_KEYS)
     elif isinstance(value, list):
         for item in value:
-            yield from _values(item, secret=secret)
+            yield from _secret_values(item, secret=secret)
     elif secret:
         yield str(value)
     elif isinstance(value, str) and any(key in value for key in _SECRET_KEYS) and ":" in value:
@@ -174,13 +181,13 @@ def _inline_values(text: str) -> Iterator[str]:
     with contextlib.suppress(InputError):
         for document in read_documents(text.encode(), ""):
             if not isinstance(document.value, str):
-                yield from _values(document.value, secret=False)
+                yield from _secret_values(document.value, secret=False)
         return
     yield text
 
 
 def _masked(text: str, secrets: Iterable[str]) -> str:
-    """Word by word, since kustomize escapes, encodes and cuts what it quotes."""
+    """Hides secrets word by word, since kustomize escapes, encodes and cuts what it quotes."""
     forms = [form for secret in secrets for form in (secret, base64.b64encode(secret.encode()).decode())]
     whole = "\n".join(forms)
     words = set(re.findall(r"\w+", whole))

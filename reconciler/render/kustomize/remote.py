@@ -1,4 +1,4 @@
-"""Remote bases and files. We fetch them, so that kustomize needs neither network nor credentials."""
+"""Fetches remote bases and files, so that kustomize needs neither network nor credentials."""
 
 import base64
 import re
@@ -38,11 +38,12 @@ def is_remote(reference: str) -> bool:
 
 
 def shown(reference: str) -> str:
+    """Returns a reference without its login and query, either of which may be secret."""
     return re.sub(r"(?<=://)[^/]*@|\?.*", "", reference)
 
 
 def parse(reference: str) -> tuple[Remote, str]:
-    """By kustomize's grammar: what to fetch, and the path within it if it is a repository."""
+    """Splits a reference by kustomize's grammar into what to fetch, and the path within it if it is a repository."""
     parts = _PARTS.fullmatch(reference)
     assert parts, "every remote reference has a host"
     host, path, query = parts[1], parts[2], parse_qs(parts[3] or "")
@@ -65,6 +66,8 @@ def parse(reference: str) -> tuple[Remote, str]:
 
 
 class Remotes:
+    """Owns the cache of remote bases. The bundles of one commit share each fetch."""
+
     def __init__(self, cache_dir: Path) -> None:
         self._cache_dir = cache_dir
         self._shared: Shared[Fetched] = Shared()
@@ -73,7 +76,6 @@ class Remotes:
         await self._shared.close()
 
     async def fetch(self, remote: Remote, access: Access, tree: Tree) -> Fetched:
-        """The bundles of one commit share one fetch."""
         key = (remote, access.repo.ref, access.repo.spec.repo, tree.id)
         return await self._shared.get(key, lambda: self._fetch(remote, access))
 
@@ -87,6 +89,7 @@ class Remotes:
 
 
 async def download(address: str, repo: GitRepo) -> bytes:
+    """Downloads one file, with no credential but the URL's own."""
     from yarl import URL  # These three are slow to import, and few repositories need them.
 
     from reconciler.sources.charts.logins import Login

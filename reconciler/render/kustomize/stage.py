@@ -1,4 +1,9 @@
-"""Every field in which kustomize takes a path or a URL."""
+"""Lays out the files for one run of kustomize.
+
+kustomize never sees a path that a user wrote. Each is resolved in the tree, the file is copied below the
+kustomization that names it, and the kustomization is written anew. So any file of the repository can be reached
+while kustomize's own load restriction stays on.
+"""
 
 import posixpath
 from collections.abc import Callable, Iterator, Mapping
@@ -12,7 +17,7 @@ from reconciler.api.placeholders import refuse_link_as_text, refuse_placeholder
 from reconciler.api.tree import Tree
 from reconciler.api.yaml_reader import Document, Path, read_documents, read_one
 from reconciler.api.yaml_writer import write_documents
-from reconciler.render.folders import KUSTOMIZATION_FILES, Budget, Reads, join, within
+from reconciler.render.folders import KUSTOMIZATION_FILES, ByteBudget, Reads, join, within
 from reconciler.render.kustomize import remote
 from reconciler.render.kustomize.remote import Fetched, Remote
 from reconciler.render.sops import normalised_text, sops_format
@@ -27,6 +32,7 @@ Role = Literal[
 ]
 Fields = Mapping[str, Union[Role, "Fields"]]
 
+# Every field in which kustomize takes a path or a URL.
 _GENERATOR: Fields = {"files": "data", "envs": "text", "env": "text"}
 _PATH: Fields = {"path": "yaml"}
 
@@ -59,12 +65,12 @@ _REFUSED = {
 }
 
 HELM_OUTPUT = "fleet-manifests.yaml"
-_OURS = ".staged"
+_STAGED_FOLDER = ".staged"
 _DEEPEST = 40
 
 
 def _rewrite_references(document: Document, fields: Fields, change: Callable[[Role, str, Path], str]) -> Json:
-    """The document's value with each reference changed. Keys match as in Go, without regard to case."""
+    """Returns a document's value with each reference changed. As in Go, keys match in any case."""
 
     def visit(value: Json, shape: Role | Fields | None, at: Path) -> Json:
         if isinstance(value, list) and shape:
@@ -85,14 +91,14 @@ def _is_inline(reference: str) -> bool:
     return "\n" in reference or reference.startswith("{")
 
 
-class Unfetched(Exception):
-    """Staging does no I/O of this kind. Fetch it, and stage again."""
+class NotFetched(Exception):
+    """Staging met a remote reference. The caller fetches it, and stages again."""
 
     def __init__(self, wanted: Remote) -> None:
         self.wanted = wanted
 
 
-class Place(NamedTuple):
+class _TreePath(NamedTuple):
     """A path in the repository or in a remote base."""
 
     reads: Reads
@@ -118,7 +124,7 @@ class Input:
 
 class _Reference(NamedTuple):
     text: str
-    home: Place  # The folder it is relative to.
+    home: _TreePath  # The folder it is relative to.
     document: Document
     at: Path
 
@@ -126,25 +132,31 @@ class _Reference(NamedTuple):
         return self.document.error(self.at, f"{remote.shown(self.text)} {problem}", remedy=remedy)
 
 
-class Stage:
+class StagingArea:
+    """Holds in `inputs` every file that one kustomization needs, by its path in the scratch folder.
+
+    The constructor does all the work, and blocks. It raises InputError or NotFetched.
+    """
+
     def __init__(
         self, reads: Reads, directory: str, fetched: Mapping[Remote, Fetched], *, helm: bool
     ) -> None:
         self.inputs: dict[str, Input] = {}
         self.folders: dict[str, str] = {}  # Staged -> its name for users.
-        self._fetched, self._budget = fetched, Budget()
+        self._fetched = fetched
+        self._budget = ByteBudget()
         self._depth = self._references = 0
         found = reads.resolve(directory)
-        top = Place(reads, found[0] if found else directory)
+        top = _TreePath(reads, found[0] if found else directory)
         self.top = top.staged
-        self.helm_output = join(self.top, f"{_OURS}/{HELM_OUTPUT}") if helm else ""
+        self.helm_output = join(self.top, f"{_STAGED_FOLDER}/{HELM_OUTPUT}") if helm else ""
         self.origin = self._add_kustomization(top)
 
     @property
     def digest(self) -> str:
         return digest({_relative(name, self.top): digest_bytes(i.data) for name, i in self.inputs.items()})
 
-    def _add_kustomization(self, place: Place) -> str:
+    def _add_kustomization(self, place: _TreePath) -> str:
         self.folders[place.staged] = str(place) or "."
         document = self._read_kustomization(place)
         value = self._rewrite(document, _KUSTOMIZATION, place)
@@ -157,7 +169,7 @@ class Stage:
         self.inputs[join(place.staged, KUSTOMIZATION_FILES[0])] = Input(document.path, data, "yaml")
         return document.path
 
-    def _read_kustomization(self, place: Place) -> Document:
+    def _read_kustomization(self, place: _TreePath) -> Document:
         files = [place._replace(path=join(place.path, name)) for name in KUSTOMIZATION_FILES]
         found = {str(file): data for file in files if (data := place.reads.read(file.path)) is not None}
         if len(found) != 1:
@@ -165,13 +177,13 @@ class Stage:
             remedy = "keep one" if found else "add one, or name the folder's files one by one"
             raise InputError(str(place) or ".", None, problem, remedy=remedy)
         [(path, data)] = found.items()
-        document = read_one(_plain(self._budget.spend(path, data), path), path)
+        document = read_one(_unencrypted(self._budget.spend(path, data), path), path)
         if not isinstance(document.value, dict | None):
             raise document.error((), "a kustomization should be a map of keys", remedy="correct it")
         _refuse_repeated_lists(document)
         return document
 
-    def _rewrite(self, document: Document, shape: Fields, home: Place) -> Json:
+    def _rewrite(self, document: Document, shape: Fields, home: _TreePath) -> Json:
         def change(role: Role, text: str, at: Path) -> str:
             return self._stage(role, _Reference(text, home, document, at))
 
@@ -193,7 +205,7 @@ class Stage:
             key, text = text.split("=", 1) if "=" in text else (posixpath.basename(text), text)
         place, content = self._find(reference._replace(text=text))
         if content is not None:
-            return (key and key + "=") + self._put(home, place, _input(str(place), content, role))
+            return (f"{key}=" if key else "") + self._put(home, place, _input(str(place), content, role))
         if role != "resource":
             raise reference.error("is a folder", remedy="name a file")
         if place.staged not in self.folders:
@@ -202,8 +214,8 @@ class Stage:
             self._depth -= 1
         return _relative(place.staged, home.staged)
 
-    def _find(self, reference: _Reference) -> tuple[Place, bytes | None]:
-        """Where a reference leads, and the content there unless it is a folder."""
+    def _find(self, reference: _Reference) -> tuple[_TreePath, bytes | None]:
+        """Returns where a reference leads, and the content there unless it is a folder."""
         self._references += 1
         if self._references > limits.BUNDLE_FILES:
             raise reference.error(f"is past the limit of {limits.BUNDLE_FILES:,} files", remedy="use fewer")
@@ -212,11 +224,12 @@ class Stage:
         if remote.is_remote(path) and (":" in path or not home.reads.resolve(join(home.path, path))):
             wanted, path = remote.parse(path)
             if wanted not in self._fetched:
-                raise Unfetched(wanted)
-            fetched, label = self._fetched[wanted], remote.shown(wanted.url)
+                raise NotFetched(wanted)
+            fetched = self._fetched[wanted]
+            label = remote.shown(wanted.url)
             if not isinstance(fetched, Tree):
-                return Place(home.reads, "", "download", label), self._budget.spend(label, fetched)
-            home = Place(
+                return _TreePath(home.reads, "", "download", label), self._budget.spend(label, fetched)
+            home = _TreePath(
                 Reads(fetched, ""), "", f"remote-{digest(label, wanted.revision)[:12]}", label + "//"
             )
         elif path.startswith("/"):
@@ -236,15 +249,18 @@ class Stage:
         return place, data
 
     def _plugins(self, reference: _Reference) -> Iterator[Document]:
-        """A folder of settings is flattened here: built by kustomize, its paths would go unchecked."""
+        """Yields a generator's or transformer's settings.
+
+        Left to kustomize, a folder of them would go unchecked.
+        """
         if _is_inline(reference.text):
             path, line = reference.document.path, reference.document.locate(reference.at)[0]
             inline = read_documents(reference.text.encode(), path)
-            yield from (_built_in(Document(document.value, path, line)) for document in inline)
+            yield from (_require_built_in(Document(document.value, path, line)) for document in inline)
             return
         place, data = self._find(reference)
         if data is not None:
-            yield from map(_built_in, read_documents(_plain(data, str(place)), str(place)))
+            yield from map(_require_built_in, read_documents(_unencrypted(data, str(place)), str(place)))
             return
         document = self._read_kustomization(place)
         self._descend(reference)
@@ -262,23 +278,26 @@ class Stage:
         if self._depth > _DEEPEST:
             raise reference.error(f"is nested more than {_DEEPEST} deep", remedy="look for a cycle")
 
-    def _put(self, home: Place, place: Place | None, file: Input) -> str:
-        """A file keeps its path where it can, because origin annotations show it."""
+    def _put(self, home: _TreePath, place: _TreePath | None, file: Input) -> str:
+        """Adds a file, and returns its new reference.
+
+        It keeps its path if it can, since origin annotations show it.
+        """
         name = place.staged if place else ""
         keeps_path = (
             within(home.staged, name)
-            and not (file.encrypted or _OURS in name or "=" in name)
+            and not (file.encrypted or _STAGED_FOLDER in name or "=" in name)
             and posixpath.basename(name).lower() not in map(str.lower, KUSTOMIZATION_FILES)
             and self.inputs.get(name, file) == file
         )
         if not keeps_path:
-            name = join(home.staged, f"{_OURS}/{len(self.inputs)}.file")
+            name = join(home.staged, f"{_STAGED_FOLDER}/{len(self.inputs)}.file")
         self.inputs[name] = file
         return _relative(name, home.staged)
 
 
 def _refuse_repeated_lists(kustomization: Document) -> None:
-    """kustomize keeps only one of two keys that are equal without regard to case."""
+    """Raises if a list of objects is set twice, in any case, since kustomize would keep only one."""
     value = kustomization.value or {}
     overwritten = [(r.key, r.overwritten) for r in kustomization.repeated_keys if r.holder is value]
     seen: dict[str, Json] = {}
@@ -296,14 +315,14 @@ def _input(origin: str, data: bytes, role: Role) -> Input:
     return Input(origin, data if role == "data" else normalised_text(data, origin).encode(), role)
 
 
-def _plain(data: bytes, path: str) -> bytes:
+def _unencrypted(data: bytes, path: str) -> bytes:
     if sops_format(data, path):
         remedy = "move the secret values to an encrypted manifest, patch or generator file"
         raise InputError(path, None, "kustomize's own settings cannot be encrypted", remedy=remedy)
     return data
 
 
-def _built_in(document: Document) -> Document:
+def _require_built_in(document: Document) -> Document:
     if dig(document.value, "apiVersion") != "builtin" or "Helm" in str(dig(document.value, "kind")):
         remedy = "use kustomize's built-in ones, list SOPS files under resources, and charts in fleet.yaml"
         raise document.error((), "kustomize plugins are not run", remedy=remedy)
@@ -311,5 +330,5 @@ def _built_in(document: Document) -> Document:
 
 
 def _relative(path: str, start: str) -> str:
-    """With a leading `./`, no name can pass for a URL."""
+    """Returns a relative path with a leading `./`, so that no name can pass for a URL."""
     return "./" + posixpath.relpath(f"/{path}", f"/{start}")

@@ -9,7 +9,7 @@ import urllib3
 from reconciler.api.errors import InputError, ReconcilerError, TransientError
 from reconciler.api.fleet import Helm
 from reconciler.api.yaml_reader import read_documents
-from reconciler.render.helm.api_proxy import Relay
+from reconciler.render.helm.api_proxy import ApiProxy
 from reconciler.render.helm.values import values_from
 from reconciler.render.job import Answer
 from tests.support.chart_servers import chart_files, config_map, under
@@ -168,10 +168,10 @@ def test_error_hides_a_secret_that_was_looked_up(runner, server, view, namespace
 
 
 def test_relay_passes_on_only_plain_reads_with_its_token(runner, view):
-    relay = Relay(view, runner.load(PASSWORD_CHART), lookups=True)
+    proxy = ApiProxy(view, runner.load(PASSWORD_CHART), lookups=True)
 
     async def statuses():
-        async with relay.serving() as url:
+        async with proxy.serving() as url:
             requests = [
                 ("GET", url.rpartition("/")[0] + "/wrong/api/v1/namespaces/default"),
                 ("DELETE", url + "/api/v1/namespaces/default/configmaps/x"),

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from reconciler.api.config import Cluster
 from reconciler.api.errors import InputError
 from reconciler.api.fleet import Helm
-from reconciler.render.helm.actions import Uses
-from reconciler.render.helm.values import cluster_values, fill, unstable_in, varies
+from reconciler.render.helm.actions import TemplateUsage
+from reconciler.render.helm.values import cluster_values, fill_template, unstable_in, varies
 from tests.support.chart_servers import chart_files, config_map
 
 LABELS = {"env": "prod", "size": "4", "fleet.cattle.io/x": "kept", "other.cattle.io/x": "hidden"}
@@ -148,7 +148,7 @@ def test_templating_leaves_other_values_alone(value):
 
 @pytest.mark.parametrize("unit", ["{{", '{{"', "{{/*", "{{ '", "{{ `", "{{ }", '{{ "\\'])
 def test_scanning_unclosed_actions_is_quick(unit):
-    uses = Uses()
+    uses = TemplateUsage()
     uses.scan(unit * 100_000)
     assert not uses.unstable
 
@@ -191,5 +191,5 @@ def test_gotpl_agrees_with_helms_engine(runner):
         for i, p in enumerate(PROBES)
     )
     theirs = runner.data(chart_files({"templates/a.yaml": config_map(lines)}), values=data)
-    ours = {probe: fill(f"${{ {probe} | print | b64enc }}", data) for probe in PROBES}
+    ours = {probe: fill_template(f"${{ {probe} | print | b64enc }}", data) for probe in PROBES}
     assert ours == {probe: theirs[f"p{i}"] for i, probe in enumerate(PROBES)}

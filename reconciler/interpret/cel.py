@@ -116,10 +116,7 @@ def override_expression(expression: str) -> Callable[[Object, bool], Json]:
 
 
 def _is_cheap(expression: str) -> bool:
-    """Whether an expression only compares and filters.
-
-    A list or map of variables could double a value in each loop.
-    """
+    """Whether an expression only compares and filters. A list or map of variables could grow in each loop."""
     if len(expression) > _CHEAP_LENGTH or any(sign in expression for sign in ("+", "//", "{")):
         return False
     if "[" in _CONSTANT_BRACKETS.sub("", expression):
@@ -189,10 +186,7 @@ def _environment(variables: tuple[str, ...]) -> Any:
 
 
 def _fields_read(expression: str) -> _Wanted:
-    """Finds the fields that an expression names.
-
-    It is given only those, since the engine converts all on each call.
-    """
+    """Finds the fields that an expression names, since the engine converts all it is given on each call."""
     root: dict[str, Any] = {}
     for fields in _USE_OF_SELF.findall(expression):
         *parents, last = ["self", *re.findall(r"\w+", fields)]

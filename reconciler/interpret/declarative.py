@@ -129,10 +129,8 @@ class Dependencies(Spec):
     without: list[Reference] = Field([], alias="except")
 
     def find(self, obj: Object) -> list[Object]:
-        templates = [template for values in self.pods for template in values(obj)]
-        found = [
-            each for template in templates for each in pods.dependencies(_pod_spec(template), _namespace(obj))
-        ]
+        specs = [_pod_spec(template) for values in self.pods for template in values(obj)]
+        found = [each for spec in specs for each in pods.dependencies(spec, _namespace(obj))]
         found += [each for reference in self.references for each in reference.find(obj)]
         excepted = [each for reference in self.without for each in reference.find(obj)]
         return [each for each in found if each not in excepted]

@@ -10,8 +10,9 @@ from typing import NamedTuple, TypeVar
 from reconciler.api.data import Json, Object, dig
 from reconciler.api.errors import InputError, InputErrors, ReconcilerError, location
 from reconciler.api.yaml_reader import Document, read_documents
-from reconciler.interpret import declarative, results
+from reconciler.interpret import results
 from reconciler.interpret.data_kinds import crossplane_deletes
+from reconciler.interpret.declarative import declared_rules
 from reconciler.interpret.health import Health, standard_health
 from reconciler.interpret.lua.adapters import ArgoScripts, karmada_rules
 from reconciler.interpret.operations import OPERATIONS, InterpreterError
@@ -92,9 +93,7 @@ class Interpreters:
 
     def dependencies(self, obj: Object) -> list[Object]:
         rules = self._rules_for(obj, "dependencies")
-        return _with_safe_errors(
-            "dependencies", obj, lambda: results.references(rule.run(obj) for rule in rules)
-        )
+        return _guarded("dependencies", obj, lambda: results.references(rule.run(obj) for rule in rules))
 
     def holds_data(self, obj: Object) -> bool:
         """Whether deleting the object destroys what Git cannot bring back. A rule that fails says that it does."""
@@ -115,7 +114,7 @@ class Interpreters:
     def summarise(self, obj: Object, items: Sequence[Object]) -> str:
         """Puts a manifest's status across clusters in a few words, or none if its rule fails or counts nothing."""
         try:
-            return _with_safe_errors(
+            return _guarded(
                 "aggregate", obj, lambda: summary(self.aggregate(*as_on_a_hub(obj, items)).get("status"))
             )
         except InterpreterError:
@@ -134,7 +133,7 @@ class Interpreters:
         otherwise: Callable[[Object], T],
     ) -> T:
         rules = self._rules_for(obj, operation)
-        return _with_safe_errors(
+        return _guarded(
             operation, obj, lambda: check(rules[0].run(obj, *arguments)) if rules else otherwise(obj)
         )
 
@@ -153,7 +152,7 @@ class Interpreters:
         return rules
 
 
-def _with_safe_errors(operation: str, obj: Object, work: Callable[[], T]) -> T:
+def _guarded(operation: str, obj: Object, work: Callable[[], T]) -> T:
     """Runs a rule, and turns any failure into an InterpreterError that quotes no Secret."""
     try:
         return work()
@@ -162,9 +161,8 @@ def _with_safe_errors(operation: str, obj: Object, work: Callable[[], T]) -> T:
     except (TypeError, ValueError, AttributeError, LookupError, ArithmeticError):
         # Objects come unchecked from Git and from clusters, and Python's own message could quote them.
         reason = "a field has a value of the wrong type or form"
-    raise InterpreterError(
-        f"the {operation} rule for {obj.get('kind')} failed: {_WITHHELD if _is_secret(obj) else reason}"
-    )
+    shown = _WITHHELD if _is_secret(obj) else reason
+    raise InterpreterError(f"the {operation} rule for {obj.get('kind')} failed: {shown}")
 
 
 def _is_secret(obj: Object) -> bool:
@@ -183,9 +181,7 @@ class _UserRules:
         for document in documents:
             scripted = dig(document.value, "kind") == "ResourceInterpreterCustomization"
             try:
-                self._declared += (
-                    karmada_rules(document, pool) if scripted else declarative.declared_rules(document)
-                )
+                self._declared += karmada_rules(document, pool) if scripted else declared_rules(document)
             except InputErrors as found:
                 errors += found.errors
         errors += _clashes(self._declared)

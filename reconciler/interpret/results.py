@@ -79,18 +79,14 @@ def _reference(value: Json) -> Object:
     if "name" in found:
         found.pop("labelSelector", None)
         return found
-    found["labelSelector"] = _fields(
-        found["labelSelector"], "a selector", matchLabels=dict, matchExpressions=list
-    )
-    from reconciler.api.selectors import (
-        Selector,  # Workers import this module, and start sooner without pydantic.
-    )
+    selector = _fields(found["labelSelector"], "a selector", matchLabels=dict, matchExpressions=list)
+    from reconciler.api.selectors import Selector  # Workers import this module, and need no pydantic.
 
     try:
-        Selector.model_validate(found["labelSelector"])
+        Selector.model_validate(selector)
     except ValueError:
         raise InterpreterError("a reference has an invalid labelSelector") from None
-    return found
+    return found | {"labelSelector": selector}
 
 
 def _order(reference: Object) -> tuple[Json, ...]:

@@ -97,17 +97,13 @@ def _total(components: list[Object], **extra: Json) -> tuple[int, Object | None]
 def _flink_components(obj: Object) -> list[Object]:
     spec = obj.get("spec") or {}
     configuration = spec.get("flinkConfiguration")
-    slots = dig(configuration, "taskmanager.numberOfTaskSlots") or dig(
-        configuration, "taskmanager", "numberOfTaskSlots"
-    )
+    flat = dig(configuration, "taskmanager.numberOfTaskSlots")
+    nested = dig(configuration, "taskmanager", "numberOfTaskSlots")
     parallelism = _count(dig(spec, "job", "parallelism"), 0)
-    slots = _count(slots, 0)
+    slots = _count(flat or nested, 0)
     components = []
     for role, default in (("jobManager", 1), ("taskManager", math.ceil(parallelism / slots) if slots else 1)):
-        requests = {
-            "cpu": dig(spec, role, "resource", "cpu"),
-            "memory": dig(spec, role, "resource", "memory"),
-        }
+        requests = {name: dig(spec, role, "resource", name) for name in ("cpu", "memory")}
         if str(requests["memory"]).endswith(("g", "t", "b", "B")):  # Flink's units; Kubernetes has none such.
             requests["memory"] = _binary(_jvm_bytes(requests["memory"]))
         needs = _requirements(requests, dig(spec, "podTemplate", "spec") or {})

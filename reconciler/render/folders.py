@@ -6,7 +6,7 @@ Every read is recorded in a `Footprint`, which tells whether a later commit touc
 import fnmatch
 import posixpath
 import re
-from collections.abc import Callable, Collection, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from reconciler.api import limits
@@ -55,10 +55,7 @@ class Footprint:
 
 
 class Reads:
-    """Reads a tree for the bundle in `directory`, and records what lies outside that folder.
-
-    The folder's own id covers everything inside it.
-    """
+    """Reads a tree for one bundle, and records what lies outside its folder, whose own id covers the rest."""
 
     def __init__(self, tree: Tree, directory: str) -> None:
         self.tree = tree
@@ -89,8 +86,23 @@ class Folder:
     parent: "Folder | None"
     depth: int
 
-    def has_any(self, *names: str) -> bool:
-        return any(name in self.entries for name in names)
+    @property
+    def is_chart(self) -> bool:
+        return CHART_FILE in self.entries
+
+    @property
+    def is_kustomization(self) -> bool:
+        return any(name in self.entries for name in KUSTOMIZATION_FILES)
+
+
+@dataclass(slots=True)
+class FolderContents:
+    """A plain folder's own manifests, and the subfolders whose files must not be applied one by one."""
+
+    files: dict[str, str] = field(default_factory=dict)  # Path -> id.
+    charts: list[str] = field(default_factory=list)
+    kustomizations: list[str] = field(default_factory=list)
+    has_bundles: bool = False
 
 
 class Walker:
@@ -134,6 +146,38 @@ class Walker:
             elif enter(child := self._folder(path, *found, folder.rules, folder)):
                 self._count(path, child.depth)
                 yield from self.files(child, wanted=wanted, enter=enter, skip=skip)
+
+    def manifest_files(
+        self, folder: Folder, enter: Callable[[Folder], bool] = lambda folder: True, skip: Container[str] = ()
+    ) -> Iterator[tuple[str, str]]:
+        def wanted(name: str) -> bool:
+            return name.lower().endswith((".yaml", ".yml", ".json")) and name not in FLEET_FILES
+
+        return self.files(folder, wanted=wanted, enter=enter, skip=skip)
+
+    def contents(self, root: Folder, skip: Container[str]) -> FolderContents:
+        found = FolderContents()
+
+        def enter(folder: Folder) -> bool:
+            listing = self.reads.tree.listing(folder.real) if folder.rules else folder.entries
+            if any(file in listing for file in FLEET_FILES):  # Ignoring that file does not undo a bundle.
+                found.has_bundles = True
+                name = posixpath.basename(folder.path)
+                if folder.parent and folder.real != posixpath.join(folder.parent.real, name):
+                    problem = "a link to a bundle is not followed"
+                    self.warn(InputError(folder.path, None, problem, remedy="name it in `paths` or --path"))
+            elif folder.is_chart:
+                found.charts.append(folder.path)
+            elif folder.is_kustomization:
+                found.kustomizations.append(folder.path)
+            else:
+                return True
+            return False
+
+        overlays = join(root.path, "overlays") + "/"
+        files = self.manifest_files(root, enter, skip)
+        found.files = {path: id for path, id in files if not path.startswith(overlays)}
+        return found
 
     def follow_links(self, path: str) -> None:
         """Adds a folder that was read without this walker to the footprint, with its links' targets."""
@@ -250,42 +294,3 @@ def _as_fnmatch(found: re.Match[str]) -> str:
     if escaped := found[1]:
         return f"[{escaped}]" if escaped in "*?[" else escaped
     return "[!" if found[0] == "[^" else "[/!"  # No name has a slash; it only makes the `!` a member.
-
-
-def has_manifest_name(name: str) -> bool:
-    return name.lower().endswith((".yaml", ".yml", ".json")) and name not in FLEET_FILES
-
-
-@dataclass(slots=True)
-class FolderContents:
-    """A plain folder's own manifests, and the subfolders whose files must not be applied one by one."""
-
-    files: dict[str, str] = field(default_factory=dict)  # Path -> id.
-    charts: list[str] = field(default_factory=list)
-    kustomizations: list[str] = field(default_factory=list)
-    has_bundles: bool = False
-
-
-def classify_contents(walker: Walker, root: Folder, skip: Collection[str] = ()) -> FolderContents:
-    found = FolderContents()
-    overlays = join(root.path, "overlays") + "/"
-
-    def enter(folder: Folder) -> bool:
-        listing = walker.reads.tree.listing(folder.real) if folder.rules else folder.entries
-        if any(file in listing for file in FLEET_FILES):  # Ignoring that file does not undo a bundle.
-            found.has_bundles = True
-            name = posixpath.basename(folder.path)
-            if folder.parent and folder.real != posixpath.join(folder.parent.real, name):
-                problem = "a link to a bundle is not followed"
-                walker.warn(InputError(folder.path, None, problem, remedy="name it in `paths` or --path"))
-        elif folder.has_any(CHART_FILE):
-            found.charts.append(folder.path)
-        elif folder.has_any(*KUSTOMIZATION_FILES):
-            found.kustomizations.append(folder.path)
-        else:
-            return True
-        return False
-
-    files = walker.files(root, wanted=has_manifest_name, enter=enter, skip=skip)
-    found.files = {path: id for path, id in files if not path.startswith(overlays)}
-    return found

@@ -87,10 +87,7 @@ def _expand(document: Document) -> Iterator[Document]:
 
 
 def _named_if_hook(document: Document) -> Document:
-    """Gives a fixed name to a hook that has only `generateName`, so that each run replaces the last.
-
-    Helm and Argo CD would give it a new name for each run.
-    """
+    """Gives a hook with `generateName` a fixed name. Helm and Argo CD name each run anew; we replace the last."""
     metadata = document.value.get("metadata")
     prefix, annotations = dig(metadata, "generateName"), dig(metadata, "annotations")
     if not (prefix and isinstance(prefix, str) and isinstance(annotations, dict)):

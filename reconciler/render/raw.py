@@ -22,17 +22,7 @@ from reconciler.api.secrecy import HIDDEN, is_name
 from reconciler.api.tree import Objects
 from reconciler.api.yaml_reader import Document, check_nesting, decode, read_documents
 from reconciler.render import strategic
-from reconciler.render.folders import (
-    KUSTOMIZATION_FILES,
-    ByteBudget,
-    Folder,
-    FolderContents,
-    Walker,
-    classify_contents,
-    has_manifest_name,
-    join,
-    within,
-)
+from reconciler.render.folders import CHART_FILE, ByteBudget, Folder, FolderContents, Walker, join, within
 from reconciler.render.job import blocks_of, options_error, values_paths
 from reconciler.render.objects import may_be_manifest, objects_in
 from reconciler.render.sops import SopsKeys, sops_format
@@ -104,7 +94,7 @@ def _needs_key(file: File, data: bytes) -> bool:
 
 def gather_files(walker: Walker, root: Folder, bundle: Bundle, options: Options) -> RawFiles:
     """Collects a bundle's manifest files, with the overlays that its options choose."""
-    found = classify_contents(walker, root, skip=values_paths(bundle) | {bundle.options_path})
+    found = walker.contents(root, skip=values_paths(bundle) | {bundle.options_path})
     stacks = {path.removeprefix(f"{root.path}/"): [File(path, id)] for path, id in found.files.items()}
     for name in options.yaml.overlays:
         if overlay := walker.open(join(root.path, f"overlays/{name}")):
@@ -119,10 +109,8 @@ def gather_files(walker: Walker, root: Folder, bundle: Bundle, options: Options)
 
 def _report_undeployed(walker: Walker, found: FolderContents, bundle: Bundle) -> None:
     """Raises for charts and kustomizations that nothing deploys, or warns if they may serve other bundles."""
-    objects = walker.reads.tree.objects
-    has_manifests = any(
-        may_be_manifest(objects.blob(id), path, lenient=True) for path, id in found.files.items()
-    )
+    blob = walker.reads.tree.objects.blob
+    has_manifests = any(may_be_manifest(blob(id), path, lenient=True) for path, id in found.files.items())
     named = [path for _, block in blocks_of(bundle.spec) for path in (block.helm.chart, block.kustomize.dir)]
     used = {join(bundle.directory, path) for path in named}  # By other clusters.
     if has_manifests:  # Then overlays/ is Fleet's, and none of it was ever raw.
@@ -148,13 +136,12 @@ def _undeployed_error(folders: list[str], what: str, key: str) -> InputError:
     return InputError(shown, None, f"the files of a {what} are not applied one by one", remedy=remedy)
 
 
-def split_templates(raw: RawFiles, walker: Walker, root: Folder) -> tuple[RawFiles, dict[str, bytes]]:
-    """Separates the files of `templates/`, for Helm to render, if any of them holds a template."""
-    if not any(name.startswith("templates/") for name in raw.stacks):
-        return raw, {}
-    unpatched = {
-        n: stack for n, stack in raw.stacks.items() if n.startswith("templates/") and len(stack) == 1
-    }
+def split_chart(
+    raw: RawFiles, walker: Walker, root: Folder, chart_name: str
+) -> tuple[RawFiles, dict[str, bytes]]:
+    """Takes out the files of `templates/` as a chart, if any of them holds a template."""
+    stacks = ((name, stack) for name, stack in raw.stacks.items() if name.startswith("templates/"))
+    unpatched = {name: stack for name, stack in stacks if len(stack) == 1}
     contents = zip(unpatched, RawFiles(unpatched).contents(walker.reads.tree.objects), strict=True)
     templates = {name: data for name, (file, data) in contents if not sops_format(data, file.path)}
     if not any("{{" in decode(data, join(root.path, name)) for name, data in templates.items()):
@@ -162,14 +149,15 @@ def split_templates(raw: RawFiles, walker: Walker, root: Folder) -> tuple[RawFil
     if folder := walker.open(join(root.path, "templates")):
         for path, id in walker.files(folder, wanted=lambda name: name.endswith(".tpl")):
             templates["templates" + path.removeprefix(folder.path)] = walker.reads.tree.objects.blob(id)
-    return RawFiles({name: stack for name, stack in raw.stacks.items() if name not in templates}), templates
+    rest = RawFiles({name: stack for name, stack in raw.stacks.items() if name not in templates})
+    return rest, templates | {CHART_FILE: f"apiVersion: v2\nname: '{chart_name}'\nversion: v0.0.0\n".encode()}
 
 
 def _add_overlay(stacks: Stacks, walker: Walker, overlay: Folder) -> None:
     """Adds an overlay's files to `stacks`. Whole files go first, so that it can patch a file that it adds."""
-    if overlay.has_any(*KUSTOMIZATION_FILES):
+    if overlay.is_kustomization:
         raise _undeployed_error([overlay.path], "kustomization", "kustomize.dir")
-    files = [File(*found) for found in walker.files(overlay, wanted=has_manifest_name)]
+    files = [File(*found) for found in walker.manifest_files(overlay)]
     for file in sorted(files, key=lambda file: "_patch." in posixpath.basename(file.path)):
         folder, name = posixpath.split(file.path[len(overlay.path) + 1 :])
         target = join(folder, name.replace("_patch.", ".", 1))

@@ -7,14 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from reconciler.api import limits
-from reconciler.api.annotations import (
-    MARKS,
-    PREFIX,
-    REPO_LABEL,
-    AnnotationError,
-    is_the_daemons,
-    read_policy,
-)
+from reconciler.api.annotations import MARKS, PREFIX, REPO_LABEL, AnnotationError, is_the_daemons, read_policy
 from reconciler.api.data import Json, Object, dig, without_nulls
 from reconciler.api.errors import InputError, InputErrors, ReconcilerError, location
 from reconciler.api.federation import Federated, is_federated
@@ -34,15 +27,8 @@ _SERVER_FIELDS = (
     "resourceVersion", "selfLink", "uid",
 )  # fmt: skip
 _COPIED_FROM_A_CLUSTER = {*MARKS, REPO_LABEL, "kubectl.kubernetes.io/last-applied-configuration"}
-# Each JSON Patch operation, and the key that it needs besides `path`.
-_PATCH_OPERATIONS = {
-    "add": "value",
-    "remove": "op",
-    "replace": "value",
-    "move": "from",
-    "copy": "from",
-    "test": "value",
-}
+# The key that a JSON Patch operation needs besides `path`.
+_OPERANDS = {"add": "value", "replace": "value", "test": "value", "move": "from", "copy": "from"}
 _MOST_ERRORS = 20
 _FEW_OBJECTS = 8
 _SHORT_FILE_CHARACTERS = 8192
@@ -132,10 +118,8 @@ def finish(
     from_files = len(objects)
     for obj in added:
         _add(objects, obj, Document(obj, source, 0), warnings)
-    update = {
-        "sensitive": settings.sensitive or rendered.sensitive,
-        "added_objects": len(objects) - from_files,
-    }
+    sensitive = settings.sensitive or rendered.sensitive
+    update = {"sensitive": sensitive, "added_objects": len(objects) - from_files}
     release = make_release([obj for obj, _ in objects.values()], settings.model_copy(update=update))
     for manifest in (*release.manifests, *release.hooks):
         if len(manifest.body) > limits.OBJECT_BYTES:
@@ -206,9 +190,8 @@ def _clean(
 
 
 def _metadata(document: Document) -> Object:
-    metadata = {
-        k: v for k, v in document.value["metadata"].items() if v is not None and k not in _SERVER_FIELDS
-    }
+    given = document.value["metadata"]
+    metadata = {key: value for key, value in given.items() if value is not None and key not in _SERVER_FIELDS}
     for section in ("labels", "annotations"):
         texts = _string_map(document, ("metadata", section), metadata.pop(section, {}))
         if kept := {key: text for key, text in texts.items() if key not in _COPIED_FROM_A_CLUSTER}:
@@ -299,7 +282,7 @@ def _check_patch(document: Document) -> tuple[str, str]:
     ops = patch.get("ops") or []
     op: Json
     for index, op in enumerate(ops if isinstance(ops, list) else [None]):
-        needed = _PATCH_OPERATIONS.get(str(dig(op, "op")))
+        needed = "path" if dig(op, "op") == "remove" else _OPERANDS.get(str(dig(op, "op")))
         if not (needed and needed in op and isinstance(op.get("path"), str) and op["path"].startswith("/")):
             remedy = "write it like {op: add, path: /data/key, value: text}"
             raise document.error(("patch", "ops", index), "this is not a JSON Patch operation", remedy=remedy)
@@ -307,10 +290,7 @@ def _check_patch(document: Document) -> tuple[str, str]:
 
 
 def _refuse_secrets_in_names(document: Document) -> None:
-    """Refuses a manifest in which a typo has moved a secret value into a name, which would be shown.
-
-    The error gives the line, and quotes nothing of it.
-    """
+    """Raises, and quotes nothing, if a typo has moved a secret value into a name, where it would be shown."""
     is_secret = document.value["kind"] in ("Secret", "FederatedSecret")
     identity: list[tuple[str, ...]] = [("apiVersion",), ("kind",), ("metadata", "namespace")]
     if is_secret:  # The names of some other kinds, such as roles, may hold spaces.

@@ -21,21 +21,11 @@ from reconciler.api.fleet import Bundle, Helm, Options
 from reconciler.api.placeholders import refuse_link_as_text, refuse_placeholder
 from reconciler.api.quota import RepositoryQuota
 from reconciler.api.tree import Tree
-from reconciler.render.folders import (
-    CHART_FILE,
-    FLEET_FILES,
-    KUSTOMIZATION_FILES,
-    ByteBudget,
-    Folder,
-    Footprint,
-    Reads,
-    Walker,
-    join,
-)
+from reconciler.render.folders import FLEET_FILES, ByteBudget, Folder, Footprint, Reads, Walker, join
 from reconciler.render.job import Access, Context, Rendered, options_error, values_paths
 from reconciler.render.kustomize import build as kustomize
 from reconciler.render.kustomize.remote import Remotes
-from reconciler.render.raw import RawFiles, gather_files, split_templates
+from reconciler.render.raw import RawFiles, gather_files, split_chart
 from reconciler.render.scratch import Scratch
 from reconciler.render.sops import SopsKeys, refuse_ciphertext, sops_format
 
@@ -106,9 +96,7 @@ class _Inputs:
     chart: _ChartFiles | None
     kustomization: str | None  # Its folder.
     manifests: RawFiles | None = None
-    encrypted: bool = (
-        False  # Whether raw files need decrypting. With no key, it is the render that finds them.
-    )
+    encrypted: bool = False  # Whether raw files need decrypting. With no key, the render refuses them.
 
 
 class Renderer:
@@ -210,10 +198,8 @@ def _find_inputs(walker: Walker, bundle: Bundle, options: Options, keys: SopsKey
             problem = "yaml.overlays has no effect on a chart or kustomization"
             walker.warn(options_error(bundle, problem, remedy="remove it"))
         return _Inputs(chart, kustomization)
-    manifests, templates = split_templates(gather_files(walker, root, bundle, options), walker, root)
-    if templates:
-        templates[CHART_FILE] = f"apiVersion: v2\nname: '{bundle.name}'\nversion: v0.0.0\n".encode()
-        chart = _ChartFiles(root.path, templates)
+    manifests, templates = split_chart(gather_files(walker, root, bundle, options), walker, root, bundle.name)
+    chart = _ChartFiles(root.path, templates) if templates else None
     encrypted = bool(keys.secret_name and manifests.encrypted(walker.reads.tree.objects))
     return _Inputs(chart, None, manifests, encrypted)
 
@@ -221,7 +207,7 @@ def _find_inputs(walker: Walker, bundle: Bundle, options: Options, keys: SopsKey
 def _find_kustomization(walker: Walker, root: Folder, bundle: Bundle, options: Options) -> str | None:
     named = options.kustomize.dir
     folder = walker.open(join(root.path, named)) if named else root
-    if folder and folder.has_any(*KUSTOMIZATION_FILES):
+    if folder and folder.is_kustomization:
         return folder.path
     if named:
         problem = f"kustomize.dir is set, but {join(root.path, named) or '.'} has no kustomization.yaml"
@@ -235,7 +221,7 @@ def _find_chart(walker: Walker, root: Folder, bundle: Bundle, options: Options) 
     if options.helm.repo or (_REMOTE_CHART.match(named) and walker.open(path) is None):
         return _ChartFiles(root.path, None)
     folder = walker.open(path) if named else root
-    if folder and folder.has_any(CHART_FILE):
+    if folder and folder.is_chart:
         return _ChartFiles(path, _chart_files(walker, folder, bundle))
     if not named:
         return None

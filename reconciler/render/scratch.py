@@ -71,9 +71,7 @@ class Scratch:
         async with program_slot(), contextlib.AsyncExitStack() as stack:
             try:
                 folder = self._claim(stack)
-                await _wait_despite_cancellation(
-                    asyncio.create_task(asyncio.to_thread(_write, folder, files))
-                )
+                await _write_in_thread(folder, files)
                 piped = {_inside(folder, name): data for name, data in (secret or {}).items()}
                 await stack.enter_async_context(named_pipes(piped))
             except OSError as error:
@@ -100,8 +98,9 @@ def _locked(folder: Path, *, wait: bool = True) -> Iterator[None]:
         os.close(descriptor)
 
 
-async def _wait_despite_cancellation(writing: asyncio.Task[None]) -> None:
-    """Waits for a thread, which cannot be cancelled, and would create its folder again if it outlived it."""
+async def _write_in_thread(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Waits for the thread even when cancelled, since one that outlived its folder would create it again."""
+    writing = asyncio.create_task(asyncio.to_thread(_write, folder, files))
     try:
         await asyncio.shield(writing)
     finally:

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Hashable, Sequence
 
-from reconciler.api.data import Json, Object, encode
+from reconciler.api.data import Json, Object, dig, encode
 
 _STRATEGIC_GROUPS = frozenset({"", "apps", "autoscaling", "batch", "extensions", "policy"}) | {
     f"{group}.k8s.io"
@@ -41,10 +41,7 @@ _At = tuple[str, ...]
 
 
 def merge(base: Object, patch: Object) -> Object:
-    """Returns the patched object, which is empty if the patch deletes it.
-
-    Raises ValueError, which quotes no value.
-    """
+    """Returns the patched object, or an empty one if it is deleted. Raises ValueError, which quotes no value."""
     group = str(base.get("apiVersion")).rpartition("/")[0]
     if group in _STRATEGIC_GROUPS:
         return _merge_map(base, patch, (str(base.get("kind")),))
@@ -90,11 +87,9 @@ def _merge_map(base: Json, patch: Object, at: _At) -> Object:
             deleted = set(_identities(_listed(patch, key), _BY_VALUE))
             merged[name] = [item for item in merged[name] if _identity(item, _BY_VALUE) not in deleted]
         elif directive == "$setElementOrder" and isinstance(merged.get(name), list):
-            before = base.get(name) if isinstance(base, dict) else None
+            original = base[name] if isinstance(dig(base, name), list) else []
             by = _merge_key((*at, name)) or _BY_VALUE
-            merged[name] = _ordered(
-                merged[name], _listed(patch, key), before if isinstance(before, list) else [], by
-            )
+            merged[name] = _ordered(merged[name], _listed(patch, key), original, by)
     return merged
 
 

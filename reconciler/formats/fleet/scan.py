@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from reconciler.api import quota
-from reconciler.api.data import deep_merge, dig, encode
+from reconciler.api.data import deep_merge, encode
 from reconciler.api.errors import InputError, InputErrors, ReconcilerError
 from reconciler.api.fleet import Bundle, Customization, FleetFile, Options
 from reconciler.api.names import release_name
@@ -21,6 +21,9 @@ from reconciler.render.sops import SopsKeys, sops_format
 
 _Location = tuple[str, str]  # A folder, and the options file that `bundles` gives it.
 
+_Block = TypeVar("_Block", bound=Options)
+_NO_OPTIONS = FleetFile.model_construct()
+
 
 @dataclass(frozen=True, slots=True)
 class Failure:
@@ -30,10 +33,7 @@ class Failure:
 
 @dataclass(frozen=True, slots=True)
 class Scan:
-    """The bundles of one tree, by name.
-
-    One in neither map has gone, unless there are `errors`: then it is unknown.
-    """
+    """One tree's bundles, by name. A bundle in neither map has gone, but is unknown if there are `errors`."""
 
     bundles: Mapping[str, Bundle]
     failures: Mapping[str, Failure]
@@ -54,9 +54,8 @@ class _UnmergedBundle:
     def finish(self, decrypted: Mapping[str, bytes]) -> Bundle:
         if not self.values_files:
             return self.bundle
-        values = {
-            path: _parse_values(data, path) for path, data in {**self.values_files, **decrypted}.items()
-        }
+        files = {**self.values_files, **decrypted}
+        values = {path: _parse_values(data, path) for path, data in files.items()}
         sizes = {path: quota.count_values(encode(content)) for path, content in values.items()}
         paid_for = set(values)
 
@@ -99,6 +98,15 @@ class _Candidate:
         return self.id == id and lasting and (self.elsewhere is None or self.elsewhere.is_current(tree))
 
 
+@dataclass(slots=True)
+class _Findings:
+    """What a scan has found so far."""
+
+    candidates: dict[_Location, _Candidate] = field(default_factory=dict)
+    errors: list[ReconcilerError] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
 class Scanner:
     """Scans the commits of one repository, one at a time.
 
@@ -114,20 +122,14 @@ class Scanner:
         self._candidates: dict[_Location, _Candidate] = {}
 
     async def scan(self, tree: Tree) -> Scan:
-        errors: list[ReconcilerError] = []
-        warnings: list[str] = []
-        candidates = await asyncio.to_thread(self._read_all, tree, errors, warnings)
-        self._quota.keep_only({directory for directory, _ in candidates})
-        await asyncio.gather(
-            *(self._decrypt(candidate) for candidate in candidates.values() if candidate.unmerged)
-        )
-        self._candidates = candidates
-        return await asyncio.to_thread(_collect, candidates, errors, warnings)
+        found = await asyncio.to_thread(self._read_all, tree)
+        self._quota.keep_only({directory for directory, _ in found.candidates})
+        await asyncio.gather(*(self._decrypt(each) for each in found.candidates.values() if each.unmerged))
+        self._candidates = found.candidates
+        return await asyncio.to_thread(_collect, found)
 
-    def _read_all(
-        self, tree: Tree, errors: list[ReconcilerError], warnings: list[str]
-    ) -> dict[_Location, _Candidate]:
-        candidates: dict[_Location, _Candidate] = {}
+    def _read_all(self, tree: Tree) -> _Findings:
+        found = _Findings()
         subtrees: dict[str, search.Subtree] = {}
         searching = search.Search(tree.objects)
         listed = [(entry.base, entry.options) for entry in self._repo.spec.bundles]
@@ -135,50 +137,38 @@ class Scanner:
             try:
                 roots, unreadable = search.expand(tree, path, literally=bool(listed))
             except ReconcilerError as error:
-                errors.append(error)
-                candidates |= self._mark_unreadable(join("", path), error, candidates)
+                self._fail_below(join("", path), error, found)
                 continue
             for link, problem in unreadable.items():
-                errors.append(problem)
-                candidates |= self._mark_unreadable(link, problem, candidates)
+                self._fail_below(link, problem, found)
             if not (roots or unreadable):
-                warnings.append(f"the path {path} matches no folder")
+                found.warnings.append(f"the path {path} matches no folder")
             for root, id in roots.items():
                 if listed:
-                    candidates[root, options] = self._read_candidate(tree, (root, options), id)
+                    found.candidates[root, options] = self._read_candidate(tree, (root, options), id)
                 else:
                     subtrees[root] = searching.subtree(id, self._subtrees.get(root))
-                    self._read_below(tree, root, subtrees[root], candidates, errors)
+                    self._read_below(tree, root, subtrees[root], found)
         self._subtrees = subtrees
-        return candidates
+        return found
 
-    def _read_below(
-        self,
-        tree: Tree,
-        root: str,
-        subtree: search.Subtree,
-        candidates: dict[_Location, _Candidate],
-        errors: list[ReconcilerError],
-    ) -> None:
+    def _read_below(self, tree: Tree, root: str, subtree: search.Subtree, found: _Findings) -> None:
         prefix = root and root + "/"
         nested = {prefix + path if path else root: id for path, id in subtree.bundles.items()}
         for directory, id in nested.items():
-            candidates[directory, ""] = self._read_candidate(tree, (directory, ""), id)
+            found.candidates[directory, ""] = self._read_candidate(tree, (directory, ""), id)
         if root not in nested:
-            candidates[root, ""] = self._read_candidate(tree, (root, ""), subtree.id, nested)
+            found.candidates[root, ""] = self._read_candidate(tree, (root, ""), subtree.id, nested)
         for path, error in subtree.unreadable.items():
-            errors.append(ReconcilerError(f"{join(root, path) or '.'} cannot be read: {error}"))
-            candidates |= self._mark_unreadable(join(root, path), errors[-1], candidates)
+            folder = join(root, path)
+            self._fail_below(folder, ReconcilerError(f"{folder or '.'} cannot be read: {error}"), found)
 
-    def _mark_unreadable(
-        self, directory: str, error: ReconcilerError, known: Mapping[_Location, _Candidate]
-    ) -> dict[_Location, _Candidate]:
-        """Returns, as failed, the bundles last seen below a folder that cannot be read now."""
-        return {
-            location: _Candidate("", was.name, error=error)
-            for location, was in self._candidates.items()
-            if within(directory, location[0]) and location not in known and (was.bundle or was.error)
-        }
+    def _fail_below(self, directory: str, error: ReconcilerError, found: _Findings) -> None:
+        """Records that a folder cannot be read, and fails the bundles that were last seen below it."""
+        found.errors.append(error)
+        for location, was in self._candidates.items():
+            if within(directory, location[0]) and (was.bundle or was.error):
+                found.candidates.setdefault(location, _Candidate("", was.name, error=error))
 
     def _read_candidate(
         self, tree: Tree, location: _Location, id: str, nested: Mapping[str, str] | None = None
@@ -219,7 +209,7 @@ def _load(candidate: _Candidate, reads: Reads, options: str, derived: str) -> No
     options = options or next((name for name in FLEET_FILES if name in listing), "")
     document = _read_options(reads, join(reads.directory, options)) if options else None
     keys = document.value if document and isinstance(document.value, dict) else {}
-    named = dig({key.lower(): value for key, value in keys.items()}, "name")
+    named = {key.lower(): value for key, value in keys.items()}.get("name")
     candidate.name = named if named and isinstance(named, str) else derived  # Known even if the rest is bad.
     unmerged = _read_bundle(reads, document, derived, candidate.warnings)
     candidate.name = unmerged.bundle.name
@@ -229,15 +219,13 @@ def _load(candidate: _Candidate, reads: Reads, options: str, derived: str) -> No
         candidate.bundle = unmerged.finish({})
 
 
-def _collect(
-    candidates: Mapping[_Location, _Candidate], errors: list[ReconcilerError], warnings: list[str]
-) -> Scan:
+def _collect(found: _Findings) -> Scan:
     """Names the bundles. Two with one name both fail."""
     bundles: dict[str, Bundle] = {}
     failures: dict[str, Failure] = {}
     first: dict[str, _Location] = {}
-    for location, candidate in candidates.items():
-        warnings += candidate.warnings
+    for location, candidate in found.candidates.items():
+        found.warnings += candidate.warnings
         if not (candidate.bundle or candidate.error):
             continue
         if (other := first.setdefault(candidate.name, location)) != location:
@@ -247,16 +235,12 @@ def _collect(
             failures[candidate.name] = Failure(location[0], candidate.error)
         elif candidate.bundle:
             bundles[candidate.name] = candidate.bundle
-    return Scan(bundles, failures, errors, warnings)
+    return Scan(bundles, failures, found.errors, found.warnings)
 
 
 def _duplicate_error(name: str, one: _Location, other: _Location) -> InputError:
     problem = f"this bundle and {join(*other) or '.'} are both named {name!r}"
     return InputError(join(*one) or ".", None, problem, remedy="give one another `name` in its fleet.yaml")
-
-
-_Block = TypeVar("_Block", bound=Options)
-_NO_OPTIONS = FleetFile.model_construct()
 
 
 def _read_options(reads: Reads, path: str) -> Document:
@@ -271,9 +255,8 @@ def _read_options(reads: Reads, path: str) -> Document:
 
 def _read_bundle(reads: Reads, document: Document | None, name: str, warnings: list[str]) -> _UnmergedBundle:
     if document is None:
-        return _UnmergedBundle(
-            Bundle(name=name, directory=reads.directory, options_path="", spec=_NO_OPTIONS), {}
-        )
+        bundle = Bundle(name=name, directory=reads.directory, options_path="", spec=_NO_OPTIONS)
+        return _UnmergedBundle(bundle, {})
     spec = parse(FleetFile, document, warnings)
     files: dict[str, bytes] = {}
     budget = ByteBudget()

@@ -10,12 +10,9 @@ from reconciler.api.errors import InputError, ReconcilerError
 from reconciler.api.placeholders import broken_link, may_be_folder
 from reconciler.api.tree import Entry, Objects, Tree
 from reconciler.render.folders import (
-    CHART_FILE,
     FLEET_FILES,
-    KUSTOMIZATION_FILES,
     Reads,
     Walker,
-    classify_contents,
     glob_matcher,
     join,
     refuse_folder_link_as_text,
@@ -23,6 +20,7 @@ from reconciler.render.folders import (
 from reconciler.render.objects import may_be_manifest
 
 _MOST_BUNDLES = 200_000
+_NO_SUCH_FOLDER = "there is no such folder in the repository"
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,9 +82,7 @@ def expand(tree: Tree, pattern: str, *, literally: bool) -> Expansion:
     if (found := tree.resolve(pattern)) and found[1].kind == "dir":
         return Expansion({pattern: found[1].id}, {})
     if literally or not any(sign in pattern for sign in "*?[\\"):
-        problem = (
-            "this path is a file, not a folder" if found else "there is no such folder in the repository"
-        )
+        problem = "this path is a file, not a folder" if found else _NO_SUCH_FOLDER
         raise InputError(pattern, None, problem, remedy="correct --path, `paths` or `bundles`")
     folders = {"": tree.id}
     unreadable: dict[str, ReconcilerError] = {}
@@ -124,9 +120,9 @@ def is_bundle(reads: Reads, nested: Mapping[str, str]) -> bool:
     """Whether a folder without a fleet.yaml has anything of its own to deploy, or may have had."""
     walker = Walker(reads)
     root = walker.open(reads.directory)
-    if root is None or root.has_any(CHART_FILE, *KUSTOMIZATION_FILES):
+    if root is None or root.is_chart or root.is_kustomization:
         return root is not None
-    found = classify_contents(walker, root, skip=nested)
+    found = walker.contents(root, skip=nested)
     return bool(found.charts or found.kustomizations) or any(
         may_be_manifest(reads.tree.objects.blob(id), path, lenient=bool(nested))
         for path, id in found.files.items()

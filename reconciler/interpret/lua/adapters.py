@@ -106,9 +106,8 @@ def _aggregate(script: Script, obj: Object, items: list[Object] | None) -> Json:
 def _as_go_sends(item: Object) -> Object:
     """Gives a cluster's status item the fields that Karmada's Go type would marshal."""
     fields = ("clusterName", "applied", "appliedMessage", "health")
-    return {"clusterName": "", "status": item.get("status")} | {
-        name: item[name] for name in fields if item.get(name)
-    }
+    present = {name: item[name] for name in fields if item.get(name)}
+    return {"clusterName": "", "status": item.get("status")} | present
 
 
 _OPERATIONS: dict[str, tuple[str, Callable[..., Json]]] = {

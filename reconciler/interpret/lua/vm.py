@@ -60,7 +60,7 @@ class LuaVM:
         """
         if source not in self._translated:
             self._translated[source] = translate(source)
-        given = [_without_null_items(argument) for argument in arguments] if nulls else arguments
+        given = [_compact(argument) for argument in arguments] if nulls else arguments
         succeeded, *results = self._run(self._translated[source], function, self._to_lua(given), len(given))
         if not succeeded:
             raise ValueError(results[0])
@@ -82,15 +82,11 @@ def _deny(*_: object) -> str:
     raise AttributeError("scripts cannot reach Python")
 
 
-def _without_null_items(value: Json) -> Json:
+def _compact(value: Json) -> Json:
     """Removes null from lists, where it would leave a hole at which `ipairs` stops."""
     if isinstance(value, dict):
-        return {key: _without_null_items(item) for key, item in value.items()}
-    return (
-        [_without_null_items(item) for item in value if item is not None]
-        if isinstance(value, list)
-        else value
-    )
+        return {key: _compact(item) for key, item in value.items()}
+    return [_compact(item) for item in value if item is not None] if isinstance(value, list) else value
 
 
 def _from_lua(value: Any, depth: int = 0) -> Json:

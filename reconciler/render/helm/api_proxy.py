@@ -64,9 +64,8 @@ class ApiProxy:
         except Exception as error:
             self._failure = self._failure or error
             return web.Response(status=HTTPStatus.BAD_GATEWAY)
-        return web.Response(
-            status=answer.status, body=answer.body, headers={"Content-Type": answer.content_type}
-        )
+        headers = {"Content-Type": answer.content_type}
+        return web.Response(status=answer.status, body=answer.body, headers=headers)
 
     async def _answer(self, path: str, accept: str) -> Answer:
         if path == "/version":
@@ -109,10 +108,7 @@ class ApiProxy:
 
     def _discovery(self, *, core: bool) -> Object:
         # Helm installs `crds/` before it renders, so the chart's own kinds count as served.
-        served = [
-            *self._cluster.api_versions,
-            *sorted(self._chart.own_kinds, key=lambda k: k.rpartition("/")),
-        ]
+        served = [*self._cluster.api_versions, *self._chart.own_kinds]
         groups: dict[str, dict[str, set[str]]] = {}
         for entry in served:
             steps = entry.split("/")

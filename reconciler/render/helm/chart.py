@@ -23,9 +23,7 @@ _QUOTED_API = re.compile(rb'["`]((?:[a-z][a-z0-9.-]{0,252}/)?v\d\w{0,20}(?:/[A-Z
 _COMPUTED_API = re.compile(rb'APIVersions(?!\.Has {1,9}["`])')
 
 _REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
-_BUILT_IN_SCHEMA = re.compile(
-    r"https?://json-schema\.org/(draft-0[467]/|draft/2019-09/|draft/2020-12/)?schema#?"
-)
+_DRAFTS = re.compile(r"https?://json-schema\.org/(draft-0[467]/|draft/2019-09/|draft/2020-12/)?schema#?")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -41,7 +39,7 @@ class Chart:
     path: str
     origins: Mapping[str, str] = field(repr=False)  # helm's name for a chart's folder -> ours.
     templates: frozenset[str] = field(repr=False)  # By helm's names, and including `crds/`.
-    own_kinds: frozenset[str] = field(repr=False)  # Each `group/version/Kind` that `crds/` surely defines.
+    own_kinds: tuple[str, ...] = field(repr=False)  # Each `group/version/Kind` that `crds/` surely defines.
     warnings: tuple[str, ...]
     packed: bytes = field(repr=False)  # Compressed, because thousands of charts may be held at once.
 
@@ -81,6 +79,7 @@ def analyse(root: Package, *, floating: bool, reads: Iterable[str]) -> Chart:
         if SOURCE.fullmatch(name) or _is_readable(name, usage)
     }
     named = _helm_names(root)
+    kinds = {kind for _, package, always in named if always for kind in _defined_kinds(package)}
     return Chart(
         digest=digest(relevant),
         unstable=frozenset(usage.unstable),
@@ -91,16 +90,12 @@ def analyse(root: Package, *, floating: bool, reads: Iterable[str]) -> Chart:
         path=root.path,
         origins={name: package.path for name, package, _ in named},
         templates=frozenset(
-            {
-                f"{name}/{file}"
-                for name, package, _ in named
-                for file in package.files
-                if file.startswith(("templates/", "crds/")) and not re.match(r"templates/(.*/)?_[^/]*$", file)
-            }
+            f"{name}/{file}"
+            for name, package, _ in named
+            for file in package.files
+            if file.startswith(("templates/", "crds/")) and not re.match(r"templates/(.*/)?_[^/]*$", file)
         ),
-        own_kinds=frozenset(
-            kind for _, package, always in named if always for kind in _defined_kinds(package)
-        ),
+        own_kinds=tuple("/".join(kind) for kind in sorted(kinds)),
         warnings=warnings,
         packed=zlib.compress(marshal.dumps(files), 1),
     )
@@ -162,10 +157,7 @@ def _scan_templates(packages: list[Package]) -> TemplateUsage:
 
 
 def _questions(files: Iterable[bytes]) -> Iterator[str]:
-    """Yields what templates ask of the cluster.
-
-    A helper may be given an API version, so every quoted one counts.
-    """
+    """Yields what templates ask of the cluster. Each quoted API version counts, since a helper may ask for it."""
     templates = [data for data in files if b"{{" in data]
     asks_for_apis = any(b"APIVersions" in data for data in templates)
     for data in templates:
@@ -184,7 +176,7 @@ def _is_readable(name: str, usage: TemplateUsage) -> bool:
     return name.startswith(tuple(usage.file_prefixes)) or (usage.tpl and not _PROSE.fullmatch(name))
 
 
-def _defined_kinds(package: Package) -> Iterator[str]:
+def _defined_kinds(package: Package) -> Iterator[tuple[str, str]]:
     for name, data in package.files.items():
         if name.startswith("crds/") and name.lower().endswith((".yaml", ".yml", ".json")):
             for document in read_documents(data, posixpath.join(package.path, name)):
@@ -192,7 +184,7 @@ def _defined_kinds(package: Package) -> Iterator[str]:
                 group, kind, versions = dig(spec, "group"), dig(spec, "names", "kind"), dig(spec, "versions")
                 if isinstance(versions, list):
                     served = (dig(version, "name") for version in versions if dig(version, "served"))
-                    yield from (f"{group}/{version}/{kind}" for version in served)
+                    yield from ((f"{group}/{version}", str(kind)) for version in served)
 
 
 def _refers_outside(schema: bytes, path: str) -> bool:
@@ -203,7 +195,7 @@ def _refers_outside(schema: bytes, path: str) -> bool:
         for key, value in pairs:
             if isinstance(value, str):
                 outside |= key in _REFERENCES and not value.startswith("#")
-                outside |= key == "$schema" and not _BUILT_IN_SCHEMA.fullmatch(value)
+                outside |= key == "$schema" and not _DRAFTS.fullmatch(value)
 
     try:
         json.loads(schema.decode(errors="replace").strip() or "{}", object_pairs_hook=inspect)

@@ -75,9 +75,8 @@ class Charts:
         """Loads the chart in `directory` from its `files`. With None, fetches the remote one that `helm` names."""
         assembler = Assembler(self._fetcher, Keyring(access.repo, access.secrets, directory), tree)
         if files is None:
-            package = await assembler.fetch(
-                parse_reference(helm, posixpath.join(directory, "fleet.yaml")), directory
-            )
+            reference = parse_reference(helm, posixpath.join(directory, "fleet.yaml"))
+            package = await assembler.fetch(reference, directory)
         else:
             package = await assembler.read(files, directory, Folder(tree, directory))
         if not helm.disable_dependency_update:
@@ -103,14 +102,12 @@ class Charts:
 def _in_namespace(rendered: Rendered, namespace: str) -> Rendered:
     """Copies what was rendered for the placeholder namespace into a real one."""
 
-    def copies(documents: Sequence[Document]) -> list[Document]:
-        texts = (
-            orjson.dumps(d.value).replace(_PLACEHOLDER_NAMESPACE.encode(), namespace.encode())
-            for d in documents
-        )
-        return [replace(d, value=orjson.loads(text)) for d, text in zip(documents, texts, strict=True)]
+    def copy(document: Document) -> Document:
+        text = orjson.dumps(document.value).replace(_PLACEHOLDER_NAMESPACE.encode(), namespace.encode())
+        return replace(document, value=orjson.loads(text))
 
-    return replace(rendered, objects=copies(rendered.objects), chart_crds=copies(rendered.chart_crds))
+    crds = [copy(document) for document in rendered.chart_crds]
+    return replace(rendered, objects=[copy(document) for document in rendered.objects], chart_crds=crds)
 
 
 async def run_helm(chart: Chart, helm: Helm, context: Context, folder: Path) -> Rendered:
@@ -123,9 +120,7 @@ async def run_helm(chart: Chart, helm: Helm, context: Context, folder: Path) -> 
     async def run(flags: Sequence[str], env: dict[str, str]) -> programs.Finished:
         # After `--` nothing is a flag.
         arguments = ["template", *_flags(helm, context), *flags, "--", context.release_name, "./chart"]
-        return await programs.run(
-            "helm", arguments, cwd=folder, stdin=_values_as_yaml(context.values), env=env
-        )
+        return await programs.run("helm", arguments, cwd=folder, stdin=_as_yaml(context.values), env=env)
 
     if context.cluster is None:
         finished = await run([], {})
@@ -157,7 +152,7 @@ def _flags(helm: Helm, context: Context) -> list[str]:
     return [*always, *(flag for flag, wanted in optional.items() if wanted)]
 
 
-def _values_as_yaml(values: Object) -> bytes:
+def _as_yaml(values: Object) -> bytes:
     return _NOT_YAML.sub(lambda found: f"\\u{ord(found[0]):04x}", encode(values).decode()).encode() + b"\n"
 
 

@@ -163,19 +163,15 @@ def _known_keys(model: type[Spec], value: Json) -> Json:
 
 
 class Assembler:
-    """Puts one chart together, within one budget.
-
-    It records in `floating` whether some version was not pinned, and in `reads` the repository's other folders
-    that it read.
-    """
+    """Puts one chart together, within one budget."""
 
     def __init__(self, fetcher: ChartFetcher, keyring: Keyring, tree: Tree) -> None:
         self._fetcher = fetcher
         self._keyring = keyring
         self._tree = tree
         self._budget = ChartBudget()
-        self.floating = False
-        self.reads: set[str] = set()
+        self.floating = False  # Whether some fetched version was not pinned.
+        self.reads: set[str] = set()  # The repository's other folders that went into the chart.
 
     async def read(
         self, files: Mapping[str, bytes], path: str, home: Folder | None, depth: int = 0
@@ -218,9 +214,8 @@ class Assembler:
             raise InputError(path, None, problem, remedy="correct its repository")
         if folder.tree is self._tree:
             self.reads.add(folder.path)
-        return await self.read(
-            files, posixpath.normpath(posixpath.join(parent.path, relative)), folder, depth
-        )
+        shown = posixpath.normpath(posixpath.join(parent.path, relative))
+        return await self.read(files, shown, folder, depth)
 
 
 def _locked_version(parent: Package, dependency: Dependency) -> str:

@@ -84,9 +84,8 @@ def _answer(request: bytes) -> bytes:
         if isinstance(error.__cause__, MemoryError):
             raise  # Ending the process is how every limit is reported.
         function = next((name for name in re.findall(r"function '(\w+)'", str(error)) if name in _KNOWN), "")
-        return orjson.dumps(
-            {"error": str(error), "line": getattr(error, "line", None) or 0, "function": function}
-        )
+        line = getattr(error, "line", None) or 0
+        return orjson.dumps({"error": str(error), "line": line, "function": function})
 
 
 if __name__ == "__main__":

@@ -167,9 +167,8 @@ async def _read_source(kind: str, namespace: str, name: str, cluster: ClusterVie
     if answer.status == HTTPStatus.NOT_FOUND:
         raise TransientError(f"{what} does not exist; create it")
     if answer.status == HTTPStatus.FORBIDDEN:
-        raise TransientError(
-            f"{what} may not be read; the daemon lacks the right, or keeps it from repositories"
-        )
+        reason = "the daemon lacks the right, or keeps it from repositories"
+        raise TransientError(f"{what} may not be read; {reason}")
     if answer.status != HTTPStatus.OK:
         raise TransientError(f"{what} cannot be read: the cluster answered {answer.status}")
     return dict(orjson.loads(answer.body), kind=kind)

@@ -102,9 +102,8 @@ async def download(address: str, repo: GitRepo) -> bytes:
     # Over plain HTTP, a repository could copy a cloud's metadata service into a ConfigMap.
     if url.scheme != "https" or not url.host:
         raise ReconcilerError(f"{shown(address)} is not an https:// URL; use one, or commit the file")
-    login = Login(
-        username=url.user or "", password=url.password or "", ca=base64.b64decode(repo.spec.ca_bundle)
-    )
+    ca = base64.b64decode(repo.spec.ca_bundle)
+    login = Login(username=url.user or "", password=url.password or "", ca=ca)
     web = Web()
     try:
         reply = await web.get(url, login, login.basic)

@@ -229,9 +229,8 @@ class StagingArea:
             label = remote.shown(wanted.url)
             if not isinstance(fetched, Tree):
                 return _TreePath(home.reads, "", "download", label), self._budget.spend(label, fetched)
-            home = _TreePath(
-                Reads(fetched, ""), "", f"remote-{digest(label, wanted.revision)[:12]}", label + "//"
-            )
+            root = f"remote-{digest(label, wanted.revision)[:12]}"
+            home = _TreePath(Reads(fetched, ""), "", root, label + "//")
         elif path.startswith("/"):
             raise reference.error("is an absolute path", remedy="give it from the kustomization's folder")
         try:
@@ -249,10 +248,7 @@ class StagingArea:
         return place, data
 
     def _plugins(self, reference: _Reference) -> Iterator[Document]:
-        """Yields a generator's or transformer's settings.
-
-        Left to kustomize, a folder of them would go unchecked.
-        """
+        """Yields the settings of plugins. A folder of them is read here, or its paths would go unchecked."""
         if _is_inline(reference.text):
             path, line = reference.document.path, reference.document.locate(reference.at)[0]
             inline = read_documents(reference.text.encode(), path)
@@ -279,10 +275,7 @@ class StagingArea:
             raise reference.error(f"is nested more than {_DEEPEST} deep", remedy="look for a cycle")
 
     def _put(self, home: _TreePath, place: _TreePath | None, file: Input) -> str:
-        """Adds a file, and returns its new reference.
-
-        It keeps its path if it can, since origin annotations show it.
-        """
+        """Adds a file, at its own path if it can since origin annotations show that, and returns its reference."""
         name = place.staged if place else ""
         keeps_path = (
             within(home.staged, name)

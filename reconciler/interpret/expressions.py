@@ -25,8 +25,8 @@ _PLACEHOLDER = re.compile(r"\{([^{}]*)\}")
 
 
 @dataclass(frozen=True, slots=True)
-class _ItemSelector:
-    """Selects items of a list or values of a map: all, one by position, or those with a field's value."""
+class _Items:
+    """The items of a list or the values of a map: all, one by position, or those with a field's value."""
 
     index: int | None = None
     field: str | None = None
@@ -43,7 +43,7 @@ class _ItemSelector:
         return [item for item in items if isinstance(item, dict) and item.get(self.field) == self.value]
 
 
-_Steps = tuple[str | _ItemSelector, ...]
+_Steps = tuple[str | _Items, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,7 +80,7 @@ def _assignable(steps: _Steps, target: Json, source: Json) -> Iterator[tuple[Obj
     step, rest = steps[0], steps[1:]
     if source is not None and not FieldPath(steps).find(source):
         return
-    if isinstance(step, _ItemSelector):
+    if isinstance(step, _Items):
         for item, counterpart in _matching_items(step, target, source):
             yield from _assignable(rest, item, counterpart)
     elif isinstance(target, dict):
@@ -93,7 +93,7 @@ def _assignable(steps: _Steps, target: Json, source: Json) -> Iterator[tuple[Obj
         yield from _assignable(rest, target.get(step), below)
 
 
-def _matching_items(step: _ItemSelector, target: Json, source: Json) -> list[tuple[Json, Json]]:
+def _matching_items(step: _Items, target: Json, source: Json) -> list[tuple[Json, Json]]:
     """Pairs values of maps by key, and items of lists by `name`, or by position if they have none."""
     if source is None:
         return [(item, None) for item in step.of(target)]
@@ -119,8 +119,8 @@ def field_path(text: str) -> FieldPath | None:
     return FieldPath(tuple(m["name"] or m["key"] or _items(m) for m in matches))
 
 
-def _items(match: re.Match[str]) -> _ItemSelector:
-    return _ItemSelector(int(match["index"]) if match["index"] else None, match["field"], match["value"])
+def _items(match: re.Match[str]) -> _Items:
+    return _Items(int(match["index"]) if match["index"] else None, match["field"], match["value"])
 
 
 def _path(text: Json) -> FieldPath:

@@ -1,5 +1,6 @@
 """Fixtures for real control planes, real repositories and the real command line."""
 
+import asyncio
 import contextlib
 import itertools
 import os
@@ -16,6 +17,7 @@ from reconciler.sandbox.server import control_plane
 from tests.support import objects
 from tests.support.daemon import Daemon
 from tests.support.repo import Repo
+from tests.support.shop import Shop
 
 # A test that uses one of these, even through another fixture, is `slow`, and `make quick` leaves it out.
 SLOW_FIXTURES = {
@@ -172,3 +174,12 @@ def daemon(environment, tmp_path):
     for running in started:
         running.kill()
         print(f"--- daemon log ---\n{running.log}")
+
+
+@pytest.fixture
+def shop(repo, state_dir):
+    with asyncio.Runner() as runner:
+        made = Shop(repo, state_dir, runner.run)
+        yield made
+        runner.run(made.renderer.close())
+        runner.run(made.source.close())

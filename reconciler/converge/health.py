@@ -6,7 +6,8 @@ from reconciler.api.data import Json, Object, dig
 from reconciler.api.errors import ReconcilerError
 from reconciler.api.release import Manifest, Settings
 from reconciler.interpret.cel import readiness_check
-from reconciler.interpret.interpreters import Health, Interpreters
+from reconciler.interpret.health import Health
+from reconciler.interpret.interpreters import Interpreters
 
 HEALTHY = Health("Healthy", "")
 

@@ -12,7 +12,7 @@ from reconciler.api.ledger import Identity
 from reconciler.api.release import Manifest, Settings
 from reconciler.converge import fields, pointers
 from reconciler.converge.overriding import apply_overrides
-from reconciler.interpret.interpreters import Health
+from reconciler.interpret.health import Health
 
 _VOLATILE = ("managedFields", "resourceVersion", "generation", "creationTimestamp", "uid")
 OTHER_WRITER = "another reconciler that deploys this repository"

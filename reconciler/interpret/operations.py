@@ -1,4 +1,6 @@
-"""What an interpreter can be asked. The command line lists these without loading the interpreters."""
+"""What an interpreter can be asked, and how it can fail. `--help` imports this, so it must stay light."""
+
+from reconciler.api.errors import ReconcilerError
 
 OPERATIONS = (
     "health",
@@ -11,3 +13,11 @@ OPERATIONS = (
     "aggregate",
     "holdsData",
 )
+
+
+class InterpreterError(ReconcilerError):
+    """A rule failed on one object."""
+
+
+class OverrunError(InterpreterError):
+    """A script or an expression was stopped at its limit of time or memory."""

@@ -1,13 +1,14 @@
 """Checks what a rule returned, and gives it Karmada's shape. Fields that Karmada lacks are dropped."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from reconciler.api.data import Json, Object, encode
-from reconciler.api.selectors import Selector
 from reconciler.interpret import quantities
-from reconciler.interpret.errors import InterpreterError
+from reconciler.interpret.operations import InterpreterError
 
 _TYPE_NAMES = {dict: "a map", list: "a list", str: "text", int: "a whole number"}
+
+_DROPPED = object()
 
 
 def expect(value: Json, kind: type, what: str) -> Json:
@@ -17,7 +18,7 @@ def expect(value: Json, kind: type, what: str) -> Json:
 
 
 def _fields(value: Json, what: str, **kinds: type) -> Object:
-    """Empty fields are left out. Like Go, it reads a name in any case."""
+    """Returns the named fields that are not empty, checked for their type. As in Go, a name matches in any case."""
     given = {name.lower(): field for name, field in expect(value, dict, what).items()}
     return {
         name: expect(field, kind, f"{name} of {what}")
@@ -63,7 +64,7 @@ def components(value: Json) -> list[Object]:
 
 
 def references(lists: Iterable[Json]) -> list[Object]:
-    """The union, sorted."""
+    """Returns the sorted union of several rules' dependencies."""
     found = [_reference(each) for value in lists for each in expect(value, list, "the dependencies")]
     distinct = {_order(reference): reference for reference in found}
     return [distinct[key] for key in sorted(distinct)]
@@ -78,16 +79,54 @@ def _reference(value: Json) -> Object:
     if "name" in found:
         found.pop("labelSelector", None)
         return found
-    found["labelSelector"] = _fields(
-        found["labelSelector"], "a selector", matchLabels=dict, matchExpressions=list
-    )
+    selector = _fields(found["labelSelector"], "a selector", matchLabels=dict, matchExpressions=list)
+    from reconciler.api.selectors import Selector  # Workers import this module, and need no pydantic.
+
     try:
-        Selector.model_validate(found["labelSelector"])
+        Selector.model_validate(selector)
     except ValueError:
         raise InterpreterError("a reference has an invalid labelSelector") from None
-    return found
+    return found | {"labelSelector": selector}
 
 
 def _order(reference: Object) -> tuple[Json, ...]:
     names = (reference.get(field, "") for field in ("apiVersion", "kind", "namespace", "name"))
     return (*names, encode(reference.get("labelSelector")))
+
+
+def replica_count(count: Json) -> int:
+    try:
+        return int(count)
+    except (ValueError, TypeError):
+        raise InterpreterError("a number of replicas is not a number") from None
+
+
+def restore_empties(value: Json, *references: Json) -> Json:
+    """Applies Karmada's rule for an empty table, which in Lua may be a map, a list or nothing.
+
+    A nested empty value takes the form that one of `references` has at its path, and is otherwise dropped.
+    """
+    return _restore(value, list(references)) if value else value
+
+
+def _restore(value: Json, references: list[Json]) -> Json:
+    if not isinstance(value, dict | list):
+        return value
+    if not value:
+        found = list(_with_items(references))
+        if {} in found:
+            return {}
+        return [] if [] in found else _DROPPED
+    if isinstance(value, list):
+        return [item for each in value if (item := _restore(each, references)) is not _DROPPED]
+    maps = [each for each in _with_items(references) if isinstance(each, dict)]
+    restored = ((key, _restore(item, [m[key] for m in maps if key in m])) for key, item in value.items())
+    return {key: item for key, item in restored if item is not _DROPPED}
+
+
+def _with_items(values: Iterable[Json]) -> Iterator[Json]:
+    """Yields values and their items, since a path leaves out list indexes."""
+    for value in values:
+        yield value
+        if isinstance(value, list):
+            yield from _with_items(value)

@@ -1,18 +1,22 @@
-"""What goes into a render, and what comes out."""
+"""What goes into a render, and what comes out of it."""
 
-from collections.abc import Mapping, Sequence
+import posixpath
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from reconciler.api.config import GitRepo, SecretData
 from reconciler.api.data import Object
+from reconciler.api.errors import InputError
+from reconciler.api.fleet import Bundle, FleetFile, Options
 from reconciler.api.quota import RepositoryQuota
-from reconciler.api.yaml_reader import Document
+from reconciler.api.yaml_reader import Document, Path
+from reconciler.render.folders import join
 
 # What a chart may ask besides API versions. ANY_API stands for one that it puts together while rendering.
-KUBE_VERSION, IS_UPGRADE, ANY_API = "KubeVersion", "IsUpgrade", "*"
-
-_FEW_OBJECTS, _SHORT_FILE = 8, 8192
+KUBE_VERSION = "KubeVersion"
+IS_UPGRADE = "IsUpgrade"
+ANY_API = "*"
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,13 +29,15 @@ class Access:
 
 
 class Answer(NamedTuple):
+    """An API server's HTTP response."""
+
     status: int
     content_type: str
     body: bytes
 
 
 class ClusterView(Protocol):
-    """As much of a cluster as a repository may see: never a ledger, nor the daemon's own Secrets."""
+    """The part of a cluster that a repository may see: never a ledger, nor the daemon's own Secrets."""
 
     @property
     def version(self) -> str: ...
@@ -56,15 +62,26 @@ class Context:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Rendered:
-    """Each document is one object, with lists expanded. Its path and line say where it came from."""
+    """The output of a render. Each document is one object, whose path and line say where it came from."""
 
     objects: Sequence[Document]
     chart_crds: Sequence[Document] = ()  # From `crds/`, which Helm creates but never changes or deletes.
     warnings: Sequence[str] = ()
     sensitive: bool = False  # Decrypted or looked-up values may stand anywhere in it.
 
-    @property
-    def small(self) -> bool:
-        """Whether going through it costs less than handing it to a thread. A program's output has no size."""
-        few = len(self.objects) <= _FEW_OBJECTS and not self.chart_crds
-        return few and all(0 < len(document.text) <= _SHORT_FILE for document in self.objects)
+
+def blocks_of(spec: FleetFile) -> Iterator[tuple[Path, Options]]:
+    """Yields a bundle's base options and each customization, with its place in the options file."""
+    yield (), spec
+    for key, blocks in (("targets", spec.targets), ("targetCustomizations", spec.target_customizations)):
+        yield from (((key, index), block) for index, block in enumerate(blocks))
+
+
+def values_paths(bundle: Bundle) -> set[str]:
+    return {join(bundle.directory, n) for _, block in blocks_of(bundle.spec) for n in block.helm.values_files}
+
+
+def options_error(bundle: Bundle, problem: str, *, remedy: str) -> InputError:
+    """Makes the error for a merged option, whose line is no longer known."""
+    where = bundle.options_path or posixpath.join(bundle.directory, "fleet.yaml")
+    return InputError(where, None, problem, remedy=remedy)

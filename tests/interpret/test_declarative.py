@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from reconciler.api.errors import InputErrors
-from reconciler.interpret.interpreters import InterpreterError, Interpreters
+from reconciler.interpret.interpreters import Interpreters
+from reconciler.interpret.operations import InterpreterError
 from tests.interpret.documents import condition, customization, having, interpreter, kiln, load, thing
 
 HEAD = """\

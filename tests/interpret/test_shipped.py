@@ -7,7 +7,8 @@ import pytest
 
 from reconciler.api.yaml_reader import read_documents
 from reconciler.interpret import declarative
-from reconciler.interpret.interpreters import InterpreterError, Interpreters
+from reconciler.interpret.interpreters import Interpreters
+from reconciler.interpret.operations import InterpreterError
 from reconciler.interpret.shipped import LIBRARY
 from tests.interpret.documents import having, kiln, thing
 
@@ -26,13 +27,14 @@ def names(references):
 @pytest.mark.parametrize("file", sorted(LIBRARY.glob("*.yaml")), ids=lambda file: file.stem)
 def test_every_rule_of_the_library_compiles(file):
     for document in read_documents(file.read_bytes(), file.name):
-        assert list(declarative.entries(document))
+        assert list(declarative.declared_rules(document))
 
 
 def test_common_kinds_load_no_engine_and_only_their_own_files():
     script = """
 import sys
-from reconciler.interpret import interpreters, shipped
+from reconciler.interpret import interpreters
+from reconciler.interpret import shipped
 rules = interpreters.Interpreters()
 for name in ("apps/v1 Deployment", "v1 Service", "v1 ConfigMap", "networking.k8s.io/v1 Ingress"):
     obj = dict(zip(("apiVersion", "kind"), name.split()))

@@ -3,7 +3,7 @@
 from reconciler.api.data import Object, dig
 from reconciler.converge.item import Item
 from reconciler.converge.link import Link
-from reconciler.interpret.interpreters import Health
+from reconciler.interpret.health import Health
 from reconciler.kube.errors import ApiError
 
 _CLAIM = ("", "PersistentVolumeClaim")

@@ -1,67 +1,205 @@
-"""Loads charts, and renders them with the real helm."""
+"""Works out what a chart's output depends on, so that clusters can share its renders."""
 
-import asyncio
+import json
+import marshal
 import posixpath
-from collections.abc import Mapping
-from dataclasses import replace
-from pathlib import Path
+import re
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 
-from reconciler.api.data import digest
-from reconciler.api.fleet import Helm
-from reconciler.api.tree import Tree
-from reconciler.render.helm import portable
-from reconciler.render.helm.command import run_helm
-from reconciler.render.helm.dependencies import Assembler
-from reconciler.render.helm.sealed import Chart, seal
-from reconciler.render.job import Access, Context, Rendered
-from reconciler.render.scratch import Scratch
-from reconciler.runtime.single_flight import Shared
-from reconciler.sources.charts.fetcher import ChartFetcher
-from reconciler.sources.charts.folder import Folder
-from reconciler.sources.charts.logins import Keyring
-from reconciler.sources.charts.reference import parse_reference
+from reconciler.api import limits
+from reconciler.api.data import dig, digest, digest_bytes
+from reconciler.api.errors import InputError
+from reconciler.api.tree import refuse_placeholder
+from reconciler.api.yaml_reader import read_documents
+from reconciler.render.helm.actions import TemplateUsage, is_portable, strings
+from reconciler.render.helm.package import SOURCE, Package
+from reconciler.render.job import ANY_API, IS_UPGRADE, KUBE_VERSION
 
-__all__ = ["Chart", "Charts"]
+_SCHEMA = "values.schema.json"
+_PROSE = re.compile(r"(?i)(README|LICEN[CS]E|CHANGELOG|NOTICE|OWNERS)[^/]*|([^/]*|docs/.*)\.md|[^/]*\.lock")
+_QUOTED_API = re.compile(rb'["`]((?:[a-z][a-z0-9.-]{0,252}/)?v\d\w{0,20}(?:/[A-Z]\w{0,62})?)["`]')
+_COMPUTED_API = re.compile(rb'APIVersions(?!\.Has {1,9}["`])')
 
-_SHARING_SECONDS = 60  # For a commit to reach every cluster of a large fleet.
+_REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
+_DRAFTS = re.compile(r"https?://json-schema\.org/(draft-0[467]/|draft/2019-09/|draft/2020-12/)?schema#?")
 
 
-class Charts:
-    def __init__(self, state_dir: Path) -> None:
-        self._scratch = Scratch(state_dir)
-        self._fetcher = ChartFetcher(state_dir / "charts")
-        self._renders: Shared[Rendered] = Shared(_SHARING_SECONDS)
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Chart:
+    """A chart with all its dependencies, ready to render."""
 
-    async def close(self) -> None:
-        await self._renders.close()
-        await self._fetcher.close()
+    digest: str  # Covers the files that can affect the output.
+    unstable: frozenset[str]  # The functions that it calls which answer differently for equal inputs.
+    questions: frozenset[str]  # What it asks of `.Capabilities` and `.Release`; see `_questions`.
+    portable: bool  # Whether one render can serve every namespace.
+    floating: bool  # Whether loading it again may give a newer chart, with no commit.
+    reads: frozenset[str]  # Folders of the repository, outside the chart, that went into it.
+    path: str
+    origins: Mapping[str, str] = field(repr=False)  # helm's name for a chart's folder -> ours.
+    templates: frozenset[str] = field(repr=False)  # By helm's names, and including `crds/`.
+    own_kinds: tuple[str, ...] = field(repr=False)  # Each `group/version/Kind` that `crds/` surely defines.
+    warnings: tuple[str, ...]
+    packed: bytes = field(repr=False)  # Compressed, because thousands of charts may be held at once.
 
-    async def load(
-        self, files: Mapping[str, bytes] | None, helm: Helm, *, tree: Tree, directory: str, access: Access
-    ) -> Chart:
-        """`files` are those of the chart in `directory`, or None if the bundle there names a remote one."""
-        assembler = Assembler(self._fetcher, Keyring(access.repo, access.secrets, directory), tree)
-        if files is None:
-            package = await assembler.fetch(
-                parse_reference(helm, posixpath.join(directory, "fleet.yaml")), directory
-            )
-        else:
-            package = await assembler.read(files, directory, Folder(tree, directory))
-        if not helm.disable_dependency_update:
-            await assembler.complete(package)
-        return await asyncio.to_thread(seal, package, floating=assembler.floating, reads=assembler.reads)
+    @property
+    def per_cluster(self) -> bool:
+        """Whether the chart looks objects up, or uses randomness or the time."""
+        return bool(self.unstable)
 
-    async def template(self, chart: Chart, helm: Helm, context: Context) -> Rendered:
-        if not (chart.portable and portable.are_portable(context.values)):
-            return await self._run(chart, helm, context)
-        cluster = context.cluster and (context.cluster.version, list(context.cluster.api_versions))
-        options = helm.skip_schema_validation, context.release_name, context.values, context.upgrade
-        anywhere = replace(context, namespace=portable.STAND_IN)
-        key = digest(chart.digest, dict(chart.origins), options, cluster)
-        rendered = await self._renders.get(key, lambda: self._run(chart, helm, anywhere))
-        return await asyncio.to_thread(portable.placed, rendered, context.namespace)
+    @property
+    def looks_up(self) -> bool:
+        return "lookup" in self.unstable
 
-    async def _run(self, chart: Chart, helm: Helm, context: Context) -> Rendered:
-        files = await asyncio.to_thread(chart.files)
-        async with self._scratch.folder({f"chart/{name}": data for name, data in files.items()}) as folder:
-            return await run_helm(chart, helm, context, folder)
+    def files(self) -> dict[str, bytes]:
+        files: dict[str, bytes] = marshal.loads(zlib.decompress(self.packed))
+        return files
+
+    def locate(self, source: str) -> tuple[str, str]:
+        """Turns helm's name of a file into its path in the repository, and its path within its own chart."""
+        folder = source
+        while folder and folder not in self.origins:
+            folder = folder.rpartition("/")[0]
+        inner = source[len(folder) :].lstrip("/")
+        return posixpath.join(self.origins.get(folder, self.path), inner), inner
+
+
+def analyse(root: Package, *, floating: bool, reads: Iterable[str]) -> Chart:
+    packages = list(root.walk())
+    warnings = tuple(warning for _, package in packages for warning in _drop_unsafe_schema(package))
+    usage = _scan_templates([package for _, package in packages])
+    for _, package in packages:
+        _refuse_placeholders(package, usage)
+    files = {folder + name: data for folder, package in packages for name, data in package.files.items()}
+    relevant = {
+        folder + name: digest_bytes(data)
+        for folder, package in packages
+        for name, data in package.files.items()
+        if SOURCE.fullmatch(name) or _is_readable(name, usage)
+    }
+    named = _helm_names(root)
+    kinds = {kind for _, package, always in named if always for kind in _defined_kinds(package)}
+    return Chart(
+        digest=digest(relevant),
+        unstable=frozenset(usage.unstable),
+        questions=frozenset(_questions(data for name, data in files.items() if name in relevant)),
+        portable=not usage.unstable and is_portable({name: files[name] for name in relevant}),
+        floating=floating,
+        reads=frozenset(reads),
+        path=root.path,
+        origins={name: package.path for name, package, _ in named},
+        templates=frozenset(
+            f"{name}/{file}"
+            for name, package, _ in named
+            for file in package.files
+            if file.startswith(("templates/", "crds/")) and not re.match(r"templates/(.*/)?_[^/]*$", file)
+        ),
+        own_kinds=tuple("/".join(kind) for kind in sorted(kinds)),
+        warnings=warnings,
+        packed=zlib.compress(marshal.dumps(files), 1),
+    )
+
+
+def _helm_names(root: Package) -> list[tuple[str, Package, bool]]:
+    named = []
+    files = 0
+    for entry in root.names(root.name):
+        named.append(entry)
+        files += len(entry[1].files)
+        if files > limits.BUNDLE_FILES:
+            problem = f"aliases expand the chart to more than {limits.BUNDLE_FILES:,} files"
+            raise InputError(posixpath.join(root.path, "Chart.yaml"), None, problem, remedy="use fewer")
+    return named
+
+
+def _refuse_placeholders(package: Package, usage: TemplateUsage) -> None:
+    """Checks only the files that helm reads: a logo in Git LFS does no harm."""
+    if package.home is None:  # An archive holds what its author packed.
+        return
+    read_by_templates = tuple(usage.file_prefixes)
+    for name, data in package.files.items():
+        if SOURCE.fullmatch(name) or name.startswith(read_by_templates):
+            refuse_placeholder(data, posixpath.join(package.path, name))
+
+
+def _drop_unsafe_schema(package: Package) -> list[str]:
+    """Removes a schema that refers to another file or URL, and returns the warning.
+
+    helm would follow the reference with the daemon's rights, and quote what it finds.
+    """
+    path = posixpath.join(package.path, _SCHEMA)
+    if _SCHEMA not in package.files or not _refers_outside(package.files[_SCHEMA], path):
+        return []
+    del package.files[_SCHEMA]
+    return [f"{path}: values are not checked, because the schema refers to another file or URL"]
+
+
+def _scan_templates(packages: list[Package]) -> TemplateUsage:
+    usage = TemplateUsage()
+    files = [(package.path, name, data) for package in packages for name, data in package.files.items()]
+    templated = [(path, name, data) for path, name, data in files if b"{{" in data]
+    for _, name, data in templated:
+        if name.startswith("templates/"):
+            usage.scan(data.decode(errors="replace"))
+    if not usage.tpl:
+        return usage
+    # Through `tpl`, values and data files are templates too. Values come first: they may name files.
+    for path, name, data in templated:
+        if name == "values.yaml":
+            for document in read_documents(data, posixpath.join(path, name)):
+                for text in strings(document.value):
+                    usage.scan(text)
+    for _, name, data in templated:
+        if not SOURCE.fullmatch(name) and _is_readable(name, usage):
+            usage.scan(data.decode(errors="replace"))
+    return usage
+
+
+def _questions(files: Iterable[bytes]) -> Iterator[str]:
+    """Yields what templates ask of the cluster. Each quoted API version counts, since a helper may ask for it."""
+    templates = [data for data in files if b"{{" in data]
+    asks_for_apis = any(b"APIVersions" in data for data in templates)
+    for data in templates:
+        if b"KubeVersion" in data:
+            yield KUBE_VERSION
+        if b"IsUpgrade" in data or b"IsInstall" in data:
+            yield IS_UPGRADE
+        if asks_for_apis:
+            yield from (api.decode() for api in _QUOTED_API.findall(data))
+            if _COMPUTED_API.search(data):
+                yield ANY_API
+
+
+def _is_readable(name: str, usage: TemplateUsage) -> bool:
+    """Whether a template can read a data file. With `tpl`, values could name any file but prose."""
+    return name.startswith(tuple(usage.file_prefixes)) or (usage.tpl and not _PROSE.fullmatch(name))
+
+
+def _defined_kinds(package: Package) -> Iterator[tuple[str, str]]:
+    for name, data in package.files.items():
+        if name.startswith("crds/") and name.lower().endswith((".yaml", ".yml", ".json")):
+            for document in read_documents(data, posixpath.join(package.path, name)):
+                spec = dig(document.value, "spec")
+                group, kind, versions = dig(spec, "group"), dig(spec, "names", "kind"), dig(spec, "versions")
+                if isinstance(versions, list):
+                    served = (dig(version, "name") for version in versions if dig(version, "served"))
+                    yield from ((f"{group}/{version}", str(kind)) for version in served)
+
+
+def _refers_outside(schema: bytes, path: str) -> bool:
+    outside = False
+
+    def inspect(pairs: list[tuple[str, object]]) -> None:
+        nonlocal outside
+        for key, value in pairs:
+            if isinstance(value, str):
+                outside |= key in _REFERENCES and not value.startswith("#")
+                outside |= key == "$schema" and not _DRAFTS.fullmatch(value)
+
+    try:
+        json.loads(schema.decode(errors="replace").strip() or "{}", object_pairs_hook=inspect)
+    except (ValueError, RecursionError) as error:
+        line = getattr(error, "lineno", None)
+        raise InputError(path, line, "this is not valid JSON", remedy="correct it") from None
+    return outside

@@ -1,53 +1,144 @@
-"""One run of `helm template`."""
+"""Runs `helm template`, and reads its output or its error."""
 
 import asyncio
+import base64
+import contextlib
 import os
+import posixpath
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from reconciler.api.data import Object, encode
+import orjson
+
+from reconciler.api.data import Json, Object, dig, digest, encode, leaves
+from reconciler.api.errors import InputError, ReconcilerError
 from reconciler.api.fleet import Helm
-from reconciler.render.helm.failures import explain
-from reconciler.render.helm.output import read_output
-from reconciler.render.helm.sealed import Chart
+from reconciler.api.secrecy import hidden_keys
+from reconciler.api.tree import Tree
+from reconciler.api.yaml_reader import Document, read_documents
+from reconciler.render.helm.actions import holds_template, strings
+from reconciler.render.helm.chart import Chart, analyse
+from reconciler.render.helm.package import Assembler
 from reconciler.render.helm.values import unstable_in
-from reconciler.render.job import Context, Rendered
+from reconciler.render.job import Access, Context, Rendered
+from reconciler.render.objects import objects_in
+from reconciler.render.scratch import Scratch
 from reconciler.runtime import programs
+from reconciler.runtime.single_flight import Shared
+from reconciler.sources.charts.fetcher import ChartFetcher
+from reconciler.sources.charts.folder import Folder
+from reconciler.sources.charts.logins import Keyring
+from reconciler.sources.charts.reference import parse_reference
+
+_SHARING_SECONDS = 60  # For a commit to reach every cluster of a large fleet.
+
+_PLACEHOLDER_NAMESPACE = "namespace-7c1e0b5a9d3f"
 
 # JSON may hold these as they are, but YAML, as which helm reads it, refuses or folds them.
 _NOT_YAML = re.compile("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
 
+_HEADER = re.compile(rb"^---\n# Source: (.*)\n", re.MULTILINE)
+_TESTS = {"test", "test-success"}
+
+_HIDDEN = "***"
+_SHORTEST_SECRET = 4
+_LONGEST_MESSAGE = 1000
+_YAML_SIGNS = ",:-?[]{}"
+_QUOTED = re.compile(r"""(?<!\w)(?:"(?:[^"\\]|\\.?)*+"?|'(?:[^'\\]|\\.?)*+'?|`[^`]*+`?)""")
+_DUMP = re.compile(
+    r"(map\[[^\]]*\]interface ?\{\}\{|\[\]interface ?\{\}\{|map\[(?!string\]|interface)).*", re.DOTALL
+)
+
+
+class Charts:
+    """Loads and renders charts. It owns the cache of fetched charts.
+
+    Clusters that differ only in the release's namespace share one run of helm, where that gives the same
+    result.
+    """
+
+    def __init__(self, state_dir: Path) -> None:
+        self._scratch = Scratch(state_dir)
+        self._fetcher = ChartFetcher(state_dir / "charts")
+        self._renders: Shared[Rendered] = Shared(_SHARING_SECONDS)
+
+    async def close(self) -> None:
+        await self._renders.close()
+        await self._fetcher.close()
+
+    async def load(
+        self, files: Mapping[str, bytes] | None, helm: Helm, *, tree: Tree, directory: str, access: Access
+    ) -> Chart:
+        """Loads the chart in `directory` from its `files`. With None, fetches the remote one that `helm` names."""
+        assembler = Assembler(self._fetcher, Keyring(access.repo, access.secrets, directory), tree)
+        if files is None:
+            reference = parse_reference(helm, posixpath.join(directory, "fleet.yaml"))
+            package = await assembler.fetch(reference, directory)
+        else:
+            package = await assembler.read(files, directory, Folder(tree, directory))
+        if not helm.disable_dependency_update:
+            await assembler.complete(package)
+        return await asyncio.to_thread(analyse, package, floating=assembler.floating, reads=assembler.reads)
+
+    async def template(self, chart: Chart, helm: Helm, context: Context) -> Rendered:
+        if not chart.portable or holds_template(context.values):
+            return await self._run(chart, helm, context)
+        cluster = context.cluster and (context.cluster.version, list(context.cluster.api_versions))
+        options = helm.skip_schema_validation, context.release_name, context.values, context.upgrade
+        anywhere = replace(context, namespace=_PLACEHOLDER_NAMESPACE)
+        key = digest(chart.digest, dict(chart.origins), options, cluster)
+        rendered = await self._renders.get(key, lambda: self._run(chart, helm, anywhere))
+        return await asyncio.to_thread(_in_namespace, rendered, context.namespace)
+
+    async def _run(self, chart: Chart, helm: Helm, context: Context) -> Rendered:
+        files = await asyncio.to_thread(chart.files)
+        async with self._scratch.folder({f"chart/{name}": data for name, data in files.items()}) as folder:
+            return await run_helm(chart, helm, context, folder)
+
+
+def _in_namespace(rendered: Rendered, namespace: str) -> Rendered:
+    """Copies what was rendered for the placeholder namespace into a real one."""
+
+    def copy(document: Document) -> Document:
+        text = orjson.dumps(document.value).replace(_PLACEHOLDER_NAMESPACE.encode(), namespace.encode())
+        return replace(document, value=orjson.loads(text))
+
+    crds = [copy(document) for document in rendered.chart_crds]
+    return replace(rendered, objects=[copy(document) for document in rendered.objects], chart_crds=crds)
+
 
 async def run_helm(chart: Chart, helm: Helm, context: Context, folder: Path) -> Rendered:
-    """`folder` holds the chart under `chart/`."""
+    """Renders the chart that `folder` holds under `chart/`."""
     output = f"output-{secrets.token_hex(8)}"
     per_cluster = chart.per_cluster or bool(unstable_in(context.values))
-    warnings, looked_up = list(chart.warnings), []
+    warnings = list(chart.warnings)
+    looked_up = []
 
     async def run(flags: Sequence[str], env: dict[str, str]) -> programs.Finished:
         # After `--` nothing is a flag.
         arguments = ["template", *_flags(helm, context), *flags, "--", context.release_name, "./chart"]
-        return await programs.run("helm", arguments, cwd=folder, stdin=_values(context.values), env=env)
+        return await programs.run("helm", arguments, cwd=folder, stdin=_as_yaml(context.values), env=env)
 
     if context.cluster is None:
         finished = await run([], {})
         if chart.looks_up:
             warnings.append(f"{chart.path or '.'}: with no cluster to ask, `lookup` finds nothing")
     else:
-        from reconciler.render.helm.relay import Relay  # aiohttp's server is slow to import.
+        from reconciler.render.helm.api_proxy import ApiProxy  # aiohttp's server is slow to import.
 
         await asyncio.to_thread(_divert_output, chart, folder / output)
-        relay = Relay(context.cluster, chart, lookups=per_cluster)
-        async with relay.serving() as url:
+        proxy = ApiProxy(context.cluster, chart, lookups=per_cluster)
+        async with proxy.serving() as url:
             flags = ["--dry-run=server", "--take-ownership", f"--output-dir={output}"]
             # helm would sync a cache file to disk for every API group, and passes over a failure to.
             finished = await run(flags, {"HELM_KUBEAPISERVER": url, "KUBECACHEDIR": os.devnull})
-        looked_up = relay.secrets
+        looked_up = proxy.secrets
     if finished.status != 0:
-        raise await asyncio.to_thread(explain, finished.stderr, chart, [context.values, *looked_up])
-    objects, crds = await asyncio.to_thread(read_output, finished.stdout, chart, output)
+        raise await asyncio.to_thread(_explain_failure, finished.stderr, chart, [context.values, *looked_up])
+    objects, crds = await asyncio.to_thread(_read_output, finished.stdout, chart, output)
     return Rendered(objects=objects, chart_crds=crds, warnings=warnings, sensitive=bool(looked_up))
 
 
@@ -61,7 +152,7 @@ def _flags(helm: Helm, context: Context) -> list[str]:
     return [*always, *(flag for flag, wanted in optional.items() if wanted)]
 
 
-def _values(values: Object) -> bytes:
+def _as_yaml(values: Object) -> bytes:
     return _NOT_YAML.sub(lambda found: f"\\u{ord(found[0]):04x}", encode(values).decode()).encode() + b"\n"
 
 
@@ -75,3 +166,104 @@ def _divert_output(chart: Chart, output: Path) -> None:
         link = output / name
         link.parent.mkdir(parents=True, exist_ok=True)
         link.symlink_to("/dev/stdout")
+
+
+def _read_output(stdout: bytes, chart: Chart, output: str) -> tuple[list[Document], list[Document]]:
+    """Returns the templates' objects, and those from `crds/`. `output` is what `--output-dir` was given."""
+    notice = re.compile(rb"^wrote %b/(.*)\n" % re.escape(output.encode()), re.MULTILINE)
+    if not {name.decode(errors="replace") for name in notice.findall(stdout)} <= chart.templates:
+        raise ReconcilerError(f"{chart.path or '.'}: helm wrote objects for a template that the chart lacks")
+    objects: list[Document] = []
+    crds: list[Document] = []
+    pieces = _HEADER.split(notice.sub(b"", stdout))
+    path = chart.path
+    into = objects
+    for source, text in zip(pieces[1::2], pieces[2::2], strict=True):
+        # A template may hold such a header itself, if it was made from another chart's output.
+        if (name := source.decode(errors="replace")) in chart.templates:
+            path, inner = chart.locate(name)
+            into = crds if inner.startswith("crds/") else objects
+        into += read_documents(text, path) if into is crds else _read_rendered(text, path)
+    return [document for document in objects_in(objects) if not _is_test(document)], objects_in(crds)
+
+
+def _read_rendered(text: bytes, path: str) -> list[Document]:
+    """Parses a template's output. A line of that is no line of the template, so none is kept."""
+    try:
+        documents = read_documents(text, path)
+    except InputError as error:
+        error.args = (str(error).replace(f"{path}:{error.line}:", f"{path}:", 1),)
+        error.line = None
+        raise
+    return [replace(document, line=0, text="") for document in documents]
+
+
+def _is_test(document: Document) -> bool:
+    events = dig(document.value, "metadata", "annotations", "helm.sh/hook")
+    return isinstance(events, str) and {event.strip().lower() for event in events.split(",")} <= _TESTS
+
+
+def _explain_failure(stderr: bytes, chart: Chart, private: Sequence[Json]) -> InputError:
+    """Rewrites helm's error with the repository's paths, and without any of the `private` values."""
+    text = stderr.decode(errors="replace")
+    text = text.partition("Error: ")[2] or text
+    text = text.partition("\n\nUse --debug")[0]
+    name = re.escape(min(chart.origins, key=len))
+    place = re.compile(rf"(?<![\w/.-])({name}/(?:charts/[^/\s]+/)*templates/[^\s:\"()]+)(?::(\d+)(?::\d+)?)?")
+    path, line = posixpath.join(chart.path, "Chart.yaml"), None
+    remedy = "correct the chart or the values given to it"
+    about_yaml = "YAML parse error" in text or "error converting YAML" in text
+    if places := list(place.finditer(text)):
+        last = next((found for found in reversed(places) if found[2]), places[-1])  # The innermost include.
+        path, line = chart.locate(last[1])[0], int(last[2]) if last[2] else None
+        if text.startswith("YAML parse error"):
+            remedy = "the line is one of the template's output, so check its indentation and quoting there"
+        text = re.sub(r'^\s*executing "[^"]*" ', "", text[last.end() :].lstrip("):\n "))
+    elif "specifications of the schema" in text:
+        path = posixpath.join(chart.path, "values.schema.json")
+    elif "cannot load values.yaml" in text:
+        path = posixpath.join(chart.path, "values.yaml")
+    # The YAML parser quotes its input, which may be a Secret that the chart spells out.
+    public, defaults = (_YAML_SIGNS, []) if about_yaml else _public_text_and_defaults(chart)
+    problem = " ".join(_redact(text, public, [*private, *defaults]).split())
+    return InputError(path, line, f"helm: {problem}", remedy=remedy)
+
+
+def _public_text_and_defaults(chart: Chart) -> tuple[str, list[Json]]:
+    """Returns the chart's text that may be quoted, and its default values, which may hold a password."""
+    texts = []
+    defaults = []
+    for path, data in chart.files().items():
+        if posixpath.basename(path) == "values.yaml":
+            with contextlib.suppress(InputError):  # helm has then failed on its YAML.
+                defaults += [document.value for document in read_documents(data, path)]
+        else:
+            texts.append(data.decode(errors="replace"))
+    return "\n".join(texts), defaults
+
+
+def _redact(text: str, public: str, private: Sequence[Json]) -> str:
+    """Hides every private value that `public` does not spell out, since nothing says which are secret."""
+    values = {str(leaf) for leaf in leaves(list(private)) if leaf is not None and not isinstance(leaf, bool)}
+    hidden = values | hidden_keys(list(private))
+    keys = set(strings(private)) - hidden
+    for secret in sorted({form for each in hidden for form in _spellings(each)}, key=len, reverse=True):
+        if len(secret) >= _SHORTEST_SECRET and secret in text and secret not in public:
+            text = text.replace(secret, _HIDDEN)
+
+    def hide(quoted: re.Match[str]) -> str:  # Go escapes and shortens what it quotes, so it may not match.
+        steps = quoted[0][1:-1].split("/") if quoted[0][1:2] == "/" else [quoted[0][1:-1]]
+        known = all(step in keys or step in public or (step.isdigit() and len(steps) > 1) for step in steps)
+        return quoted[0] if known else _HIDDEN
+
+    return _QUOTED.sub(hide, _DUMP.sub(_HIDDEN, text[:_LONGEST_MESSAGE]))
+
+
+def _spellings(secret: str) -> Iterator[str]:
+    """Yields each form in which a template or helm may print a value."""
+    yield from (secret, base64.b64encode(secret.encode()).decode(), *map(str.strip, secret.splitlines()))
+    with contextlib.suppress(ValueError):
+        decoded = base64.b64decode(secret, validate=True).decode()
+        yield from (decoded, *map(str.strip, decoded.splitlines()))
+    if secret.isdigit() and len(secret) < 20:  # helm holds numbers as floats.
+        yield re.sub(r"\.?0*e", "e", f"{int(secret):.{len(secret) - 1}e}")

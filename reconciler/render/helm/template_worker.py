@@ -1,9 +1,7 @@
-"""The child process of `templating`: one JSON request a line, one reply a line, until its input closes."""
+"""The worker process that fills in `${ }` templates for `values.py`, with gotpl corrected to act as Go does."""
 
 import re
 import resource
-import signal
-import sys
 from collections.abc import Callable
 from functools import lru_cache, wraps
 
@@ -13,8 +11,9 @@ from gotpl.funcs import sprig
 from gotpl.runtime.values import INVALID, UNTYPED_NIL
 
 from reconciler.api import limits
-from reconciler.api.data import Json, Object
+from reconciler.api.data import Json
 from reconciler.render.helm.actions import UNSTABLE
+from reconciler.runtime.workers import serve
 
 _CPU_SECONDS = 2
 _MEMORY_BYTES = 512 * limits.MIB
@@ -23,7 +22,7 @@ _VERSION_PARTS = ("Major", "Minor", "Patch", "Prerelease", "Metadata", "Original
 
 
 def _plain_nil(call: Callable[..., object]) -> Callable[..., object]:
-    """gotpl passes `nil` as a marker of its own, for which `toJson` silently gives nothing."""
+    """Gives a function None for `nil`. gotpl passes a marker of its own, for which `toJson` gives nothing."""
 
     @wraps(call)
     def wrapper(*arguments: object) -> object:
@@ -33,7 +32,7 @@ def _plain_nil(call: Callable[..., object]) -> Callable[..., object]:
 
 
 def _index(value: Json, *keys: Json) -> Json:
-    """gotpl's own gives a marker for a missing key, which a pipe then drops from the next call."""
+    """Replaces gotpl's `index`, which gives a marker for a missing key that a pipe then drops from the next call."""
     for key in keys:
         if not isinstance(value, dict) and key < 0:
             raise IndexError(key)
@@ -42,7 +41,7 @@ def _index(value: Json, *keys: Json) -> Json:
 
 
 def _equal(first: Json, *others: Json) -> bool:
-    """In Go nil differs from everything else, where gotpl refuses to compare it."""
+    """Replaces gotpl's `eq`, which refuses to compare nil. In Go, nil differs from everything else."""
     for other in others:
         if first is not None and other is not None and type(first) is not type(other):
             raise TypeError("incompatible types for comparison")
@@ -77,24 +76,17 @@ def _compile(source: str) -> gotpl.Template:
     )
 
 
-def _answer(source: str, data: Object) -> Object:
+def _answer(request: bytes) -> bytes:
+    source, data = orjson.loads(request)
     try:
-        return {"text": _compile(source).render(data)}
+        return orjson.dumps({"text": _compile(source).render(data)})
     except gotpl.TemplateError as error:
         if isinstance(error.__cause__, MemoryError):
             raise  # Ending the process is how every limit is reported.
         function = next((name for name in re.findall(r"function '(\w+)'", str(error)) if name in _KNOWN), "")
-        return {"error": str(error), "line": getattr(error, "line", None) or 0, "function": function}
-
-
-def main() -> None:
-    if sys.platform == "linux":  # macOS refuses this limit.
-        resource.setrlimit(resource.RLIMIT_AS, (_MEMORY_BYTES, _MEMORY_BYTES))
-    for request in sys.stdin.buffer:
-        signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS)  # The signal ends the process, even inside C code.
-        sys.stdout.buffer.write(orjson.dumps(_answer(*orjson.loads(request))) + b"\n")
-        sys.stdout.buffer.flush()
+        line = getattr(error, "line", None) or 0
+        return orjson.dumps({"error": str(error), "line": line, "function": function})
 
 
 if __name__ == "__main__":
-    main()
+    serve(_answer, cpu_seconds=_CPU_SECONDS, rlimit=resource.RLIMIT_AS, memory_bytes=_MEMORY_BYTES)

@@ -1,29 +1,48 @@
-"""Prepares a kustomization, and builds it."""
+"""Prepares a kustomization, runs `kustomize build` on it, and reads the output or the error."""
 
 import asyncio
-from collections.abc import Iterable, Mapping
+import base64
+import contextlib
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
-from reconciler.api.errors import InputError
+from reconciler.api.data import Json, dig
+from reconciler.api.errors import InputError, ReconcilerError
+from reconciler.api.secrecy import may_show_key
 from reconciler.api.tree import Tree
 from reconciler.api.yaml_reader import Document, read_documents
 from reconciler.api.yaml_writer import write_documents
+from reconciler.render.folders import Reads
 from reconciler.render.job import Access, Rendered
-from reconciler.render.kustomize.messages import explain
 from reconciler.render.kustomize.remote import Fetched, Remote, Remotes
-from reconciler.render.kustomize.stage import Input, Stage, Unfetched
+from reconciler.render.kustomize.stage import Input, NotFetched, StagingArea
 from reconciler.render.objects import read_objects
-from reconciler.render.reads import Reads
 from reconciler.render.scratch import Scratch
-from reconciler.render.sops import Keys
+from reconciler.render.sops import SopsKeys
 from reconciler.runtime import programs
 
 _MOST_REMOTES = 100
 
+_LONGEST = 1500
+_SECRET_KEYS = frozenset({"data", "stringData", "value", "literals"})
+_PUBLIC_KEYS = frozenset({"apiVersion", "kind", "metadata"})
+_NOISE = re.compile(
+    r"(?m)^#.*\n|^Error: "
+    r"|accumulation err='accumulating resources from '[^']*': '[^']*' must resolve to a file': "
+    r"|accumulating (resources|components): |recursed accumulation of path "
+)
+_DUMP = re.compile(r"(?s)[{\[](?:\d+[ ,]+){3}.*|(?:map\[|\{).*")
+_WORD = re.compile(r"\\[nrt]|(\w+)")
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Kustomization:
-    """It keeps no files: staging them again costs far less than kustomize, and memory matters more."""
+    """A kustomization whose remote references are fetched.
+
+    It keeps no local files: staging them again costs far less than kustomize, and memory matters more.
+    """
 
     directory: str
     digest: str
@@ -38,13 +57,14 @@ class Kustomization:
 async def prepare(
     reads: Reads, directory: str, remotes: Remotes, access: Access, *, after_helm: bool
 ) -> Kustomization:
+    """Stages a kustomization again and again, fetching the remote reference that each attempt lacked."""
     fetched: dict[Remote, Fetched] = {}
 
     def attempt() -> Kustomization:
-        stage = Stage(reads, directory, fetched, helm=after_helm)
+        stage = StagingArea(reads, directory, fetched, helm=after_helm)
         encrypted = [file.origin for file in stage.inputs.values() if file.encrypted]
         if encrypted:
-            Keys(access).require(encrypted[0])
+            SopsKeys(access).require(encrypted[0])
         return Kustomization(
             directory=directory, digest=stage.digest, encrypted=bool(encrypted), fetched=fetched
         )
@@ -52,7 +72,7 @@ async def prepare(
     while len(fetched) <= _MOST_REMOTES:
         try:
             return await asyncio.to_thread(attempt)
-        except Unfetched as missing:
+        except NotFetched as missing:
             wanted = missing.wanted
         fetched[wanted] = await remotes.fetch(wanted, access, reads.tree)
     problem = f"the kustomization has more than {_MOST_REMOTES} remote references"
@@ -60,11 +80,12 @@ async def prepare(
 
 
 async def build(
-    tree: Tree, kustomization: Kustomization, helm: Rendered | None, scratch: Scratch, keys: Keys
+    tree: Tree, kustomization: Kustomization, helm: Rendered | None, scratch: Scratch, keys: SopsKeys
 ) -> Rendered:
+    """Builds a kustomization. `helm` is a chart's output, which becomes one of its resources."""
     reads = Reads(tree, "")
     stage = await asyncio.to_thread(
-        Stage, reads, kustomization.directory, kustomization.fetched, helm=helm is not None
+        StagingArea, reads, kustomization.directory, kustomization.fetched, helm=helm is not None
     )
     private = {
         name: replace(file, data=await keys.decrypt(file.data, file.origin))
@@ -80,14 +101,14 @@ async def build(
         # Without PATH it can start neither git nor helm.
         done = await programs.run("kustomize", ["build", f"./{stage.top}"], cwd=folder, env={"PATH": ""})
     if done.status:
-        raise await asyncio.to_thread(explain, done.stderr, stage, stage.inputs | private, folder)
+        raise await asyncio.to_thread(_explain_failure, done.stderr, stage, stage.inputs | private, folder)
     objects = await asyncio.to_thread(_read_output, done.stdout, stage.origin)
     before = helm or Rendered(objects=())
     return replace(before, objects=objects, sensitive=before.sensitive or kustomization.encrypted)
 
 
 def _check_inputs(inputs: Iterable[Input]) -> None:
-    """kustomize has no limits of its own, and drops some manifests that lack their `---` without a word."""
+    """Parses the YAML inputs, because kustomize has no limits, and silently drops some that lack `---`."""
     for file in inputs:
         if file.role not in ("resource", "patch", "yaml"):
             continue
@@ -99,9 +120,80 @@ def _check_inputs(inputs: Iterable[Input]) -> None:
 
 
 def _read_output(stdout: bytes, origin: str) -> list[Document]:
-    """A line of the output is no line of any file, so none is given."""
+    """Parses kustomize's output. A line of that is no line of any file, so none is kept."""
     try:
         return [Document(document.value, origin, 0) for document in read_objects(stdout, origin)]
     except InputError as error:
         problem = str(error).partition(": ")[2].partition("; ")[0]
         raise InputError(origin, None, f"in kustomize's output, {problem}", remedy="correct it") from None
+
+
+def _explain_failure(
+    stderr: bytes, stage: StagingArea, inputs: dict[str, Input], folder: Path
+) -> ReconcilerError:
+    """Rewrites kustomize's error with the repository's paths, and without the secrets of its decrypted `inputs`."""
+    try:
+        secrets = [text for file in inputs.values() for text in _secrets_in(file)]
+    except InputError as error:  # It names the line, which kustomize does not.
+        return error
+    text = _NOISE.sub("", stderr.decode(errors="replace")).strip()
+    text = _DUMP.sub("...", text) if secrets else text
+    names = {f"{folder}/{staged}": shown for staged, shown in stage.folders.items()}
+    for staged, file in inputs.items():
+        names[f"{folder}/{staged}"] = file.origin
+        if ".staged/" in staged:
+            names["./" + staged[staged.rindex(".staged/") :]] = file.origin
+    for staged in sorted(names, key=len, reverse=True):
+        text = text.replace(staged, names[staged])
+    text = _masked(text.replace(f"{folder}/", "")[:_LONGEST], secrets)
+    problem = "kustomize failed: " + " ".join(text.split())
+    return InputError(stage.origin, None, problem, remedy="correct the file that it names")
+
+
+def _secrets_in(file: Input) -> Iterator[str]:
+    if file.role in ("data", "text"):
+        yield file.data.decode(errors="replace")
+        return
+    if file.role == "resource":
+        read_objects(file.data, file.origin)
+    for document in read_documents(file.data, file.origin):
+        yield from _secret_values(document.value, secret=file.encrypted)
+
+
+def _secret_values(value: Json, *, secret: bool) -> Iterator[str]:
+    if isinstance(value, dict):
+        if secret or dig(value, "kind") != "ConfigMap":
+            for key, item in value.items():
+                if not may_show_key(key, item):
+                    yield key
+                if not (secret and key in _PUBLIC_KEYS and "kind" in value):
+                    yield from _secret_values(item, secret=secret or key in _SECRET_KEYS)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _secret_values(item, secret=secret)
+    elif secret:
+        yield str(value)
+    elif isinstance(value, str) and any(key in value for key in _SECRET_KEYS) and ":" in value:
+        yield from _inline_values(value)
+
+
+def _inline_values(text: str) -> Iterator[str]:
+    with contextlib.suppress(InputError):
+        for document in read_documents(text.encode(), ""):
+            if not isinstance(document.value, str):
+                yield from _secret_values(document.value, secret=False)
+        return
+    yield text
+
+
+def _masked(text: str, secrets: Iterable[str]) -> str:
+    """Hides secrets word by word, since kustomize escapes, encodes and cuts what it quotes."""
+    forms = [form for secret in secrets for form in (secret, base64.b64encode(secret.encode()).decode())]
+    whole = "\n".join(forms)
+    words = set(re.findall(r"\w+", whole))
+
+    def mask(found: re.Match[str]) -> str:
+        word = found[1]
+        return "***" if word and (word in words or (len(word) > 5 and word in whole)) else found[0]
+
+    return _WORD.sub(mask, text)

@@ -1,42 +1,30 @@
-"""Finds the folders that are bundles."""
+"""Finds the folders of a repository that are bundles."""
 
 import posixpath
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from reconciler.api import limits
 from reconciler.api.errors import InputError, ReconcilerError
-from reconciler.api.tree import (
-    Entry,
-    Objects,
-    PlaceholderError,
-    Tree,
-    broken_link,
-    looks_like_link_target,
-    may_be_folder,
-)
-from reconciler.api.yaml_reader import read_documents
-from reconciler.render import globs
+from reconciler.api.tree import Entry, Objects, Tree, broken_link, may_be_folder
 from reconciler.render.folders import (
-    CHART_FILE,
     FLEET_FILES,
-    KUSTOMIZATION_FILES,
+    Reads,
     Walker,
+    glob_matcher,
+    join,
     refuse_folder_link_as_text,
 )
-from reconciler.render.objects import objects_in
-from reconciler.render.reads import Reads, join
-from reconciler.render.survey import survey
+from reconciler.render.objects import may_be_manifest
 
 _MOST_BUNDLES = 200_000
-_SURELY_A_MANIFEST = re.compile(rb"(?m)^apiVersion: (apps/)?v1\s")
+_NO_SUCH_FOLDER = "there is no such folder in the repository"
 
 
 @dataclass(frozen=True, slots=True)
 class Subtree:
-    """What lies at and below a folder, by relative path."""
+    """The bundles and the unreadable folders at and below one folder, by relative path."""
 
     id: str
     bundles: Mapping[str, str]  # The ids of the folders that have a fleet.yaml.
@@ -50,12 +38,14 @@ class Expansion(NamedTuple):
 
 
 class Search:
+    """Searches one tree for `fleet.yaml` files, and lists each distinct folder at most once."""
+
     def __init__(self, objects: Objects) -> None:
         self._objects = objects
         self._by_id: dict[str, Subtree] = {}  # A small repository can name one folder billions of times.
 
     def subtree(self, id: str, before: Subtree | None, depth: int = 0) -> Subtree:
-        """Lists only the folders that differ from `before`."""
+        """Searches a folder. What has not changed since the search that gave `before` is not listed again."""
         if before and before.id == id and not before.unreadable:
             return before
         if id not in self._by_id:
@@ -70,7 +60,8 @@ class Search:
             raise ReconcilerError(f"folders nest more than {limits.NESTING} deep; flatten them")
         listing = self._objects.listing(id)
         bundles = {"": id} if any(name in listing for name in FLEET_FILES) else {}
-        children, unreadable = {}, {}
+        children = {}
+        unreadable = {}
         for name, entry in listing.items():
             if entry.kind != "dir":
                 continue
@@ -85,19 +76,17 @@ class Search:
 
 
 def expand(tree: Tree, pattern: str, *, literally: bool) -> Expansion:
-    """The folders that an entry of `paths` names. As a pattern, it may match none."""
+    """Returns the folders that an entry of `paths` names. A pattern may match none."""
     pattern = join("", pattern)
     if (found := tree.resolve(pattern)) and found[1].kind == "dir":
         return Expansion({pattern: found[1].id}, {})
-    if literally or not globs.is_pattern(pattern):
-        problem = (
-            "this path is a file, not a folder" if found else "there is no such folder in the repository"
-        )
+    if literally or not any(sign in pattern for sign in "*?[\\"):
+        problem = "this path is a file, not a folder" if found else _NO_SUCH_FOLDER
         raise InputError(pattern, None, problem, remedy="correct --path, `paths` or `bundles`")
     folders = {"": tree.id}
     unreadable: dict[str, ReconcilerError] = {}
     for step in pattern.split("/"):
-        matches = globs.matcher(step, "`paths`")
+        matches = glob_matcher(step, "`paths`")
         above = folders
         folders = {}
         for path, id in above.items():
@@ -115,7 +104,7 @@ def expand(tree: Tree, pattern: str, *, literally: bool) -> Expansion:
 
 
 def _folder_id(tree: Tree, path: str, entry: Entry) -> str | None:
-    """The folder that an entry is or links to, if any."""
+    """Returns the id of the folder that an entry is or links to, if any."""
     if entry.kind == "file" and "." not in posixpath.basename(path):
         refuse_folder_link_as_text(tree, path, entry)
     if entry.kind == "link":
@@ -130,23 +119,10 @@ def is_bundle(reads: Reads, nested: Mapping[str, str]) -> bool:
     """Whether a folder without a fleet.yaml has anything of its own to deploy, or may have had."""
     walker = Walker(reads)
     root = walker.open(reads.directory)
-    if root is None or root.holds(CHART_FILE, *KUSTOMIZATION_FILES):
+    if root is None or root.is_chart or root.is_kustomization:
         return root is not None
-    found = survey(walker, root, skip=nested)
+    found = walker.contents(root, skip=nested)
     return bool(found.charts or found.kustomizations) or any(
         may_be_manifest(reads.tree.objects.blob(id), path, lenient=bool(nested))
         for path, id in found.files.items()
     )
-
-
-def may_be_manifest(data: bytes, path: str, *, lenient: bool) -> bool:
-    """True also for an emptied file and a broken one. `lenient` lets off JSON with comments and the like."""
-    if _SURELY_A_MANIFEST.search(data) or looks_like_link_target(data):
-        return True
-    try:
-        documents = read_documents(data, path)
-        return not documents or bool(objects_in(documents))
-    except PlaceholderError:
-        return True
-    except InputError:
-        return not (lenient and path.lower().endswith(".json") and b"apiVersion" not in data)

@@ -3,7 +3,6 @@ import pytest
 from reconciler.api import limits
 from reconciler.api.errors import ReconcilerError
 from reconciler.api.tree import Entry, Tree
-from reconciler.render import search
 from tests.support.objects import config_map
 
 MAP = config_map("a")

@@ -1,12 +1,10 @@
-import asyncio
-
-import pytest
+"""A repository to scan and render."""
 
 from reconciler.api.config import GitRepo
 from reconciler.api.fleet import Options
+from reconciler.formats.fleet.scan import Scanner
 from reconciler.render.job import Access, Context
 from reconciler.render.renderer import Renderer
-from reconciler.render.scan import Scanner
 from reconciler.sources.source import open_source
 
 
@@ -50,12 +48,3 @@ class Shop:
         """By name."""
         rendered = self.render(*arguments, **options)
         return {document.value["metadata"]["name"]: document.value for document in rendered.objects}
-
-
-@pytest.fixture
-def shop(repo, state_dir):
-    with asyncio.Runner() as runner:
-        made = Shop(repo, state_dir, runner.run)
-        yield made
-        runner.run(made.renderer.close())
-        runner.run(made.source.close())

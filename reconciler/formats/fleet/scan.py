@@ -1,0 +1,283 @@
+"""Turns a Fleet repository's tree into bundles: reads each `fleet.yaml`, and merges in its values files."""
+
+import asyncio
+import posixpath
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+from reconciler.api import quota
+from reconciler.api.data import deep_merge, encode
+from reconciler.api.errors import InputError, InputErrors, ReconcilerError
+from reconciler.api.fleet import Bundle, Customization, FleetFile, Options, release_name
+from reconciler.api.schema import parse
+from reconciler.api.tree import Tree
+from reconciler.api.yaml_reader import Document, read_one
+from reconciler.formats.fleet import search
+from reconciler.render.folders import FLEET_FILES, ByteBudget, Footprint, Reads, join, within
+from reconciler.render.job import Access, blocks_of
+from reconciler.render.sops import SopsKeys, sops_format
+
+_Location = tuple[str, str]  # A folder, and the options file that `bundles` gives it.
+
+_Block = TypeVar("_Block", bound=Options)
+_NO_OPTIONS = FleetFile.model_construct()
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    directory: str
+    error: ReconcilerError
+
+
+@dataclass(frozen=True, slots=True)
+class Scan:
+    """One tree's bundles, by name. A bundle in neither map has gone, but is unknown if there are `errors`."""
+
+    bundles: Mapping[str, Bundle]
+    failures: Mapping[str, Failure]
+    errors: Sequence[ReconcilerError]
+    warnings: Sequence[str]
+
+
+@dataclass(frozen=True, slots=True)
+class _UnmergedBundle:
+    """A bundle whose values files are read, but not yet decrypted or merged."""
+
+    bundle: Bundle
+    values_files: Mapping[str, bytes]
+
+    def encrypted(self) -> dict[str, bytes]:
+        return {path: data for path, data in self.values_files.items() if sops_format(data, path)}
+
+    def finish(self, decrypted: Mapping[str, bytes]) -> Bundle:
+        if not self.values_files:
+            return self.bundle
+        files = {**self.values_files, **decrypted}
+        values = {path: _parse_values(data, path) for path, data in files.items()}
+        sizes = {path: quota.count_values(encode(content)) for path, content in values.items()}
+        paid_for = set(values)
+
+        def with_values_files(block: _Block) -> _Block:
+            merged = block.helm.values
+            for name in block.helm.values_files:
+                path = join(self.bundle.directory, name)
+                # A merge copies maps. Parsing a file has paid for its first merge.
+                quota.charge("values", len(merged) + (0 if path in paid_for else sizes[path]), path)
+                paid_for.discard(path)
+                merged = deep_merge(merged, values[path])
+            if not block.helm.values_files:
+                return block
+            return block.model_copy(update={"helm": block.helm.model_copy(update={"values": merged})})
+
+        spec = with_values_files(self.bundle.spec)
+        lists = {
+            key: [with_values_files(block) for block in blocks]
+            for key in ("targets", "target_customizations")
+            if (blocks := getattr(spec, key))
+        }
+        return replace(self.bundle, spec=spec.model_copy(update=lists), sensitive=bool(decrypted))
+
+
+@dataclass(slots=True)
+class _Candidate:
+    """What was read at one location. With no bundle, merged or not, and no error, it has nothing to deploy."""
+
+    id: str
+    name: str
+    bundle: Bundle | None = None
+    unmerged: _UnmergedBundle | None = None
+    error: ReconcilerError | None = None
+    elsewhere: Footprint | None = None
+    warnings: list[str] = field(default_factory=list)
+
+    def is_current(self, id: str, tree: Tree) -> bool:
+        """Whether reading the location again, in `tree` where its folder has this id, would give the same."""
+        lasting = self.error is None or isinstance(self.error, InputError | InputErrors)
+        return self.id == id and lasting and (self.elsewhere is None or self.elsewhere.is_current(tree))
+
+
+@dataclass(slots=True)
+class _Findings:
+    """What a scan has found so far."""
+
+    candidates: dict[_Location, _Candidate] = field(default_factory=dict)
+    errors: list[ReconcilerError] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+class Scanner:
+    """Scans the commits of one repository, one at a time.
+
+    It remembers its last scan, reads only what has changed since, and reports the bundles of a folder that has
+    become unreadable as failed, never as gone.
+    """
+
+    def __init__(self, access: Access) -> None:
+        self._repo = access.repo
+        self._keys = SopsKeys(access)
+        self._quota = access.quota
+        self._subtrees: dict[str, search.Subtree] = {}
+        self._candidates: dict[_Location, _Candidate] = {}
+
+    async def scan(self, tree: Tree) -> Scan:
+        found = await asyncio.to_thread(self._read_all, tree)
+        self._quota.keep_only({directory for directory, _ in found.candidates})
+        await asyncio.gather(*(self._decrypt(each) for each in found.candidates.values() if each.unmerged))
+        self._candidates = found.candidates
+        return await asyncio.to_thread(_collect, found)
+
+    def _read_all(self, tree: Tree) -> _Findings:
+        found = _Findings()
+        subtrees: dict[str, search.Subtree] = {}
+        searching = search.Search(tree.objects)
+        listed = [(entry.base, entry.options) for entry in self._repo.spec.bundles]
+        for path, options in listed or [(path, "") for path in self._repo.spec.paths or [""]]:
+            try:
+                roots, unreadable = search.expand(tree, path, literally=bool(listed))
+            except ReconcilerError as error:
+                self._fail_below(join("", path), error, found)
+                continue
+            for link, problem in unreadable.items():
+                self._fail_below(link, problem, found)
+            if not (roots or unreadable):
+                found.warnings.append(f"the path {path} matches no folder")
+            for root, id in roots.items():
+                if listed:
+                    found.candidates[root, options] = self._read_candidate(tree, (root, options), id)
+                else:
+                    subtrees[root] = searching.subtree(id, self._subtrees.get(root))
+                    self._read_below(tree, root, subtrees[root], found)
+        self._subtrees = subtrees
+        return found
+
+    def _read_below(self, tree: Tree, root: str, subtree: search.Subtree, found: _Findings) -> None:
+        prefix = root and root + "/"
+        nested = {prefix + path if path else root: id for path, id in subtree.bundles.items()}
+        for directory, id in nested.items():
+            found.candidates[directory, ""] = self._read_candidate(tree, (directory, ""), id)
+        if root not in nested:
+            found.candidates[root, ""] = self._read_candidate(tree, (root, ""), subtree.id, nested)
+        for path, error in subtree.unreadable.items():
+            folder = join(root, path)
+            self._fail_below(folder, ReconcilerError(f"{folder or '.'} cannot be read: {error}"), found)
+
+    def _fail_below(self, directory: str, error: ReconcilerError, found: _Findings) -> None:
+        """Records that a folder cannot be read, and fails the bundles that were last seen below it."""
+        found.errors.append(error)
+        for location, was in self._candidates.items():
+            if within(directory, location[0]) and (was.bundle or was.error):
+                found.candidates.setdefault(location, _Candidate("", was.name, error=error))
+
+    def _read_candidate(
+        self, tree: Tree, location: _Location, id: str, nested: Mapping[str, str] | None = None
+    ) -> _Candidate:
+        """Reads a location. With `nested`, it is a bundle only if it has manifests outside those bundles."""
+        before = self._candidates.get(location)
+        if before and before.is_current(id, tree):
+            return before
+        directory, options = location
+        derived = release_name(join(self._repo.name, f"{directory}/{posixpath.splitext(options)[0]}"))
+        candidate = _Candidate(id, before.name if before else derived)
+        reads = Reads(tree, directory)
+        try:
+            with self._quota.for_bundle(directory, "scan"):
+                if nested is None or search.is_bundle(reads, nested):
+                    _load(candidate, reads, options, derived)
+        except ReconcilerError as error:
+            candidate.error = error
+        if reads.elsewhere or candidate.error:
+            # After a failure, what else would have been read is unknown.
+            candidate.elsewhere = Footprint(tree.id, reads.elsewhere, floating=candidate.error is not None)
+        return candidate
+
+    async def _decrypt(self, candidate: _Candidate) -> None:
+        assert candidate.unmerged
+        unmerged = candidate.unmerged
+        candidate.unmerged = None
+        try:
+            with self._quota.for_bundle(unmerged.bundle.directory, "decrypt"):
+                decrypted = await self._keys.decrypt_all(unmerged.encrypted())
+                candidate.bundle = await asyncio.to_thread(unmerged.finish, decrypted)
+        except ReconcilerError as error:
+            candidate.error = error
+
+
+def _load(candidate: _Candidate, reads: Reads, options: str, derived: str) -> None:
+    listing = reads.tree.listing(reads.directory)
+    options = options or next((name for name in FLEET_FILES if name in listing), "")
+    document = _read_options(reads, join(reads.directory, options)) if options else None
+    keys = document.value if document and isinstance(document.value, dict) else {}
+    named = {key.lower(): value for key, value in keys.items()}.get("name")
+    candidate.name = named if named and isinstance(named, str) else derived  # Known even if the rest is bad.
+    unmerged = _read_bundle(reads, document, derived, candidate.warnings)
+    candidate.name = unmerged.bundle.name
+    if unmerged.encrypted():
+        candidate.unmerged = unmerged
+    else:
+        candidate.bundle = unmerged.finish({})
+
+
+def _collect(found: _Findings) -> Scan:
+    """Names the bundles. Two with one name both fail."""
+    bundles: dict[str, Bundle] = {}
+    failures: dict[str, Failure] = {}
+    first: dict[str, _Location] = {}
+    for location, candidate in found.candidates.items():
+        found.warnings += candidate.warnings
+        if not (candidate.bundle or candidate.error):
+            continue
+        if (other := first.setdefault(candidate.name, location)) != location:
+            bundles.pop(candidate.name, None)
+            failures[candidate.name] = Failure(other[0], _duplicate_error(candidate.name, other, location))
+        elif candidate.error:
+            failures[candidate.name] = Failure(location[0], candidate.error)
+        elif candidate.bundle:
+            bundles[candidate.name] = candidate.bundle
+    return Scan(bundles, failures, found.errors, found.warnings)
+
+
+def _duplicate_error(name: str, one: _Location, other: _Location) -> InputError:
+    problem = f"this bundle and {join(*other) or '.'} are both named {name!r}"
+    return InputError(join(*one) or ".", None, problem, remedy="give one another `name` in its fleet.yaml")
+
+
+def _read_options(reads: Reads, path: str) -> Document:
+    data = reads.read(path)
+    if data is None:
+        raise InputError(path, None, "this options file does not exist", remedy="add it, or correct the path")
+    if sops_format(data, path):
+        remedy = "move the secret values to an encrypted file under helm.valuesFiles"
+        raise InputError(path, None, "an options file cannot be encrypted", remedy=remedy)
+    return read_one(data, path)
+
+
+def _read_bundle(reads: Reads, document: Document | None, name: str, warnings: list[str]) -> _UnmergedBundle:
+    if document is None:
+        bundle = Bundle(name=name, directory=reads.directory, options_path="", spec=_NO_OPTIONS)
+        return _UnmergedBundle(bundle, {})
+    spec = parse(FleetFile, document, warnings)
+    files: dict[str, bytes] = {}
+    budget = ByteBudget()
+    for at, block in blocks_of(spec):
+        if isinstance(block, Customization) and block.blank:
+            remedy = "give it a criterion; `clusterSelector: {}` matches all"
+            warnings.append(str(document.error(at, "this entry matches no cluster", remedy=remedy)))
+        for index, listed in enumerate(block.helm.values_files):
+            path = join(reads.directory, listed)
+            if path in files:
+                continue
+            if (data := reads.read(path)) is None:
+                remedy = "add it, or give its path from the bundle's folder"
+                key = (*at, "helm", "valuesFiles", index)
+                raise document.error(key, f"the values file {path} does not exist", remedy=remedy)
+            files[path] = budget.spend(path, data)
+    bundle = Bundle(name=spec.name or name, directory=reads.directory, options_path=document.path, spec=spec)
+    return _UnmergedBundle(bundle, files)
+
+
+def _parse_values(data: bytes, path: str) -> Mapping[str, object]:
+    document = read_one(data, path)
+    if not isinstance(document.value, dict | None):
+        raise document.error((), "a values file should be a map of keys", remedy="correct it")
+    return document.value or {}

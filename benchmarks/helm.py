@@ -13,11 +13,10 @@ from dulwich.repo import Repo
 from benchmarks.table import Row
 from benchmarks.workload import NAMESPACE, empty_cluster
 from reconciler.api.data import Object
-from reconciler.runtime.install import install_control_plane, install_renderers
-from reconciler.runtime.programs import cache_dir
+from reconciler.runtime.programs import cache_dir, install_control_plane, install_renderers
 from reconciler.sandbox.daemon import COMMAND, Daemon, isolated_environment
+from reconciler.sandbox.demo import Repository
 from reconciler.sandbox.processes import scratch_folder
-from reconciler.sandbox.repository import Repository
 from reconciler.sandbox.server import Server
 from tests.support import objects
 from tests.support.bundles import chart, document

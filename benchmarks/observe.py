@@ -12,8 +12,8 @@ from benchmarks.table import Row
 from benchmarks.workload import empty_cluster
 from reconciler.runtime.programs import cache_dir
 from reconciler.sandbox.daemon import COMMAND, Daemon, isolated_environment
+from reconciler.sandbox.demo import Repository
 from reconciler.sandbox.processes import scratch_folder
-from reconciler.sandbox.repository import Repository
 from reconciler.sandbox.server import Server
 from tests.support import objects
 from tests.support.browser import chromium, tab

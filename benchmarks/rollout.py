@@ -12,8 +12,8 @@ from reconciler.plan.partitions import lay_out
 from reconciler.plan.rollout import next_pass
 from reconciler.runtime.programs import cache_dir
 from reconciler.sandbox.daemon import Daemon, isolated_environment
+from reconciler.sandbox.demo import Repository
 from reconciler.sandbox.processes import scratch_folder
-from reconciler.sandbox.repository import Repository
 from reconciler.sandbox.server import control_plane
 from tests.support.fleets import Fleet, gated
 from tests.support.repo import write_files

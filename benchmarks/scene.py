@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 import urllib3
 
 from benchmarks.workload import IMAGE, NAMESPACE, Workload, app, empty_cluster, workload
-from reconciler.runtime.install import install_renderers
+from reconciler.runtime.programs import install_renderers
 from reconciler.sandbox.daemon import Daemon
 from reconciler.sandbox.server import Server
 from tests.support import objects

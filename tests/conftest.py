@@ -8,11 +8,9 @@ import uuid
 
 import pytest
 
-from reconciler.runtime.install import install_control_plane, install_renderers
-from reconciler.runtime.programs import cache_dir
+from reconciler.runtime.programs import cache_dir, install_control_plane, install_renderers
 from reconciler.sandbox.daemon import COMMAND, isolated_environment
-from reconciler.sandbox.etcd import etcd
-from reconciler.sandbox.server import control_plane
+from reconciler.sandbox.server import control_plane, etcd
 from tests.support import objects
 from tests.support.daemon import Daemon
 from tests.support.repo import Repo

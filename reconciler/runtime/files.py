@@ -1,4 +1,4 @@
-"""Private folders and atomic writes."""
+"""Creates folders and files that only the user can read."""
 
 import os
 import tempfile
@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def private_folder(path: Path) -> Path:
-    """Creates missing parents as private too, which `mkdir(parents=True)` does not."""
+    """Creates a private folder. Missing parents are private too, unlike with `mkdir(parents=True)`."""
     if not path.is_dir():
         private_folder(path.parent)
         path.mkdir(mode=0o700, exist_ok=True)
@@ -14,7 +14,7 @@ def private_folder(path: Path) -> Path:
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    """Readers see the old content or the new. Only the user can read it."""
+    """Replaces a private file, so that readers see either the old content or the new."""
     descriptor, temporary = tempfile.mkstemp(dir=private_folder(path.parent), prefix=".")
     try:
         with os.fdopen(descriptor, "wb") as file:

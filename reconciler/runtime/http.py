@@ -67,9 +67,9 @@ class Session:
         trust: ssl.SSLContext | None = None,
         proxy: URL | None = None,
         allow_redirects: bool = False,
-        **options: Any,
+        **options: Any,  # Passed on to aiohttp.
     ) -> Request:
-        """The defaults are the system's roots and the environment's proxy. `options` are aiohttp's."""
+        """Starts a request, by default with the system's roots and the environment's proxy."""
         proxy = proxy or proxies.choose(url)
         socks = proxy if proxy and proxies.is_socks(proxy) else None
         return self._pool(socks).request(
@@ -96,7 +96,7 @@ class Session:
 
 
 async def read_at_most(response: aiohttp.ClientResponse, most_bytes: int) -> bytes:
-    """The body. Raises TooLarge if it is longer than `most_bytes`."""
+    """Reads the body, and raises TooLarge if it is longer than `most_bytes`."""
     body = bytearray()
     async for chunk in response.content.iter_any():
         body += chunk
@@ -113,14 +113,14 @@ def _direct_connector() -> aiohttp.TCPConnector:
 
 
 def _keep_alive(connection: socket.socket) -> socket.socket:
-    """TCP's probes keep a firewall from forgetting an idle watch."""
+    """Turns on TCP's probes, which keep a firewall from forgetting an idle watch."""
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     connection.setsockopt(socket.IPPROTO_TCP, _KEEPALIVE_OPTION, _KEEPALIVE_SECONDS)
     return connection
 
 
 class _SocksConnector(aiohttp.BaseConnector):
-    """The connector of aiohttp-socks ignores `server_hostname`, which a kubeconfig's tls-server-name needs."""
+    """Connects through SOCKS. aiohttp-socks ignores `server_hostname`, which tls-server-name needs."""
 
     allowed_protocol_schema_set = frozenset({"http", "https"})
 

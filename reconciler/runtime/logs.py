@@ -1,4 +1,4 @@
-"""Logs on standard error, as text or JSON."""
+"""Writes logs to standard error, as text or JSON, and keeps secrets out of tracebacks."""
 
 import json
 import logging
@@ -8,8 +8,6 @@ import threading
 import traceback
 from collections.abc import Iterator
 from datetime import UTC, datetime
-
-from reconciler.runtime import logs
 
 
 class _Text(logging.Formatter):
@@ -39,38 +37,39 @@ def _message(record: logging.LogRecord) -> str:
 
 def _traceback(record: logging.LogRecord) -> str:
     error = record.exc_info[1] if record.exc_info else None
-    return logs.format_traceback(error) if error else ""
+    return _format_traceback(error) if error else ""
 
 
 def printable(text: str, indent: str = "    ") -> str:
-    """Text from a repository or cluster can neither steer the terminal nor pass for a line of ours."""
+    """Escapes text from a repository or cluster, so that it cannot steer the terminal or forge a line."""
     escaped = (c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
     return "".join(escaped).replace("\n", "\n" + indent)
 
 
 def configure(style: str, level: str) -> None:
-    logs.install_hooks()
+    _install_hooks()
     handler = logging.StreamHandler()
     handler.setFormatter(_Json() if style == "json" else _Text())
     logger = logging.getLogger("reconciler")
-    logger.handlers, logger.propagate = [handler], False
+    logger.handlers = [handler]
+    logger.propagate = False
     logger.setLevel(level.upper())
     logging.getLogger("asyncio").handlers = [handler]
     # Libraries log URLs, headers and plugin output, any of which may hold a credential.
     logging.getLogger().handlers = [logging.NullHandler()]
 
 
-def format_traceback(error: BaseException) -> str:
-    """The frames and type of an exception, and of those that led to it."""
+def _format_traceback(error: BaseException) -> str:
+    """Formats the frames and types of an exception and its causes, without their messages."""
     return "".join(_lines(error, set())).rstrip()
 
 
-def install_hooks() -> None:
-    """Covers the exceptions that nothing catches."""
+def _install_hooks() -> None:
+    """Withholds the messages of uncaught exceptions too."""
 
     def report(error: BaseException | None) -> None:
         if error and not isinstance(error, SystemExit):
-            print(format_traceback(error), file=sys.stderr)
+            print(_format_traceback(error), file=sys.stderr)
 
     sys.excepthook = lambda _type, error, _frames: report(error)
     threading.excepthook = lambda failure: report(failure.exc_value)

@@ -19,7 +19,7 @@ _IpAddress = ipaddress.IPv4Address | ipaddress.IPv6Address
 
 
 def choose(url: URL, environ: Mapping[str, str] = os.environ, *, all_proxy: bool = False) -> URL | None:
-    """The proxy that the environment names for `url`, or None for a direct connection.
+    """Returns the proxy that the environment names for `url`, or None for a direct connection.
 
     Go ignores ALL_PROXY and Git does not, so `all_proxy` makes that variable the last choice.
     """
@@ -33,7 +33,7 @@ def choose(url: URL, environ: Mapping[str, str] = os.environ, *, all_proxy: bool
 
 
 def parse(text: str, setting: str) -> URL:
-    """A proxy's address. Its error names `setting` and does not quote `text`, which may hold a password."""
+    """Parses a proxy's address. The error names `setting` and does not quote `text`, which may hold a password."""
     text = text.strip()
     try:
         url = URL(text if "://" in text else f"http://{text}")
@@ -49,7 +49,7 @@ def is_socks(proxy: URL) -> bool:
 
 
 def socks_arguments(proxy: URL) -> tuple[ProxyType, str, int, str | None, str | None, bool]:
-    """The arguments of python-socks's `Proxy` classes. As in Go, the proxy always resolves the host's name."""
+    """Returns the arguments of python-socks's `Proxy`. As in Go, the proxy resolves the host's name."""
     return ProxyType.SOCKS5, proxy.raw_host or "", proxy.port or _SOCKS_PORT, proxy.user, proxy.password, True
 
 
@@ -69,7 +69,7 @@ def _is_exempt(host: str, port: int | None, no_proxy: str) -> bool:
 
 
 def _covers(rule: str, host: str, port: int | None) -> bool:
-    """Whether one entry of NO_PROXY matches. A malformed entry matches nothing."""
+    """Tells whether one entry of NO_PROXY matches. A malformed entry matches nothing."""
     if rule == "*":
         return True
     address = _ip_address(host)

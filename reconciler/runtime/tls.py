@@ -22,7 +22,7 @@ def context(
     certificate: bytes = b"",
     key: bytes = b"",
 ) -> ssl.SSLContext:
-    """A client's context. The authorities, and the client's own certificate and key, are PEM text.
+    """Builds a client's context. The authorities, and the client's certificate and key, are PEM text.
 
     Contexts are cached because loading the system's roots is slow, and because connections are pooled by
     context: only a changed certificate needs new ones.
@@ -47,7 +47,7 @@ def context(
 
 
 def _trust(made: ssl.SSLContext, authorities: bytes) -> None:
-    """As in Go, comments, keys and damaged certificates are passed over."""
+    """Adds the authorities. As in Go, comments, keys and damaged certificates are passed over."""
     for block in _CERTIFICATE.findall(authorities):
         with contextlib.suppress(ssl.SSLError):
             made.load_verify_locations(cadata=block.decode())

@@ -1,13 +1,20 @@
-"""A small blocking Kubernetes client. It shares no code with the daemon's, so it can check that one."""
+"""A blocking Kubernetes client for the demo, tests and benchmarks, built on the `kubernetes` package.
+
+It shares no code with the daemon's client, so it can check that one. It does without `DynamicClient`,
+which overrides a request's own User-Agent and Authorization, cannot apply an object that holds an emoji,
+and rediscovers every API group, broken ones too, whenever a kind is missing.
+"""
 
 import json
-import ssl
 from collections.abc import Mapping
 from urllib.parse import quote, urlencode
 
 import urllib3
+from kubernetes.client import ApiClient, ApiException, Configuration
+from kubernetes.dynamic import Resource
 
 from reconciler.api.data import Json, Object
+from reconciler.runtime import tls
 from reconciler.sandbox.processes import SandboxError
 
 _PATCH_TYPES = {
@@ -16,6 +23,7 @@ _PATCH_TYPES = {
     "merge": "application/merge-patch+json",
     "strategic": "application/strategic-merge-patch+json",
 }
+_JSON = "application/json"
 _MANAGER = "sandbox"
 
 
@@ -26,13 +34,15 @@ class ApiError(SandboxError):
 
 
 class Client:
-    """A `kind` is `Deployment`, or `Deployment.apps` where two groups share the name."""
+    """Talks to one API server. A `kind` is `Deployment`, or `Deployment.apps` if groups share the name."""
 
     def __init__(self, url: str, token: str, authority: bytes) -> None:
-        self.url, self.token = url, token
-        self.tls = ssl.create_default_context(cadata=authority.decode())
-        self._pool = urllib3.PoolManager(ssl_context=self.tls, maxsize=8, retries=False, timeout=60)
-        self._kinds: dict[str, tuple[str, Object]] = {}
+        self.url = url
+        self.token = token
+        self.tls = tls.context(authority, system_roots=False)  # For callers that open their own connections.
+        # An empty proxy keeps the package from taking the environment's, which it would use even on loopback.
+        self._client = ApiClient(Configuration(url, ca_cert_data=authority.decode(), retries=False, proxy=""))
+        self._kinds: dict[str, Resource] = {}
 
     def request(
         self,
@@ -43,29 +53,24 @@ class Client:
         params: Mapping[str, str] | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> Json:
-        """The answer as JSON, or as text if it is not JSON. Raises ApiError for a status of 400 or more."""
-        defaults = {
-            "Authorization": f"Bearer {self.token}",
-            "Content-Type": "application/json",
-            "User-Agent": _MANAGER,
-        }
+        """Returns the answer, parsed if it is JSON. Raises ApiError for a status of 400 or more."""
+        url = self.url + path + (f"?{urlencode(params)}" if params else "")
+        sent = {"Authorization": f"Bearer {self.token}", "Content-Type": _JSON, "User-Agent": _MANAGER}
+        sent.update(headers or {})
+        if sent["Content-Type"] == _PATCH_TYPES["apply"]:
+            # The package would write an emoji as a surrogate pair, which the server's YAML parser refuses.
+            body = json.dumps(body, ensure_ascii=False).encode()
         try:
-            response = self._pool.request(
-                method,
-                self.url + path + (f"?{urlencode(params)}" if params else ""),
-                body=None if body is None else json.dumps(body, ensure_ascii=False).encode(),
-                headers={**defaults, **(headers or {})},
-            )
-        except urllib3.exceptions.HTTPError as error:
+            response = self._client.call_api(method, url, sent, body, _request_timeout=60)
+            text = response.read().decode()
+        except (ApiException, urllib3.exceptions.HTTPError) as error:
             raise SandboxError(f"{self.url} did not answer: {error}") from error
         if response.status >= 400:
-            raise ApiError(response.status, f"{method} {path}: {response.data.decode()}")
-        return (
-            response.json() if "json" in response.headers.get("Content-Type", "") else response.data.decode()
-        )
+            raise ApiError(response.status, f"{method} {path}: {text}")
+        return json.loads(text) if "json" in response.headers.get("Content-Type", "") else text
 
     def get(self, kind: str, name: str, namespace: str | None = None) -> Object | None:
-        """The object, or None if it or its kind does not exist."""
+        """Returns the object, or None if it or its kind does not exist."""
         try:
             return self._object("GET", self.path(kind, name, namespace))
         except ApiError as error:
@@ -94,24 +99,22 @@ class Client:
         return self._object("PATCH", path, patch, {"fieldManager": manager}, _PATCH_TYPES[type])
 
     def delete(self, kind: str, name: str, namespace: str | None = None, **options: Json) -> Object:
-        """`options` are the fields of DeleteOptions."""
+        """Deletes an object. `options` are the fields of DeleteOptions."""
         return self._object("DELETE", self.path(kind, name, namespace), options or None)
 
-    def path(self, kind: str, name: str | None, namespace: str | None, api_version: str | None = None) -> str:
-        """A named object with no namespace is in `default`; a collection with none spans them all."""
-        preferred, resource = self._resource(kind)
-        version = api_version or preferred
-        steps = ["/apis" if "/" in version else "/api", version]
-        if resource["namespaced"] and (name or namespace):
-            steps += ["namespaces", namespace or "default"]
-        return "/".join([*steps, resource["name"], *([quote(name)] if name else [])])
+    def path(self, kind: str, name: str | None, namespace: str | None) -> str:
+        """Returns an object's path, or a collection's. With no namespace, an object is in `default`."""
+        if name:
+            return str(self._resource(kind).path(quote(name), namespace or "default"))
+        return str(self._resource(kind).path(namespace=namespace))
 
     def path_of(self, obj: Object) -> str:
         return f"{self._collection_of(obj)}/{quote(obj['metadata']['name'])}"
 
     def _collection_of(self, obj: Object) -> str:
-        kind = f"{obj['kind']}.{obj['apiVersion'].rpartition('/')[0]}"
-        return self.path(kind, None, obj["metadata"].get("namespace", "default"), obj["apiVersion"])
+        group, _, version = obj["apiVersion"].rpartition("/")
+        resource = Resource(**self._resource(f"{obj['kind']}.{group}").to_dict() | {"api_version": version})
+        return str(resource.path(namespace=obj["metadata"].get("namespace", "default")))
 
     def _object(
         self,
@@ -119,29 +122,34 @@ class Client:
         path: str,
         body: Json = None,
         params: Mapping[str, str] | None = None,
-        content_type: str = "application/json",
+        content_type: str = _JSON,
     ) -> Object:
         return dict(self.request(method, path, body, params=params, headers={"Content-Type": content_type}))
 
-    def _resource(self, kind: str) -> tuple[str, Object]:
+    def _resource(self, kind: str) -> Resource:
         if kind not in self._kinds:
             self._kinds = self._discover()
         if kind not in self._kinds:
             raise ApiError(404, f"the server has no kind {kind}")
         return self._kinds[kind]
 
-    def _discover(self) -> dict[str, tuple[str, Object]]:
+    def _discover(self) -> dict[str, Resource]:
+        """Reads aggregated discovery, which the package does not support."""
         accept = {"Accept": "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList"}
-        kinds: dict[str, tuple[str, Object]] = {}
+        kinds: dict[str, Resource] = {}
         groups = [g for root in ("/api", "/apis") for g in self.request("GET", root, headers=accept)["items"]]
         for group in groups:
             name = group["metadata"].get("name", "")
+            prefix = "apis" if name else "api"
             for version in group["versions"]:  # The preferred one comes first.
-                for resource in version.get("resources", []):
-                    kind = resource.get("responseKind", {}).get("kind")
-                    found = {"name": resource["resource"], "namespaced": resource["scope"] == "Namespaced"}
-                    for key in (kind, f"{kind}.{name}"):
-                        kinds.setdefault(key, (f"{name}/{version['version']}".lstrip("/"), found))
+                for each in version.get("resources", []):
+                    kind = each.get("responseKind", {}).get("kind", "")
+                    namespaced = each["scope"] == "Namespaced"
+                    found = Resource(
+                        prefix, name, version["version"], kind, namespaced, name=each["resource"]
+                    )
+                    kinds.setdefault(kind, found)
+                    kinds.setdefault(f"{kind}.{name}", found)
         return kinds
 
     # Last, because its name hides the built-in from the annotations below it.

@@ -1,4 +1,4 @@
-"""The daemon as a child process, seen only from outside: through its state directory and HTTP."""
+"""Runs the daemon as a child process, and sees it only from outside: by its state directory and HTTP."""
 
 import json
 import sys
@@ -16,7 +16,7 @@ COMMAND = (sys.executable, "-m", "reconciler")
 def isolated_environment(
     base: Mapping[str, str], home: Path, kubeconfig: Path, cache: Path
 ) -> dict[str, str]:
-    """`base` without any way to the user's own clusters, settings or state."""
+    """Returns `base` without any way to the user's own clusters, settings or state."""
     env = {k: v for k, v in base.items() if not k.startswith(("RECONCILER_", "KUBERNETES_", "XDG_"))}
     return env | {
         "HOME": str(home),
@@ -27,10 +27,13 @@ def isolated_environment(
 
 
 class Daemon:
+    """Owns one `reconciler run` process. A restart keeps its state directory and its log."""
+
     def __init__(self, arguments: Sequence[str | Path], env: Mapping[str, str], log: Path) -> None:
         self.state_dir = Path(env["RECONCILER_STATE_DIR"])
         self._command = [*COMMAND, "run", "--listen", "127.0.0.1:0", *arguments]
-        self._env, self._log = env, log
+        self._env = env
+        self._log = log
         self.start()
 
     def start(self) -> None:

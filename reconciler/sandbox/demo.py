@@ -6,20 +6,21 @@ import shlex
 import shutil
 import subprocess
 import textwrap
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
 from pathlib import Path
 
+from dulwich.repo import Repo
+
 from reconciler.api.data import Object
-from reconciler.runtime.install import install_control_plane, install_renderers
-from reconciler.runtime.programs import cache_dir, tools_prefix
+from reconciler.runtime.programs import cache_dir, install_control_plane, install_renderers, tools_prefix
+from reconciler.sandbox.client import Client
 from reconciler.sandbox.daemon import COMMAND, Daemon, isolated_environment
-from reconciler.sandbox.etcd import etcd
-from reconciler.sandbox.pods import BROKEN_TAG, ready_pods
 from reconciler.sandbox.processes import SandboxError, scratch_folder
-from reconciler.sandbox.repository import Repository
-from reconciler.sandbox.server import Server, control_plane, write_kubeconfig
+from reconciler.sandbox.server import Server, control_plane, etcd, write_kubeconfig
 
 _CLUSTERS = ("dev", "test", "prod")
 _NAMESPACE = "samples"
@@ -41,6 +42,9 @@ kubectl --context prod -n {namespace} delete service web
 sleep 1; kubectl --context prod -n {namespace} get service web
 
 {status}"""
+_BROKEN_TAG = "broken"  # A Pod with such an image never starts.
+_POD_POLL_SECONDS = 0.5
+_AUTHOR = b"reconciler sandbox <sandbox@example.com>"
 
 
 def run_demo(*, stay: bool) -> int:
@@ -65,7 +69,7 @@ def run_demo(*, stay: bool) -> int:
 
 
 def samples_folder() -> Path:
-    """In a wheel the samples are beside this file, and in a checkout at its top."""
+    """Finds the samples, which are beside this file in a wheel, and at the top of a checkout."""
     here = Path(__file__).parent
     return here / "samples" if (here / "samples").is_dir() else here.parent.parent / "samples"
 
@@ -80,15 +84,15 @@ def _start_clusters(stack: contextlib.ExitStack) -> list[Server]:
 
 
 class _Tour:
+    """Owns the demo's repository and daemon. Each public method is one step of the demo."""
+
     def __init__(self, stack: contextlib.ExitStack, clusters: list[Server]) -> None:
         self._clusters = clusters
         folder = stack.enter_context(scratch_folder())
-        self._repository = Repository(shutil.copytree(samples_folder(), folder / "samples"))
+        self._repo = Repository(shutil.copytree(samples_folder(), folder / "samples"))
         self._kubeconfig = write_kubeconfig(folder / "kubeconfig", clusters)
         config = folder / "config.yaml"
-        config.write_text(
-            (samples_folder() / config.name).read_text().replace(_SAMPLE_URL, self._repository.url)
-        )
+        config.write_text((samples_folder() / config.name).read_text().replace(_SAMPLE_URL, self._repo.url))
         self._env = isolated_environment(os.environ, folder, self._kubeconfig, cache_dir())
         self._env["PATH"] = os.pathsep.join([str(tools_prefix() / "bin"), *os.get_exec_path()])
         self._daemon = Daemon(["--config", config, "--interval", "1s"], self._env, folder / "daemon.log")
@@ -96,7 +100,7 @@ class _Tour:
         self._status = [*COMMAND, "status", "--state-dir", str(self._daemon.state_dir)]
 
     def deploy(self) -> None:
-        _heading(f"Deploying {self._repository.url}")
+        _heading(f"Deploying {self._repo.url}")
         self._until(self._all_ready, "every bundle to be ready")
         self._show_status()
         _say("One repository, and different values in each cluster:")
@@ -104,7 +108,7 @@ class _Tour:
 
     def commit(self) -> None:
         _heading("Committing a change")
-        commit = self._repository.edit(_SETTINGS, "greeting: hello", "greeting: good morning")
+        commit = self._repo.edit(_SETTINGS, "greeting: hello", "greeting: good morning")
         _say(f"{commit[:7]} changes the greeting in {_SETTINGS}.")
         seconds = self._until(self._all_ready, "the commit to land")
         _say(f"It was on every cluster after {seconds:.1f} s, with Git polled once a second:")
@@ -117,54 +121,42 @@ class _Tour:
         arguments = ["--context", prod.name, "-n", _NAMESPACE, "scale", "deployment", "web", "--replicas=0"]
         _say(f"$ kubectl {shlex.join(arguments)}\n{prod.kubectl(*arguments)}")
         seconds = self._until(lambda: _replicas(prod) == wanted, "the edit to be repaired")
-        _say(
-            f"It was repaired within {seconds:.2f} s: web has {_replicas(prod)} replicas again, as Git says."
-        )
+        _say(f"It was repaired within {seconds:.2f} s: web has {wanted} replicas again, as Git says.")
 
     def broken_commit(self) -> None:
         _heading("Committing a mistake")
         canary, *others = self._clusters
-        good, before = _shop_image(canary), [_live(each, "Deployment", "shop") for each in others]
-        bad = f"{good.partition(':')[0]}:{BROKEN_TAG}"
-        commit = self._repository.edit(_SHOP_VALUES, good, bad)
+        good = _shop_image(canary)
+        generations = {cluster.name: _shop_generation(cluster) for cluster in others}
+        bad = f"{good.partition(':')[0]}:{_BROKEN_TAG}"
+        commit = self._repo.edit(_SHOP_VALUES, good, bad)
         _say(f"{commit[:7]} sets the shop's image to {bad}, whose Pods never become ready.")
         self._until(lambda: "waits for" in self._shop_message(others[-1]), "the rollout to stop")
         self._until(lambda: _shop_image(canary) == bad, "the canary to take it")
         self._show_status("samples-apps-shop")
         seconds = self._until(lambda: _shop_image(canary) == good, "the rollback")
         _say(f"{seconds:.0f} s later it missed its progress deadline, and {canary.name} is back on {good}.")
-        for cluster, earlier in zip(others, before, strict=True):
-            if (
-                _live(cluster, "Deployment", "shop")["metadata"]["generation"]
-                != earlier["metadata"]["generation"]
-            ):
+        for cluster in others:
+            if _shop_generation(cluster) != generations[cluster.name]:
                 raise SandboxError(f"the broken commit reached {cluster.name}")
-        _say(
-            f"Nothing was applied to {' or '.join(cluster.name for cluster in others)}. Reverting the commit."
-        )
-        self._repository.edit(_SHOP_VALUES, bad, good)
+        _say(f"Nothing was applied to {' or '.join(generations)}. Reverting the commit.")
+        self._repo.edit(_SHOP_VALUES, bad, good)
         self._until(self._all_ready, "the revert to land")
 
     def explain(self, stay: bool) -> None:
         _heading("The daemon's web page" + ("" if stay else ", which lasts only with `--stay`"))
         _say(f"{self._daemon.url}/#token={self._daemon.token}")
-        where = (
-            "in another terminal"
-            if stay
-            else "after starting `reconciler demo --stay`, which prints fresh paths"
+        later = "after starting `reconciler demo --stay`, which prints fresh paths"
+        _heading(f"Try a commit and an edit yourself, {'in another terminal' if stay else later}")
+        commands = _BY_HAND.format(
+            kubeconfig=shlex.quote(str(self._kubeconfig)),
+            programs=shlex.quote(str(tools_prefix() / "bin")),
+            repository=shlex.quote(str(self._repo.folder)),
+            settings=_SETTINGS,
+            namespace=_NAMESPACE,
+            status=shlex.join(self._status),
         )
-        _heading(f"Try a commit and an edit yourself, {where}")
-        paths = {
-            "kubeconfig": self._kubeconfig,
-            "programs": tools_prefix() / "bin",
-            "repository": self._repository.folder,
-        }
-        quoted = {name: shlex.quote(str(path)) for name, path in paths.items()}
-        _say(
-            _BY_HAND.format(
-                **quoted, settings=_SETTINGS, namespace=_NAMESPACE, status=shlex.join(self._status)
-            )
-        )
+        _say(commands)
 
     def stay(self) -> None:
         """Shows the daemon's log as it grows."""
@@ -183,9 +175,9 @@ class _Tour:
         return time.monotonic() - started
 
     def _all_ready(self) -> bool:
-        bundles = len(list(self._repository.folder.rglob("fleet.yaml")))
+        bundles = len(list(self._repo.folder.rglob("fleet.yaml")))
         states = [(target["state"], target["commit"]) for target in self._daemon.status()["targets"]]
-        return states == [("Ready", self._repository.head)] * bundles * len(self._clusters)
+        return states == [("Ready", self._repo.head)] * bundles * len(self._clusters)
 
     def _shop_message(self, cluster: Server) -> str:
         targets = self._daemon.status()["targets"]
@@ -216,6 +208,10 @@ def _shop_image(cluster: Server) -> str:
     return str(_live(cluster, "Deployment", "shop")["spec"]["template"]["spec"]["containers"][0]["image"])
 
 
+def _shop_generation(cluster: Server) -> int:
+    return int(_live(cluster, "Deployment", "shop")["metadata"]["generation"])
+
+
 def _replicas(cluster: Server) -> int:
     return int(_live(cluster, "Deployment", "web")["spec"]["replicas"])
 
@@ -226,3 +222,66 @@ def _heading(text: str) -> None:
 
 def _say(text: str) -> None:
     print(textwrap.indent(text.rstrip(), "    "), flush=True)
+
+
+@contextlib.contextmanager
+def ready_pods(clusters: Sequence[Client]) -> Iterator[None]:
+    """Stands in for nodes by marking Pods as running and ready. No container runs."""
+    finished = threading.Event()
+
+    def run() -> None:
+        while not finished.wait(_POD_POLL_SECONDS):
+            for cluster in clusters:
+                with contextlib.suppress(SandboxError):  # A Pod has just gone, or the server is stopped.
+                    _mark_ready(cluster)
+
+    thread = threading.Thread(target=run, name="ready-pods")
+    thread.start()
+    try:
+        yield
+    finally:
+        finished.set()
+        thread.join()
+
+
+def _mark_ready(cluster: Client) -> None:
+    now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    conditions = [
+        {"type": name, "status": "True", "lastTransitionTime": now}
+        for name in ("Initialized", "ContainersReady", "Ready")
+    ]
+    patch = {"status": {"phase": "Running", "conditions": conditions}}
+    for pod in cluster.list("Pod"):
+        broken = any(
+            container["image"].endswith(f":{_BROKEN_TAG}") for container in pod["spec"]["containers"]
+        )
+        if pod["status"]["phase"] == "Pending" and not broken:
+            name = pod["metadata"]["name"]
+            namespace = pod["metadata"]["namespace"]
+            cluster.patch("Pod", name, namespace, patch, subresource="status")
+
+
+class Repository:
+    """A local Git repository that needs no git program. `head` is the last commit made through it."""
+
+    def __init__(self, folder: Path) -> None:
+        """Makes a repository of a folder, and commits the files that it holds."""
+        self.folder = folder
+        self.url = folder.as_uri()
+        files = [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]
+        Repo.init(folder, default_branch=b"main").close()
+        self.commit("Add the first files", *files)
+
+    def commit(self, message: str, *paths: str) -> str:
+        with Repo(self.folder) as repo:
+            tree = repo.get_worktree()
+            tree.stage(paths)
+            made = tree.commit(message.encode(), _AUTHOR, _AUTHOR, sign=False, no_verify=True)
+        self.head = made.decode()
+        return self.head
+
+    def edit(self, path: str, old: str, new: str) -> str:
+        """Replaces text in one file, and returns the commit that does so."""
+        file = self.folder / path
+        file.write_text(file.read_text().replace(old, new))
+        return self.commit(f"Change {path}", path)

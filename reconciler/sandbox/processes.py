@@ -20,9 +20,9 @@ from reconciler.api.errors import ReconcilerError
 
 T = TypeVar("T")
 
-_TETHER = 'exec 3<&0 </dev/null; (read _ <&3; kill -KILL 0) & exec "$@" 3<&-'
+_KILL_WITH_PARENT = 'exec 3<&0 </dev/null; (read _ <&3; kill -KILL 0) & exec "$@" 3<&-'
 # The second attempt is for a parent that was killed: its servers may write for a moment longer.
-_SWEEPER = 'read _; rm -rf -- "$1" 2>/dev/null || { sleep 1; rm -rf -- "$1"; }'
+_REMOVE_WITH_PARENT = 'read _; rm -rf -- "$1" 2>/dev/null || { sleep 1; rm -rf -- "$1"; }'
 _POLL_SECONDS = 0.05
 
 
@@ -36,10 +36,11 @@ class Process:
     def __init__(
         self, command: Sequence[str | Path], log: Path, env: Mapping[str, str] | None = None
     ) -> None:
-        self._name, self._log = Path(command[0]).name, log
+        self._name = Path(command[0]).name
+        self._log = log
         with log.open("ab") as output:
             self._child = subprocess.Popen(
-                ["/bin/sh", "-c", _TETHER, "sh", *command],
+                ["/bin/sh", "-c", _KILL_WITH_PARENT, "sh", *command],
                 cwd=log.parent,
                 env=env or {},
                 stdin=subprocess.PIPE,
@@ -82,15 +83,15 @@ class Process:
 
 @contextlib.contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """A temporary folder that only this user can read."""
+    """Yields a temporary folder that only this user can read."""
     folder = tempfile.mkdtemp(prefix="reconciler-sandbox-")
-    command = ["/bin/sh", "-c", _SWEEPER, "sh", folder]
+    command = ["/bin/sh", "-c", _REMOVE_WITH_PARENT, "sh", folder]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True):
         yield Path(folder)
 
 
 def free_port() -> int:
-    """A port below the kernel's ephemeral range, so that no client takes it while its server is stopped."""
+    """Picks a port below the ephemeral range, so that no client takes it while its server is stopped."""
     while True:
         port = 10_000 + secrets.randbelow(20_000)
         with socket.socket() as probe, contextlib.suppress(OSError):

@@ -1,19 +1,30 @@
-"""A real kube-apiserver on loopback, with credentials of its own in a private folder."""
+"""Runs a real control plane on loopback: etcd, kube-apiserver and, if asked, the controller manager.
+
+Each has its own certificate authority, token and audit log, in a private folder.
+"""
 
 import base64
 import contextlib
+import ipaddress
 import json
+import platform
 import secrets
+import socket
 import subprocess
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from urllib.parse import parse_qs, urlsplit
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from reconciler.api.data import Object
-from reconciler.runtime.install import install_control_plane
-from reconciler.sandbox.audit import POLICY, Request, read_requests
-from reconciler.sandbox.certificates import Authority
+from reconciler.runtime.programs import install_control_plane
 from reconciler.sandbox.client import Client
-from reconciler.sandbox.etcd import etcd
 from reconciler.sandbox.processes import Process, SandboxError, free_port, scratch_folder
 
 _FLAGS = (
@@ -40,13 +51,22 @@ _CONTROLLER_FLAGS = (
     "--root-ca-file=ca.crt",
     "--flex-volume-plugin-dir=volume-plugins",  # The default is under /usr, and it would create it.
 )
+_AUDIT_POLICY = {
+    "apiVersion": "audit.k8s.io/v1",
+    "kind": "Policy",
+    "rules": [{"level": "None", "users": ["system:apiserver"]}, {"level": "Metadata"}],
+}
+_WRITING_VERBS = {"create", "update", "patch", "delete", "deletecollection"}
+_SIGNING = x509.KeyUsage(True, False, False, False, False, True, True, False, False)
 
 
 class Server(Client):
-    """One control plane, and an administrator's client for it. `control_plane` makes one."""
+    """Owns the processes of one control plane, and is its administrator's client. See `control_plane`."""
 
     def __init__(self, name: str, folder: Path, etcd_url: str, flags: Sequence[str]) -> None:
-        self.name, self.folder, self.port = name, folder, free_port()
+        self.name = name
+        self.folder = folder
+        self.port = free_port()
         self.authority = Authority()
         super().__init__(f"https://127.0.0.1:{self.port}", secrets.token_hex(16), self.authority.certificate)
         self._programs = install_control_plane()
@@ -67,7 +87,7 @@ class Server(Client):
         """Ends the API server as a crash would."""
         if self._api:
             self._api.kill()
-        self._pool.clear()
+        self._client.close()  # Drops the pooled connections. The client stays usable.
 
     def start_controllers(self) -> None:
         """Starts the controller manager: garbage collection, namespace deletion, Pods for workloads."""
@@ -81,7 +101,7 @@ class Server(Client):
         self.stop()
 
     def kubectl(self, *arguments: str | Path, input: str | None = None, check: bool = True) -> str:
-        """The standard output of the real kubectl, run as the administrator."""
+        """Runs the real kubectl as the administrator, and returns its standard output."""
         done = subprocess.run(
             [self._programs / "kubectl", *arguments],
             env={"HOME": str(self.folder), "KUBECONFIG": str(self.kubeconfig)},
@@ -94,22 +114,32 @@ class Server(Client):
         return done.stdout
 
     def write_kubeconfig(self, path: Path, *, url: str | None = None, user: Object | None = None) -> Path:
-        """A kubeconfig for this server, optionally by another address or as another user."""
+        """Writes a kubeconfig for this server, optionally by another address or as another user."""
         return _write_kubeconfig(path, {self.name: self._entries(url, user)})
 
     def certificate_user(self, name: str = "admin", group: str = "system:masters") -> Object:
-        """A `user` for `write_kubeconfig` that signs in with a client certificate."""
+        """Returns a `user` for `write_kubeconfig` that signs in with a client certificate."""
         pair = self.authority.client(name, group)
         return {"client-certificate-data": _base64(pair.certificate), "client-key-data": _base64(pair.key)}
 
     def audit_mark(self) -> int:
         return (self.folder / "audit.log").stat().st_size
 
-    def requests(self, since: int = 0, agent: str = "reconciler") -> list[Request]:
-        """What clients whose User-Agent starts with `agent` have asked since an `audit_mark`."""
-        return read_requests(self.folder / "audit.log", since, agent)
+    def requests(self, since: int = 0, agent: str = "reconciler") -> list["Request"]:
+        """Lists what clients whose User-Agent starts with `agent` have asked since an `audit_mark`."""
+        latest: dict[str, Object] = {}
+        with (self.folder / "audit.log").open("rb") as lines:
+            lines.seek(since)
+            for line in lines:
+                if not line.startswith(b'{"kind":"Event"') or not line.endswith(b"\n"):
+                    continue  # The mark cut this line, or it is still being written.
+                event = json.loads(line)
+                arrived = event["stage"] == "RequestReceived" and event.get("userAgent", "").startswith(agent)
+                if arrived or event["auditID"] in latest:
+                    latest[event["auditID"]] = event
+        return [_request(event) for event in latest.values()]
 
-    def writes(self, since: int = 0, agent: str = "reconciler") -> list[Request]:
+    def writes(self, since: int = 0, agent: str = "reconciler") -> list["Request"]:
         return [request for request in self.requests(since, agent) if request.is_write]
 
     def _entries(self, url: str | None = None, user: Object | None = None) -> Object:
@@ -126,7 +156,7 @@ class Server(Client):
         (self.folder / "server.crt").write_bytes(serving.certificate)
         (self.folder / "server.key").write_bytes(serving.key)
         (self.folder / "tokens.csv").write_text(f"{self.token},admin,admin,system:masters\n")
-        (self.folder / "audit.json").write_text(json.dumps(POLICY))
+        (self.folder / "audit.json").write_text(json.dumps(_AUDIT_POLICY))
 
     def _run(self, program: str, flags: Sequence[str]) -> Process:
         return Process([self._programs / program, *flags], self.folder / f"{program}.log")
@@ -160,7 +190,7 @@ def control_plane(
 
 
 def write_kubeconfig(path: Path, servers: Sequence[Server]) -> Path:
-    """One kubeconfig with a context named after each server. The first is the current one."""
+    """Writes one kubeconfig with a context named after each server. The first is the current one."""
     return _write_kubeconfig(path, {server.name: server._entries() for server in servers})
 
 
@@ -175,3 +205,130 @@ def _write_kubeconfig(path: Path, entries: dict[str, Object]) -> Path:
 
 def _base64(data: bytes) -> str:
     return base64.b64encode(data).decode()
+
+
+@contextlib.contextmanager
+def etcd() -> Iterator[str]:
+    """Runs an etcd that any number of API servers may share, and yields its URL."""
+    program = install_control_plane() / "etcd"
+    port = free_port()
+    url = f"http://127.0.0.1:{port}"
+    peer = f"http://127.0.0.1:{free_port()}"
+    flags = [
+        "--data-dir=data",
+        f"--listen-client-urls={url}",
+        f"--advertise-client-urls={url}",
+        f"--listen-peer-urls={peer}",
+        f"--initial-advertise-peer-urls={peer}",
+        f"--initial-cluster=default={peer}",
+        "--unsafe-no-fsync",  # The data ends with the process anyway.
+        "--heartbeat-interval=20",
+        "--election-timeout=100",  # A lone member still waits out one election before it serves.
+        f"--quota-backend-bytes={8 * 2**30}",
+    ]
+    env = {"ETCD_UNSUPPORTED_ARCH": "arm64"} if platform.machine() in ("arm64", "aarch64") else {}
+    with scratch_folder() as folder:
+        process = Process([program, *flags], folder / "etcd.log", env)
+        try:
+            process.until(lambda: _listening(port), "etcd to listen")
+            yield url
+        finally:
+            process.kill()
+
+
+def _listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Request:
+    """One request, as the API server's audit log records it."""
+
+    verb: str  # As in RBAC: get, list, watch, create, patch and so on.
+    uri: str
+    resource: str | None
+    namespace: str | None
+    name: str | None
+    user: str
+    code: int | None  # None until the server has answered.
+
+    @property
+    def dry_run(self) -> bool:
+        return "dryRun" in parse_qs(urlsplit(self.uri).query)
+
+    @property
+    def is_write(self) -> bool:
+        is_review = (self.resource or "").endswith("reviews")  # A review is a question sent as a POST.
+        return self.verb in _WRITING_VERBS and not self.dry_run and not is_review
+
+
+def _request(event: Object) -> Request:
+    target = event.get("objectRef", {})
+    return Request(
+        verb=event["verb"],
+        uri=event["requestURI"],
+        resource=target.get("resource"),
+        namespace=target.get("namespace"),
+        name=target.get("name"),
+        user=(event.get("impersonatedUser") or event["user"]).get("username", ""),
+        code=event.get("responseStatus", {}).get("code"),
+    )
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class KeyPair:
+    """A certificate and its private key, as PEM."""
+
+    certificate: bytes
+    key: bytes
+
+
+class Authority:
+    """A throwaway certificate authority, whose key exists only in memory."""
+
+    def __init__(self) -> None:
+        self._key = ec.generate_private_key(ec.SECP256R1())
+        self._name = x509.Name.from_rfc4514_string("CN=reconciler-sandbox")
+        self.certificate = self._sign(
+            self._name, self._key, x509.BasicConstraints(ca=True, path_length=None), _SIGNING
+        )
+
+    def server(self) -> KeyPair:
+        """Issues a certificate for a server on loopback."""
+        hosts = [x509.DNSName("localhost"), x509.IPAddress(ipaddress.ip_address("127.0.0.1"))]
+        return self._issue("CN=localhost", x509.SubjectAlternativeName(hosts))
+
+    def client(self, user: str, group: str) -> KeyPair:
+        usage = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH])
+        return self._issue(f"CN={user},O={group}", usage)
+
+    def _issue(self, subject: str, extension: x509.ExtensionType) -> KeyPair:
+        key = ec.generate_private_key(ec.SECP256R1())
+        pem = key.private_bytes(
+            serialization.Encoding.PEM,
+            serialization.PrivateFormat.TraditionalOpenSSL,
+            serialization.NoEncryption(),
+        )
+        return KeyPair(self._sign(x509.Name.from_rfc4514_string(subject), key, extension), pem)
+
+    def _sign(
+        self, subject: x509.Name, key: ec.EllipticCurvePrivateKey, *extensions: x509.ExtensionType
+    ) -> bytes:
+        now = datetime.now(UTC)
+        builder = x509.CertificateBuilder(
+            issuer_name=self._name,
+            subject_name=subject,
+            public_key=key.public_key(),
+            serial_number=x509.random_serial_number(),
+            not_valid_before=now - timedelta(hours=1),
+            not_valid_after=now + timedelta(days=365),
+        )
+        # Python 3.13 and later refuse a chain that lacks key identifiers.
+        identifiers = (
+            x509.SubjectKeyIdentifier.from_public_key(key.public_key()),
+            x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key()),
+        )
+        for extension in (*extensions, *identifiers):
+            builder = builder.add_extension(extension, critical=isinstance(extension, x509.BasicConstraints))
+        return builder.sign(self._key, hashes.SHA256()).public_bytes(serialization.Encoding.PEM)

@@ -5,8 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from reconciler.api.errors import UsageError
-from reconciler.runtime.install import install, install_control_plane, install_renderers
-from reconciler.runtime.programs import cache_dir
+from reconciler.runtime.programs import cache_dir, install, install_control_plane, install_renderers
 
 
 @pytest.fixture

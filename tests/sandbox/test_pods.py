@@ -1,4 +1,4 @@
-from reconciler.sandbox.pods import ready_pods
+from reconciler.sandbox.demo import ready_pods
 from tests.support import objects
 from tests.support.wait import until
 

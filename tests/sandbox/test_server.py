@@ -24,6 +24,11 @@ def test_builders_give_valid_objects(server, namespace, build):
     assert server.apply(getattr(objects, build)("x", namespace))["metadata"]["uid"]
 
 
+def test_an_emoji_survives_an_apply(server, namespace):
+    applied = server.apply(objects.config_map("a", namespace, mood="\U0001f600"))
+    assert applied["data"] == {"mood": "\U0001f600"}
+
+
 def test_a_new_kind_is_discovered(server, namespace):
     group = f"{namespace}.example.com"
     assert server.get(f"Gadget.{group}", "x", namespace) is None

@@ -21,8 +21,8 @@ from reconciler.api.tree import Entry, Tree
 from reconciler.api.yaml_writer import write_documents
 from reconciler.render.helm.chart import Charts
 from reconciler.render.job import Access, Context
-from reconciler.sandbox.certificates import Authority
 from reconciler.sandbox.processes import free_port
+from reconciler.sandbox.server import Authority
 from tests.support.wait import until
 
 USER, PASSWORD = "reader", "open-sesame"

@@ -19,8 +19,7 @@ import asyncssh
 import pytest
 
 from reconciler.api.errors import TransientError
-from reconciler.runtime.install import link
-from reconciler.runtime.programs import cache_dir
+from reconciler.runtime.programs import cache_dir, link
 from tests.support.certificates import Chain
 
 

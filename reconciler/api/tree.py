@@ -10,7 +10,7 @@ from reconciler.api.errors import InputError
 _MOST_LINKS = 40
 
 
-class Entry(NamedTuple):
+class TreeEntry(NamedTuple):
     kind: Literal["file", "dir", "link"]
     id: str  # Equal ids mean equal content, all the way down. A link's content is its target.
 
@@ -18,7 +18,7 @@ class Entry(NamedTuple):
 class Objects(Protocol):
     """What a source provides. Both calls may block, and may come from any thread."""
 
-    def listing(self, id: str) -> Mapping[str, Entry]:
+    def listing(self, id: str) -> Mapping[str, TreeEntry]:
         """A folder's entries. No name is empty, `.`, `..` or `.git`, or holds a slash."""
 
     def blob(self, id: str) -> bytes: ...
@@ -29,9 +29,9 @@ class Tree:
     objects: Objects
     id: str
 
-    def resolve(self, path: str) -> tuple[str, Entry] | None:
+    def resolve(self, path: str) -> tuple[str, TreeEntry] | None:
         """The real path and entry that `path` leads to, following links, or None if nothing is there."""
-        trail = [("", Entry("dir", self.id))]
+        trail = [("", TreeEntry("dir", self.id))]
         steps, links = path.split("/")[::-1], 0
         while steps:
             step, (here, folder) = steps.pop(), trail[-1]
@@ -61,7 +61,7 @@ class Tree:
         found = self.resolve(path)
         return self.objects.blob(found[1].id) if found and found[1].kind == "file" else None
 
-    def listing(self, path: str) -> Mapping[str, Entry]:
+    def listing(self, path: str) -> Mapping[str, TreeEntry]:
         """A folder's entries, or none if `path` is not a folder."""
         found = self.resolve(path)
         return self.objects.listing(found[1].id) if found and found[1].kind == "dir" else {}

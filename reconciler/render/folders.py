@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from reconciler.api import limits
 from reconciler.api.errors import InputError, ReconcilerError
 from reconciler.api.placeholders import broken_link, may_be_folder, refuse_link_as_text
-from reconciler.api.tree import Entry, Tree
+from reconciler.api.tree import Tree, TreeEntry
 from reconciler.api.yaml_reader import decode
 from reconciler.render import globs
 from reconciler.render.reads import Reads, join, within
@@ -17,14 +17,14 @@ FLEET_FILES = ("fleet.yaml", "fleet.yml")
 KUSTOMIZATION_FILES = ("kustomization.yaml", "kustomization.yml", "Kustomization")
 CHART_FILE = "Chart.yaml"
 
-_Rule = Callable[[str, Entry], object]
+_Rule = Callable[[str, TreeEntry], object]
 
 
 @dataclass(frozen=True, slots=True)
 class Folder:
     path: str  # As it was reached, which may be through links.
     real: str
-    entries: Mapping[str, Entry]  # Without those left out.
+    entries: Mapping[str, TreeEntry]  # Without those left out.
     rules: tuple[_Rule, ...]
     parent: "Folder | None"
     depth: int
@@ -74,7 +74,9 @@ class Walker:
         if folder := self.open(path):
             list(self.files(folder, wanted=lambda name: False))
 
-    def _child(self, folder: Folder, name: str, wanted: Callable[[str], bool]) -> tuple[str, Entry] | None:
+    def _child(
+        self, folder: Folder, name: str, wanted: Callable[[str], bool]
+    ) -> tuple[str, TreeEntry] | None:
         entry, path = folder.entries[name], posixpath.join(folder.path, name)
         if entry.kind == "file" and wanted(name):
             self._count(path, 0)
@@ -94,7 +96,7 @@ class Walker:
         return None if found[1].kind == "dir" and _leads_back(folder, found[0]) else found
 
     def _folder(
-        self, path: str, real: str, entry: Entry, rules: tuple[_Rule, ...], parent: Folder | None
+        self, path: str, real: str, entry: TreeEntry, rules: tuple[_Rule, ...], parent: Folder | None
     ) -> Folder:
         listing = self.reads.tree.objects.listing(entry.id)
         if ".fleetignore" in listing:
@@ -146,7 +148,7 @@ class Budget:
         return data
 
 
-def refuse_folder_link_as_text(tree: Tree, path: str, entry: Entry) -> None:
+def refuse_folder_link_as_text(tree: Tree, path: str, entry: TreeEntry) -> None:
     """For a file that nothing reads, but that may stand where a link to a folder of manifests was."""
     try:
         data = tree.objects.blob(entry.id)

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from reconciler.api.errors import ReconcilerError
-from reconciler.api.tree import Entry, Tree
+from reconciler.api.tree import Tree, TreeEntry
 
-Found = tuple[str, Entry] | None
+Found = tuple[str, TreeEntry] | None
 
 
 def join(directory: str, path: str) -> str:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from reconciler.api import limits
 from reconciler.api.errors import InputError, ReconcilerError
 from reconciler.api.placeholders import PlaceholderError, broken_link, looks_like_link_target, may_be_folder
-from reconciler.api.tree import Entry, Objects, Tree
+from reconciler.api.tree import Objects, Tree, TreeEntry
 from reconciler.api.yaml_reader import read_documents
 from reconciler.render import globs
 from reconciler.render.folders import (
@@ -107,7 +107,7 @@ def expand(tree: Tree, pattern: str, *, literally: bool) -> Expansion:
     return Expansion(folders, unreadable)
 
 
-def _folder_id(tree: Tree, path: str, entry: Entry) -> str | None:
+def _folder_id(tree: Tree, path: str, entry: TreeEntry) -> str | None:
     """The folder that an entry is or links to, if any."""
     if entry.kind == "file" and "." not in posixpath.basename(path):
         refuse_folder_link_as_text(tree, path, entry)

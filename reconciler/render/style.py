@@ -69,7 +69,7 @@ def _chart(walker: Walker, root: Folder, bundle: Bundle, options: Options) -> Ch
     if not named:
         return None
     if (archive := walker.reads.read(path)) is not None:
-        from reconciler.sources.charts.archive import unpack_chart
+        from reconciler.sources.charts.files import unpack_chart
 
         refuse_placeholder(archive, path)
         return ChartFiles(path, unpack_chart(archive, path))

@@ -1,4 +1,4 @@
-"""Version ranges as Helm and Flux write them: `^1.2`, `~1.2.3`, `1.x`, `>=1 <3 || 4.0.0 - 4.2`."""
+"""Matches version ranges as Helm and Flux write them: `^1.2`, `~1.2.3`, `1.x`, `>=1 <3 || 4.0.0 - 4.2`."""
 
 import contextlib
 import re
@@ -13,12 +13,12 @@ _BOUND_WITH_WILDCARD = re.compile(r"((?:[<>^~]|[<>]=)\s*v?\d+(?:\.\d+)?)(?:\.[xX
 
 
 def is_range(text: str) -> bool:
-    """Whether `text` has an operator or a wildcard, and so is more than the name of one version."""
+    """Tells whether `text` has an operator or a wildcard, and so is more than the name of one version."""
     return bool(re.search(r"[\s<>=^~*|,]|^v?(\d+\.)*[xX](\.[xX])*$", text.strip()))
 
 
 def newest(versions: Iterable[str], constraint: str) -> str | None:
-    """The highest version in the range, as it was spelt. Names that are not versions are passed over.
+    """Returns the highest version in the range, as it was spelt. Other names are passed over.
 
     A pre-release counts only where the range names one. The empty range is `*`.
     """

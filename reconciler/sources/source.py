@@ -1,11 +1,13 @@
-"""What every source offers, and how to open one."""
+"""Defines what every source offers, opens one, and holds the rules that all sources share."""
 
+import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
+from reconciler.api import limits
 from reconciler.api.config import GitRepo, SecretData
-from reconciler.api.errors import ReconcilerError, UsageError
+from reconciler.api.errors import ReconcilerError, TransientError, UsageError
 from reconciler.api.tree import Snapshot
 from reconciler.sources import urls
 
@@ -13,8 +15,10 @@ Secrets = Mapping[str, SecretData]
 
 
 class Source(Protocol):
+    """A Git remote or a folder, which gives a Snapshot each time it is polled."""
+
     async def poll(self) -> Snapshot:
-        """What the source holds now: the very same object as last time if nothing changed.
+        """Returns what the source holds now: the very same object as last time if nothing changed.
 
         A new Snapshot may have the ids of the last one, when something unreadable has become readable.
         Raises TransientError for an outage, and another ReconcilerError for what needs an edit.
@@ -24,13 +28,13 @@ class Source(Protocol):
         """Calls `changed` whenever a poll is worthwhile, until cancelled. Returns if it cannot know."""
 
     async def close(self) -> None:
-        """Snapshots stay readable."""
+        """Frees what the source holds open. Its Snapshots stay readable."""
 
 
 def open_source(
     repo: GitRepo, secrets: Callable[[], Secrets], cache_dir: Path, ignore: Sequence[Path] = ()
 ) -> Source:
-    """Does no I/O. `secrets` is asked on every poll. A folder leaves out the paths in `ignore`."""
+    """Makes a source, without I/O. Every poll asks `secrets`. A folder leaves out the paths in `ignore`."""
     spec = repo.spec
     if urls.is_url(spec.repo):
         from reconciler.sources.git.source import GitSource
@@ -59,3 +63,30 @@ async def fetch_once(
     if address.scheme == "file":
         raise ReconcilerError(f"{address} is on this machine; a repository may name only network URLs")
     return await fetch_named(address, revision, repo, secrets() if callable(secrets) else secrets, cache_dir)
+
+
+def object_id(kind: str, data: bytes) -> str:
+    """Computes the id that Git gives a `blob`, `tree`, `commit` or `tag`."""
+    digest = hashlib.sha1(b"%s %d\0" % (kind.encode(), len(data)))
+    digest.update(data)
+    return digest.hexdigest()
+
+
+def safe_name(raw: bytes) -> str | None:
+    """Decodes a tree entry's name, or returns None if it could lead elsewhere once written to disk."""
+    if raw.lower() in (b"", b".", b"..", b".git") or b"/" in raw:
+        return None
+    return raw.decode(errors="backslashreplace")
+
+
+def too_large(what: str) -> ReconcilerError:
+    return ReconcilerError(
+        f"{what} is larger than {limits.BUNDLE_BYTES // limits.MIB} MiB; "
+        "move it out of the bundle, or list it in .fleetignore"
+    )
+
+
+def prefixed(prefix: str, error: ReconcilerError) -> ReconcilerError:
+    """Returns an error that says where `error` happened, and is transient if that one is."""
+    kind = TransientError if isinstance(error, TransientError) else ReconcilerError
+    return kind(f"{prefix}: {error}")

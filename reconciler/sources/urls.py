@@ -1,4 +1,4 @@
-"""The ways to write a repository's address, and the one identity behind them."""
+"""Parses the ways to write a repository's address, and reduces them to one identity."""
 
 import posixpath
 import re
@@ -10,12 +10,14 @@ from reconciler.api.errors import UsageError
 DEFAULT_PORTS = {"https": 443, "http": 80, "ssh": 22, "git": 9418, "file": 0}
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
-_SLIPPED_SCHEME = re.compile(r"(?i)(https?|ssh|git|file)(:/(?!/)|;?//)|https?:(?!//)")
+_MISTYPED_SCHEME = re.compile(r"(?i)(https?|ssh|git|file)(:/(?!/)|;?//)|https?:(?!//)")
+# A URL after a space or a quote would be taken for a folder, and shown with its password.
+_STRAY_START = re.compile(r"[\s\"'<]+[\w+.-]+://")
 _SCP = re.compile(r"(?:(?P<user>[^/:]+)@)?(?P<host>\[[0-9a-fA-F:.]+\]|[^/:@\s]+):(?P<path>.*)", re.DOTALL)
 _HOST = re.compile(r"\w[\w.-]*|[0-9a-f]*:[0-9a-f:.]+")
 _SSH_USER = re.compile(r"(\w[\w.@+-]*)?")
 
-# Other doors to the same repositories, as rewrites of `host[:port]/path`.
+# Other addresses of the same repositories, as rewrites of `host[:port]/path`.
 _ALIASES = (
     (r"(?:ssh\.(github\.com)|altssh\.(gitlab\.com|bitbucket\.org))(?::443)?/(.*)", r"\1\2/\3"),
     (
@@ -52,25 +54,22 @@ class Address:
         return f"{self.scheme}://{self.authority}/{self.path.lstrip('/')}"
 
     def join(self, relative: str) -> "Address":
-        """Where a submodule's `../other.git` leads: always to the same host."""
+        """Resolves a submodule's `../other.git`, which always leads to the same host."""
         path = posixpath.normpath(posixpath.join(self.path, relative))
         return replace(self, path=f"./{path}" if path.startswith("-") else path)  # Never an option.
 
     def shares_credentials_with(self, other: "Address") -> bool:
-        """The same service, or the same host's standard HTTPS or SSH."""
+        """Tells whether `other` is the same service, or the same host's standard HTTPS or SSH."""
         if self.scheme == other.scheme:
             return self.origin == other.origin
         return other.origin in (("https", self.host, 443), ("ssh", self.host, 22))
 
 
 def is_url(text: str) -> bool:
-    """Whether `text` names a Git remote rather than a folder."""
+    """Tells whether `text` names a Git remote rather than a folder."""
     scheme = _SCHEME.match(text)
-    if (
-        (scheme and _scheme(scheme[1]) not in DEFAULT_PORTS)
-        or _SLIPPED_SCHEME.match(text)
-        or _has_stray_start(text)
-    ):
+    unknown_scheme = scheme and _scheme(scheme[1]) not in DEFAULT_PORTS
+    if unknown_scheme or _MISTYPED_SCHEME.match(text) or _STRAY_START.match(text):
         raise UsageError(
             f"{redact(text)} is not a Git URL; start it with https://, http://, ssh://, git:// or file://"
         )
@@ -92,14 +91,14 @@ def parse(url: str) -> Address:
 
 
 def absolute(url_or_path: str) -> str:
-    """A URL as it is, or a folder's full path. Links stay links, because git-sync swaps one."""
+    """Returns a URL as it is, or a folder's full path. Links stay links, because git-sync swaps one."""
     if is_url(url_or_path):
         return url_or_path
     return posixpath.abspath(posixpath.expanduser(url_or_path))
 
 
 def normalise(url_or_path: str) -> str:
-    """One string for all spellings of a repository. Ledgers store it, so it must never change."""
+    """Returns one string for all spellings of a repository. Ledgers store it, so it must never change."""
     if not is_url(url_or_path):
         return _bare(url_or_path)
     address = parse(url_or_path)
@@ -113,7 +112,7 @@ def normalise(url_or_path: str) -> str:
 
 
 def redact(url: str) -> str:
-    """The URL without credentials. Any text will do, also one too broken to parse."""
+    """Removes the credentials from a URL, even from one that is too broken to parse."""
     if url.startswith(("/", ".")):
         return url
     start = re.match(r"[\w+.-]+(?::/+|;?//)", url)
@@ -122,20 +121,13 @@ def redact(url: str) -> str:
     over_ssh = not prefix or "ssh" in prefix.lower()
     if "@" in rest and not (over_ssh and ":" not in rest.rpartition("@")[0]):
         rest = rest.rpartition("@")[2]  # Over HTTP even a lone user name may be a token.
-    elif prefix and "@" not in rest:
-        rest = re.sub(
-            r"^([^/:\[]*):(?!\d*(?:/|$)).*", r"\1:...", rest, flags=re.DOTALL
-        )  # The `@` is missing.
+    elif prefix and "@" not in rest:  # A password may be there although its `@` is missing.
+        rest = re.sub(r"^([^/:\[]*):(?!\d*(?:/|$)).*", r"\1:...", rest, flags=re.DOTALL)
     return prefix + (re.split(r"[?#]", rest)[0] if prefix else rest)
 
 
 def default_name(url_or_path: str) -> str:
     return posixpath.basename(normalise(url_or_path).rstrip("/"))
-
-
-def _has_stray_start(text: str) -> bool:
-    """Whether a space or quote stands before a URL, which would then be shown in full as a folder's name."""
-    return re.match(r"[\s\"'<]+[\w+.-]+://", text) is not None
 
 
 def _scheme(written: str) -> str:
@@ -151,7 +143,8 @@ def _parse_standard(url: str) -> Address:
     if parts.query or parts.fragment or (":" in parts.netloc and "@" in parts.path):
         raise ValueError  # Most likely a password with a bare `?`, `#` or `/`.
     path = parts.path if scheme in ("http", "https") else unquote(parts.path)
-    user, password = unquote(parts.username or ""), unquote(parts.password or "")
+    user = unquote(parts.username or "")
+    password = unquote(parts.password or "")
     return Address(scheme, parts.hostname or "", parts.port, path or "/", user, password)
 
 
@@ -163,7 +156,7 @@ def _parse_scp(url: str) -> Address:
 
 
 def _check(address: Address) -> None:
-    """No part may pass for an option of ssh or of the program that it starts."""
+    """Raises ValueError if a part could pass for an option of ssh, or of the program that ssh starts."""
     if address.scheme == "file":
         valid = address.path.startswith("/")
     else:

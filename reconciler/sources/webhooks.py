@@ -1,4 +1,4 @@
-"""Recognises a Git host's word that something was pushed. It is only ever a reason to poll."""
+"""Verifies and parses the push webhooks of Git hosts. A webhook is only ever a reason to poll."""
 
 import base64
 import binascii
@@ -46,13 +46,13 @@ _PUSH_EVENTS = {
 }
 _SYSTEM_PUSHES = ("push", "tag_push", "repository_update")
 # Where payloads keep things. `*` is every item of a list.
-_URL_PLACES = (
+_URL_FIELDS = (
     "repository.html_url", "repository.clone_url", "repository.ssh_url",  # GitHub, Gitea, Gogs
     "project.web_url", "project.git_http_url", "project.git_ssh_url",  # GitLab
     "repository.links.html.href", "repository.links.clone.*.href",  # Bitbucket Cloud, Server
     "resource.repository.remoteUrl", "resource.repository.sshUrl",  # Azure DevOps
 )  # fmt: skip
-_REF_PLACES = ("ref", "changes.*.ref", "changes.*.ref.id", "changes.*.refId", "resource.refUpdates.*.name")
+_REF_FIELDS = ("ref", "changes.*.ref", "changes.*.ref.id", "changes.*.refId", "resource.refUpdates.*.name")
 _MOST_URLS = 20
 
 
@@ -62,7 +62,8 @@ class Push:
     refs: frozenset[str]  # Empty if the sender did not say.
 
     def concerns(self, repo: GitRepo) -> bool:
-        wanted, identity = Wanted.by(repo), _loose_identity(repo.spec.repo)
+        wanted = Wanted.by(repo)
+        identity = _loose_identity(repo.spec.repo)
         paths = tuple(name for name in self.repositories if name.startswith("/"))
         if wanted.commit or not (identity in self.repositories or identity.endswith(paths)):
             return False
@@ -73,18 +74,20 @@ class Push:
 
 
 def verify(headers: Mapping[str, str], body: bytes, secret: SecretData) -> bool:
-    """Whether the sender knows the secret. The body is hashed, and not parsed."""
+    """Tells whether the sender knows the secret. The body is hashed, and not parsed."""
     sent = {name.lower(): value.encode(errors="replace") for name, value in headers.items()}
     names = {"token", *(key for header, keys in _SECRET_KEYS.items() if header in sent for key in keys)}
     keys = {key for name in names for key in _spellings(secret.get(name, b""))}
     pairs = [pair for key in keys for pair in _proofs(sent, body, key)]
     user = text(secret.get("azure-username", b"")).strip().encode()
-    pairs += [(_login(sent), user + b":" + key) for key in _spellings(secret.get("azure-password", b""))]
+    pairs += [
+        (_basic_credentials(sent), user + b":" + key) for key in _spellings(secret.get("azure-password", b""))
+    ]
     return sum(hmac.compare_digest(given, expected) for given, expected in pairs) > 0
 
 
 def pushed(headers: Mapping[str, str], body: bytes) -> Push | None:
-    """Call this only after `verify`. None for a ping, another event, or a body that makes no sense."""
+    """Parses a body that `verify` accepted. Returns None for a ping, another event, or nonsense."""
     sent = {name.lower(): value for name, value in headers.items()}
     events = [sent[header] in pushes for header, pushes in _PUSH_EVENTS.items() if header in sent]
     if (events and not any(events)) or len(body) > MAX_BODY_BYTES:
@@ -94,15 +97,16 @@ def pushed(headers: Mapping[str, str], body: bytes) -> Push | None:
         return None
     if sent.get("x-gitlab-event") == "System Hook" and dig(payload, "event_name") not in _SYSTEM_PUSHES:
         return None
-    repositories = frozenset(filter(None, map(_loose_identity, _texts(payload, _URL_PLACES)[:_MOST_URLS])))
-    if not repositories and len(place := _texts(payload, ("repository.project.key", "repository.slug"))) == 2:
-        repositories = frozenset({"/" + "/".join(place).lower()})  # An older Bitbucket Server sends no URL.
-    refs = frozenset((*_texts(payload, _REF_PLACES), *_bitbucket_refs(payload)))
+    repositories = frozenset(filter(None, map(_loose_identity, _texts(payload, _URL_FIELDS)[:_MOST_URLS])))
+    key_and_slug = _texts(payload, ("repository.project.key", "repository.slug"))
+    if not repositories and len(key_and_slug) == 2:  # An older Bitbucket Server sends no URL.
+        repositories = frozenset({"/" + "/".join(key_and_slug).lower()})
+    refs = frozenset((*_texts(payload, _REF_FIELDS), *_bitbucket_refs(payload)))
     return Push(repositories, refs) if repositories else None
 
 
 def _spellings(saved: bytes) -> set[bytes]:
-    """A secret read from a file often ends in a newline that the provider was not given."""
+    """Returns a secret as saved and as trimmed: a file often ends in a newline that the provider lacks."""
     plain = text(saved).strip()
     if "\ufffd" in plain:  # Not text.
         return {saved}
@@ -110,12 +114,12 @@ def _spellings(saved: bytes) -> set[bytes]:
 
 
 def _proofs(sent: Mapping[str, bytes], body: bytes, key: bytes) -> Iterator[tuple[bytes, bytes]]:
-    """Pairs of what was sent and what somebody who knows `key` would send."""
+    """Yields pairs of what was sent and what somebody who knows `key` would send."""
     if signed := _SIGNATURES.keys() & sent.keys():
         signature = hmac.digest(key, body, "sha256").hex().encode()
         yield from ((sent[header].lower(), _SIGNATURES[header] + signature) for header in signed)
     yield sent.get("x-gitlab-token", b""), key
-    yield _login(sent).partition(b":")[2], key
+    yield _basic_credentials(sent).partition(b":")[2], key
     if "x-hook-uuid" in sent and key.strip(b"{}"):  # Bitbucket shows it in braces, and sends it without.
         yield sent["x-hook-uuid"].strip(b"{}"), key.strip(b"{}")
     if "webhook-signature" in sent and key.startswith(b"whsec_"):  # GitLab's signing token.
@@ -125,7 +129,7 @@ def _proofs(sent: Mapping[str, bytes], body: bytes, key: bytes) -> Iterator[tupl
             yield from ((given, expected) for given in sent["webhook-signature"].split())
 
 
-def _login(sent: Mapping[str, bytes]) -> bytes:
+def _basic_credentials(sent: Mapping[str, bytes]) -> bytes:
     scheme, _, encoded = sent.get("authorization", b"").partition(b" ")
     return _decode(encoded) if scheme.lower() == b"basic" else b""
 
@@ -146,9 +150,9 @@ def _payload(body: bytes) -> Json:
         return None
 
 
-def _find(payload: Json, place: str) -> list[Json]:
+def _find(payload: Json, field: str) -> list[Json]:
     found = [payload]
-    for step in place.split("."):
+    for step in field.split("."):
         if step == "*":
             found = [item for value in found if isinstance(value, list) for item in value]
         else:
@@ -156,8 +160,8 @@ def _find(payload: Json, place: str) -> list[Json]:
     return found
 
 
-def _texts(payload: Json, places: Iterable[str]) -> list[str]:
-    return [value for place in places for value in _find(payload, place) if isinstance(value, str)]
+def _texts(payload: Json, fields: Iterable[str]) -> list[str]:
+    return [value for field in fields for value in _find(payload, field) if isinstance(value, str)]
 
 
 def _bitbucket_refs(payload: Json) -> Iterator[str]:
@@ -167,7 +171,7 @@ def _bitbucket_refs(payload: Json) -> Iterator[str]:
 
 
 def _loose_identity(url: str) -> str:
-    """Hosts ignore case, and serve SSH on any port. A match too many costs one poll."""
+    """Normalises a URL without its case or port, as hosts do. A match too many costs only one poll."""
     with contextlib.suppress(UsageError):
         if urls.is_url(url):
             return re.sub(r"^([^/]*):\d+/", r"\1/", urls.normalise(url)).lower()

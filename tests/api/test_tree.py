@@ -1,7 +1,7 @@
 import pytest
 
 from reconciler.api.errors import InputError
-from reconciler.api.tree import Entry, Tree
+from reconciler.api.tree import Tree, TreeEntry
 
 
 class Memory:
@@ -15,7 +15,7 @@ class Memory:
         if kind == "dir":
             node = {name: self.add(child) for name, child in node.items()}
         self._contents.append(node.encode() if kind == "link" else node)
-        return Entry(kind, str(len(self._contents) - 1))
+        return TreeEntry(kind, str(len(self._contents) - 1))
 
     def listing(self, id):
         return self._contents[int(id)]

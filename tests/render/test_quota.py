@@ -5,7 +5,7 @@ import pytest
 from reconciler.api import limits
 from reconciler.api.errors import InputError, ReconcilerError
 from reconciler.api.quota import RepositoryLimitError
-from reconciler.sources.charts.index import read_index
+from reconciler.sources.charts.download import read_index
 from tests.support.chart_servers import chart_files
 
 # About 2.6 MiB, which is within the limit of one file.

@@ -1,7 +1,7 @@
 import pytest
 
 from reconciler.api.errors import ReconcilerError
-from reconciler.api.tree import Entry, Tree
+from reconciler.api.tree import Tree, TreeEntry
 from tests.support.objects import config_map
 
 MAP = config_map("a")
@@ -151,8 +151,8 @@ def test_a_tree_that_names_one_folder_a_billion_times_is_refused(shop, leaf):
     class Repeating:
         def listing(self, id):
             if id == "0":
-                return {leaf: Entry("file", "empty")}
-            return {name: Entry("dir", str(int(id) - 1)) for name in "abcdefghij"}
+                return {leaf: TreeEntry("file", "empty")}
+            return {name: TreeEntry("dir", str(int(id) - 1)) for name in "abcdefghij"}
 
         def blob(self, id):
             return b""

@@ -9,7 +9,7 @@ import pytest
 
 from reconciler.api import limits
 from reconciler.api.errors import ReconcilerError, TransientError
-from reconciler.sources.folder import contents, source
+from reconciler.sources.folder import scan, source
 from tests.sources.reading import files
 from tests.support.repo import write_files
 
@@ -60,8 +60,8 @@ def test_ids_are_those_of_git(follow, repo):
 
 def test_a_snapshot_never_changes_and_only_changed_files_are_read(follow, folder, hurried, monkeypatch):
     poll = follow(folder)
-    first, read, original = poll(), [], contents._read
-    monkeypatch.setattr(contents, "_read", lambda item: read.append(item.location) or original(item))
+    first, read, original = poll(), [], scan._read
+    monkeypatch.setattr(scan, "_read", lambda item: read.append(item.location) or original(item))
     assert poll() is first and not read
     (folder / "a.yaml").touch()
     assert poll() is first
@@ -80,7 +80,7 @@ def test_junk_and_the_state_directory_are_left_out(follow, folder):
 
 
 def test_large_files_are_read_only_on_demand(follow, folder, monkeypatch):
-    monkeypatch.setattr(contents, "HELD_FILE_BYTES", 10)
+    monkeypatch.setattr(scan, "HELD_FILE_BYTES", 10)
     (folder / "large").write_text("x" * 11)
     (folder / "huge").touch()
     os.truncate(folder / "huge", limits.BUNDLE_BYTES + 1)

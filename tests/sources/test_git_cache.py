@@ -8,7 +8,7 @@ import tracemalloc
 import pytest
 
 from reconciler.api.errors import TransientError
-from reconciler.sources.git import cache
+from reconciler.sources.git import store
 from tests.sources.reading import files
 
 
@@ -33,7 +33,7 @@ def test_the_cache_is_private_and_outlives_a_restart(web, follow, repo, run, git
 
 
 def test_the_cache_stays_bounded_under_old_snapshots(web, follow, repo, git_cache, monkeypatch):
-    monkeypatch.setattr(cache, "SLACK_BYTES", 1000)
+    monkeypatch.setattr(store, "SLACK_BYTES", 1000)
     still = os.urandom(5000).hex()
     poll, seen = follow(web.url(repo)), []
     for _ in range(25):
@@ -122,7 +122,7 @@ def test_a_long_unused_cache_is_removed(follow, make_repo, git_cache):
     unused = cache_file(git_cache)
     for path in (unused, unused.parent):
         os.utime(path, (0, time.time() - 40 * 24 * 3600))
-    cache._remove_unused.cache_clear()
+    store._remove_unused.cache_clear()
     follow(new.url)()
     assert cache_file(git_cache) != unused
 

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from reconciler.api.errors import ReconcilerError, TransientError
-from reconciler.sources.git import mirror
+from reconciler.sources.git import remote
 from tests.support.git_servers import Listener, program
 from tests.support.wait import until
 
@@ -23,7 +23,7 @@ OPENINGS = {
 def test_a_server_that_drips_is_hung_up_on(scheme, started, follow, monkeypatch):
     if scheme == "ssh":
         program("ssh", "openssh")
-    monkeypatch.setattr(mirror, "LIST_SECONDS", 1.0)
+    monkeypatch.setattr(remote, "LIST_SECONDS", 1.0)
     hung_up = threading.Event()
 
     def drip(connection):
@@ -88,7 +88,7 @@ asyncio.run(main())
 
 
 def test_a_server_cannot_send_without_end(started, follow, monkeypatch):
-    monkeypatch.setattr(mirror, "_LIST_BYTES", 2**20)
+    monkeypatch.setattr(remote, "_LIST_BYTES", 2**20)
 
     def flood(connection):
         connection.sendall(b"000eversion 2\n")

@@ -7,7 +7,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import padding, rsa
 
 from reconciler.api.errors import ReconcilerError, TransientError
-from reconciler.sources.git.github_app import api_url
+from reconciler.sources.git.transports import github_api_url
 from reconciler.sources.urls import parse
 from tests.sources.reading import files
 from tests.support.git_servers import HttpProxy, HttpServer, SocksProxy, basic
@@ -169,4 +169,4 @@ def test_a_github_app_trades_its_key_for_a_token_and_renews_it(secure, follow, r
     with pytest.raises(TransientError, match="401"):
         poll()
     assert poll() is first and len(issued) == 2
-    assert api_url(parse("https://github.com/org/app")) == "https://api.github.com"
+    assert github_api_url(parse("https://github.com/org/app")) == "https://api.github.com"

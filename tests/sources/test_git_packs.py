@@ -6,9 +6,8 @@ import pytest
 
 from reconciler.api.errors import ReconcilerError
 from reconciler.sources.git import packs
-from reconciler.sources.git.cache import Cache
 from reconciler.sources.git.call import Call
-from reconciler.sources.git.objects import children, read_commit
+from reconciler.sources.git.store import Cache, children, read_commit
 from tests.fuzz.targets.pack import as_pack
 
 ONE_OBJECT = b"PACK\0\0\0\2\0\0\0\1"

@@ -17,7 +17,7 @@ import pytest
 
 from reconciler.api.config import GitRepo
 from reconciler.api.fleet import Helm
-from reconciler.api.tree import Entry, Tree
+from reconciler.api.tree import Tree, TreeEntry
 from reconciler.api.yaml_writer import write_documents
 from reconciler.render.helm.chart import Charts
 from reconciler.render.job import Access, Context
@@ -82,7 +82,7 @@ class _Files:
     def listing(self, id):
         prefix = f"{id}/" if id else ""
         names = {path.removeprefix(prefix).split("/")[0] for path in self._files if path.startswith(prefix)}
-        return {n: Entry("file" if prefix + n in self._files else "dir", prefix + n) for n in names}
+        return {n: TreeEntry("file" if prefix + n in self._files else "dir", prefix + n) for n in names}
 
 
 class ChartRunner:

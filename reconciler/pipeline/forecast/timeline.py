@@ -10,7 +10,7 @@ from pathlib import Path
 from reconciler.api.config import GitRepo
 from reconciler.api.data import digest
 from reconciler.api.errors import UsageError
-from reconciler.api.tree import Entry, Objects, Snapshot, Tree
+from reconciler.api.tree import Objects, Snapshot, Tree, TreeEntry
 from reconciler.sources import urls
 from reconciler.sources.git.checkout import Checkout
 from reconciler.sources.source import Secrets, Source, open_source
@@ -130,9 +130,9 @@ class _WithFolder:
 
     objects: Objects
     id: str
-    entries: Mapping[str, Entry]
+    entries: Mapping[str, TreeEntry]
 
-    def listing(self, id: str) -> Mapping[str, Entry]:
+    def listing(self, id: str) -> Mapping[str, TreeEntry]:
         return self.entries if id == self.id else self.objects.listing(id)
 
     def blob(self, id: str) -> bytes:

@@ -19,8 +19,7 @@ from reconciler.api.errors import ReconcilerError
 from reconciler.api.kinds import Key
 from reconciler.api.ledger import Entry, Origin
 from reconciler.api.quota import RepositoryQuota
-from reconciler.api.tree import Entry as TreeEntry
-from reconciler.api.tree import Tree
+from reconciler.api.tree import Tree, TreeEntry
 from reconciler.api.yaml_reader import read_documents
 from reconciler.pipeline.revision import Revision, Variant
 from reconciler.render.folders import CHART_FILE, FLEET_FILES, KUSTOMIZATION_FILES

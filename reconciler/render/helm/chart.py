@@ -17,7 +17,7 @@ from reconciler.render.job import Access, Context, Rendered
 from reconciler.render.scratch import Scratch
 from reconciler.runtime.single_flight import Shared
 from reconciler.sources.charts.fetcher import ChartFetcher
-from reconciler.sources.charts.folder import Folder
+from reconciler.sources.charts.files import Folder
 from reconciler.sources.charts.logins import Keyring
 from reconciler.sources.charts.reference import parse_reference
 

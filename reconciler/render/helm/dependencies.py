@@ -8,7 +8,7 @@ from reconciler.api.errors import InputError, ReconcilerError
 from reconciler.api.tree import Tree
 from reconciler.render.helm.package import Allowance, Dependency, Package, read_package
 from reconciler.sources.charts.fetcher import ChartFetcher
-from reconciler.sources.charts.folder import Folder, files_in
+from reconciler.sources.charts.files import Folder, files_in
 from reconciler.sources.charts.logins import Keyring
 from reconciler.sources.charts.reference import Reference, parse_dependency
 from reconciler.sources.semver import newest

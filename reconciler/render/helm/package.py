@@ -16,8 +16,7 @@ from reconciler.api.errors import InputError
 from reconciler.api.placeholders import refuse_placeholder
 from reconciler.api.schema import S, Spec, matching, parse
 from reconciler.api.yaml_reader import read_one
-from reconciler.sources.charts.archive import unpack_chart
-from reconciler.sources.charts.folder import Folder
+from reconciler.sources.charts.files import Folder, unpack_chart
 
 # What helm itself reads. Any other file is data, which only `.Files` can reach.
 SOURCE = re.compile(r"(templates|crds)/.*|(Chart|values|requirements)\.yaml|values\.schema\.json", re.DOTALL)

@@ -1,4 +1,4 @@
-"""Which credentials go to which chart server.
+"""Decides which credentials go to which chart server.
 
 A repository chooses its charts' URLs, so only `helmRepoURLRegex`, from the configuration, says who gets them.
 """
@@ -18,7 +18,7 @@ from reconciler.api.errors import InputError, ReconcilerError
 from reconciler.api.patterns import compile_pattern
 from reconciler.api.yaml_reader import read_one
 from reconciler.sources.charts.reference import shown
-from reconciler.sources.git.credentials import text
+from reconciler.sources.git.credentials import basic, text
 
 _PATHS_KEY = "secrets-path.yaml"
 _LONGEST_HOST = 253  # DNS has no longer names.
@@ -29,6 +29,8 @@ _BARE_DOT = re.compile(r"(?<=[A-Za-z0-9)])\.(?=[A-Za-z0-9(])")
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Login:
+    """The credentials and trust settings for one chart server."""
+
     owner: str = ""  # Which Secret the credentials come from.
     username: str = field(default="", repr=False)
     password: str = field(default="", repr=False)
@@ -42,17 +44,20 @@ class Login:
     @property
     def basic(self) -> str:
         """The Authorization header, or "" without credentials."""
-        pair = f"{self.username}:{self.password}"
-        return "" if pair == ":" else f"Basic {base64.b64encode(pair.encode()).decode()}"
+        return basic(self.username, self.password) if self.username or self.password else ""
 
 
 class Keyring:
+    """Gives the Login that one bundle's charts may present to each URL."""
+
     def __init__(self, repo: GitRepo, secrets: Mapping[str, SecretData], directory: str) -> None:
-        self.repo, self.secrets, self._directory = repo, secrets, directory
+        self.repo = repo
+        self.secrets = secrets
+        self._directory = directory
 
     @property
     def identity(self) -> tuple[str, ...]:
-        """Equal for keyrings that may fetch the same charts. It holds no secret, so it can name a file."""
+        """A value that keyrings share if they may fetch the same charts. It holds no secret."""
         login = self._configured()
         return (login.owner, self.repo.spec.helm_repo_url_regex) if login.basic or login.ssh_key else ()
 
@@ -121,11 +126,12 @@ class Keyring:
 
 
 def matches(pattern: str, url: URL) -> bool:
-    """Fleet's test, which is anchored at the start only, and besides that the pattern pins the host's end."""
+    """Applies Fleet's test, which is anchored at the start only, and demands that it pin the host's end."""
     if not pattern or len(url.raw_host or "") > _LONGEST_HOST:
         return False
     expression = compile_pattern(_BARE_DOT.sub(r"\\.", pattern))
-    host, port = url.host_subcomponent or "", f":{url.explicit_port}" if url.explicit_port else ""
+    host = url.host_subcomponent or ""
+    port = f":{url.explicit_port}" if url.explicit_port else ""
 
     def accepts(host: str) -> bool:
         forms = [f"{url.scheme}://{host}{port}{url.raw_path}"]
@@ -144,29 +150,24 @@ def matches(pattern: str, url: URL) -> bool:
 
 
 def _entry_for(entries: Object, directory: str) -> str | None:
-    """A local chart may lie below its bundle, so the folders above it are tried in turn."""
+    """Finds the entry for a folder, or for the nearest one above: a local chart may lie below its bundle."""
     clean = {key: posixpath.normpath(key.strip("/")) for key in sorted(entries)}
     steps = directory.split("/") if directory else []
     for length in range(len(steps), -1, -1):
         folder = "/".join(steps[:length]) or "."
         exact = [key for key, path in clean.items() if path == folder]
-        globs = [
-            key
-            for key, path in clean.items()
-            if path.count("/") == folder.count("/") and fnmatch.fnmatchcase(folder, path)
-        ]
+        same_depth = [key for key, path in clean.items() if path.count("/") == folder.count("/")]
+        globs = [key for key in same_depth if fnmatch.fnmatchcase(folder, clean[key])]
         if exact or globs:
             return (exact or globs)[0]
     return None
 
 
 def _as_secret(entry: Object, name: str) -> SecretData:
-    """An entry of `secrets-path.yaml`, under the keys that a Secret of its own would have."""
+    """Converts an entry of `secrets-path.yaml` to the keys that a Secret of its own would have."""
     given = {key.lower(): str(value).encode() for key, value in entry.items() if value is not None}
-    plain = {
-        key: given.get(key.lower(), b"")
-        for key in ("username", "password", "insecureSkipVerify", "basicHTTP")
-    }
+    plain_keys = ("username", "password", "insecureSkipVerify", "basicHTTP")
+    plain = {key: given.get(key.lower(), b"") for key in plain_keys}
     encoded = {"cacerts": "cabundle", "ssh-privatekey": "sshprivatekey", "known_hosts": "sshknownhosts"}
     try:
         return plain | {key: base64.b64decode(given.get(theirs, b"")) for key, theirs in encoded.items()}

@@ -1,4 +1,4 @@
-"""The ways to name a remote chart, in `fleet.yaml` and among a chart's dependencies."""
+"""Parses the ways to name a remote chart, in `fleet.yaml` and among a chart's dependencies."""
 
 import re
 from dataclasses import dataclass, field
@@ -32,7 +32,7 @@ class Reference:
 
     @property
     def pinned(self) -> bool:
-        """Whether it always means the same chart."""
+        """Whether the reference always means the same chart."""
         if self.sha256:
             return True
         if self.kind == "archive":
@@ -97,22 +97,23 @@ def parse_oci(text: str, version: str, path: str) -> Reference:
 
 
 def _getter(text: str, path: str) -> Reference:
-    """The forms of HashiCorp's go-getter, which Fleet uses."""
-    forced, text = ("git", text[5:]) if text.startswith("git::") else ("", re.sub(r"^https?::", "", text))
-    text, _, query = text.partition("?")
+    """Parses the forms of HashiCorp's go-getter, which Fleet uses."""
+    is_git = text.startswith("git::")
+    text, _, query = re.sub(r"^(git|https?)::", "", text).partition("?")
     scheme, _, rest = text.partition("://") if "://" in text else ("", "", text)
     rest, _, subdir = rest.partition("//")
     if not scheme and (scp := _SCP.fullmatch(rest)):
         scheme, rest = "ssh", f"{scp[1]}@{scp[2]}/{scp[3]}"
     elif not scheme and rest.startswith(_FORGES):
         steps = rest.split("/")
-        forced, scheme = "git", "https"
+        is_git = True
+        scheme = "https"
         if not subdir:
             rest, subdir = "/".join(steps[:3]), "/".join(steps[3:])
     # No file://, which would read the daemon's own disk.
     url = _url(f"{scheme}://{rest}?{query}", ("http", "https", "ssh"), path)
     subdir = "/".join(step for step in subdir.split("/") if step not in ("", "."))
-    if forced or url.scheme == "ssh" or url.path.endswith(".git"):
+    if is_git or url.scheme == "ssh" or url.path.endswith(".git"):
         if "sshkey" in url.query:
             raise InputError(path, None, "helm.chart holds an SSH key", remedy="move it to helmSecretName")
         revision = url.query.get("ref", "")
@@ -132,7 +133,6 @@ def _url(text: str, schemes: tuple[str, ...], path: str) -> URL:
             return url
     except ValueError:
         pass
-    remedy = (
-        f"use a folder of the repository, or a URL that starts with {' or '.join(s + '://' for s in schemes)}"
-    )
+    starts = " or ".join(f"{scheme}://" for scheme in schemes)
+    remedy = f"use a folder of the repository, or a URL that starts with {starts}"
     raise InputError(path, None, "the chart's address is not valid", remedy=remedy)

@@ -1,4 +1,4 @@
-"""HTTP for charts: bounded in size and time, and credentials never follow a redirect to another server."""
+"""Downloads over HTTP, bounded in size and time. Credentials never follow a redirect to another server."""
 
 import asyncio
 from collections.abc import Mapping
@@ -10,13 +10,11 @@ from yarl import URL
 
 from reconciler.api import limits
 from reconciler.api.errors import ReconcilerError, TransientError
-from reconciler.runtime import http, tls
+from reconciler.runtime import http, redirects, tls
 from reconciler.sources.charts.logins import Login
 from reconciler.sources.charts.reference import shown
 
 _TIMEOUT = aiohttp.ClientTimeout(total=300, sock_connect=10, sock_read=30)
-_REDIRECTS = {301, 302, 303, 307, 308}
-_MOST_REDIRECTS = 5
 
 
 class NotTls(TransientError):
@@ -30,7 +28,7 @@ class Reply(NamedTuple):
     body: bytes
 
     def content(self, login: Login) -> bytes:
-        """The body of a success. Any failure may pass: a chart can be published after its commit."""
+        """Returns the body of a success. Any failure is transient: a chart may be published late."""
         if self.status == HTTPStatus.OK:
             return self.body
         hint = ""
@@ -42,6 +40,8 @@ class Reply(NamedTuple):
 
 
 class Web:
+    """Owns one pool of connections. Its errors quote no credential."""
+
     def __init__(self) -> None:
         self._session = http.Session()
 
@@ -51,19 +51,22 @@ class Web:
     async def get(
         self, url: URL, login: Login, authorization: str, *, accept: str = "", archive: bool = False
     ) -> Reply:
-        here = url = url.with_user(None)
-        for _ in range(_MOST_REDIRECTS + 1):
-            authorization = authorization if same_server(here, url) else ""
-            headers = {
-                "Authorization": authorization,
-                "Accept": accept,
-                "Accept-Encoding": "identity" if archive else "gzip",
-            }
-            reply = await self._request(here, login, {k: v for k, v in headers.items() if v}, archive)
-            if reply.status not in _REDIRECTS or "Location" not in reply.headers:
-                return reply
-            here = follow(here, reply.headers["Location"])
-        raise TransientError(f"{shown(url)} redirects more than {_MOST_REDIRECTS} times")
+        url = url.with_user(None)
+        headers = {"Authorization": authorization, "Accept": accept}
+        headers = {name: value for name, value in headers.items() if value}
+        headers["Accept-Encoding"] = "identity" if archive else "gzip"
+        chain = redirects.Chain(url)
+        reply = await self._request(url, login, headers, archive)
+        try:
+            while chain.follow(reply.status, reply.headers):
+                if not same_server(chain.url, url):
+                    headers.pop("Authorization", None)
+                reply = await self._request(chain.url, login, headers, archive)
+        except redirects.UnsafeLink:
+            raise _unsafe_link(chain.url) from None
+        except redirects.TooMany:
+            raise TransientError(f"{shown(url)} redirects more than {redirects.MOST} times") from None
+        return reply
 
     async def _request(self, url: URL, login: Login, headers: dict[str, str], archive: bool) -> Reply:
         try:
@@ -91,10 +94,7 @@ class Web:
             raise NotTls(f"{shown(url)} does not speak TLS") from None
         except TimeoutError:
             raise TransientError(f"{shown(url)} did not answer in time") from None
-        except (
-            aiohttp.ClientError,
-            ValueError,
-        ) as error:  # Their text may hold the URL's or proxy's secrets.
+        except (aiohttp.ClientError, ValueError) as error:  # Their text may quote a password.
             reason = getattr(error, "strerror", None) or type(error).__name__
             raise TransientError(f"cannot fetch {shown(url)}: {reason}") from None
 
@@ -104,11 +104,11 @@ def same_server(one: URL, other: URL) -> bool:
 
 
 def follow(base: URL, link: str, *, downgrade: bool = False) -> URL:
-    """Where a server's link leads. It is taken as written, since signed URLs do not survive requoting."""
     try:
-        url = base.join(URL(link, encoded=link.isascii() and " " not in link))
-        if url.host and url.scheme in ("https", "http" if downgrade else base.scheme):
-            return url.with_user(None)
-    except ValueError:
-        pass
-    raise TransientError(f"{shown(base)} points to an address that is invalid or less secure")
+        return redirects.resolve(base, link, downgrade=downgrade)
+    except redirects.UnsafeLink:
+        raise _unsafe_link(base) from None
+
+
+def _unsafe_link(base: URL) -> TransientError:
+    return TransientError(f"{shown(base)} points to an address that is invalid or less secure")

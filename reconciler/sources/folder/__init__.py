@@ -1,1 +1,1 @@
-"""A plain folder, as it is on disk."""
+"""Follows a plain folder, as it is on disk."""

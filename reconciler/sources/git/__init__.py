@@ -1,1 +1,1 @@
-"""A Git remote, followed commit by commit."""
+"""Follows a Git remote, commit by commit. Start at `source`."""

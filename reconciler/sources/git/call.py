@@ -1,4 +1,4 @@
-"""Blocking work with a hard deadline.
+"""Runs blocking work with a hard deadline.
 
 A thread cannot be cancelled, so each call gets a thread of its own, which neither takes a place in a
 shared pool nor holds up the process's exit, and whatever that thread waits on is broken under it.
@@ -21,10 +21,11 @@ SILENCE_SECONDS = 20.0  # For connecting, and for each read.
 
 
 class Call:
-    """The worker's side: its budget, and the things to break when time is up."""
+    """Owns the byte budget of one blocking call, and the sockets and processes to break when it ends."""
 
     def __init__(self, most_bytes: int) -> None:
-        self._most_bytes, self._bytes = most_bytes, 0
+        self._most_bytes = most_bytes
+        self._bytes = 0
         self._cleanup = contextlib.ExitStack()
         self._lock = threading.Lock()
         self._ended = False
@@ -41,6 +42,7 @@ class Call:
             self.check()
 
     def adopt(self, connection: socket.socket) -> socket.socket:
+        """Arranges for a socket to be shut down when the call ends, which wakes a blocked read."""
         twin = connection.dup()  # TLS takes the original's descriptor away.
 
         def hang_up() -> None:
@@ -67,7 +69,7 @@ class Call:
 
 
 async def within(seconds: float, most_bytes: int, work: Callable[[Call], T]) -> T:
-    """Raises TimeoutError after `seconds`."""
+    """Runs `work` in a thread of its own, and raises TimeoutError after `seconds`."""
     call = Call(most_bytes)
     outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
     outcome.set_running_or_notify_cancel()

@@ -1,5 +1,6 @@
-"""What configuration lets a repository present to a server, and to which."""
+"""Reads a GitRepo's credentials from its Secret and URL, and decides which servers may see them."""
 
+import base64
 import codecs
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -25,7 +26,7 @@ class Credentials:
         return self.values.get(key, "")
 
     def towards(self, address: urls.Address) -> "Credentials":
-        """What is left for an address that the repository's content or a redirect names."""
+        """Returns what may be used for an address that the repository's content or a redirect names."""
         if self.home and self.home.shares_credentials_with(address):
             return self
         if self.home and address.scheme == "ssh":
@@ -43,9 +44,8 @@ def credentials_of(repo: GitRepo, secrets: Mapping[str, SecretData]) -> Credenti
     if name and secret and not values:
         raise ReconcilerError(f"Secret {name!r} holds no credentials; give it some of {', '.join(_KEYS)}")
     if home and home.scheme in ("http", "https"):
-        in_url = {
-            key: value for key, value in (("username", home.user), ("password", home.password)) if value
-        }
+        login = {"username": home.user, "password": home.password}
+        in_url = {key: value for key, value in login.items() if value}
         # A password in the URL was meant for this repository, and the default Secret for any.
         values = in_url if home.password and not name else in_url | values
     return Credentials(
@@ -64,6 +64,11 @@ def named_secret(secrets: Mapping[str, SecretData], name: str, setting: str) -> 
 
 
 def text(saved: bytes) -> str:
-    """A key or token as any editor saves it, with plain line ends."""
+    """Decodes a key or token as any editor saves it, and gives it plain line ends."""
     wide = saved.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     return saved.decode("utf-16" if wide else "utf-8-sig", errors="replace").replace("\r\n", "\n")
+
+
+def basic(user: str, password: str) -> str:
+    """Builds the header value for HTTP basic authentication."""
+    return "Basic " + base64.b64encode(f"{user}:{password}".encode()).decode()

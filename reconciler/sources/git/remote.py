@@ -1,8 +1,9 @@
-"""The two things asked of a remote, whatever the transport, and its failures in plain words."""
+"""Fetches one commit of a remote into its cache, whatever the transport, and explains failures."""
 
 import contextlib
 import errno
 import tempfile
+import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
@@ -10,17 +11,20 @@ from typing import Protocol
 from dulwich.errors import HangupException, NotGitRepository
 from dulwich.object_store import ObjectStoreGraphWalker
 from dulwich.objects import ObjectID
-from dulwich.refs import HEADREF
+from dulwich.refs import HEADREF, Ref
+from dulwich.repo import Repo
 
+from reconciler.api import limits
+from reconciler.api.data import digest
 from reconciler.api.errors import ReconcilerError, TransientError
+from reconciler.runtime.files import private_folder
 from reconciler.sources import urls
 from reconciler.sources.git import packs
-from reconciler.sources.git.cache import Cache
-from reconciler.sources.git.call import Call
+from reconciler.sources.git.call import Call, within
 from reconciler.sources.git.credentials import Credentials
-from reconciler.sources.git.local import LocalRemote
-from reconciler.sources.git.objects import children, read_commit, walk
-from reconciler.sources.git.revisions import Refs
+from reconciler.sources.git.revisions import Refs, Wanted
+from reconciler.sources.git.store import Cache, Commit, children, read_commit, walk
+from reconciler.sources.source import prefixed
 
 _REMEDIES = {
     "not our ref": "check the revision; an old server gives only the tips of branches and tags",
@@ -28,29 +32,142 @@ _REMEDIES = {
     "Permission denied (": "check ssh-privatekey, which can have no passphrase",
     "CERTIFICATE_VERIFY_FAILED": "check the host's name, or give its authority's certificate as caBundle",
 }
+LIST_SECONDS = 30.0
+FETCH_SECONDS = 300.0
+_LIST_BYTES = 128 * limits.MIB
+_FETCH_BYTES = 4096 * limits.MIB
 
 
-class Remote(Protocol):
+class Mirror:
+    """Owns the cache of one remote, and turns a branch or revision into a commit that can be read.
+
+    Each `owner` has a cache of its own, so none holds what only another's credentials can read.
+    """
+
+    def __init__(self, address: urls.Address, cache_dir: Path, owner: str) -> None:
+        self._address = address
+        self._folder = cache_dir / digest(owner, str(address))
+        self._cache: Cache | None = None
+        self._writing = threading.Lock()  # A call that ran out of time may still be on its way out.
+        self._last: dict[str, Commit] = {}  # The last tip that was fetched, and its commit.
+        self.branch = ""  # The one that the last fetch followed, if it followed one.
+
+    async def fetch(self, wanted: Wanted, credentials: Credentials) -> Commit:
+        def resolve(call: Call) -> str:
+            remote = _connect(self._address, credentials, call, self._folder)
+            refs = remote.refs(wanted.refs) if wanted.refs else Refs({})
+            tip = wanted.choose(refs.ids)
+            self.branch = wanted.branch_in(refs)
+            return tip
+
+        with _explained(self._address, credentials):
+            tip = wanted.commit or await within(LIST_SECONDS, _LIST_BYTES, resolve)
+            if tip not in self._last or self._last[tip].cache.damaged:
+                commit = await within(FETCH_SECONDS, _FETCH_BYTES, lambda c: self._get(tip, credentials, c))
+                self._last = {tip: commit}
+            return self._last[tip]
+
+    def close(self) -> None:
+        if self._writing.acquire(blocking=False):  # If not, the file is let go with its last reference.
+            if self._cache is not None:
+                self._cache.unlock()
+            self._cache = None
+            self._writing.release()
+
+    def _get(self, tip: str, credentials: Credentials, call: Call) -> Commit:
+        with self._writing:
+            call.check()
+            cache = self._usable_cache(call)
+            if tip in cache.tips:
+                return read_commit(cache, tip)
+            with cache.fetching(tip):
+                _connect(self._address, credentials, call, self._folder).download(tip, cache)
+                return read_commit(cache, tip)
+
+    def _usable_cache(self, call: Call) -> Cache:
+        if self._cache is None:
+            self._cache = Cache(self._folder)
+        old = self._cache
+        if old.damaged or old.needs_compaction:
+            old.discard()
+            self._cache = None  # In case the next line fails.
+            self._cache = Cache(self._folder)
+            if not old.damaged and old.tips:
+                _carry_over(old.tips[-1], old, self._cache, call)
+        return self._cache
+
+
+def _carry_over(tip: str, old: Cache, new: Cache, call: Call) -> None:
+    """Copies one commit, so that the next fetch is still incremental."""
+
+    def visit(id: str) -> Iterator[str]:
+        call.check()
+        if id in old and id not in new:
+            new.copy(id, old)
+            yield from children(*old.read(id))
+
+    with new.fetching(tip):
+        walk(tip, visit)
+
+
+class _Remote(Protocol):
     def refs(self, names: Sequence[str]) -> Refs:
-        """The ids of at least these refs, where they exist. A name ending in `/` means all below it."""
+        """Lists at least these refs, where they exist. A name ending in `/` means all below it."""
 
     def download(self, tip: str, cache: Cache) -> None:
         """Adds a commit or tag with its tree, and no history."""
 
 
-def connect(address: urls.Address, credentials: Credentials, call: Call, scratch: Path) -> Remote:
+def _connect(address: urls.Address, credentials: Credentials, call: Call, scratch: Path) -> _Remote:
     if address.scheme == "file":
-        return LocalRemote(address.path, call)
+        return _LocalRemote(address.path, call)
     return _NetworkRemote(address, credentials, call, scratch)
+
+
+class _LocalRemote:
+    """Reads a `file://` remote. dulwich's local client would copy the whole tree for every commit."""
+
+    def __init__(self, path: str, call: Call) -> None:
+        self._path = path
+        self._call = call
+
+    def refs(self, names: Sequence[str]) -> Refs:
+        found = {}
+        with self._open() as repo:
+            for name in map(str.encode, names):
+                below = repo.refs.subkeys(Ref(name)) if name.endswith(b"/") else {b""}
+                for ref in (Ref(name + rest) for rest in below):
+                    with contextlib.suppress(KeyError):
+                        found[ref.decode(errors="replace")] = repo.refs[ref].decode()
+            head = repo.refs.follow(HEADREF)[0][-1]
+        return Refs(found, head.decode(errors="replace"))
+
+    def download(self, tip: str, cache: Cache) -> None:
+        def visit(id: str) -> Iterator[str]:
+            self._call.check()
+            if id not in cache and (found := packs.read_object(repo.object_store, id)):
+                if cache.add(*found) != id:
+                    raise ValueError(f"object {id} is damaged")
+                yield from children(*found)
+
+        with self._open() as repo:
+            if ObjectID(tip.encode()) not in repo.object_store:
+                raise ReconcilerError(f"there is no commit {tip}; check the revision")
+            walk(tip, visit)
+
+    def _open(self) -> Repo:
+        with_suffix = self._path.rstrip("/") + ".git"  # Git finds `x.git` under the name `x` too.
+        return Repo(self._path if Path(self._path).exists() else with_suffix)
 
 
 class _NetworkRemote:
     def __init__(self, address: urls.Address, credentials: Credentials, call: Call, scratch: Path) -> None:
-        from reconciler.sources.git.http import HttpClient
-        from reconciler.sources.git.streams import DaemonClient, SshClient
+        from reconciler.sources.git.transports import DaemonClient, HttpClient, SshClient
 
         kind = {"ssh": SshClient, "git": DaemonClient}.get(address.scheme, HttpClient)
-        self._client, self._call, self._scratch = kind(address, credentials, call), call, scratch
+        self._client = kind(address, credentials, call)
+        self._call = call
+        self._scratch = scratch
 
     def refs(self, names: Sequence[str]) -> Refs:
         with contextlib.closing(self._client):
@@ -61,15 +178,15 @@ class _NetworkRemote:
     def download(self, tip: str, cache: Cache) -> None:
         last = [ObjectID(read_commit(cache, known).id.encode()) for known in cache.tips[-1:]]
         # A server may wrongly count on our having more than one commit. Then ask for the whole tree.
-        for have in (last, []) if last else ([],):
+        attempts: list[list[ObjectID]] = [last, []] if last else [[]]
+        for have in attempts:
             oversized = self._receive(ObjectID(tip.encode()), have, cache)
             if oversized or _is_complete(tip, cache):
                 return
         raise TransientError(f"the server sent only a part of {tip}")
 
     def _receive(self, tip: ObjectID, have: list[ObjectID], cache: Cache) -> bool:
-        self._scratch.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.TemporaryFile(dir=self._scratch) as pack:
+        with tempfile.TemporaryFile(dir=private_folder(self._scratch)) as pack:
             walker = ObjectStoreGraphWalker(have, lambda _: [], shallow=set(have))
             try:
                 self._client.fetch_pack(
@@ -96,13 +213,12 @@ def _is_complete(tip: str, cache: Cache) -> bool:
 
 
 @contextlib.contextmanager
-def explained(address: urls.Address, credentials: Credentials) -> Iterator[None]:
-    """dulwich's errors share no base class, and a broken server can provoke any of Python's."""
+def _explained(address: urls.Address, credentials: Credentials) -> Iterator[None]:
+    """Rewords any error: dulwich's share no base class, and a broken server can provoke any of Python's."""
     try:
         yield
     except ReconcilerError as error:
-        kind = TransientError if isinstance(error, TransientError) else ReconcilerError
-        raise kind(f"{address}: {error}") from None
+        raise prefixed(str(address), error) from None
     except Exception as error:
         words = _printable(_describe(error), credentials)
         remedy = next((f"; {remedy}" for sign, remedy in _REMEDIES.items() if sign in words), "")
@@ -126,7 +242,7 @@ def _describe(error: BaseException) -> str:
 
 
 def _printable(words: str, credentials: Credentials) -> str:
-    """A server may repeat what it was sent, and chooses what else it says."""
+    """Cleans a server's words, which may repeat the secret that it was sent, or steer a terminal."""
     for secret in filter(None, map(credentials.get, ("password", "token"))):
         words = words.replace(secret, "***")
     return " ".join("".join(c if c.isprintable() else " " for c in words[:500]).split()).rstrip(".")

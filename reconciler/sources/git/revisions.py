@@ -1,4 +1,4 @@
-"""Which refs a `branch` or `revision` may mean, and which of them wins."""
+"""Decides which refs a GitRepo's `branch` or `revision` may mean, and which of them wins."""
 
 import re
 from collections.abc import Mapping
@@ -20,6 +20,8 @@ class Refs(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Wanted:
+    """The branch or revision to follow. With neither, it is the remote's default branch."""
+
     branch: str = ""
     revision: str = ""
 
@@ -31,12 +33,12 @@ class Wanted:
 
     @property
     def commit(self) -> str | None:
-        """The id, if the revision is one. Then nothing that is pushed can change it."""
+        """The commit id, if the revision is one. Then nothing that is pushed can change it."""
         return self.revision.lower() if re.fullmatch("[0-9a-fA-F]{40}", self.revision) else None
 
     @property
     def refs(self) -> list[str]:
-        """In order of preference. A name that ends in `/` stands for all below it."""
+        """The refs to ask for, in order of preference. A name that ends in `/` stands for all below it."""
         name = self.branch or self.revision
         if name in ("", "HEAD"):
             return ["HEAD"]
@@ -61,7 +63,7 @@ class Wanted:
         return found
 
     def branch_in(self, refs: Refs) -> str:
-        """The branch that `choose` follows. Empty if it follows a tag."""
+        """Returns the branch that `choose` follows, or "" if it follows a tag."""
         name = next((name for name in self.refs if name in refs.ids), "")
         name = refs.head if name == "HEAD" else name
         return name.removeprefix(HEADS) if name.startswith(HEADS) else ""

@@ -8,7 +8,7 @@ from reconciler.api.config import SecretData
 from reconciler.api.errors import ReconcilerError
 from reconciler.runtime import programs
 from reconciler.sources.git.credentials import text
-from reconciler.sources.git.objects import Commit
+from reconciler.sources.git.store import Commit
 
 _SECONDS = 20
 _SIGNATURE = re.compile(rb"^gpgsig(-sha256)? (.*\n(?: .*\n)*)", re.MULTILINE)
@@ -40,7 +40,7 @@ async def verify(commit: Commit, trusted: SecretData) -> None:
 
 
 def _split(raw: bytes) -> tuple[bytes, bytes]:
-    """What was signed, and the signature."""
+    """Splits a commit into what was signed, and the signature."""
     headers, gap, message = raw.partition(b"\n\n")
     headers += gap[:1]
     signature = b"".join(found[2] for found in _SIGNATURE.finditer(headers) if not found[1])
@@ -75,7 +75,7 @@ async def _check_gpg(folder: Path, payload: bytes, trusted: SecretData) -> str |
     # gpg writes a revocation certificate with a colon before it, and it must come after its key.
     keys = {name: text(saved).replace(":-----BEGIN", "-----BEGIN") for name, saved in trusted.items()}
     waiting = [name for name in sorted(keys) if name.endswith(".asc")]
-    for _ in range(2):
+    for _ in range(2):  # The second round is for a revocation that sorts before its key.
         waiting = [name for name in waiting if (await gpg("--import", stdin=keys[name].encode())).status]
     if waiting:  # It may be a revocation, so going on without it would not be safe.
         raise ReconcilerError(f"gpg cannot import {waiting[0]!r}; fill it from `gpg --export --armor`")

@@ -13,11 +13,10 @@ from pathlib import Path
 
 from reconciler.api.errors import ReconcilerError
 from reconciler.api.tree import Tree
-from reconciler.sources.entries import object_id
 from reconciler.sources.git import packs
-from reconciler.sources.git.cache import Cache
 from reconciler.sources.git.call import Call
-from reconciler.sources.git.objects import GitObjects, children, read_commit
+from reconciler.sources.git.store import Cache, GitObjects, children, read_commit
+from reconciler.sources.source import object_id
 
 _NEXT = b"\n==\n"
 _COMMIT, _TREE, _BLOB, _TAG, _OFFSET_DELTA, _REF_DELTA = 1, 2, 3, 4, 6, 7

@@ -15,8 +15,8 @@ from reconciler.api import limits
 from reconciler.api.errors import InputError, ReconcilerError
 from reconciler.api.fleet import Helm
 from reconciler.api.yaml_writer import write_documents
-from reconciler.sources.charts.archive import unpack_chart
-from reconciler.sources.charts.index import Release, read_index
+from reconciler.sources.charts.download import ChartVersion, read_index
+from reconciler.sources.charts.files import unpack_chart
 from reconciler.sources.charts.logins import Keyring, matches
 from reconciler.sources.charts.reference import parse_reference
 from tests.support.chart_servers import access, tarball
@@ -138,7 +138,7 @@ def test_index_as_yaml_and_as_json():
         ],
         "b": None,
     }
-    expected = {"app": {"1.10": Release("a", "")}, "b": {}}
+    expected = {"app": {"1.10": ChartVersion("a", "")}, "b": {}}
     document = {"apiVersion": "v1", "annotations": {"entries": []}, "entries": entries}
     assert read_index(json.dumps(document).encode()) == expected
     assert read_index(write_documents([document]).replace('"1.10"', "1.10").encode()) == expected

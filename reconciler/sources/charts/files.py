@@ -1,4 +1,4 @@
-"""Unpacks chart archives into memory, within the limits. Nothing in one is ever created on disk."""
+"""Reads a chart's files into memory, within the limits, from an archive or from a folder of a Git tree."""
 
 import gzip
 import io
@@ -7,9 +7,12 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from reconciler.api import limits
 from reconciler.api.errors import InputError
+from reconciler.api.placeholders import broken_link, may_be_folder, refuse_link_as_text
+from reconciler.api.tree import Tree
 
 
 class _Refused(Exception):
@@ -17,13 +20,14 @@ class _Refused(Exception):
 
 
 def unpack_chart(data: bytes, path: str, subdir: str = "") -> dict[str, bytes]:
-    """The files of the chart in `subdir`, or else at the archive's top or in its only folder."""
+    """Unpacks the chart in `subdir`, or else the one at the archive's top or in its only folder."""
     files = unpack(data, path)
     prefix = _find_chart(files, path, subdir)
     return {name.removeprefix(prefix): content for name, content in files.items() if name.startswith(prefix)}
 
 
 def unpack(data: bytes, path: str) -> dict[str, bytes]:
+    """Unpacks a tar, tar.gz or zip archive. Nothing in it is ever created on disk."""
     files: dict[str, bytes] = {}
     try:
         for count, (name, content) in enumerate(_from_zip(data) if data[:2] == b"PK" else _from_tar(data)):
@@ -85,3 +89,34 @@ def _from_zip(data: bytes) -> Iterator[tuple[str, bytes]]:
 def _check_size(size: int) -> None:
     if size > limits.BUNDLE_BYTES:
         raise _Refused(f"unpacks to more than {limits.BUNDLE_BYTES // limits.MIB} MiB")
+
+
+class Folder(NamedTuple):
+    tree: Tree
+    path: str
+
+
+def files_in(folder: Folder) -> dict[str, bytes]:
+    """Reads every file below a folder, through links. As in a bundle, hidden files are left out."""
+    files: dict[str, bytes] = {}
+    pending = [""]
+    entries = 0
+    size = 0
+    while pending:
+        name = pending.pop()
+        path = posixpath.join(folder.path, name)
+        found = folder.tree.resolve(path)
+        if found and found[1].kind == "dir":
+            listing = folder.tree.objects.listing(found[1].id)
+            pending += [posixpath.join(name, child) for child in listing if not child.startswith(".")]
+            entries += len(listing)
+        elif found:
+            files[name] = folder.tree.objects.blob(found[1].id)
+            size += len(files[name])
+            refuse_link_as_text(files[name], path, folder.tree)
+        elif name and (may_be_folder(name) or name.endswith((".yaml", ".yml", ".json", ".tpl", ".tgz"))):
+            raise broken_link(path)
+        if entries > limits.BUNDLE_FILES or size > limits.BUNDLE_BYTES:
+            problem = f"the chart passes {limits.BUNDLE_FILES:,} files or {limits.BUNDLE_BYTES >> 20} MiB"
+            raise InputError(folder.path, None, problem, remedy="split it")
+    return files

@@ -14,11 +14,10 @@ from typing import NamedTuple
 import urllib3
 
 from benchmarks.workload import IMAGE, NAMESPACE, Workload, app, empty_cluster, workload
-from reconciler.runtime.install import install_renderers
-from reconciler.runtime.programs import cache_dir
+from reconciler.runtime.programs import cache_dir, install_renderers
 from reconciler.sandbox.daemon import Daemon, isolated_environment
+from reconciler.sandbox.demo import Repository
 from reconciler.sandbox.processes import scratch_folder
-from reconciler.sandbox.repository import Repository
 from reconciler.sandbox.server import Server
 from tests.support import objects
 from tests.support.fleets import Fleet

@@ -24,7 +24,7 @@ _FILE_EXTENSIONS = frozenset({
 })  # fmt: skip
 
 
-class Entry(NamedTuple):
+class TreeEntry(NamedTuple):
     kind: Literal["file", "dir", "link"]
     id: str  # Equal ids mean equal content, all the way down. A link's content is its target.
 
@@ -32,7 +32,7 @@ class Entry(NamedTuple):
 class Objects(Protocol):
     """A source provides the folders and files of its trees. Both calls may block, on any thread."""
 
-    def listing(self, id: str) -> Mapping[str, Entry]:
+    def listing(self, id: str) -> Mapping[str, TreeEntry]:
         """Returns a folder's entries. No name is empty, `.`, `..` or `.git`, or holds a slash."""
 
     def blob(self, id: str) -> bytes: ...
@@ -43,9 +43,9 @@ class Tree:
     objects: Objects
     id: str
 
-    def resolve(self, path: str) -> tuple[str, Entry] | None:
+    def resolve(self, path: str) -> tuple[str, TreeEntry] | None:
         """Follows `path` and its links to the real path and entry. Returns None if nothing is there."""
-        trail = [("", Entry("dir", self.id))]
+        trail = [("", TreeEntry("dir", self.id))]
         steps = path.split("/")[::-1]
         links = 0
         while steps:
@@ -78,7 +78,7 @@ class Tree:
         found = self.resolve(path)
         return self.objects.blob(found[1].id) if found and found[1].kind == "file" else None
 
-    def listing(self, path: str) -> Mapping[str, Entry]:
+    def listing(self, path: str) -> Mapping[str, TreeEntry]:
         """Returns a folder's entries, or none if `path` is not a folder."""
         found = self.resolve(path)
         return self.objects.listing(found[1].id) if found and found[1].kind == "dir" else {}

@@ -11,16 +11,16 @@ from dataclasses import dataclass, field
 
 from reconciler.api import limits
 from reconciler.api.errors import InputError, ReconcilerError
-from reconciler.api.tree import Entry, Tree, broken_link, may_be_folder, refuse_link_as_text
+from reconciler.api.tree import Tree, TreeEntry, broken_link, may_be_folder, refuse_link_as_text
 from reconciler.api.yaml_reader import decode
 
-Resolved = tuple[str, Entry] | None
+Resolved = tuple[str, TreeEntry] | None
 
 FLEET_FILES = ("fleet.yaml", "fleet.yml")
 KUSTOMIZATION_FILES = ("kustomization.yaml", "kustomization.yml", "Kustomization")
 CHART_FILE = "Chart.yaml"
 
-_IgnoreRule = Callable[[str, Entry], object]
+_IgnoreRule = Callable[[str, TreeEntry], object]
 
 _GO_GLOB_SYNTAX = re.compile(r"\\(.)|\[\^|\[!", re.DOTALL)
 
@@ -80,7 +80,7 @@ class Reads:
 class Folder:
     path: str  # As it was reached, which may be through links.
     real: str
-    entries: Mapping[str, Entry]  # Without hidden and ignored ones.
+    entries: Mapping[str, TreeEntry]  # Without hidden and ignored ones.
     rules: tuple[_IgnoreRule, ...]
     parent: "Folder | None"
     depth: int
@@ -183,7 +183,9 @@ class Walker:
         if folder := self.open(path):
             list(self.files(folder, wanted=lambda name: False))
 
-    def _child(self, folder: Folder, name: str, wanted: Callable[[str], bool]) -> tuple[str, Entry] | None:
+    def _child(
+        self, folder: Folder, name: str, wanted: Callable[[str], bool]
+    ) -> tuple[str, TreeEntry] | None:
         """Resolves an entry of a folder. Returns None for a link that loops, or is broken and not needed."""
         entry = folder.entries[name]
         path = posixpath.join(folder.path, name)
@@ -205,7 +207,7 @@ class Walker:
         return None if found[1].kind == "dir" and _leads_back(folder, found[0]) else found
 
     def _folder(
-        self, path: str, real: str, entry: Entry, rules: tuple[_IgnoreRule, ...], parent: Folder | None
+        self, path: str, real: str, entry: TreeEntry, rules: tuple[_IgnoreRule, ...], parent: Folder | None
     ) -> Folder:
         listing = self.reads.tree.objects.listing(entry.id)
         if ".fleetignore" in listing:
@@ -257,7 +259,7 @@ class ByteBudget:
         return data
 
 
-def refuse_folder_link_as_text(tree: Tree, path: str, entry: Entry) -> None:
+def refuse_folder_link_as_text(tree: Tree, path: str, entry: TreeEntry) -> None:
     """Raises if a file that nothing reads is a link to a folder, saved as plain text."""
     try:
         data = tree.objects.blob(entry.id)

@@ -225,7 +225,7 @@ def _find_chart(walker: Walker, root: Folder, bundle: Bundle, options: Options) 
     if not named:
         return None
     if (archive := walker.reads.read(path)) is not None:
-        from reconciler.sources.charts.archive import unpack_chart
+        from reconciler.sources.charts.files import unpack_chart
 
         refuse_placeholder(archive, path)
         return _ChartFiles(path, unpack_chart(archive, path))

@@ -17,12 +17,12 @@ import pytest
 
 from reconciler.api.config import GitRepo
 from reconciler.api.fleet import Helm
-from reconciler.api.tree import Entry, Tree
+from reconciler.api.tree import Tree, TreeEntry
 from reconciler.api.yaml_writer import write_documents
 from reconciler.render.helm.command import Charts
 from reconciler.render.job import Access, Context
-from reconciler.sandbox.certificates import Authority
 from reconciler.sandbox.processes import free_port
+from reconciler.sandbox.server import Authority
 from tests.support.wait import until
 
 USER, PASSWORD = "reader", "open-sesame"
@@ -82,7 +82,7 @@ class _Files:
     def listing(self, id):
         prefix = f"{id}/" if id else ""
         names = {path.removeprefix(prefix).split("/")[0] for path in self._files if path.startswith(prefix)}
-        return {n: Entry("file" if prefix + n in self._files else "dir", prefix + n) for n in names}
+        return {n: TreeEntry("file" if prefix + n in self._files else "dir", prefix + n) for n in names}
 
 
 class ChartRunner:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from reconciler.api import limits
 from reconciler.api.errors import InputError, ReconcilerError
-from reconciler.api.tree import Entry, Objects, Tree, broken_link, may_be_folder
+from reconciler.api.tree import Objects, Tree, TreeEntry, broken_link, may_be_folder
 from reconciler.render.folders import (
     FLEET_FILES,
     Reads,
@@ -103,7 +103,7 @@ def expand(tree: Tree, pattern: str, *, literally: bool) -> Expansion:
     return Expansion(folders, unreadable)
 
 
-def _folder_id(tree: Tree, path: str, entry: Entry) -> str | None:
+def _folder_id(tree: Tree, path: str, entry: TreeEntry) -> str | None:
     """Returns the id of the folder that an entry is or links to, if any."""
     if entry.kind == "file" and "." not in posixpath.basename(path):
         refuse_folder_link_as_text(tree, path, entry)

@@ -17,9 +17,8 @@ from reconciler.api.errors import InputError, ReconcilerError
 from reconciler.api.schema import S, Spec, matching, parse
 from reconciler.api.tree import Tree, refuse_placeholder
 from reconciler.api.yaml_reader import read_one
-from reconciler.sources.charts.archive import unpack_chart
 from reconciler.sources.charts.fetcher import ChartFetcher
-from reconciler.sources.charts.folder import Folder, files_in
+from reconciler.sources.charts.files import Folder, files_in, unpack_chart
 from reconciler.sources.charts.logins import Keyring
 from reconciler.sources.charts.reference import Reference, parse_dependency
 from reconciler.sources.semver import newest

@@ -8,13 +8,12 @@ from benchmarks.table import Row
 from reconciler.api.config import Cluster, ClusterGroup, Configuration, GitRepo
 from reconciler.api.fleet import FleetFile
 from reconciler.api.placement import PlacementRuleSpec
-from reconciler.pipeline.placing.advisors import by_expression
-from reconciler.plan import tenancy
-from reconciler.plan.options import options_for
-from reconciler.plan.placement.candidates import eligible, offered
-from reconciler.plan.placement.rules import decide
-from reconciler.plan.placement.seats import Seat
-from reconciler.plan.targets import place
+from reconciler.placement import tenancy
+from reconciler.placement.advisors import by_expression
+from reconciler.placement.bindings import Binding
+from reconciler.placement.options import options_for
+from reconciler.placement.rules import decide, eligible, offered
+from reconciler.placement.targets import place
 from tests.support.documents import by_ref, parsed, resource
 
 _ROUNDS = 3
@@ -61,7 +60,7 @@ def _choose(config: Configuration, count: int) -> None:
         {"name": "spread", "rules": {"label": "zone"}},
     ]
     rule = parsed(PlacementRuleSpec, {"replicas": count, "advisors": advisors})
-    found, _ = offered(rule, map(Seat, config.clusters), config, {}, _REPO, trusted=True)
+    found, _ = offered(rule, map(Binding, config.clusters), config, {}, _REPO, trusted=True)
     fit, _ = eligible(rule, found, config, set(), lambda *_: False)
     assert len(decide(rule, fit, set(), {"cel": by_expression(rule.advisors[0], fit)}).decisions) == count
 

@@ -7,9 +7,8 @@ from statistics import median
 
 from benchmarks.table import Row
 from reconciler.api.rollout import Strategy
-from reconciler.plan.board import Board, Standing
-from reconciler.plan.partitions import lay_out
-from reconciler.plan.rollout import next_pass
+from reconciler.rollout.partitions import lay_out, next_pass
+from reconciler.rollout.targets import RolloutStatus, TargetStatus
 from reconciler.runtime.programs import cache_dir
 from reconciler.sandbox.daemon import Daemon, isolated_environment
 from reconciler.sandbox.demo import Repository
@@ -57,14 +56,18 @@ def _gate() -> float:
 def _status_change(count: int) -> float:
     """Each change frees one slot, so each pass has a cluster to release."""
     members = frozenset(("default", f"c{number:05}") for number in range(count))
-    layout, board, timings = lay_out(Strategy(max_unavailable=1), members, lambda _: members), Board(), []
+    layout, status, timings = (
+        lay_out(Strategy(max_unavailable=1), members, lambda _: members),
+        RolloutStatus(),
+        [],
+    )
     for cluster in members:
-        board.put(cluster, Standing("v2", "v1", available=True))
-    [updating] = next_pass(layout, board).releases
+        status.put(cluster, TargetStatus("v2", "v1", available=True))
+    [updating] = next_pass(layout, status).releases
     for _ in range(min(count - 1, 200)):
         started = time.perf_counter()
-        board.put(updating, Standing("v2", "v2", available=True))
-        [updating] = next_pass(layout, board).releases
-        board.put(updating, Standing("v2", "v2"))
+        status.put(updating, TargetStatus("v2", "v2", available=True))
+        [updating] = next_pass(layout, status).releases
+        status.put(updating, TargetStatus("v2", "v2"))
         timings.append((time.perf_counter() - started) * 1000)
     return median(timings)

@@ -33,3 +33,12 @@ class TransientError(ReconcilerError):
 
 def location(path: str, line: int | None) -> str:
     return f"{path}:{line}" if line else path
+
+
+class Interrupted(TransientError):
+    """What a step was working from has been replaced. The step ends, and the next one starts afresh."""
+
+
+def is_mistake(error: ReconcilerError) -> bool:
+    """Returns whether only an edit can end the error, so that trying again is useless."""
+    return isinstance(error, InputError | InputErrors)

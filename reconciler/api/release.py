@@ -1,15 +1,17 @@
 """A bundle as rendered for a cluster: manifests, and the options that say how to apply them."""
 
 import re
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
+from functools import cached_property
 from weakref import WeakValueDictionary
 
 import orjson
 
 from reconciler.api import limits
-from reconciler.api.annotations import Hook, Policy, read_hook, read_policy
+from reconciler.api.annotations import AnnotationError, Hook, Policy, read_hook, read_policy
 from reconciler.api.data import Object, dig, digest, digest_bytes, encode_to_keep
 from reconciler.api.fleet import ComparePatch
 from reconciler.api.kinds import CRD, JOB, SECRET, Key, group_of
@@ -65,9 +67,9 @@ class Manifest:
         return obj
 
 
-@dataclass(frozen=True, slots=True, weakref_slot=True, kw_only=True, eq=False)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Release:
-    """There is one instance per `id`, however many clusters run it."""
+    """A rendered bundle. There is one instance for each `id`, so releases are compared by identity."""
 
     id: str
     settings: Settings
@@ -82,9 +84,14 @@ class Release:
             "objects": objects,
         }
 
-    def declared(self) -> set[Key]:
-        """The objects that it declares. It does not own the target of a Patch, nor a hook."""
-        return {manifest.key for manifest in self.manifests if not manifest.is_patch}
+    @cached_property
+    def declared(self) -> frozenset[Key]:
+        """The objects that the release owns, which leaves out hooks and the targets of Patches."""
+        return frozenset(manifest.key for manifest in self.manifests if not manifest.is_patch)
+
+    @cached_property
+    def names(self) -> frozenset[str]:
+        return frozenset(manifest.key.name for manifest in self.manifests)
 
     @property
     def from_files(self) -> tuple[Manifest, ...]:
@@ -97,10 +104,15 @@ class Release:
 
 
 _RELEASES: WeakValueDictionary[str, Release] = WeakValueDictionary()
+# Releases are made in threads, and the dictionary's `setdefault` is not atomic.
+_INTERNING = threading.Lock()
+
+# For a stored manifest whose annotations this version would refuse. Its object is neither written nor deleted.
+_UNTOUCHABLE = Policy(disable_reconciliation=True, allow_deletion=False)
 
 
 def make_release(objects: Sequence[Object], settings: Settings) -> Release:
-    """`objects` must have passed the checks of `render.release`."""
+    """`objects` must have passed the checks that follow a render."""
     scaled = {_scale_target(obj) for obj in objects if Key.of(obj).type in _AUTOSCALERS}
     manifests = [make_manifest(obj, settings) for obj in objects]
     manifests = [
@@ -113,7 +125,8 @@ def make_release(objects: Sequence[Object], settings: Settings) -> Release:
         manifests=tuple(m for m in manifests if not m.hook),
         hooks=tuple(m for m in manifests if m.hook),
     )
-    return _RELEASES.setdefault(id, release)
+    with _INTERNING:
+        return _RELEASES.setdefault(id, release)
 
 
 def restore_release(stored: Object) -> Release:
@@ -122,8 +135,11 @@ def restore_release(stored: Object) -> Release:
 
 
 def make_manifest(obj: Object, settings: Settings) -> Manifest:
-    key, api_version, body = Key.of(obj), obj["apiVersion"], encode_to_keep(obj)
-    if is_patch := key.type in PATCH_TYPES:
+    key = Key.of(obj)
+    api_version = obj["apiVersion"]
+    body = encode_to_keep(obj)
+    is_patch = key.type in PATCH_TYPES
+    if is_patch:
         api_version = obj["patch"]["apiVersion"]
         key = key._replace(group=group_of(api_version), kind=obj["patch"]["kind"])
     exceptions = [patch for patch in settings.compare_patches if _covers(patch, key)]
@@ -132,13 +148,14 @@ def make_manifest(obj: Object, settings: Settings) -> Manifest:
     pointers += [operation.path for operation in operations if operation.op not in ("ignore", "test")]
     expires = key.type == JOB and dig(obj, "spec", "ttlSecondsAfterFinished") is not None
     account = dig(obj, "metadata", "annotations", "kubernetes.io/service-account.name")
+    policy, hook = _read_annotations(obj["metadata"])
     return Manifest(
         key=key,
         api_version=api_version,
         body=body,
         digest=digest_bytes(body),
-        policy=read_policy(obj["metadata"]),
-        hook=read_hook(obj["metadata"]),
+        policy=policy,
+        hook=hook,
         is_patch=is_patch,
         ignored=tuple(filter(None, pointers)),
         may_vanish=expires or any(operation.op == "ignore" for operation in operations),
@@ -146,6 +163,14 @@ def make_manifest(obj: Object, settings: Settings) -> Manifest:
         defines=(dig(obj, "spec", "group"), dig(obj, "spec", "names", "kind")) if key.type == CRD else None,
         account=Key("", "ServiceAccount", key.namespace, account) if account and key.type == SECRET else None,
     )
+
+
+def _read_annotations(metadata: Object) -> tuple[Policy, Hook | None]:
+    """A render has refused bad annotations already. A ledger that another version wrote must open all the same."""
+    try:
+        return read_policy(metadata), read_hook(metadata)
+    except AnnotationError:
+        return _UNTOUCHABLE, None
 
 
 def _scale_target(autoscaler: Object) -> tuple[str, ...]:

@@ -5,19 +5,23 @@ import contextlib
 import logging
 import sys
 from argparse import Namespace
+from functools import partial
 
 from reconciler.api.errors import ReconcilerError
 from reconciler.cli import output, questions
 from reconciler.cli.inputs import execute, inputs_from
 from reconciler.cli.remote import ask
-from reconciler.converge.bundles.report import is_applied
+from reconciler.commands.sync import failures, run_sync
+from reconciler.commands.uninstall import find_installation, remove_installation
+from reconciler.config.current import Role
+from reconciler.controllers.manager import never, removing, running, syncing
+from reconciler.kube.errors import is_outage
 from reconciler.kube.kubeconfig import Address
-from reconciler.pipeline.commands import passes
-from reconciler.pipeline.commands import uninstall as uninstalling
-from reconciler.pipeline.engine import Engine, started
-from reconciler.pipeline.reports import status
 from reconciler.runtime.logs import printable
 from reconciler.sharding.options import ReplicaOptions
+from reconciler.state.stores import Stores
+from reconciler.status.cache import StatusCache
+from reconciler.status.report import describe_status
 
 _PROGRESS_SECONDS = 0.2
 
@@ -52,23 +56,25 @@ def sync(args: Namespace) -> int:
 
 
 async def _sync(args: Namespace) -> int:
-    async with started(inputs_from(args), "sync") as engine:
-        progress = engine.tasks.start(_show_progress(engine), "progress") if sys.stderr.isatty() else None
-        in_time = await passes.sync(engine, wait=args.wait, approve=args.approve, seconds=args.timeout)
+    controllers = partial(syncing, retries=is_outage if args.wait else never)
+    async with running(inputs_from(args), Role(), controllers) as (stores, _):
+        progress = asyncio.create_task(_show_progress(stores)) if sys.stderr.isatty() else None
+        in_time = await run_sync(stores, wait=args.wait, approve=args.approve, seconds=args.timeout)
         if progress:
             progress.cancel()
             await asyncio.wait([progress])
-        described = status.describe(engine)
+        rows = await StatusCache(stores).local()
+        described = describe_status(stores, rows)
         if args.output == "json":
             output.print_json(described)
         elif described["targets"]:
             output.print_targets(described["targets"], everything=False)
             if output.print_held(described["targets"], described["approvals"]):
                 print("Release them with `reconciler sync --approve`, or put them back in Git.")
-        return int(output.complain(passes.failures(engine, wait=args.wait, in_time=in_time)))
+        return int(output.complain(failures(stores, rows, wait=args.wait, in_time=in_time)))
 
 
-async def _show_progress(engine: Engine) -> None:
+async def _show_progress(stores: Stores) -> None:
     from tqdm.contrib.logging import tqdm_logging_redirect
 
     loggers = [logging.getLogger("reconciler")]  # Their lines go above the bar, not through it.
@@ -76,12 +82,11 @@ async def _show_progress(engine: Engine) -> None:
         total=0, unit=" objects", desc="applying", leave=False, loggers=loggers
     ) as bar:
         while True:
-            items = [
-                item for delivery in engine.deliveries() for item in delivery.tenant.index.items.values()
-            ]
-            bar.total, bar.n = len(items), sum(map(is_applied, items))
+            objects = [tracked for each in stores.all_syncs() for tracked in each.index.objects.values()]
+            bar.total = len(objects)
+            bar.n = sum(tracked.applied for tracked in objects)
             bar.refresh()
-            await asyncio.sleep(_PROGRESS_SECONDS + len(items) / 100_000)
+            await asyncio.sleep(_PROGRESS_SECONDS + len(objects) / 100_000)
 
 
 def uninstall(args: Namespace) -> int:
@@ -89,19 +94,19 @@ def uninstall(args: Namespace) -> int:
 
 
 async def _uninstall(args: Namespace) -> int:
-    async with started(inputs_from(args), "sync", Engine.without_repositories) as engine:
-        installation = await uninstalling.find(engine, args.repo)
-        for tenant in installation.tenants:
-            _refuse_while_followed(args, tenant.identity.label)
-            objects = output.counted(len(tenant.index.items), "object")
-            summary = f"{tenant.cluster.name}: {objects} of {tenant.identity.label}"
+    async with running(inputs_from(args), Role(follows_repos=False), removing) as (stores, _):
+        installation = await find_installation(stores, args.repo)
+        for each in installation.syncs:
+            _refuse_while_followed(args, each.label)
+            objects = output.counted(len(each.index.objects), "object")
+            summary = f"{each.cluster[1]}: {objects} of {each.label}"
             print(printable(summary), file=questions.stream_for_details(args))
-        if installation.tenants:
+        if installation.syncs:
             questions.confirm("Delete them?", args)
-        await uninstalling.remove(engine, installation, approve=args.approve, seconds=args.timeout)
-        remaining = list(uninstalling.remaining(installation))
+        await remove_installation(stores, installation, approve_held=args.approve, seconds=args.timeout)
+        remaining = list(installation.remaining())
         if args.output == "json":
-            clusters = [tenant.cluster.name for tenant in installation.tenants]
+            clusters = [each.cluster[1] for each in installation.syncs]
             left = [{"cluster": name, **key._asdict(), "message": why} for name, key, why in remaining]
             output.print_json({"clusters": clusters, "remaining": left, "errors": installation.errors})
         else:

@@ -40,20 +40,18 @@ async def _files(args: Namespace) -> dict[str, str]:
 
     from reconciler.api.yaml_writer import write_documents
     from reconciler.cli.inputs import inputs_from
-    from reconciler.pipeline.engine import Engine, started
-    from reconciler.pipeline.resolving import discovery
+    from reconciler.config.current import Role
+    from reconciler.controllers.manager import reading_clusters, running
+    from reconciler.releases import export
     from reconciler.runtime.logs import printable
 
-    async with started(
-        replace(inputs_from(args), namespace=""), "preview", Engine.without_repositories
-    ) as engine:
-        if len(engine.members) > 1:
-            raise UsageError(f"there are {len(engine.members)} clusters; choose one with --cluster")
-        [(ref, member)] = engine.members.items()
-        offers = engine.deployers.get(ref, ())
-        found = await discovery.discover(
-            member.site.link, args.kind, args.selector, args.namespace or "", offers
-        )
+    inputs = replace(inputs_from(args), namespace="")
+    async with running(inputs, Role(writes=False, follows_repos=False), reading_clusters) as (stores, _):
+        if len(stores.clusters) > 1:
+            raise UsageError(f"there are {len(stores.clusters)} clusters; choose one with --cluster")
+        [cluster] = stores.clusters.values()
+        offers = cluster.resolver.offers
+        found = await export.discover(cluster.kube, args.kind, args.selector, args.namespace or "", offers)
     for key, reason in found.skipped.items():
         print(printable(f"left out {key}: {reason}"), file=sys.stderr)
     if not found.objects:

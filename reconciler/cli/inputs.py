@@ -12,7 +12,7 @@ import uvloop
 
 from reconciler.api.errors import UsageError
 from reconciler.cli.arguments import labels
-from reconciler.pipeline.configuration.inputs import Inputs
+from reconciler.config.inputs import Inputs
 
 T = TypeVar("T")
 

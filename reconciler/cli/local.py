@@ -26,7 +26,7 @@ def tools(args: Namespace) -> int:
 
 
 def schema(args: Namespace) -> int:
-    from reconciler.pipeline.configuration import schemas
+    from reconciler.config import schemas
 
     print(json.dumps(getattr(schemas, args.document)(), indent=1, sort_keys=True))
     return 0

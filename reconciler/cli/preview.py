@@ -5,12 +5,16 @@ from argparse import Namespace
 
 from reconciler.api.errors import UsageError
 from reconciler.api.kinds import wave
+from reconciler.api.release import Release
 from reconciler.api.yaml_writer import write_documents
 from reconciler.cli import output
 from reconciler.cli.inputs import execute, inputs_from
-from reconciler.converge.diff import Difference
-from reconciler.pipeline.commands import passes
-from reconciler.pipeline.engine import started
+from reconciler.commands.sync import run_diff
+from reconciler.config.current import Role
+from reconciler.controllers.manager import offline, reading_clusters, running
+from reconciler.ledger.entries import Ledger
+from reconciler.preview.diff import Difference
+from reconciler.releases.staging import desired_state
 from reconciler.runtime.logs import printable
 
 _LINE_COLOURS = {"+": output.GREEN, "-": output.RED}
@@ -21,25 +25,30 @@ def render(args: Namespace) -> int:
 
 
 async def _render(args: Namespace) -> int:
-    async with started(inputs_from(args), "offline") as engine:
-        clusters = engine.chosen_clusters()
+    async with offline(inputs_from(args)) as (stores, _):
+        clusters = list(stores.config.chosen.values())
         if len(clusters) > 1:
             names = ", ".join(cluster.name for cluster in clusters[:10])
             raise UsageError(
                 f"there are {len(clusters)} clusters; choose one with --cluster, such as {names}"
             )
+        await stores.activity.until_idle()
         errors = []
-        for repository in engine.repositories_for(clusters[0]).values():
-            if desired := await passes.offline(engine, repository, clusters[0]):
+        for label in stores.config.repos_for(clusters[0].ref):
+            if revision := stores.repos[label].revision:
+                desired = await desired_state(revision, Ledger(), stores.resolver(clusters[0]), "")
                 errors += [
-                    f"bundle {name}: {unknown.error}" for name, unknown in sorted(desired.unknown.items())
+                    f"bundle {name}: {unknown.message}" for name, unknown in sorted(desired.unknown.items())
                 ]
-                for release in (
-                    entry.release for _, entry in sorted(desired.wanted.items()) if entry.release
-                ):
-                    for manifest in (*sorted(release.manifests, key=lambda m: wave(m.key)), *release.hooks):
-                        sys.stdout.write("---\n" + write_documents([manifest.parse()]))
-        return int(output.complain([*passes.problems(engine), *errors]))
+                for name in sorted(desired.wanted):
+                    _print_release(desired.wanted[name].release)
+        return int(output.complain([*stores.problems(), *errors]))
+
+
+def _print_release(release: Release | None) -> None:
+    if release:
+        for manifest in (*sorted(release.manifests, key=lambda m: wave(m.key)), *release.hooks):
+            sys.stdout.write("---\n" + write_documents([manifest.parse()]))
 
 
 def diff(args: Namespace) -> int:
@@ -47,8 +56,8 @@ def diff(args: Namespace) -> int:
 
 
 async def _diff(args: Namespace) -> int:
-    async with started(inputs_from(args), "preview") as engine:
-        found = [(cluster, each) for cluster, some in (await passes.diff(engine)).items() for each in some]
+    async with running(inputs_from(args), Role(writes=False), reading_clusters) as (stores, _):
+        found, unrendered = await run_diff(stores)
         changes = [(cluster, each) for cluster, each in found if each.action != "error"]
         if args.output == "json":
             output.print_json({"differences": [_describe(cluster, each) for cluster, each in changes]})
@@ -56,11 +65,9 @@ async def _diff(args: Namespace) -> int:
             for cluster, each in changes:
                 _print(cluster, each)
         errors = [f"{cluster}: {each.key}: {each.note}" for cluster, each in found if each.action == "error"]
-        return (
-            2
-            if output.complain([*passes.problems(engine), *passes.render_failures(engine), *errors])
-            else int(bool(changes))
-        )
+        if output.complain([*stores.problems(), *unrendered, *errors]):
+            return 2
+        return 1 if changes else 0
 
 
 def _describe(cluster: str, difference: Difference) -> dict[str, str]:

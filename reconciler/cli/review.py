@@ -8,8 +8,8 @@ from itertools import chain
 from reconciler.api.errors import location
 from reconciler.cli import output, plan_text
 from reconciler.cli.inputs import execute, inputs_from
-from reconciler.pipeline.commands.validation import find_problems
-from reconciler.pipeline.forecast.report import forecast
+from reconciler.preview.plan import plan as make_plan
+from reconciler.preview.validation import find_problems
 from reconciler.runtime.logs import printable
 
 _COLOURS = {"+": output.GREEN, "-": output.RED, "!": output.YELLOW, "?": output.YELLOW, "#": output.BOLD}
@@ -17,7 +17,7 @@ _COLOURS = {"+": output.GREEN, "-": output.RED, "!": output.YELLOW, "?": output.
 
 def plan(args: Namespace) -> int:
     _quieten(args)
-    found = execute(forecast(inputs_from(args), args.base, args.head or ""))
+    found = execute(make_plan(inputs_from(args), args.base, args.head or ""))
     if args.output == "json":
         output.print_json(found)
     elif args.output == "markdown":

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import copy
 import random
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 from urllib.parse import urlencode
@@ -17,8 +17,8 @@ from reconciler.api.data import Json, Object
 from reconciler.api.errors import TransientError
 from reconciler.kube.credentials import Credentials, Login
 from reconciler.kube.errors import ApiError
-from reconciler.kube.fence import Fence, fenced
 from reconciler.runtime import http
+from reconciler.runtime.budget import FairBudget
 from reconciler.runtime.metrics import API_REQUESTS
 
 JSON = "application/json"
@@ -28,6 +28,7 @@ METADATA_LIST = f"{JSON};as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,{JSON}"
 METADATA = f"{JSON};as=PartialObjectMetadata;g=meta.k8s.io;v=v1,{JSON}"
 
 Query = Mapping[str, str]
+Fence = Callable[[], None]  # A last check before each write. It raises a ReconcilerError to stop the write.
 
 _CONNECT_SECONDS = 10
 _ANSWER_SECONDS = 65  # The server itself gives up after 60.
@@ -42,14 +43,16 @@ class Reply(NamedTuple):
 
 
 class Client:
+    """Owns the connections to one API server. At most `concurrency` requests are in flight while it answers."""
+
     def __init__(self, credentials: Credentials, *, concurrency: int, fence: Fence | None = None) -> None:
-        self._credentials, self._user, self.concurrency = credentials, "", concurrency
-        # Watches take no slot: each holds its connection for minutes.
-        self._slots = asyncio.Semaphore(concurrency)
+        self._credentials = credentials
+        self._user = ""
+        self.budget = FairBudget(concurrency)  # Watches take no slot: each holds its connection for minutes.
         self._session = http.Session(fenced(fence))
 
     def impersonating(self, user: str) -> "Client":
-        """The same connections, with another user's rights."""
+        """Returns a client that uses the same connections with another user's rights."""
         other = copy.copy(self)
         other._user = user
         return other
@@ -111,8 +114,10 @@ class Client:
         """Waits out throttling. Every write of ours is idempotent or has a precondition, so may be repeated."""
         timeout = aiohttp.ClientTimeout(total=seconds, connect=_CONNECT_SECONDS)
         headers = [("Accept", accept), ("Content-Type", content_type)]
-        throttles, redialled = 0, False
-        async with self._slots:
+        throttles = 0
+        redialled = False
+        ticket = await self.budget.acquire()
+        try:
             data = None if body is None else orjson.dumps(body)
             while True:
                 try:
@@ -128,6 +133,8 @@ class Client:
                 if reply.status < 429 or not wait.isdigit() or throttles > _MOST_THROTTLES:
                     return reply
                 await asyncio.sleep(min(int(wait), 10) * random.uniform(1, 1.2))
+        finally:
+            self.budget.release(ticket)
 
     async def events(
         self, path: str, query: Query, *, accept: str, idle_seconds: float
@@ -223,3 +230,17 @@ def _parse(body: bytes | bytearray) -> Object:
         if isinstance(parsed := orjson.loads(body), dict):
             return parsed
     raise TransientError("the answer is not JSON; check that the kubeconfig's server is an API server")
+
+
+def fenced(fence: Fence | None) -> list[aiohttp.TraceConfig]:
+    """Returns `trace_configs` that run the fence after every wait for a slot, a login or a connection."""
+    if fence is None:
+        return []
+
+    async def check(_: object, __: object, request: aiohttp.TraceRequestHeadersSentParams) -> None:
+        if request.method != "GET":
+            fence()
+
+    trace = aiohttp.TraceConfig()
+    trace.on_request_headers_sent.append(check)  # Despite its name, just before they are sent.
+    return [trace]

@@ -1,7 +1,7 @@
 """Which kinds a cluster serves, and at which paths."""
 
 import asyncio
-import time
+import math
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from urllib.parse import quote
@@ -13,6 +13,7 @@ from reconciler.api.errors import ReconcilerError
 from reconciler.api.kinds import Key
 from reconciler.kube.client import Client
 from reconciler.kube.errors import ApiError
+from reconciler.runtime import clock
 
 _ACCEPT = ",".join(
     f"application/json;g=apidiscovery.k8s.io;v={version};as=APIGroupDiscoveryList"
@@ -60,7 +61,7 @@ def _resource(group: str, version: str, entry: Object) -> Resource:
     )
 
 
-class Catalog:
+class RESTMapper:
     """One answer of aggregated discovery. Clusters that give the same answer share an instance."""
 
     def __init__(self, *answers: bytes) -> None:
@@ -79,7 +80,7 @@ class Catalog:
                     self.preferred.setdefault((name, resource.kind), resource)
 
     def identify(self, key: Key) -> Key:
-        """The key as the server sees it: it drops the namespace of a cluster-scoped object."""
+        """Returns the key as the server sees it, which is without a namespace for a cluster-scoped kind."""
         resource = self.preferred.get(key[:2])
         return key._replace(namespace="") if key.namespace and resource and not resource.namespaced else key
 
@@ -92,26 +93,32 @@ class Catalog:
         return digest(self.api_versions)
 
 
-_catalog = lru_cache(maxsize=32)(Catalog)
+_mapper = lru_cache(maxsize=32)(RESTMapper)
 
 
 class Discovery:
+    """Owns one cluster's RESTMapper, and replaces it on request."""
+
     def __init__(self, client: Client) -> None:
         self._client = client
         self._lock = asyncio.Lock()
-        self._asked_at = float("-inf")
-        self.catalog = Catalog()
+        self._asked_at = -math.inf
+        self._requests_begun = 0
+        self._request_answered = 0  # The number of the request that gave `mapper`.
+        self.mapper = RESTMapper()
 
-    async def refresh(self, *, newer_than: float | None = None) -> None:
+    async def refresh(self) -> None:
         """Callers that arrive together share one answer, which is never older than their call."""
-        needed = time.monotonic() if newer_than is None else newer_than
+        needed = self._requests_begun + 1
         async with self._lock:
-            if self._asked_at >= needed:
+            if self._request_answered >= needed:
                 return
-            await asyncio.sleep(max(0, self._asked_at + _LEAST_PAUSE_SECONDS - time.monotonic()))
-            asked_at = time.monotonic()
-            self.catalog = _catalog(await self._ask("/api"), await self._ask("/apis"))
+            await asyncio.sleep(max(0, self._asked_at + _LEAST_PAUSE_SECONDS - clock.now()))
+            asked_at = clock.now()
+            self._requests_begun += 1
+            self.mapper = _mapper(await self._ask("/api"), await self._ask("/apis"))
             self._asked_at = asked_at
+            self._request_answered = self._requests_begun
 
     async def _ask(self, path: str) -> bytes:
         reply = await self._client.exchange("GET", path, accept=_ACCEPT, seconds=_ANSWER_SECONDS)

@@ -1,1 +1,1 @@
-"""What every outgoing connection shares: the choice of proxy, TLS, and HTTP sessions."""
+"""What every layer needs: the work queue, the clock, tasks, HTTP, outside programs, logs and metrics."""

@@ -1,7 +1,8 @@
-"""Lets callers that want the same thing at about the same time share one fetch."""
+"""Lets callers that want the same thing at about the same time share one call."""
 
 import asyncio
 from collections.abc import Callable, Coroutine, Hashable
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
@@ -9,11 +10,15 @@ T = TypeVar("T")
 KEEP_SECONDS = 10.0
 
 
-class Shared(Generic[T]):
-    """Results are kept for a moment, since bundles load in batches rather than all at once."""
+class SingleFlight(Generic[T]):
+    """Runs one call for each key at a time, and gives its outcome to every caller.
 
-    def __init__(self, keep_seconds: float = KEEP_SECONDS) -> None:
+    An outcome can be kept for a moment, since the bundles and clusters that ask for it arrive in batches.
+    """
+
+    def __init__(self, keep_seconds: float = KEEP_SECONDS, *, keep_failure_seconds: float = 0) -> None:
         self._keep_seconds = keep_seconds
+        self._keep_failure_seconds = keep_failure_seconds
         self._tasks: dict[Hashable, asyncio.Task[T]] = {}
 
     def remembers(self, key: Hashable) -> bool:
@@ -25,8 +30,8 @@ class Shared(Generic[T]):
 
     async def get(self, key: Hashable, make: Callable[[], Coroutine[Any, Any, T]]) -> T:
         if key not in self._tasks:
-            self._tasks[key] = asyncio.create_task(make(), name="chart-fetch")
-            self._tasks[key].add_done_callback(lambda task: self._finished(key, task))
+            self._tasks[key] = asyncio.create_task(make())
+            self._tasks[key].add_done_callback(partial(self._finished, key))
         return await asyncio.shield(self._tasks[key])  # One caller giving up must not fail the others.
 
     async def close(self) -> None:
@@ -39,7 +44,10 @@ class Shared(Generic[T]):
             if self._tasks.get(key) is task:
                 del self._tasks[key]
 
-        if task.cancelled() or task.exception():
-            expire()
+        if task.cancelled():
+            return expire()
+        seconds = self._keep_failure_seconds if task.exception() else self._keep_seconds
+        if seconds:
+            task.get_loop().call_later(seconds, expire)
         else:
-            task.get_loop().call_later(self._keep_seconds, expire)
+            expire()

@@ -1,30 +1,61 @@
-"""Background tasks with an owner, and locks by key."""
+"""Background tasks with an owner, a count of the work under way, and locks by key."""
 
 import asyncio
 import contextlib
+import contextvars
 import logging
-from collections.abc import AsyncIterator, Coroutine, Hashable, Iterable
+from collections.abc import AsyncIterator, Callable, Coroutine, Hashable, Iterable
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-CRASHED: set[str] = set()  # Tasks that a bug has ended. A single pass must not take that for success.
 _TURNS: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = WeakKeyDictionary()
 
 
-class Tasks:
-    """Unlike in a TaskGroup, a bug in one task stops no other: one cluster must not take down a fleet."""
+class Activity:
+    """Counts the work under way, so that a command that runs once knows when it has ended."""
 
     def __init__(self) -> None:
+        self.count = 0
+        self.crashes: set[str] = set()  # The names of the queues and tasks in which a bug has shown.
+        self._idle = asyncio.Event()
+
+    def begin(self) -> None:
+        self.count += 1
+
+    def end(self) -> None:
+        self.count -= 1
+        if self.count == 0:
+            self._idle.set()
+
+    async def until_idle(self, condition: Callable[[], bool] = lambda: True) -> None:
+        """Returns at a moment when nothing is under way and the condition holds."""
+        while self.count or not condition():
+            self._idle.clear()
+            await self._idle.wait()
+
+
+class Tasks:
+    """Owns background tasks, and cancels them when it is closed.
+
+    Unlike in a TaskGroup, a bug in one task stops no other: one cluster must not take down a fleet.
+    """
+
+    def __init__(self, activity: Activity | None = None) -> None:
+        """The tasks count as work under way if `activity` is given."""
+        self._activity = activity
         self._running: set[asyncio.Task[Any]] = set()
         self._closed = False
 
     def start(self, work: Coroutine[Any, Any, T], name: str) -> asyncio.Task[T]:
-        task = asyncio.create_task(work, name=name)
+        # The work is not for whoever happened to cause it, so it inherits none of their context.
+        task = asyncio.create_task(work, name=name, context=contextvars.Context())
         self._running.add(task)
         task.add_done_callback(self._finished)
+        if self._activity:
+            self._activity.begin()
         if self._closed:
             task.cancel()
         return task
@@ -39,11 +70,14 @@ class Tasks:
         self._running.discard(task)
         if not task.cancelled() and (error := task.exception()):
             log.error("internal error in %s", task.get_name(), exc_info=error)
-            CRASHED.add(task.get_name())
+            if self._activity:
+                self._activity.crashes.add(task.get_name())
+        if self._activity:
+            self._activity.end()
 
 
 async def together(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """Like `gather`, but everything has ended by the time it raises."""
+    """Runs the coroutines as `gather` does, but raises only once all of them have ended."""
     coroutines = list(work)
     if len(coroutines) < 2:
         return [await coroutine for coroutine in coroutines]
@@ -55,12 +89,14 @@ async def together(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
 
 
 async def take_turn() -> None:
-    """Of all who call this before a burst of computing, one goes on in each turn of the event loop."""
+    """Lets one caller go on in each turn of the event loop, so that bursts of computing delay no repair."""
     async with _TURNS.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
         await asyncio.sleep(0)
 
 
 class KeyLocks:
+    """One lock for each key, which exists only while a task holds it or waits for it."""
+
     def __init__(self) -> None:
         self._locks: dict[Hashable, tuple[asyncio.Lock, int]] = {}
 

@@ -8,12 +8,12 @@ from typing import Any, get_args
 from prometheus_client.core import GaugeMetricFamily
 
 from reconciler.api.fleet import State
-from reconciler.pipeline.engine import Engine
-from reconciler.pipeline.reports.rows import ClusterRows, paced
-from reconciler.pipeline.reports.tally import count_states
-from reconciler.pipeline.rollout.campaign import Campaign
+from reconciler.rollout.progress import Rollout
 from reconciler.runtime import metrics
 from reconciler.server.service import Service
+from reconciler.state.stores import Stores
+from reconciler.status.rows import ClusterRows, paced
+from reconciler.status.summary import count_states
 
 _NAMED_CLUSTERS = 50
 _PHASES = ("progressing", "awaiting_approval", "held_back", "stopped")
@@ -23,52 +23,52 @@ _Counts = Counter[tuple[str, ...]]
 
 async def gauges(service: Service) -> list[GaugeMetricFamily]:
     """Targets and clusters are this process's own, so that the series of shards add up."""
-    engine, clusters = service.engine, await service.survey.local()
-    refused = {(): bool(service.config_error)}
+    stores = service.stores
+    clusters = await service.status.local()
+    refused = {(): bool(stores.config_error)}
     return [
-        *await _targets(engine, clusters),
-        *_repositories(engine),
+        *await _targets(stores, clusters),
+        *_repositories(stores),
         *_clusters(clusters),
         _gauge("config_failing", "1 while the last edit of the configuration is refused.", [], refused),
     ]
 
 
-async def _targets(engine: Engine, clusters: Sequence[ClusterRows]) -> list[GaugeMetricFamily]:
-    names = [repository.identity.name for repository in engine.repositories.values()]
+async def _targets(stores: Stores, clusters: Sequence[ClusterRows]) -> list[GaugeMetricFamily]:
+    names = [repository.identity.name for repository in stores.repos.values()]
     states = _Counts({(name, state): 0 for name in names for state in get_args(State)})
     held = _Counts({(name,): 0 for name in names})
     async for cluster in paced(clusters):
-        for sheet in cluster.sheets:
-            for state, count in count_states(sheet).items():
-                states[sheet.repo, state] += count
-            held[(sheet.repo,)] += sum([len(row.held) for row in sheet.rows if row.held])
+        for repo in cluster.repos:
+            for state, count in count_states(repo).items():
+                states[repo.repo, state] += count
+            held[(repo.repo,)] += sum([len(row.held) for row in repo.rows if row.held])
     return [
         _gauge("targets", "Bundles on clusters, by state.", ["repo", "state"], states),
         _gauge("held_objects", "Removals and takeovers that wait for approval.", ["repo"], held),
     ]
 
 
-def _repositories(engine: Engine) -> Iterator[GaugeMetricFamily]:
-    failing, rollouts = _Counts(), _Counts()
-    for repository in engine.repositories.values():  # Two workspaces may use one name.
-        metrics.FETCHES.labels(
-            repository.identity.name, "failed"
-        )  # So that the first failure is an increase.
+def _repositories(stores: Stores) -> Iterator[GaugeMetricFamily]:
+    failing = _Counts()
+    rollouts = _Counts()
+    for repository in stores.repos.values():  # Two workspaces may use one name.
+        metrics.FETCHES.labels(repository.identity.name, "failed")  # The first failure must be an increase.
         failing[(repository.identity.name,)] |= bool(repository.problems())
         rollouts.update({(repository.identity.name, phase): 0 for phase in _PHASES})
-    for campaign in engine.rollouts.campaigns():
-        if campaign.board.behind and campaign.repo in engine.repositories:
-            rollouts[engine.repositories[campaign.repo].identity.name, _phase(campaign)] += 1
+    for rollout in stores.rollouts.all():
+        if rollout.status.behind and rollout.repo in stores.repos:
+            rollouts[stores.repos[rollout.repo].identity.name, _phase(rollout)] += 1
     yield _gauge("repo_failing", "1 while a repository cannot be fetched or scanned.", ["repo"], failing)
     yield _gauge("rollouts", "Staged rollouts that have not finished.", ["repo", "phase"], rollouts)
 
 
-def _phase(campaign: Campaign) -> str:
-    if campaign.stuck:
+def _phase(rollout: Rollout) -> str:
+    if rollout.stuck:
         return "stopped"
-    if campaign.last.unapproved:
+    if rollout.last.unapproved:
         return "awaiting_approval"
-    return "progressing" if campaign.moving or campaign.board.in_flight else "held_back"
+    return "progressing" if rollout.moving or rollout.status.in_flight else "held_back"
 
 
 def _clusters(clusters: Sequence[ClusterRows]) -> Iterator[GaugeMetricFamily]:

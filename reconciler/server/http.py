@@ -7,7 +7,7 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, REGISTRY, generate_latest
 from pydantic import TypeAdapter, ValidationError
 
-from reconciler.pipeline.commands import operations
+from reconciler.commands import operations
 from reconciler.server import pages, reports, webhook
 from reconciler.server.access import Tokens
 from reconciler.server.collector import gauges
@@ -71,5 +71,5 @@ async def _decide(service: Service, request: web.Request) -> web.Response:
     except ValidationError:
         raise web.HTTPBadRequest(text='send {"bundle": "", "repos": [], "clusters": []}\n') from None
     if (decision := request.match_info["decision"]) == "rollback":
-        return as_json({"done": await operations.roll_back(service.engine, selection)})
-    return as_json({"done": await operations.set_paused(service.engine, selection, decision == "pause")})
+        return as_json({"done": await operations.roll_back(service.stores, selection)})
+    return as_json({"done": await operations.set_paused(service.stores, selection, decision == "pause")})

@@ -14,8 +14,8 @@ from yarl import URL
 from reconciler.api.config import Notification
 from reconciler.api.data import Object, digest
 from reconciler.api.errors import ReconcilerError
-from reconciler.api.ledger import Identity
-from reconciler.pipeline.reports.outcomes import Kind, Outcome
+from reconciler.api.identity import Identity
+from reconciler.status.outcomes import Kind, Outcome
 
 _APIS = {"github": "https://api.github.com", "gitlab": "https://gitlab.com/api/v4"}
 _STATES: Mapping[Kind, Mapping[str, str]] = {

@@ -3,27 +3,25 @@
 import asyncio
 import contextlib
 import logging
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 import aiohttp
 
 from reconciler.api.config import Notification
 from reconciler.api.data import Object
-from reconciler.api.decisions import Subject
 from reconciler.api.errors import ReconcilerError, TransientError
-from reconciler.api.ledger import Identity
-from reconciler.pipeline.decisions import ROLLBACK, cluster_name
-from reconciler.pipeline.engine import Engine
-from reconciler.pipeline.reports.outcomes import Evidence, Outcome, is_news, judge, remember
-from reconciler.pipeline.reports.rows import ClusterRows, paced
-from reconciler.pipeline.reports.survey import Survey
-from reconciler.pipeline.repository import Repository
-from reconciler.runtime import http, metrics
+from reconciler.api.identity import Identity
+from reconciler.ledger.decisions import Subject, cluster_name
+from reconciler.runtime import clock, http, metrics
 from reconciler.runtime.backoff import Backoff
+from reconciler.runtime.tasks import Tasks
 from reconciler.server.messages import Message, compose
 from reconciler.sources.git.revisions import TAGS, Wanted
+from reconciler.state.stores import Repository, Stores
+from reconciler.status.cache import StatusCache
+from reconciler.status.outcomes import Evidence, Outcome, is_news, judge, remember
+from reconciler.status.rows import ClusterRows, paced
 
 log = logging.getLogger(__name__)
 
@@ -44,58 +42,61 @@ class Refusal(TransientError):
 
 
 class Notifier:
-    def __init__(self, engine: Engine, survey: Survey) -> None:
-        self._engine, self._survey = engine, survey
-        self._leading: Callable[[], bool] = lambda: False
+    """Looks at the fleet's rows while this process leads, and sends each outcome that has lasted and is news.
+
+    What has been sent is kept in the record of decisions.
+    """
+
+    def __init__(self, stores: Stores, status: StatusCache, tasks: Tasks) -> None:
+        self._stores = stores
+        self._status = status
+        self._tasks = tasks
         self._seen: dict[Subject, tuple[str, float]] = {}  # The outcome, and since when.
         self._sending: dict[Subject, asyncio.Task[None]] = {}
 
-    async def run(self, leading: Callable[[], bool]) -> None:
-        self._leading = leading
+    async def run(self) -> None:
         while True:
-            started = time.monotonic()
-            if leading() and self._engine.config.notifications:
+            started = clock.now()
+            if self._stores.role.leads() and self._stores.config.documents.notifications:
                 await self._look()
-            await asyncio.sleep(min(10, max(_LOOK_SECONDS, 20 * (time.monotonic() - started))))
+            await asyncio.sleep(min(10, max(_LOOK_SECONDS, 20 * (clock.now() - started))))
 
     async def _look(self) -> None:
-        engine, clusters = self._engine, await self._survey.clusters()
+        clusters = await self._status.clusters()
+        config = self._stores.config
         self._sending = {subject: task for subject, task in self._sending.items() if not task.done()}
-        if engine.config.clusters.keys() - engine.rollouts.excluded - {cluster.ref for cluster in clusters}:
+        if config.documents.clusters.keys() - config.excluded - {cluster.ref for cluster in clusters}:
             return  # Some have yet to be heard of, and any of them may be failing.
-        for repository in list(engine.repositories.values()):
+        for repo in list(self._stores.repos.values()):
             wanted = [
-                each for each in engine.config.notifications.values() if _covers(each, repository.identity)
+                each for each in config.documents.notifications.values() if _covers(each, repo.identity)
             ]
-            ref = _followed_ref(repository)
-            if wanted and (evidence := await self._gather(repository, clusters)):
+            ref = _followed_ref(repo)
+            if wanted and (evidence := await self._gather(repo, clusters)):
                 for notification in wanted:
-                    self._consider(notification, repository.identity, evidence, ref)
+                    self._consider(notification, repo.identity, evidence, ref)
 
-    async def _gather(self, repository: Repository, clusters: Sequence[ClusterRows]) -> Evidence | None:
-        engine, revision, identity = self._engine, repository.revision, repository.identity
-        if revision is None:
+    async def _gather(self, repo: Repository, clusters: Sequence[ClusterRows]) -> Evidence | None:
+        if repo.revision is None:
             return None
-        campaigns = [each for each in engine.rollouts.campaigns() if each.repo == identity.label]
-        undone = (subject for subject in engine.decisions.about(ROLLBACK) if subject.repo == identity.label)
+        rollouts = self._stores.rollouts.by_repo[repo.label].values()
+        stopped = [f"{each.bundle}: {each.overdue.message}" for each in rollouts if each.overdue]
         evidence = Evidence(
-            commit=revision.snapshot.commit,
-            errors=[
-                *map(str, revision.scan.errors),
-                *(f"{c.bundle}: {c.overdue}" for c in campaigns if c.overdue),
-            ],
-            rollbacks={engine.decisions.get(subject)["reason"] for subject in undone},
-            partitions=[(each.bundle, name) for each in campaigns for name in each.last.unapproved],
+            commit=repo.commit,
+            errors=[*map(str, repo.revision.scan.errors), *stopped],
+            partitions=[(each.bundle, name) for each in rollouts for name in each.last.unapproved],
         )
         async for cluster in paced(clusters):
-            for sheet in (sheet for sheet in cluster.sheets if sheet.label == identity.label):
-                evidence.add(cluster, sheet.rows)
+            for repo_rows in cluster.repos:
+                if repo_rows.label == repo.label:
+                    evidence.add(cluster, repo_rows.rows)
         return evidence
 
     def _consider(self, notification: Notification, repo: Identity, evidence: Evidence, ref: str) -> None:
         subject = Subject(_NOTIFIED, repo.label, detail=cluster_name(notification.ref))
-        told: Object = self._engine.decisions.get(subject) or {}
-        outcome, now = judge(evidence, told.get("releases", {})), time.monotonic()
+        told: Object = self._stores.decisions.get(subject) or {}
+        outcome = judge(evidence, told.get("releases", {}))
+        now = clock.now()
         if self._seen.get(subject, ("", 0))[0] != (name := outcome.commit + outcome.key):
             self._seen[subject] = name, now
         settled_at = self._seen[subject][1] + _SETTLE_SECONDS.get(outcome.kind, _USUAL_SETTLE_SECONDS)
@@ -111,15 +112,16 @@ class Notifier:
 
         async def announce() -> None:
             if await self._deliver(notification, repo, outcome, ref):
-                self._engine.decisions.set(subject, remember(outcome, told) | {"ref": ref})
+                self._stores.decisions.set(subject, remember(outcome, told) | {"ref": ref})
                 with contextlib.suppress(ReconcilerError):  # Housekeeping tries again.
-                    await self._engine.decisions.save()
+                    await self._stores.decisions.save()
 
-        self._sending[subject] = self._engine.tasks.start(announce(), f"notify {notification.name}")
+        self._sending[subject] = self._tasks.start(announce(), f"notify {notification.name}")
 
     async def _deliver(self, notification: Notification, repo: Identity, outcome: Outcome, ref: str) -> bool:
-        """Whether it is dealt with. After a change of leader or configuration, it is considered afresh."""
-        spec, backoff = notification.spec, Backoff(1, _LONGEST_WAIT_SECONDS)
+        """Returns whether the outcome is dealt with. A new leader or configuration considers it afresh."""
+        spec = notification.spec
+        backoff = Backoff(1, _LONGEST_WAIT_SECONDS)
         if spec.events and outcome.kind not in spec.events:
             return True
         secret = self._secret(notification)
@@ -137,16 +139,21 @@ class Notifier:
                 fate = "is dropped" if last else "will be retried"
                 log.warning("notification %s %s: %s", notification.name, fate, error)
                 asked = error.seconds if isinstance(error, Refusal) else 0
-                due = time.monotonic() + max(backoff.next_delay(), asked)
-            while not last and time.monotonic() < due:
+                due = clock.now() + max(backoff.next_delay(), asked)
+            while not last and clock.now() < due:
                 await asyncio.sleep(_LOOK_SECONDS)
-                configured = self._engine.config.notifications.get(notification.ref)
-                if not self._leading() or (configured, self._secret(notification)) != (notification, secret):
+                configured = self._stores.config.documents.notifications.get(notification.ref)
+                if not self._stores.role.leads() or (configured, self._secret(notification)) != (
+                    notification,
+                    secret,
+                ):
                     return False
         return True
 
     def _secret(self, notification: Notification) -> dict[str, bytes] | None:
-        secret = self._engine.config.secrets.get((notification.workspace, notification.spec.secret_name))
+        secret = self._stores.config.documents.secrets.get(
+            (notification.workspace, notification.spec.secret_name)
+        )
         return dict(secret.values) if secret else None
 
 

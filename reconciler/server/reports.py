@@ -8,17 +8,16 @@ from aiohttp import web
 
 from reconciler.api.config import DEFAULT_WORKSPACE, Ref
 from reconciler.api.data import Json, Object, digest_bytes
-from reconciler.converge.site import Drift
-from reconciler.pipeline.reports import detail
-from reconciler.pipeline.reports.aggregation import summarise_objects
-from reconciler.pipeline.reports.explanation import explain
-from reconciler.pipeline.reports.matrix import matrix
-from reconciler.pipeline.reports.query import Query
-from reconciler.pipeline.reports.rows import paced
-from reconciler.pipeline.reports.status import Status
+from reconciler.apply.cache import Drift
 from reconciler.server.access import Tokens
 from reconciler.server.guard import offers
 from reconciler.server.service import Service
+from reconciler.status import detail
+from reconciler.status.detail import summarise_objects
+from reconciler.status.explanation import explain
+from reconciler.status.matrix import matrix
+from reconciler.status.report import Query, StatusReport
+from reconciler.status.rows import paced
 
 _MOST_AGGREGATED_TARGETS = 5000
 
@@ -28,17 +27,18 @@ def as_json(value: Json) -> web.Response:
 
 
 async def status(service: Service, request: web.Request) -> web.StreamResponse:
-    engine, query = service.engine, _query(request)
-    found = Status(engine, query)
-    async for cluster in paced(await service.survey.clusters()):
+    query = _query(request)
+    found = StatusReport(service.stores, query)
+    async for cluster in paced(await service.status.clusters()):
         found.add(cluster)
     too_many = found.counts.total() > _MOST_AGGREGATED_TARGETS
-    objects = [] if too_many else await summarise_objects(engine, found.chosen)
-    async for _ in paced(found.abridge() if _flag(request, "brief") else ()):
-        pass
-    rollouts = query.entries([rollout async for rollout in paced(found.tally.rollouts())])
+    objects = [] if too_many else await summarise_objects(service.stores, found.chosen)
+    if _flag(request, "brief"):
+        async for _ in paced(found.abridge()):
+            pass
+    rollouts = query.entries([rollout async for rollout in paced(found.summary.rollouts())])
     rest = {"rollouts": rollouts, "objects": objects, "objectsOmitted": too_many}
-    opening = orjson.dumps(found.surroundings(service.config_error) | rest)[:-1] + b',"targets":['
+    opening = orjson.dumps(found.surroundings() | rest)[:-1] + b',"targets":['
 
     response = web.StreamResponse(headers={"Content-Type": "application/json"})
     with contextlib.suppress(ConnectionError):  # The reader has left.
@@ -51,9 +51,9 @@ async def status(service: Service, request: web.Request) -> web.StreamResponse:
 
 
 async def fleet(service: Service, tokens: Tokens, request: web.Request) -> web.Response:
-    found = await matrix(service.engine, await service.survey.clusters())
+    found = await matrix(service.stores, await service.status.clusters())
     body = orjson.dumps(
-        found | {"configError": service.config_error, "readOnly": not offers(request, tokens.full)}
+        found | {"configError": service.stores.config_error, "readOnly": not offers(request, tokens.full)}
     )
     headers = {"ETag": f'"{digest_bytes(body)}"'}
     if request.headers.get("If-None-Match") == headers["ETag"]:
@@ -62,22 +62,24 @@ async def fleet(service: Service, tokens: Tokens, request: web.Request) -> web.R
 
 
 async def target(service: Service, request: web.Request) -> web.Response:
-    return as_json(await detail.describe_target(service.engine, service.survey, *_target(request)))
+    return as_json(await detail.describe_target(service.stores, service.status, *_target(request)))
 
 
 async def diff(service: Service, request: web.Request) -> web.Response:
-    return as_json(await detail.describe_diffs(service.engine, *_target(request)))
+    return as_json(await detail.describe_diffs(service.stores, *_target(request)))
 
 
 async def explanation(service: Service, request: web.Request) -> web.Response:
-    return as_json(explain(service.engine, _needed(request, "bundle"), request.query.get("cluster", "")))
+    return as_json(
+        explain(service.stores, service.status, _needed(request, "bundle"), request.query.get("cluster", ""))
+    )
 
 
 async def history(service: Service, request: web.Request) -> web.Response:
     query = _query(request)
-    events = query.entries(service.engine.history.events)
-    async for member in paced(list(service.engine.members.values())):
-        events += query.entries(_repair(member.cluster.name, drift) for drift in member.site.drifts)
+    events = query.entries(service.stores.history.events)
+    async for cluster in paced(list(service.stores.clusters.values())):
+        events += query.entries(_repair(cluster.name, drift) for drift in cluster.cache.drifts)
     return as_json({"events": sorted(events, key=itemgetter("time"))})
 
 

@@ -16,16 +16,21 @@ from aiohttp import web
 from yarl import URL
 
 from reconciler.api.errors import UsageError
-from reconciler.pipeline.configuration.inputs import Inputs
-from reconciler.pipeline.engine import Engine, started
+from reconciler.config.current import Role
+from reconciler.config.inputs import Inputs
+from reconciler.controllers.fleet import LocalFleet
+from reconciler.controllers.manager import running, serving
+from reconciler.runtime import metrics
+from reconciler.runtime.workqueue import Controller
 from reconciler.server.access import load_tokens, publish
 from reconciler.server.http import application
 from reconciler.server.service import Service
 from reconciler.sharding.options import ReplicaOptions
+from reconciler.state.stores import Stores
+from reconciler.status.cache import StatusCache
 
 if TYPE_CHECKING:
-    from reconciler.sharding.pull import Pull
-    from reconciler.sharding.replica import Replica
+    from reconciler.sharding.replica import Pull, Replica
 
 log = logging.getLogger(__name__)
 
@@ -53,33 +58,43 @@ async def run(inputs: Inputs, options: DaemonOptions) -> None:
 async def _serve(inputs: Inputs, options: DaemonOptions) -> None:
     tokens = load_tokens(inputs.state_dir, options.token_file, options.read_token_file, options.listen[0])
 
-    def prepare(engine: Engine) -> None:
-        engine.extra_credentials |= {tokens.full.encode(), tokens.read.encode()}
-        if peer:
-            peer.attach(engine)
-
     async with contextlib.AsyncExitStack() as stack:
-        # First, so that a busy port stops us before any write.
-        listener = stack.enter_context(_bind(*options.listen))
+        listener = stack.enter_context(_bind(*options.listen))  # A busy port must stop us before any write.
         peer = await stack.enter_async_context(_peer(options.replicas))
-        engine = await stack.enter_async_context(
-            started(inputs, "run", prepare, watch_idle_seconds=options.watch_timeout)
+
+        def controllers(stores: Stores) -> list[Controller]:
+            return [
+                *serving(stores, options.watch_timeout),
+                *(peer.controllers(stores) if peer else [LocalFleet(stores)]),
+            ]
+
+        stores, config = await stack.enter_async_context(
+            running(
+                inputs,
+                peer.role if peer else Role(),
+                controllers,
+                decision_storage=peer.decision_storage if peer else None,
+                tokens={tokens.full.encode(), tokens.read.encode()},
+            )
         )
+        metrics.QUEUE_DEPTH.set_function(lambda: stores.activity.count)
         host, port = listener.getsockname()[:2]
         url = str(
             URL.build(scheme="http", host={"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port=port)
         )
         announce = partial(publish, inputs.state_dir, url, tokens)
-        service = Service(engine, interval=options.interval, resync=options.resync, announce=announce)
+        status = peer.status_cache(stores) if peer else StatusCache(stores)
+        service = Service(stores, status, interval=options.interval, resync=options.resync, announce=announce)
         runner = web.AppRunner(application(service, tokens), access_log=None, shutdown_timeout=1)
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
         await web.SockSite(runner, listener).start()
         if peer:
             stack.push_async_callback(peer.stop)
-            await peer.start(service.survey)
+            await peer.start(stores)
         service.start()
-        stack.callback(service.stop)
+        stack.push_async_callback(service.aclose)
+        config.watch_files()
         announce()
         log.info("listening on %s", url)
         await asyncio.Future()
@@ -87,9 +102,9 @@ async def _serve(inputs: Inputs, options: DaemonOptions) -> None:
 
 @contextlib.asynccontextmanager
 async def _peer(options: ReplicaOptions) -> AsyncIterator["Replica | Pull | None"]:
-    """None for a process on its own, which loads none of this."""
+    """Gives None for a process on its own, which loads nothing of `sharding`."""
     if options.pull:
-        from reconciler.sharding.pull import Pull
+        from reconciler.sharding.replica import Pull
 
         async with contextlib.aclosing(Pull(options)) as pull:
             yield pull

@@ -1,10 +1,7 @@
-"""What the daemon does on a schedule: polls, reloads, full checks and housekeeping."""
+"""What the daemon does on a schedule: polls, reloads, resyncs and housekeeping."""
 
 import asyncio
-import logging
-import math
 import random
-import time
 from collections.abc import Callable, Set
 from datetime import UTC, datetime
 from functools import partial
@@ -12,79 +9,82 @@ from functools import partial
 from apscheduler.events import EVENT_JOB_SUBMITTED, JobSubmissionEvent
 from apscheduler.schedulers.asyncio import AsyncIOScheduler
 
-from reconciler.api.decisions import Subject
-from reconciler.api.errors import ReconcilerError
-from reconciler.pipeline.commands import approvals, operations
-from reconciler.pipeline.decisions import PUSH
-from reconciler.pipeline.engine import Engine
-from reconciler.pipeline.reports.survey import Survey
-from reconciler.pipeline.repository import Repository
-from reconciler.runtime import metrics
-from reconciler.runtime.worker import Worker
+from reconciler.commands.operations import approve_elsewhere, approve_held, approve_partitions, with_ids
+from reconciler.ledger.decisions import PUSH, Subject
+from reconciler.runtime import clock, metrics
+from reconciler.runtime.workqueue import Controller
 from reconciler.server.notifier import Notifier
-
-log = logging.getLogger(__name__)
+from reconciler.state.stores import Repository, Stores
+from reconciler.status.cache import StatusCache
 
 _HOUSEKEEPING_SECONDS = 2
-_CHECKS_PER_SECOND = 20
+_RESYNCS_PER_SECOND = 20
 
 
-class Service:
+class Service(Controller):
+    """Owns the daemon's timetable. Its jobs only ask controllers for work, so none overlaps itself."""
+
     def __init__(
-        self, engine: Engine, *, interval: float, resync: float, announce: Callable[[], None]
+        self,
+        stores: Stores,
+        status: StatusCache,
+        *,
+        interval: float,
+        resync: float,
+        announce: Callable[[], None],
     ) -> None:
-        self.engine, self._interval, self._resync, self._announce = engine, interval, resync, announce
-        self.config_error = ""
-        self.survey = Survey(engine)
+        super().__init__(stores.activity)
+        self.stores = stores
+        self.status = status
+        self._interval = interval
+        self._resync = resync
+        self._announce = announce
         self._ready = False
-        # Jobs only wake workers, so none overlaps itself, and none is dropped for being late.
         self._scheduler = AsyncIOScheduler(timezone=UTC, job_defaults={"misfire_grace_time": None})
         self._scheduler.add_listener(_note_lateness, EVENT_JOB_SUBMITTED)
-        self._reloader = Worker("reload configuration", self._reload, engine.tasks, lambda _: None)
-        self._polls: dict[str, float] = {}
+        self._polls: dict[str, float] = {}  # The interval of each repository that is polled.
 
     def start(self) -> None:
-        self._every("config", self._interval, self._reloader.wake)
-        self._every("resync", self._resync, self._check_all)
+        self._every("config", self._interval, self.stores.reload_requested.emit)
+        self._every("resync", self._resync, self._resync_all)
         self._every("housekeeping", _HOUSEKEEPING_SECONDS, self._keep_house)
+        self._every("first-poll", self._interval, self._poll_unread)
         self._schedule_polls()
         self._scheduler.start()
-        self.engine.decisions.listeners.append(self._decided)
-        self.engine.tasks.start(self.engine.configurer.watch(self._reloader.wake), "watch configuration")
-        self.engine.tasks.start(Notifier(self.engine, self.survey).run(lambda: self.engine.leading), "notify")
+        self.watch(self.stores.config_changed, lambda _: self._schedule_polls())
+        self.watch(self.stores.decisions.changed, self._decided)
+        self.tasks.start(Notifier(self.stores, self.status, self.tasks).run(), "notify")
 
     def stop(self) -> None:
-        self._scheduler.shutdown(wait=False)
+        super().stop()
+        if self._scheduler.running:
+            self._scheduler.shutdown(wait=False)
 
     @property
     def ready(self) -> bool:
-        """From the time that every repository and cluster has had its first try, whatever came of it."""
-        engine = self.engine
+        """Whether every repository and cluster has had its first try, whatever came of it."""
+        stores = self.stores
         self._ready = self._ready or (
-            all(repository.revision or repository.error for repository in engine.repositories.values())
-            and all(member.connected or member.error for member in engine.members.values())
-            and all(delivery.tried for delivery in engine.deliveries())
+            all(repo.revision or repo.error for repo in stores.repos.values())
+            and all(map(stores.has_had_first_try, stores.clusters.values()))
         )
         return self._ready
 
-    def reload_soon(self) -> None:
-        self._reloader.wake()
-
-    def pushed(self, repository: Repository) -> None:
-        self.engine.poll(repository)
-        if not self.engine.role.serves_all:
-            self.engine.decisions.set(Subject(PUSH, repository.identity.label), time.time())
+    def pushed(self, repo: Repository) -> None:
+        self.stores.poll_requested.emit(repo)
+        if not self.stores.role.serves_all:
+            self.stores.decisions.set(Subject(PUSH, repo.label), clock.timestamp())
 
     async def approve(self, ids: Set[str], clusters: Set[str]) -> list[str]:
-        """Held actions and waiting partitions, which `clusters` narrows. Returns the ids that were found."""
-        approved = await approvals.approve(self.engine, lambda target, held: target.request_id(held) in ids)
-        approved += await operations.approve_elsewhere(self.engine, self.survey.elsewhere(), ids)
-        return approved + await operations.approve_partitions(self.engine, ids, clusters)
+        """Approves held actions, and waiting partitions, which `clusters` narrows. Returns the ids that were found."""
+        approved = await approve_held(self.stores, with_ids(ids))
+        approved += await approve_elsewhere(self.stores, self.status.remote(), ids)
+        return approved + await approve_partitions(self.stores, ids, clusters)
 
     def _decided(self, subject: Subject) -> None:
         if subject.kind == PUSH:
             self._poll(subject.repo)
-            self.reload_soon()
+            self.stores.reload_requested.emit()
 
     def _every(self, name: str, seconds: float, work: Callable[[], None]) -> None:
         async def job() -> None:  # APScheduler would run a plain function in a thread.
@@ -93,7 +93,7 @@ class Service:
         self._scheduler.add_job(job, "interval", seconds=seconds, id=name, replace_existing=True)
 
     def _schedule_polls(self) -> None:
-        specs = {label: repository.access.repo.spec for label, repository in self.engine.repositories.items()}
+        specs = {label: repo.access.repo.spec for label, repo in self.stores.config.repos.items()}
         polls = {
             label: s.polling_interval or self._interval for label, s in specs.items() if not s.disable_polling
         }
@@ -102,47 +102,33 @@ class Service:
         for label, seconds in polls.items() - self._polls.items():
             self._every(f"poll:{label}", seconds, partial(self._poll, label))
         self._polls = polls
-        # One that is not polled must still get its first commit.
-        self._every("first-poll", self._interval, self._poll_unread)
 
     def _poll(self, label: str) -> None:
-        if repository := self.engine.repositories.get(label):
-            self.engine.poll(repository)
+        if repo := self.stores.repos.get(label):
+            self.stores.poll_requested.emit(repo)
 
     def _poll_unread(self) -> None:
-        for label, repository in self.engine.repositories.items():
-            if label not in self._polls and repository.error:
-                self.engine.poll(repository)
+        """A repository that is not polled must still get its first commit."""
+        for label, repo in self.stores.repos.items():
+            if label not in self._polls and repo.error:
+                self.stores.poll_requested.emit(repo)
 
-    async def _reload(self) -> float:
-        try:
-            if await self.engine.reload():
-                log.info("the configuration is reloaded")
-                self._schedule_polls()
-            self.config_error = ""
-        except ReconcilerError as error:
-            if str(error) != self.config_error:
-                log.error("the last good configuration stays in force: %s", error)
-            self.config_error = str(error)
-        return math.inf
-
-    def _check_all(self) -> None:
-        """Spread out, so that a large fleet's checks do not crowd out repairs."""
-        members, loop = self.engine.members.values(), asyncio.get_running_loop()
-        spread = min(self._resync / 2, (len(members) - 1) / _CHECKS_PER_SECOND)
-        for member in members:
-            loop.call_later(random.uniform(0, spread), member.check)
-        self.engine.tasks.start(self.engine.releases.collect(self._resync), "collect the store")
-        for repository in self.engine.repositories.values():
-            if repository.refloat():
-                self.engine.poll(repository)
+    def _resync_all(self) -> None:
+        """The clusters are spread out, so that a large fleet's lists do not crowd out repairs."""
+        stores = self.stores
+        spread = min(self._resync / 2, (len(stores.clusters) - 1) / _RESYNCS_PER_SECOND)
+        for cluster in stores.clusters.values():
+            asyncio.get_running_loop().call_later(
+                random.uniform(0, spread), stores.resync_requested.emit, cluster
+            )
+        self.tasks.start(stores.releases.collect(self._resync), "collect the store")
+        stores.re_resolve_requested.emit()
 
     def _keep_house(self) -> None:
         self._announce()
-        for member in self.engine.members.values():
-            member.site.save_confirmations()
-            member.note_reachability()
-        self.engine.tasks.start(self.engine.save(), "save decisions")
+        for cluster in self.stores.clusters.values():
+            cluster.cache.save_confirmations()
+        self.tasks.start(self.stores.save(), "save decisions")
 
 
 def _note_lateness(event: JobSubmissionEvent) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from aiohttp import web
 
 from reconciler.api.config import Configuration, GitRepo, Ref, SecretData
-from reconciler.pipeline.configuration.credentials import GLOBAL_WEBHOOK_SECRET
+from reconciler.config.current import GLOBAL_WEBHOOK_SECRET
 from reconciler.runtime import metrics
 from reconciler.server.service import Service
 from reconciler.sources import webhooks
@@ -15,10 +15,11 @@ _BODY_SECONDS = 10  # After which GitHub and GitLab have given up too.
 
 
 async def receive(service: Service, request: web.Request) -> web.Response:
-    engine, config = service.engine, service.engine.config
-    accepts = {each: _secrets_for(each.access.repo, config) for each in engine.repositories.values()}
+    config = service.stores.config.documents
+    accepts = {each: _secrets_for(each.config.access.repo, config) for each in service.stores.repos.values()}
     refs = _common_secrets(config).union(*accepts.values()) & config.secrets.keys()
-    proven, push = set[Ref](), None
+    proven: set[Ref] = set()
+    push = None
     if refs:
         secrets = {ref: config.secrets[ref].values for ref in refs}
         proven, push = await asyncio.to_thread(_examine, request.headers, await _body(request), secrets)
@@ -26,12 +27,12 @@ async def receive(service: Service, request: web.Request) -> web.Response:
         metrics.WEBHOOKS.labels("refused").inc()
         raise web.HTTPUnauthorized(text="the signature is wrong, or no webhook secret is configured\n")
     concerned = [
-        each for each in accepts if push and proven & accepts[each] and push.concerns(each.access.repo)
+        each for each in accepts if push and proven & accepts[each] and push.concerns(each.config.access.repo)
     ]
     for repository in concerned:
         service.pushed(repository)
     if push:
-        service.reload_soon()  # The configuration may be in that repository too.
+        service.stores.reload_requested.emit()  # The configuration may be in that repository too.
     metrics.WEBHOOKS.labels("triggered" if concerned else "ignored").inc()
     return web.json_response({"triggered": [repository.identity.name for repository in concerned]})
 

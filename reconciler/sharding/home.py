@@ -3,26 +3,24 @@
 import asyncio
 import contextlib
 import logging
-import math
 import secrets
 import socket
-import time
 from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
 from typing import Any
 
 from reconciler.api.annotations import INSTANCE_LABEL
 from reconciler.api.errors import ReconcilerError, UsageError
-from reconciler.kube.client import Client
+from reconciler.kube.client import Client, Fence
 from reconciler.kube.credentials import Credentials
 from reconciler.kube.errors import ApiError
-from reconciler.kube.fence import Fence
 from reconciler.kube.lease import LEASES, Lease, Leases
 from reconciler.kube.watch import Watch
 from reconciler.runtime.backoff import Backoff
 from reconciler.runtime.tasks import Tasks
-from reconciler.runtime.worker import Worker
+from reconciler.runtime.workqueue import RETRY, Controller, Requeue
+from reconciler.sharding.config_maps import ConfigMapStore
 from reconciler.sharding.options import ReplicaOptions
-from reconciler.sharding.papers import Papers
 
 log = logging.getLogger(__name__)
 
@@ -31,25 +29,33 @@ _GATHER_SECONDS = 0.03  # Changes that come together share a write.
 
 
 class Home:
+    """Owns the clients for the home cluster, and this process's copies of its Leases and ConfigMaps."""
+
     def __init__(self, options: ReplicaOptions) -> None:
-        self.options, self.tasks = options, Tasks()
+        self.options = options
         self.tick = options.lease_seconds / 30  # Between looks for a Lease that has run out.
+        self._tasks = Tasks()
         self._identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
         self._labels = {INSTANCE_LABEL: options.instance}
         self._query = {"labelSelector": f"{INSTANCE_LABEL}={options.instance}"}
         self._credentials = Credentials(options.address, urgent=True)
         self._clients: list[Client] = []
         self.client = self.connect()
-        self._lease_client = self.connect()  # So that a renewal waits behind nothing.
-        self.leases, self.papers = Leases(), self.new_papers()
+        self._lease_client = self.connect()  # A renewal must wait behind nothing.
+        self.leases = Leases()
+        self.config_maps = self.new_store()
         self._trouble = ""
 
     def connect(self, fence: Fence | None = None) -> Client:
         self._clients.append(Client(self._credentials, concurrency=_REQUESTS, fence=fence))
         return self._clients[-1]
 
-    def new_papers(self) -> Papers:
-        return Papers(self.options.home, self._labels)
+    async def disconnect(self, client: Client) -> None:
+        self._clients.remove(client)
+        await client.close()
+
+    def new_store(self) -> ConfigMapStore:
+        return ConfigMapStore(self.options.home, self._labels)
 
     def lease(self, name: str, *, identity: str = "", slower: int = 1) -> Lease:
         return Lease(
@@ -65,23 +71,23 @@ class Home:
     async def open(self) -> None:
         """Reads and follows all of the installation's objects."""
         leases = Watch(self.client, LEASES.path(self.options.home), self._query, self.leases)
-        papers = Watch(self.client, self.papers.path, self._query, self.papers)
+        config_maps = Watch(self.client, self.config_maps.path, self._query, self.config_maps)
         try:
             await leases.list()
-            await papers.list()
+            await config_maps.list()
         except ApiError as error:
             if error.status != 403:
                 raise
             raise UsageError(f"--home needs a Role for leases and configmaps: {error}") from None
         # Renewals keep the first from ever being silent, unless it is broken.
-        self.tasks.start(leases.run(self.options.lease_seconds / 2), "watch leases")
-        self.tasks.start(papers.run(self.options.lease_seconds * 2), "watch the home")
+        self._tasks.start(leases.run(self.options.lease_seconds / 2), "watch leases")
+        self._tasks.start(config_maps.run(self.options.lease_seconds * 2), "watch the home")
 
     async def catch_up(self) -> None:
-        await self.papers.catch_up(self.client, self._query)
+        await self.config_maps.catch_up(self.client, self._query)
 
     async def close(self) -> None:
-        await self.tasks.close()
+        await self._tasks.close()
         await asyncio.gather(*(client.close() for client in self._clients))
 
     async def hold(self, lease: Lease, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
@@ -110,20 +116,19 @@ class Home:
                     return
             await asyncio.sleep(min(self.tick, 0.5))
 
-    def worker(self, name: str, step: Callable[[], Awaitable[None]], tasks: Tasks) -> Worker:
-        """One whose step is tried again if it fails."""
-        backoff = Backoff(0.05, self.options.lease_seconds / 3)
+    def queue(self, owner: Controller, name: str, step: Callable[[], Awaitable[None]]) -> Callable[[], None]:
+        """Returns a function that asks for a run of `step`, which writes to the home and is retried if it fails."""
 
-        async def attempt() -> float:
+        async def attempt(_: None) -> Requeue | None:
             await asyncio.sleep(_GATHER_SECONDS)
             try:
                 await self._noting_trouble(step)
             except ReconcilerError:
-                return time.monotonic() + backoff.next_delay()
-            backoff.reset()
-            return math.inf
+                return RETRY
+            return None
 
-        return Worker(name, attempt, tasks, lambda _: None)
+        backoff = partial(Backoff, 0.05, self.options.lease_seconds / 3)
+        return partial(owner.new_queue(name, attempt, backoff).add, None)
 
     async def _noting_trouble(self, attempt: Callable[[], Awaitable[bool | None]]) -> bool | None:
         try:

@@ -1,150 +1,147 @@
 """What only the leader publishes: grants, and the orders of clusters in pull mode. It also tidies the home."""
 
 import asyncio
+from collections.abc import Iterable
 
 from reconciler.api.config import Ref
-from reconciler.api.decisions import Subject
 from reconciler.api.errors import ReconcilerError
 from reconciler.kube.client import Client
-from reconciler.pipeline.commands.operations import held_ids
-from reconciler.pipeline.decisions import BINDING, RELEASE, cluster_name, ref_of
-from reconciler.pipeline.engine import Engine
-from reconciler.pipeline.rollout.rollouts import KNOWN
+from reconciler.ledger.decisions import BINDING, HELD_APPROVAL, Subject, cluster_name, ref_of
 from reconciler.runtime import metrics
-from reconciler.runtime.tasks import Tasks, together
-from reconciler.sharding import grants, orders
-from reconciler.sharding.fleet import Fleet
+from reconciler.runtime.tasks import Activity, together
+from reconciler.runtime.workqueue import Controller
+from reconciler.sharding.config_maps import pack
+from reconciler.sharding.fleet import FleetReader
 from reconciler.sharding.home import Home
-from reconciler.sharding.papers import pack
-from reconciler.sharding.relay import FleetRollouts
+from reconciler.sharding.protocol import write_grants, write_orders
+from reconciler.sharding.reporter import PublishedGrants
+from reconciler.state.stores import Stores
 
 _TICKS_BETWEEN_TIDYING = 30
 
 
-class Leader:
-    """One term of office."""
+class Leader(Controller):
+    """Serves for one term of office. Its client is fenced by the leader's Lease."""
 
     def __init__(
-        self, engine: Engine, home: Home, fleet: Fleet, rollouts: FleetRollouts, client: Client
+        self, stores: Stores, home: Home, fleet: FleetReader, grants: PublishedGrants, client: Client
     ) -> None:
-        self._engine, self._home, self._fleet, self._rollouts = engine, home, fleet, rollouts
-        self._client, self._tasks = client, Tasks()
-        self._config = engine.config
-        self._pulling: dict[str, Ref] = {}  # By the name of its orders.
-        self._ordered: grants.Grants = {}
-        self._due: set[str] = set()
-        self._granter = home.worker("publish grants", self._publish_grants, self._tasks)
-        self._orderer = home.worker("publish orders", self._publish_orders, self._tasks)
-        self._tidier = home.worker("tidy the home", self._tidy, self._tasks)
+        super().__init__(Activity())
+        self._stores = stores
+        self._home = home
+        self._fleet = fleet
+        self._grants = grants
+        self._client = client
+        self._pulling: dict[str, Ref] = {}  # The clusters in pull mode, by the name of their orders.
+        self._due_orders: set[str] = set()
+        self._publish_grants_soon = home.queue(self, "publish grants", self._publish_grants)
+        self._publish_orders_soon = home.queue(self, "publish orders", self._publish_orders)
+        self._tidy_soon = home.queue(self, "tidy the home", self._tidy)
+        self.watch(stores.config_changed, lambda _: self._configure())
+        self.watch(stores.rollouts.grant_opened, lambda _: self._publish_grants_soon())
+        self.watch(stores.rollouts.grant_closed, lambda _: self._publish_grants_soon())
+        self.watch(stores.decisions.changed, self._decided)
+        self.watch(grants.changed, lambda cluster: self._order([home.options.name("orders", cluster)]))
+        self.watch(home.config_maps.updated, self._updated)
 
     async def run(self) -> None:
-        engine, papers = self._engine, self._home.papers
-        self._rollouts.on_grants = self._granter.wake
-        engine.decisions.listeners.append(self._decided)
-        papers.listeners.append(self._changed)
         metrics.LEADER.set(1)
         try:
-            self._take_office()
+            self._fleet.adopt_grants()
+            self._configure()
+            self._stores.role_changed.emit()
             while True:
                 for _ in range(_TICKS_BETWEEN_TIDYING):
-                    self._look()
+                    self._withdraw_used_approvals()
                     await asyncio.sleep(self._home.tick)
-                self._tidier.wake()
+                self._tidy_soon()
         finally:
             metrics.LEADER.set(0)
-            engine.decisions.listeners.remove(self._decided)
-            papers.listeners.remove(self._changed)
-            self._rollouts.on_grants = lambda: None
+            self.stop()
             self._fleet.adopt_grants()
-            await self._tasks.close()
-
-    def _take_office(self) -> None:
-        self._fleet.adopt_grants()
-        self._granter.wake()
-        self._configure()
-        for label, repository in self._engine.repositories.items():
-            self._rollouts.revised(label)
-            self._engine.placers[repository].wake()
+            await self.aclose()
 
     def _configure(self) -> None:
-        self._config, name = self._engine.config, self._home.options.name
-        self._pulling = {name("orders", c.ref): c.ref for c in self._engine.chosen_clusters() if c.spec.pull}
-        self._order(*self._pulling)
+        chosen = self._stores.config.chosen
+        self._pulling = {
+            self._home.options.name("orders", ref): ref for ref, c in chosen.items() if c.spec.pull
+        }
+        self._order(self._pulling)
+        self._publish_grants_soon()
 
-    def _look(self) -> None:
-        engine = self._engine
-        if self._config is not engine.config:
-            self._configure()
-            self._granter.wake()
-        for label, repository in engine.repositories.items():
-            revision, known = repository.revision, engine.decisions.get(Subject(KNOWN, label))
-            if revision and not known and all(map(self._fleet.is_heard_of, repository.workspace.clusters)):
-                self._rollouts.all_heard(label, revision.snapshot.commit)
-        for subject in engine.decisions.about(RELEASE):  # An approval is for once.
-            summary = self._rollouts.summaries.get(ref_of(subject.cluster))
-            if not (summary and subject.detail in held_ids(summary.rows)):
-                engine.decisions.set(subject, None)
+    def _withdraw_used_approvals(self) -> None:
+        for subject in self._stores.decisions.about(HELD_APPROVAL):
+            summary = self._fleet.summaries.get(ref_of(subject.cluster))
+            if not (summary and subject.detail in summary.rows.held_ids()):
+                self._stores.decisions.set(subject, None)
 
     def _decided(self, subject: Subject) -> None:
-        if subject.kind in BINDING or subject.kind == RELEASE:
-            self._order(
-                *(
-                    [self._home.options.name("orders", ref_of(subject.cluster))]
-                    if subject.cluster
-                    else self._pulling
-                )
-            )
+        if subject.kind not in (*BINDING, HELD_APPROVAL):
+            return
+        if subject.cluster:
+            self._order([self._home.options.name("orders", ref_of(subject.cluster))])
+        else:
+            self._order(self._pulling)
 
-    def _changed(self, name: str) -> None:
-        if name != self._home.options.name("grants"):
-            return self._order(name)
-        self._order(
-            *(n for n, c in self._pulling.items() if self._ordered.get(c) != self._rollouts.published.get(c))
-        )
-        self._ordered = self._rollouts.published
-        self._granter.wake()
+    def _updated(self, name: str) -> None:
+        if name == self._home.options.name("grants"):
+            self._publish_grants_soon()
+        else:
+            self._order([name])
 
-    def _order(self, *names: str) -> None:
+    def _order(self, names: Iterable[str]) -> None:
         if due := self._pulling.keys() & names:
-            self._due |= due
-            self._orderer.wake()
+            self._due_orders |= due
+            self._publish_orders_soon()
 
     async def _publish_grants(self) -> None:
-        """They are one object, written on condition that it is as we last saw it. So a leader that has
-        missed another's grant cannot publish its own, and it starts again from what is there."""
-        engine, papers, name = self._engine, self._home.papers, self._home.options.name("grants")
+        """The grants are one object, written on condition that it is as this process last saw it.
+
+        So a leader that has missed another's grant cannot publish its own, and starts again from what is there.
+        """
+        stores = self._stores
+        config_maps = self._home.config_maps
+        name = self._home.options.name("grants")
         wanted = [
             grant
-            for cluster, each in self._rollouts.open.items()
+            for cluster, each in stores.rollouts.grants.items()
             for grant in each.values()
-            if cluster in engine.config.clusters and grant.repo in engine.repositories
+            if cluster in stores.config.documents.clusters and grant.repo in stores.repos
         ]
-        if wanted or name in papers.all:
-            self._fleet.own_grants = pack(grants.write(wanted))
-            await papers.write(self._client, name, papers[name]._replace(packed=self._fleet.own_grants))
+        if wanted or name in config_maps.all:
+            self._fleet.own_grants = pack(write_grants(wanted))
+            await config_maps.write(
+                self._client, name, config_maps[name]._replace(packed=self._fleet.own_grants)
+            )
 
     async def _publish_orders(self) -> None:
-        async def publish(name: str) -> None:
-            papers, decisions, cluster = self._home.papers, self._engine.decisions, self._pulling[name]
-            approvals = (s for s in decisions.about(RELEASE) if s.cluster == cluster_name(cluster))
+        config_maps = self._home.config_maps
+        decisions = self._stores.decisions
+
+        async def publish(name: str, cluster: Ref) -> None:
+            approvals = (
+                each for each in decisions.about(HELD_APPROVAL) if each.cluster == cluster_name(cluster)
+            )
             facts = decisions.concerning(cluster) | decisions.facts(approvals)
-            packed = pack(orders.write(self._rollouts.published.get(cluster, {}).values(), facts))
+            packed = pack(write_orders(self._grants.all.get(cluster, {}).values(), facts))
             try:
-                await papers.write(self._client, name, papers[name]._replace(packed=packed))
+                await config_maps.write(self._client, name, config_maps[name]._replace(packed=packed))
             except ReconcilerError:
-                self._due.add(name)
+                self._due_orders.add(name)
                 raise
 
-        due, self._due = self._due & self._pulling.keys(), set()
-        await together(map(publish, due))
+        due = self._due_orders & self._pulling.keys()
+        self._due_orders = set()
+        await together(publish(name, self._pulling[name]) for name in due)
 
     async def _tidy(self) -> None:
         """Removes the objects of clusters that have left the configuration."""
-        home, name = self._home, self._home.options.name
+        home = self._home
+        prefixes = home.options.name("summary."), home.options.name("orders.")
         unused = [
-            each
-            for each, paper in home.papers.all.items()
-            if each.startswith((name("summary."), name("orders.")))
-            and not (each in self._fleet.named or each in self._pulling or home.leases.holder(paper.holder))
+            name
+            for name, stored in home.config_maps.all.items()
+            if name.startswith(prefixes)
+            and not (name in self._fleet.named or name in self._pulling or home.leases.holder(stored.holder))
         ]
-        await together(home.papers.delete(self._client, each) for each in unused)
+        await together(home.config_maps.delete(self._client, name) for name in unused)

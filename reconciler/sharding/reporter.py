@@ -1,127 +1,193 @@
-"""Publishes the summaries of the clusters that this process serves, and carries out approvals meant for them."""
+"""The side of sharding that faces this process's own clusters: their summaries go out, and their grants come in."""
 
-import asyncio
 import contextlib
-from collections.abc import Set
 from itertools import islice
+from operator import itemgetter
 
 from reconciler.api.config import Ref
-from reconciler.api.decisions import Subject
 from reconciler.api.errors import ReconcilerError
+from reconciler.commands.operations import approve_held, with_ids
 from reconciler.kube.client import Client
-from reconciler.pipeline.commands import approvals
-from reconciler.pipeline.commands.operations import held_ids
-from reconciler.pipeline.decisions import RELEASE, cluster_name, ref_of
-from reconciler.pipeline.engine import Engine
-from reconciler.pipeline.member import Member
-from reconciler.pipeline.reports.survey import Survey
-from reconciler.runtime.tasks import Tasks, together
-from reconciler.sharding import summary as summaries
+from reconciler.ledger.decisions import HELD_APPROVAL, Subject, cluster_name, ref_of
+from reconciler.rollout.targets import Grants, SyncReport
+from reconciler.runtime.signals import Signal
+from reconciler.runtime.tasks import Activity, together
+from reconciler.runtime.workqueue import Controller
 from reconciler.sharding.home import Home
-from reconciler.sharding.relay import Relay
-from reconciler.sharding.summary import Summary
+from reconciler.sharding.protocol import Summary, read_summary, write_summary
+from reconciler.state.clusters import ManagedCluster
+from reconciler.state.deployments import RepoSync
+from reconciler.state.rollouts import RolloutStore
+from reconciler.state.stores import Repository, Stores
+from reconciler.status.cache import StatusCache
+from reconciler.status.rows import ClusterRows
 
 _BATCH = 32
 
 
-class Reporter:
-    def __init__(self, engine: Engine, home: Home, relay: Relay, client: Client, tasks: Tasks) -> None:
-        self._engine, self._home, self._relay, self._client = engine, home, relay, client
-        self._tasks, self._survey = tasks, Survey(engine)
-        self._due: dict[Ref, None] = dict.fromkeys(engine.members)  # In order, so that none starves.
-        self._waiting: set[Ref] = set()
+class PublishedGrants:
+    """Holds the grants that the leader has published, and lets this process's clusters use theirs.
+
+    A cluster may use a grant only once it has reported, and never after it has declined that grant.
+    """
+
+    def __init__(self, rollouts: RolloutStore) -> None:
+        self._rollouts = rollouts
+        self.all: Grants = {}
+        self.declined: dict[Ref, set[str]] = {}  # It has an entry for each cluster that has reported.
+        self.changed = Signal[Ref]()
+
+    def receive(self, published: Grants) -> None:
+        before = self.all
+        self.all = published
+        for cluster in before.keys() | published.keys():
+            if before.get(cluster) != published.get(cluster):
+                self._update_usable(cluster)
+                self.changed.emit(cluster)
+
+    def set_declined(self, cluster: Ref, ids: set[str] | None) -> None:
+        """None means that the cluster no longer reports."""
+        if ids is None:
+            self.declined.pop(cluster, None)
+        else:
+            self.declined[cluster] = ids
+        self._update_usable(cluster)
+
+    def _update_usable(self, cluster: Ref) -> None:
+        before = self._rollouts.usable.pop(cluster, {})
+        usable = {}
+        if cluster in self.declined:
+            published = self.all.get(cluster, {}).items()
+            usable = {key: grant for key, grant in published if grant.id not in self.declined[cluster]}
+            self._rollouts.usable[cluster] = usable
+        for grant in set(before.values()) ^ set(usable.values()):
+            self._rollouts.usable_changed.emit(grant)
+
+
+class Reporter(Controller):
+    """Publishes a summary of each cluster that this process serves, and carries out approvals meant for them.
+
+    Any change to a cluster's deployments or grants wakes it. It runs only while the process holds its Lease.
+    """
+
+    def __init__(self, stores: Stores, home: Home, grants: PublishedGrants, client: Client) -> None:
+        super().__init__(Activity())
+        self._stores = stores
+        self._home = home
+        self._grants = grants
+        self._client = client
+        self._status = StatusCache(stores)
+        self._due: dict[Ref, None] = {}  # These are in order, so that none starves.
         self._carried_out: set[tuple[Subject, float]] = set()
-        self._worker = home.worker("publish summaries", self._step, tasks)
+        self._publish_soon = home.queue(self, "publish summaries", self._publish_due)
+        self.watch(stores.cluster_changed, self._mark)
+        self.watch(stores.syncs.released, self._mark_sync)
+        self.watch(stores.syncs.settled, self._mark_sync)
+        self.watch(stores.syncs.target_changed, lambda sync, _: self._mark(sync.cluster))
+        self.watch(stores.polled, self._polled)
+        self.watch(stores.decisions.changed, self._decided)
+        self.watch(grants.changed, self._mark)
+        for cluster in stores.clusters:
+            self._mark(cluster)
 
-    async def run(self) -> None:
-        self._relay.on_stirred = self.stir
-        self._engine.decisions.listeners.append(self._decided)
-        try:
-            while True:
-                for cluster in self._relay.declined.keys() - self._engine.members.keys():
-                    del self._relay.declined[cluster]
-                waiting, self._waiting = self._waiting, set()
-                for cluster in waiting:
-                    self.stir(cluster)
-                if self._due:
-                    self._worker.wake()
-                await asyncio.sleep(self._home.tick)
-        finally:
-            self._engine.decisions.listeners.remove(self._decided)
-            self._relay.on_stirred = lambda cluster: None
-            self._relay.declined.clear()
+    def stop(self) -> None:
+        super().stop()
+        for cluster in list(self._grants.declined):
+            self._grants.set_declined(cluster, None)
 
-    def stir(self, cluster: Ref) -> None:
-        if cluster in self._engine.members:
+    def _mark(self, cluster: Ref) -> None:
+        if cluster in self._stores.clusters:
             self._due[cluster] = None
-            self._worker.wake()
+            self._publish_soon()
+        else:
+            self._grants.set_declined(cluster, None)
+
+    def _mark_sync(self, sync: RepoSync) -> None:
+        self._mark(sync.cluster)
+
+    def _polled(self, repo: Repository) -> None:
+        """A failed poll may be the first try that a cluster's first summary waits for."""
+        if repo.error:
+            for cluster in repo.syncs.keys() - self._grants.declined.keys():
+                self._mark(cluster)
 
     def _decided(self, subject: Subject) -> None:
-        if subject.kind == RELEASE:
-            self.stir(ref_of(subject.cluster))
+        if subject.kind == HELD_APPROVAL:
+            self._mark(ref_of(subject.cluster))
 
-    async def _step(self) -> None:
+    async def _publish_due(self) -> None:
+        decisions = self._stores.decisions
         while batch := list(islice(self._due, _BATCH)):
-            if (
-                self._engine.decisions.unsaved
-            ):  # What a ledger has restored goes before the news that it was read.
+            if decisions.unsaved:  # What a ledger has restored goes out before the news that it was read.
                 with contextlib.suppress(ReconcilerError):
-                    await self._engine.decisions.save()
+                    await decisions.save()
             for cluster in batch:
                 del self._due[cluster]
-            await together(self._publish(cluster) for cluster in batch)
+            await together(map(self._publish, batch))
 
-    async def _publish(self, cluster: Ref) -> None:
-        if (member := self._engine.members.get(cluster)) is None:
+    async def _publish(self, ref: Ref) -> None:
+        cluster = self._stores.clusters.get(ref)
+        if cluster is None:
             return
-        if cluster not in self._relay.declined and not _has_settled(member):
-            self._waiting.add(cluster)  # The last summary stands, so a restart writes nothing.
-            return
-        papers, name = self._home.papers, self._home.options.name("summary", cluster)
-        paper = papers[name]
-        summary = self._summarise(member, summaries.read(paper))
-        self._carry_out_approvals(cluster, summary)
+        if not (ref in self._grants.declined or cluster.error or self._stores.has_had_first_try(cluster)):
+            return  # The last summary stands, so a restart writes nothing.
+        name = self._home.options.name("summary", ref)
+        stored = self._home.config_maps[name]
+        summary = self._summarise(cluster, read_summary(stored))
+        self._carry_out_approvals(summary.rows)
         try:
-            await papers.write(self._client, name, paper._replace(packed=summaries.write(summary)))
+            await self._home.config_maps.write(
+                self._client, name, stored._replace(packed=write_summary(summary))
+            )
         except ReconcilerError:
-            self._waiting.add(cluster)
+            self._due[ref] = None
             raise
 
-    def _summarise(self, member: Member, before: Summary | None) -> Summary:
-        cluster, relay = member.cluster.ref, self._relay
-        rows = summaries.without_reasons(
-            self._survey.of(member), lambda repo, bundle: relay.reason(repo, bundle, cluster)
-        )
-        summary = Summary(rows, summaries.parts_of(member, before))
-        if cluster not in relay.declined:
-            relay.offer_grants(cluster)
-        earlier = {*relay.declined.get(cluster, ()), *(before.declined if before else ())}
-        relay.declined[cluster] = declined = {
+    def _summarise(self, cluster: ManagedCluster, before: Summary | None) -> Summary:
+        """What cannot be read now stays as it was last seen."""
+        reports = dict(before.reports) if before else {}
+        for label, sync in cluster.syncs.items():
+            revision = self._stores.repos[label].revision
+            if revision and sync.is_released:
+                reports[label] = _report(sync, revision.token)
+            elif sync.released_generation and label in reports:
+                reports[label] = _report(sync, reports[label].token)
+        reports = {label: reports[label] for label in sorted(reports.keys() & cluster.repos.keys())}
+        summary = Summary(self._status.unexplained(cluster), reports)
+        earlier = {*self._grants.declined.get(cluster.ref, ()), *(before.declined if before else ())}
+        declined = {
             grant.id
-            for grant in relay.published.get(cluster, {}).values()
-            if grant.id in earlier or (grant.is_open(summary) and grant.is_useless(summary))
+            for grant in self._grants.all.get(cluster.ref, {}).values()
+            if grant.id in earlier or (not summary.settles(grant) and summary.cannot_use(grant))
         }
+        self._grants.set_declined(cluster.ref, declined)
         return summary._replace(declined=tuple(sorted(declined)))
 
-    def _carry_out_approvals(self, cluster: Ref, summary: Summary) -> None:
-        decisions = self._engine.decisions
-        standing = {(subject, decisions.get(subject)) for subject in decisions.about(RELEASE)}
-        self._carried_out &= standing
-        due = {
-            each[0].detail: each
-            for each in standing - self._carried_out
-            if each[0].cluster == cluster_name(cluster)
-        }
-        if ids := due.keys() & held_ids(summary.rows) if due else None:
-            self._carried_out.update(due[id] for id in ids)
-            self._tasks.start(self._approve(ids), f"approve on {cluster[1]}")
+    def _carry_out_approvals(self, rows: ClusterRows) -> None:
+        decisions = self._stores.decisions
+        in_force = {(subject, decisions.get(subject)) for subject in decisions.about(HELD_APPROVAL)}
+        self._carried_out &= in_force
+        own = [each for each in in_force - self._carried_out if each[0].cluster == cluster_name(rows.ref)]
+        held = rows.held_ids() if own else set()
+        if due := [each for each in own if each[0].detail in held]:
+            self._carried_out.update(due)
+            chosen = with_ids({subject.detail for subject, _ in due})
 
-    async def _approve(self, ids: Set[str]) -> None:
-        async def attempt() -> None:
-            await approvals.approve(self._engine, lambda target, held: target.request_id(held) in ids)
+            async def attempt() -> None:
+                await approve_held(self._stores, chosen)
 
-        await self._home.persist(attempt)
+            self.tasks.start(self._home.persist(attempt), f"approve on {rows.name}")
 
 
-def _has_settled(member: Member) -> bool:
-    return member.error is not None or (member.connected and all(d.tried for d in member.deliveries.values()))
+def _report(sync: RepoSync, token: str) -> SyncReport:
+    deployments = dict(sorted(sync.deployments.items(), key=itemgetter(0)))
+    return SyncReport(
+        token=token,
+        targets={name: sync.target(name) for name in deployments},
+        staged=tuple(name for name, deployment in deployments.items() if deployment.in_rollout),
+        departing={
+            name: strategy.model_dump(exclude_unset=True)
+            for name, deployment in deployments.items()
+            if (strategy := deployment.departing_strategy)
+        },
+    )

@@ -18,7 +18,7 @@ from reconciler.api.schema import parse
 from reconciler.api.selectors import compile_pattern
 from reconciler.api.yaml_reader import Document
 from reconciler.interpret import cel
-from reconciler.plan.tenancy import Restricted, check_repo
+from reconciler.placement.tenancy import Restricted, check_repo
 from reconciler.render import strategic
 from reconciler.render.folders import glob_matcher
 from reconciler.render.helm.values import _keys_above

@@ -1,7 +1,7 @@
 """What must hold whenever the faults have stopped for a while."""
 
 from reconciler.api.annotations import BUNDLE_MARK, REPO_LABEL
-from reconciler.api.ledger import HOLD_REASONS
+from reconciler.ledger.entries import HOLD_REASONS
 from tests.chaos.content import FIXTURES, KINDS
 from tests.chaos.world import CLUSTERS
 from tests.support import objects as o

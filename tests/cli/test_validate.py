@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 
 from reconciler.api.yaml_reader import read_documents
-from reconciler.pipeline.configuration import schemas
+from reconciler.config import schemas
 from tests.support import objects as o
 from tests.support.fleets import document
 from tests.support.repo import write_files

@@ -14,9 +14,9 @@ from yarl import URL
 from reconciler.api.config import Prometheus
 from reconciler.api.errors import ReconcilerError, TransientError
 from reconciler.api.placement import Advisor
-from reconciler.pipeline.placing.advisors import _post as ask_advisor
-from reconciler.pipeline.rollout.queries import objection
+from reconciler.placement.advisors import _post as ask_advisor
 from reconciler.render.kustomize.remote import download
+from reconciler.rollout.queries import query_objection
 from reconciler.runtime import tls
 from reconciler.server.messages import Message
 from reconciler.server.notifier import _post as notify
@@ -47,7 +47,7 @@ async def notification(origin, _):
 
 
 async def prometheus(origin, _):
-    assert await objection("up", Prometheus(url=f"{origin}/answer"), {}) == ""
+    assert await query_objection("up", Prometheus(url=f"{origin}/answer"), {}) == ""
 
 
 async def advisor(origin, _):

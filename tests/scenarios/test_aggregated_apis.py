@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from reconciler.kube.aggregation import ApiServices
 from reconciler.kube.client import Client
+from reconciler.kube.cluster import ApiServices
 from reconciler.kube.credentials import Credentials
 from reconciler.kube.kubeconfig import Address
 from reconciler.sandbox.client import ApiError

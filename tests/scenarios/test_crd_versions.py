@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from reconciler.converge import fields
+from reconciler.kube import fields
 from reconciler.sandbox.client import ApiError
 from tests.support import objects as o
 from tests.support.chart_servers import AUTHORITY, ChartServer

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from reconciler.api.yaml_writer import write_documents
-from reconciler.pipeline.configuration.declared_clusters import lost_fields
+from reconciler.config.addresses import lost_fields
 from reconciler.sandbox.server import control_plane
 from tests.support import objects as o
 from tests.support.documents import document

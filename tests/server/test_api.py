@@ -7,8 +7,8 @@ import pytest
 import urllib3
 
 from reconciler.api.errors import UsageError
-from reconciler.pipeline.reports.rows import paced
 from reconciler.server.access import load_tokens
+from reconciler.status.rows import paced
 from tests.support import objects as o
 from tests.support.fleets import Fleet
 from tests.support.shards import large_fleet, serving

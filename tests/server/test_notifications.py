@@ -10,9 +10,9 @@ from standardwebhooks import Webhook
 
 from reconciler.api.config import Notification
 from reconciler.api.errors import ReconcilerError
-from reconciler.api.ledger import Identity
-from reconciler.pipeline.reports.outcomes import Outcome
+from reconciler.api.identity import Identity
 from reconciler.server.messages import compose
+from reconciler.status.outcomes import Outcome
 from tests.support import objects as o
 from tests.support.bundles import Space, hook, raw
 from tests.support.fleets import Fleet, document, gated

@@ -6,15 +6,15 @@ import random
 
 import pytest
 
-from reconciler.api.decisions import Decision, Subject
 from reconciler.api.errors import TransientError
 from reconciler.kube.kubeconfig import Address
-from reconciler.pipeline.decisions import Decisions, FileShelf
-from reconciler.sharding import grants
+from reconciler.ledger.decisions import Decision, Decisions, Subject
+from reconciler.rollout.targets import Grant
+from reconciler.sharding.config_maps import MOST_PACKED_BYTES, StoredMap, pack
+from reconciler.sharding.decisions import DecisionExchange, HomeStorage
 from reconciler.sharding.home import Home
 from reconciler.sharding.options import ReplicaOptions
-from reconciler.sharding.papers import MOST_PACKED_BYTES, Paper, pack
-from reconciler.sharding.record import HomeShelf
+from reconciler.sharding.protocol import MOST_PUBLISHED_GRANTS, read_grants, write_grants
 
 
 @pytest.fixture
@@ -50,17 +50,17 @@ def test_one_wins_a_race_and_its_deadline_stops_writes_before_another_can_follow
         assert sorted(won) == [False, True]
         home, winner, loser = homes[won.index(True)], leases[won.index(True)], leases[won.index(False)]
         client = home.connect(winner.check)
-        await home.papers.write(client, "in-time", Paper(holder="x"))
+        await home.config_maps.write(client, "in-time", StoredMap(holder="x"))
 
         async with contextlib.AsyncExitStack() as crowd:  # The write begins in time, and waits for a slot.
-            while not client._slots.locked():
-                await crowd.enter_async_context(client._slots)
-            late = asyncio.create_task(home.papers.write(client, "late", Paper(holder="x")))
+            for _ in range(client.budget.limit):
+                crowd.callback(client.budget.release, await client.budget.acquire())
+            late = asyncio.create_task(home.config_maps.write(client, "late", StoredMap(holder="x")))
             await until(lambda: not winner.held)
             assert not await loser.acquire()
         with pytest.raises(TransientError, match="does not hold the Lease"):
             await late
-        assert await client.get(f"{home.papers.path}/in-time")
+        assert await client.get(f"{home.config_maps.path}/in-time")
         await home.persist(loser.acquire)
 
     mark = server.audit_mark()
@@ -83,14 +83,14 @@ def test_the_record_holds_a_large_fleet_and_loses_no_concurrent_decision(
     }
 
     async def story(*homes):
-        first, second = records = [Decisions(FileShelf(tmp_path / "unused")) for _ in homes]
+        first, second = records = [Decisions(HomeStorage(home)) for home in homes]
         for home, record in zip(homes, records, strict=True):
-            record.shelf = HomeShelf(home, record)
+            DecisionExchange(home, record.storage, record)
         first.merge(rollbacks)
         for n in range(50):
             second.set(Subject("approval", cluster=f"default/cluster-{n}"), "input")
         await until(lambda: len(second.about("rollback")) == 20_000 and len(first.about("approval")) == 50)
-        sizes = [len(paper.packed) for paper in homes[0].papers.all.values()]
+        sizes = [len(stored_map.packed) for stored_map in homes[0].config_maps.all.values()]
         assert sum(sizes) > MOST_PACKED_BYTES > 20 * max(sizes)
 
         for subject in first.about("approval"):
@@ -103,11 +103,9 @@ def test_the_record_holds_a_large_fleet_and_loses_no_concurrent_decision(
 def test_the_most_grants_that_are_published_fit_in_one_object():
     chance = random.Random(1)
     many = [
-        grants.Grant(
-            1e9 + n // 7, "shop", "web", chance.randbytes(32).hex(), ("default", chance.randbytes(8).hex())
-        )
+        Grant(1e9 + n // 7, "shop", "web", chance.randbytes(32).hex(), ("default", chance.randbytes(8).hex()))
         for n in range(30_000)
     ]
-    written = grants.write(many)
+    written = write_grants(many)
     assert len(pack(written)) < MOST_PACKED_BYTES
-    assert len(grants.read(written)) == grants.MOST_PUBLISHED
+    assert len(read_grants(written)) == MOST_PUBLISHED_GRANTS

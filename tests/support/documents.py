@@ -30,5 +30,5 @@ def by_ref(*resources):
 
 
 def cases(file, section):
-    listed = yaml.safe_load((Path(__file__).parent.parent / "plan" / "cases" / file).read_text())[section]
+    listed = yaml.safe_load((Path(__file__).parent.parent / "cases" / file).read_text())[section]
     return pytest.mark.parametrize("case", listed, ids=lambda case: case.get("name") or case["id"])

@@ -8,12 +8,14 @@ from concurrent.futures import Future
 from aiohttp import web
 
 from reconciler.api.kinds import Key
-from reconciler.pipeline.configuration.inputs import Inputs
-from reconciler.pipeline.engine import Engine
-from reconciler.pipeline.reports.rows import ClusterRows, Held, Row, Sheet
+from reconciler.config.current import Role
+from reconciler.config.inputs import Inputs
 from reconciler.server.access import load_tokens
 from reconciler.server.http import application
 from reconciler.server.service import Service
+from reconciler.state.stores import Stores
+from reconciler.status.cache import StatusCache
+from reconciler.status.rows import ClusterRows, Held, RepoRows, Row
 
 COMMIT = "c0ffee12" * 5
 
@@ -32,9 +34,9 @@ def large_fleet(bundles, clusters):
                 "0123456789", "delete", Key("", "Namespace", "", "old"), "deleting this kind destroys data"
             )
             rows[0] = rows[0]._replace(state="Modified", held=(held,))
-        sheets = (Sheet("shop-1", "default", "shop", tuple(rows)),)
+        repos = (RepoRows("shop-1", "default", "shop", tuple(rows)),)
         labels, down = {"env": "prod" if number % 10 else "dev"}, number == 5
-        yield ClusterRows("default", f"edge-{number}", labels, not down, down, "no answer" * down, sheets)
+        yield ClusterRows("default", f"edge-{number}", labels, not down, down, "no answer" * down, repos)
 
 
 @contextlib.contextmanager
@@ -43,9 +45,9 @@ def serving(state_dir, clusters):
     tokens, started = load_tokens(state_dir, None, None, "127.0.0.1"), Future()
 
     async def serve():
-        engine = Engine(Inputs(state_dir=state_dir, source=str(state_dir)), "run")
-        service = Service(engine, interval=60, resync=600, announce=lambda: None)
-        service.survey.elsewhere = lambda: clusters
+        stores = Stores(Inputs(state_dir=state_dir, source=str(state_dir)), Role())
+        status = StatusCache(stores, remote=lambda: clusters)
+        service = Service(stores, status, interval=60, resync=600, announce=lambda: None)
         runner, stopped = web.AppRunner(application(service, tokens), shutdown_timeout=1), asyncio.Event()
         await runner.setup()
         await web.TCPSite(runner, "127.0.0.1", 0).start()

@@ -27,7 +27,7 @@ from reconciler.render.job import Access, Context, Rendered
 from reconciler.render.objects import objects_in
 from reconciler.render.scratch import Scratch
 from reconciler.runtime import programs
-from reconciler.runtime.single_flight import Shared
+from reconciler.runtime.single_flight import SingleFlight
 from reconciler.sources.charts.fetcher import ChartFetcher
 from reconciler.sources.charts.files import Folder
 from reconciler.sources.charts.logins import Keyring
@@ -63,7 +63,7 @@ class Charts:
     def __init__(self, state_dir: Path) -> None:
         self._scratch = Scratch(state_dir)
         self._fetcher = ChartFetcher(state_dir / "charts")
-        self._renders: Shared[Rendered] = Shared(_SHARING_SECONDS)
+        self._renders: SingleFlight[Rendered] = SingleFlight(_SHARING_SECONDS)
 
     async def close(self) -> None:
         await self._renders.close()

@@ -10,7 +10,7 @@ from reconciler.api.config import GitRepo
 from reconciler.api.errors import ReconcilerError, TransientError
 from reconciler.api.tree import Tree
 from reconciler.render.job import Access
-from reconciler.runtime.single_flight import Shared
+from reconciler.runtime.single_flight import SingleFlight
 from reconciler.sources.source import fetch_once
 
 _REMOTE = re.compile(r"(?i)git::|[a-z][a-z+]*://|[\w.-]+@[\w.-]+[:/]|github\.com[:/]")
@@ -70,7 +70,7 @@ class Remotes:
 
     def __init__(self, cache_dir: Path) -> None:
         self._cache_dir = cache_dir
-        self._shared: Shared[Fetched] = Shared()
+        self._shared: SingleFlight[Fetched] = SingleFlight()
 
     async def close(self) -> None:
         await self._shared.close()

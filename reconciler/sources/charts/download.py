@@ -16,7 +16,7 @@ from reconciler.api import limits
 from reconciler.api.data import Json, dig
 from reconciler.api.errors import ReconcilerError, TransientError
 from reconciler.runtime.proxies import is_loopback
-from reconciler.runtime.single_flight import Shared
+from reconciler.runtime.single_flight import SingleFlight
 from reconciler.sources.charts.logins import Keyring, Login
 from reconciler.sources.charts.reference import Reference, parse_oci, shown
 from reconciler.sources.charts.web import NotTls, Reply, Web, follow, same_server
@@ -43,7 +43,7 @@ class Downloader:
 
     def __init__(self) -> None:
         self._web = Web()
-        self._indexes: Shared[Index] = Shared()
+        self._indexes: SingleFlight[Index] = SingleFlight()
 
     async def close(self) -> None:
         await self._indexes.close()

@@ -16,7 +16,7 @@ from reconciler.api.data import digest
 from reconciler.api.errors import InputError, ReconcilerError
 from reconciler.api.tree import Snapshot
 from reconciler.runtime.files import private_folder, write_atomically
-from reconciler.runtime.single_flight import Shared
+from reconciler.runtime.single_flight import SingleFlight
 from reconciler.sources.charts.files import Folder, files_in, unpack, unpack_chart
 from reconciler.sources.charts.logins import Keyring, Login
 from reconciler.sources.charts.reference import Reference
@@ -39,8 +39,8 @@ class ChartFetcher:
 
     def __init__(self, root: Path) -> None:
         self._cache = _ArchiveCache(root)
-        self._archives: Shared[bytes] = Shared()
-        self._snapshots: Shared[Snapshot] = Shared()
+        self._archives: SingleFlight[bytes] = SingleFlight()
+        self._snapshots: SingleFlight[Snapshot] = SingleFlight()
         self._downloader: Downloader | None = None
 
     async def close(self) -> None:

@@ -14,9 +14,9 @@ from functools import cache
 from pathlib import Path
 
 from reconciler.api.errors import ReconcilerError
-from reconciler.api.ledger import Desired, Writer
-from reconciler.converge.ledger import codec
-from reconciler.plan.removal import advance
+from reconciler.ledger import codec
+from reconciler.ledger.advance import advance
+from reconciler.ledger.entries import Desired, Writer
 
 _VALUES = [
     None, True, -1, 1.5, 2**63, "", "Patch", "eno.azure.io/v1", "CustomResourceDefinition", "Secret", "v1",
@@ -24,7 +24,7 @@ _VALUES = [
     {"annotations": {"kubernetes.io/service-account.name": []}}, {"reconciler.gitops/overrides": "[{}]"},
     {"comparePatches": [{"name": "("}]}, {"added_objects": -5}, {"name": [], "namespace": {}},
 ]  # fmt: skip
-_FORMAT_1 = Path(__file__).parents[2] / "converge" / "ledger-format-1.json"
+_FORMAT_1 = Path(__file__).parents[2] / "ledger" / "ledger-format-1.json"
 
 
 @cache

@@ -1,0 +1,1 @@
+"""Brings live objects to their manifests. It knows nothing of ledgers or Git."""

@@ -1,0 +1,106 @@
+"""Creates an object without taking one that exists, and recreates one whose immutable fields have changed."""
+
+import re
+
+import orjson
+
+from reconciler.api.annotations import PREFIX, asks_to_be_kept
+from reconciler.api.data import Object, dig, encode
+from reconciler.api.kinds import BUILT_IN_GROUPS, HOLDS_DATA
+from reconciler.apply.objects import Blocked, Refused, TrackedObject
+from reconciler.kube import fields
+from reconciler.kube.client import APPLY
+from reconciler.kube.cluster import ClusterClient
+from reconciler.kube.errors import ApiError
+
+
+async def create(kube: ClusterClient, path: str, body: Object, manager: str) -> Object:
+    """Raises 409 if the object exists.
+
+    `Link.create` needs one request, but relies on how kube-apiserver's storage treats `resourceVersion`.
+    An aggregated server may ignore that field, or refuse it in a new object, as Calico's does with a 500.
+    """
+    if await kube.api_services.is_local(body["apiVersion"]):
+        return await kube.create(path, body, manager)
+    if await kube.client.get(path) is not None:
+        raise _already_exists()
+
+    # Someone may create the object after that read. An apply without force changes none of their values.
+    query = {"fieldManager": manager}
+    reply = await kube.client.exchange("PATCH", path, body, query=query, content_type=APPLY)
+    if reply.status >= 300:
+        raise ApiError(reply.status, reply.body)
+    written: Object = orjson.loads(reply.body)
+    if reply.status != 201 and any(fields.others(written, manager)):
+        await _withdraw(kube, path, written, manager)
+        raise _already_exists()
+    return written
+
+
+async def _withdraw(kube: ClusterClient, path: str, live: Object, manager: str) -> None:
+    """An empty apply removes what the manager added to someone else's object, our marks included."""
+    metadata = {key: live["metadata"][key] for key in ("name", "uid")}
+    empty = {"apiVersion": live["apiVersion"], "kind": live["kind"], "metadata": metadata}
+    await kube.apply(path, empty, manager)
+
+
+def _already_exists() -> ApiError:
+    return ApiError(409, encode({"reason": "AlreadyExists", "message": "it already exists"}))
+
+
+_IMMUTABLE = re.compile(
+    r"immutable|updates to statefulset spec|may not change once set|cannot change roleRef"
+    r"|updates to \w+ are forbidden|pod updates may not change fields|may not be changed in an update"
+)
+_QUOTED = re.compile(r'"(?:[^"\\]|\\.)*"')
+_FREED_BY_DELETION = ("already allocated", "exceeded quota")
+
+
+def immutable_fields(refusal: ApiError) -> list[str]:
+    """Empty if the refusal has any other cause."""
+    reasons = [_QUOTED.sub("", cause.message) for cause in refusal.causes]  # A value may hold any words.
+    return sorted({cause.field for cause in refusal.causes}) if all(map(_IMMUTABLE.search, reasons)) else []
+
+
+def is_headless(live: Object, manager: str) -> bool:
+    """Whether we made a Service headless."""
+    owned = fields.owned_by(live, manager).get("f:spec", ())
+    return "f:clusterIP" in owned and live["kind"] == "Service" and live["spec"].get("clusterIP") == "None"
+
+
+def wants_an_address(body: Object) -> bool:
+    """The server accepts that of a headless Service, and silently leaves it headless."""
+    return dig(body, "spec", "clusterIP") is None and dig(body, "spec", "type") != "ExternalName"
+
+
+async def make_way(
+    kube: ClusterClient, path: str, tracked: TrackedObject, body: Object, live: Object, immutable: list[str]
+) -> None:
+    """Returns once the object has gone."""
+    problem = f"{', '.join(immutable)}: field is immutable"
+    if _may_hold_data(tracked, live) or tracked.manifest.policy.keep or asks_to_be_kept(live["metadata"]):
+        raise Refused(f"{problem}; undo the change, or delete the object yourself, since it may hold data")
+    if not tracked.manifest.policy.recreate:
+        raise Refused(f'{problem}; undo the change, or annotate the object {PREFIX}recreate: "true"')
+    await _check_replacement(kube, path, body)
+    if await kube.delete(path, live):
+        raise Blocked("waiting for the old object to go, so that it can be created again", reconciling=True)
+
+
+def _may_hold_data(tracked: TrackedObject, live: Object) -> bool:
+    key = tracked.key
+    return (
+        key.type in HOLDS_DATA
+        or key.kind == "StatefulSet"
+        or key.group not in BUILT_IN_GROUPS  # A custom resource may stand for a database.
+        or (key.kind in ("Secret", "ConfigMap") and fields.extended_by_others(live, tracked.identity.manager))
+    )
+
+
+async def _check_replacement(kube: ClusterClient, path: str, body: Object) -> None:
+    """Rights, validation and admission all come before the server finds that the name is taken."""
+    try:
+        await kube.client.send("POST", path.rpartition("/")[0], body, query={"dryRun": "All"})
+    except ApiError as error:
+        if error.status != 409 and not any(words in error.message for words in _FREED_BY_DELETION):
+            raise

@@ -1,0 +1,340 @@
+"""One object that a repository wants on a cluster, and the little that is remembered about it."""
+
+import hashlib
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from reconciler.api.annotations import BUNDLE_MARK, INTENT_MARK, RELEASE_NAME_MARK, REPO_LABEL
+from reconciler.api.data import Json, Object, dig, digest, encode
+from reconciler.api.errors import ReconcilerError
+from reconciler.api.identity import Identity
+from reconciler.api.kinds import NAMESPACE, Key
+from reconciler.api.release import Manifest, Settings
+from reconciler.apply.body import apply_overrides, carry_over, value_at, without_pointers
+from reconciler.interpret.health import Health
+from reconciler.kube import fields
+from reconciler.runtime import clock
+from reconciler.runtime.backoff import exponential
+
+_VOLATILE = ("managedFields", "resourceVersion", "generation", "creationTimestamp", "uid")
+OTHER_WRITER = "another reconciler that deploys this repository"
+HOOK_INTENT = "hook-"  # The intent mark of a hook starts so.
+
+_LONGEST_PAUSE_SECONDS = 300.0
+_REPAIRS_AGAINST_A_WRITER = 3
+_FREE_REPAIRS = 20
+_REMEMBERED_MANIFESTS = 3
+_NOT_APPLIED = Health("Missing", "not applied yet")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ApprovalRequest:
+    """An action on one object that waits for an operator's approval."""
+
+    action: Literal["delete", "take over"]
+    key: Key
+    reason: str
+    uid: str
+
+
+class Blocked(ReconcilerError):
+    """Something cannot be done yet.
+
+    In kstatus' words it is either `reconciling`, and should pass by itself, or else stalled.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        reconciling: bool = False,
+        until: float | None = None,
+        request: ApprovalRequest | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.reconciling = reconciling
+        self.until = until
+        self.request = request
+
+
+class Refused(Blocked):
+    """Only a change in Git can help."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Failure:
+    """Why the last attempt to apply an object failed."""
+
+    message: str
+    retry_at: float
+    attempts: int
+    reconciling: bool = False  # `sync` waits for another attempt.
+    outage: bool = False  # The same request may succeed later.
+    refused: bool = False  # A write failed, so what it replaces must not be pruned yet.
+    request: ApprovalRequest | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class Observed:
+    """What is kept of a live object in place of its body."""
+
+    fingerprint: str
+    spec_hash: str  # The `TrackedObject.spec_hash` under which the fingerprint was taken.
+    other_manager: str  # Who else last wrote the object.
+    still_owned: Object | None  # Our field set. It is kept only while the object has drifted.
+    owns_replicas: bool
+    headless: bool
+    inherits: bool  # Others hold fields that should be ours.
+    extended: bool  # Others own fields outside metadata and status.
+
+
+@dataclass(slots=True, eq=False)
+class TrackedObject:
+    """A manifest, with what has been seen of its live object and what came of applying it.
+
+    The object is in sync while its observed fingerprint is the one that the server gave for the manifest.
+    A commit may replace the manifest while an apply is in flight. That changes `spec_hash`, by which the
+    applier knows that its result no longer counts.
+    """
+
+    key: Key
+    identity: Identity
+
+    # What is wanted. The index writes these, through `assign`.
+    bundle: str = field(init=False)
+    manifest: Manifest = field(init=False)
+    settings: Settings = field(init=False)
+    retains: bool = False  # An interpreter copies values from the live object into the manifest.
+    intent: str = ""  # The mark that says which manifest the live object was written from.
+    spec_hash: str = ""  # A digest of all that decides what is sent, and what counts as drift.
+    release_name: str = ""  # Its chart's, if Git does not give it. A mark then preserves it.
+    fresh: bool = False  # The manifest is new from Git, so a write is known to be needed.
+    introduced: bool = False  # A commit that this process recorded brought the object into the ledger.
+    # Git's values for the ignored fields of recent manifests, by the end of their intents.
+    ignored_values: Mapping[str, Object] | None = None
+
+    # What has been seen. The cluster's cache writes these.
+    observed: Observed | None = None
+    health: Health = _NOT_APPLIED
+    status: Json = None  # The status that its interpreter reflects.
+    assessed: object = None  # The generation that CEL or a script was last asked about.
+    examined: Health | None = None  # For a volume claim, the last health whose cause was looked into.
+    overrides_due: str | None = None  # A digest of what the overrides give for the live object.
+
+    # What came of applying it. The applier writes these.
+    in_flight: bool = False  # An attempt is under way, and will take in what is seen meanwhile.
+    confirmed: str | None = None  # The fingerprint that the server gave for this manifest.
+    checked_at: float | None = None  # When the object was last found right.
+    overrides_sent: str | None = None  # A digest of what the overrides gave at that time.
+    failure: Failure | None = None
+    drift: str = ""  # A difference that is reported rather than repaired.
+    created: bool = False  # This process created the object, as opposed to finding it.
+    repairs: int = 0  # How many repairs have followed each other closely.
+    repaired_at: float = -math.inf
+    absences: int = 0  # For a Patch, how many times in a row its target was missing.
+
+    def assign(
+        self, bundle: str, manifest: Manifest, settings: Settings, *, retains: bool, fresh: bool
+    ) -> None:
+        """Sets the manifest. If it differs from the last, the outcome of applying that one is forgotten."""
+        self.bundle = bundle
+        self.manifest = manifest
+        self.settings = settings
+        self.retains = retains
+        self.intent = intent_of(self.identity.label, bundle, manifest)
+        if manifest.ignored:
+            self.intent += "." + self._remember_ignored_values()
+        spec_hash = self.intent
+        if self.compares_all_fields or settings.ignored_conditions:
+            spec_hash = digest(
+                spec_hash, self.compares_all_fields, manifest.ignored, settings.ignored_conditions
+            )
+        if spec_hash != self.spec_hash:
+            self.spec_hash = spec_hash
+            self.fresh = fresh
+            self.confirmed = self.checked_at = self.failure = None
+            self.overrides_sent = self.overrides_due = None
+            self.drift = ""
+
+    def _remember_ignored_values(self) -> str:
+        obj = self.manifest.parse()
+        values = [value_at(obj, pointer) for pointer in self.manifest.ignored]
+        suffix = digest(self.identity.label, values)[:8]
+        recent = list((self.ignored_values or {}).items())[-_REMEMBERED_MANIFESTS:]
+        self.ignored_values = dict([*recent, (suffix, dict(zip(self.manifest.ignored, values, strict=True)))])
+        return suffix
+
+    def admits(self, bundle: str, manifest: Manifest) -> bool:
+        """Returns whether a bundle's claim agrees with the one that holds the object."""
+        alike = manifest.policy.shared and manifest.digest == self.manifest.digest
+        return bundle == self.bundle or self.key.type == NAMESPACE or alike
+
+    @property
+    def other_manager(self) -> str:
+        return (self.observed and self.observed.other_manager) or "someone"
+
+    @property
+    def seen_fingerprint(self) -> str | None:
+        return self.observed.fingerprint if self.observed else None
+
+    @property
+    def reads_live(self) -> bool:
+        """Whether what is sent depends on the live object."""
+        return bool(self.retains or self.manifest.ignored or self.manifest.policy.overrides)
+
+    @property
+    def compares_all_fields(self) -> bool:
+        """Whether we may settle for fields that others own, and so must notice any change."""
+        return self.reads_live or not self.settings.correct_drift
+
+    @property
+    def follows_overrides(self) -> bool:
+        """Whether a change to the live object, even to its status, can change what is to be applied."""
+        policy = self.manifest.policy
+        return bool(policy.overrides) and not policy.disable_updates and not self.manifest.is_patch
+
+    @property
+    def in_sync(self) -> bool:
+        observed = self.observed
+        return (
+            observed is not None
+            and observed.fingerprint == self.confirmed
+            and self.overrides_due in (None, self.overrides_sent)
+            and not (observed.extended and self.manifest.policy.replace)
+        )
+
+    @property
+    def settled(self) -> bool:
+        """Whether there is nothing to do. That is also so if no watch shows the object, but a read found it right."""
+        unwatched = self.observed is None or self.manifest.is_patch
+        return self.in_sync or (unwatched and self.checked_at is not None)
+
+    @property
+    def applied(self) -> bool:
+        """Whether the manifest has landed, whatever has happened to the object since."""
+        return self.confirmed is not None or self.checked_at is not None or self.failure_is_tolerated
+
+    @property
+    def available(self) -> bool:
+        if self.failure_is_tolerated and not self.drift and not self.manifest.policy.readiness:
+            return True
+        return self.applied and is_ready(self.health)
+
+    @property
+    def failure_is_tolerated(self) -> bool:
+        """Whether it has a failure that does not hold up its bundle."""
+        if self.failure is None:
+            return False
+        asks_deletion = self.failure.request and self.failure.request.action == "delete"
+        return bool(self.manifest.policy.fail_open or self.drift or asks_deletion)
+
+    def forget(self) -> None:
+        """Makes the next step read the object."""
+        self.observed = self.checked_at = None
+
+    def fingerprint(self, live: Object) -> str:
+        """Returns a digest that is equal for two states of the object that need the same treatment."""
+        uid = live["metadata"].get("uid")
+        terminating = "deletionTimestamp" in live["metadata"]
+        shared = self.is_shared(live)
+        if self.manifest.ignored:
+            live = without_pointers(live, self.manifest.ignored)
+        values = (
+            content(live) if self.compares_all_fields else fields.owned_values(live, self.identity.manager)
+        )
+        data = encode([self.spec_hash, uid, terminating, shared, values])
+        return hashlib.blake2b(data, digest_size=10).hexdigest()
+
+    def mark(self, obj: Object, intent: str | None = None) -> None:
+        metadata = obj["metadata"]
+        metadata["labels"] = {**(metadata.get("labels") or {}), REPO_LABEL: self.identity.label}
+        marks = {BUNDLE_MARK: self.bundle, INTENT_MARK: intent or self.intent}
+        if self.release_name:
+            marks[RELEASE_NAME_MARK] = self.release_name
+        metadata["annotations"] = {**(metadata.get("annotations") or {}), **marks}
+
+    def is_shared(self, live: Object | None) -> bool:
+        """Many repositories may declare a Namespace. The first keeps the marks, and each applies its own fields."""
+        if self.key.type != NAMESPACE:
+            return False
+        return dig(live, "metadata", "labels", REPO_LABEL) not in (None, self.identity.label)
+
+    def mark_or_share(self, obj: Object, live: Object | None) -> None:
+        if not self.is_shared(live):
+            return self.mark(obj)
+        # A bare Namespace would leave no trace of us, and its owner would delete it.
+        metadata = obj["metadata"]
+        metadata["labels"] = {**(metadata.get("labels") or {}), self.identity.sharing_label: "true"}
+
+    def body(self, live: Object | None) -> Object:
+        """Returns the manifest with its overrides, which may block, and the cluster's values for ignored fields."""
+        obj = self._overridden(live)
+        if live and self.manifest.ignored:
+            carry_over(obj, live, self._ignored_and_unedited(live))
+        if not self.key.namespace:
+            obj["metadata"].pop("namespace", None)
+        return obj
+
+    def overrides_outcome(self, live: Object | None) -> str | None:
+        """Returns a digest of what the overrides give. It may block."""
+        return digest(self._overridden(live)) if self.follows_overrides else None
+
+    def _overridden(self, live: Object | None) -> Object:
+        obj = self.manifest.parse()
+        if overrides := self.manifest.policy.overrides:
+            apply_overrides(obj, overrides, live, self.identity.manager)
+        return obj
+
+    def git_changed_ignored_fields(self, live: Object) -> bool:
+        return _ignored_digest(live) not in ("", self.intent.partition(".")[2])
+
+    def _ignored_and_unedited(self, live: Object) -> Sequence[str]:
+        """Returns the ignored fields that keep the cluster's value, because no commit has changed them."""
+        if not self.git_changed_ignored_fields(live):
+            return self.manifest.ignored
+        known = self.ignored_values or {}
+        applied = known.get(_ignored_digest(live))
+        if applied is None:
+            return ()
+        wanted = known[self.intent.partition(".")[2]]
+        return [pointer for pointer, value in wanted.items() if applied.get(pointer, value) == value]
+
+    def count_repair(self) -> None:
+        calm = clock.now() - self.repaired_at > 5 + 2 * self._repair_pause()
+        self.repairs = 1 if calm else self.repairs + 1
+        self.repaired_at = clock.now()
+
+    def next_repair_at(self) -> float:
+        """Repairs that are undone at once, again and again, are a fight that speed cannot win."""
+        return self.repaired_at + self._repair_pause()
+
+    def _repair_pause(self) -> float:
+        if self.other_manager == OTHER_WRITER and self.repairs >= _REPAIRS_AGAINST_A_WRITER:
+            return _LONGEST_PAUSE_SECONDS
+        if self.repairs < _FREE_REPAIRS:
+            return 0.0
+        return exponential(self.repairs - _FREE_REPAIRS + 1, 0.1, _LONGEST_PAUSE_SECONDS, factor=1.5)
+
+
+def is_ready(health: Health) -> bool:
+    """An object that someone has suspended on purpose holds nothing up."""
+    return health.status in ("Healthy", "Suspended")
+
+
+def intent_of(label: str, bundle: str, manifest: Manifest) -> str:
+    """Returns the start of the mark that says which manifest a live object was written from."""
+    return digest(label, bundle, manifest.digest)[:20]
+
+
+def _ignored_digest(live: Object) -> str:
+    """After its dot, an intent has a digest of Git's values for the ignored fields."""
+    applied: str = dig(live, "metadata", "annotations", INTENT_MARK) or ""
+    return applied.partition(".")[2]
+
+
+def content(obj: Object) -> Object:
+    """Returns the object without its status and the server's bookkeeping."""
+    metadata = {key: value for key, value in obj["metadata"].items() if key not in _VOLATILE}
+    return {key: value for key, value in obj.items() if key != "status"} | {"metadata": metadata}

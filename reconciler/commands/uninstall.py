@@ -1,0 +1,109 @@
+"""`uninstall` removes what a repository deployed. It reads only ledgers, so it works after the GitRepo has gone."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from reconciler.api.errors import ReconcilerError, UsageError
+from reconciler.api.identity import Identity
+from reconciler.api.kinds import Key
+from reconciler.deploy.recording import approve, record
+from reconciler.deploy.step import listing
+from reconciler.kube.cluster import LEDGER_PREFIX
+from reconciler.kube.discovery import SECRETS
+from reconciler.ledger.codec import UNREADABLE
+from reconciler.ledger.entries import Desired
+from reconciler.ledger.store import list_ledgers, read_head
+from reconciler.runtime.tasks import together
+from reconciler.sources import urls
+from reconciler.state.clusters import ManagedCluster
+from reconciler.state.deployments import RepoSync, Status, StatusReason
+from reconciler.state.stores import Stores
+
+
+@dataclass(slots=True)
+class Installation:
+    syncs: list[RepoSync] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
+
+    def statuses(self) -> list[tuple[RepoSync, str, Status]]:
+        return [(sync, name, each.status) for sync in self.syncs for name, each in sync.deployments.items()]
+
+    def remaining(self) -> Iterator[tuple[str, Key, str]]:
+        """Yields each object that is left, with its cluster and the reason."""
+        for sync, _, status in self.statuses():
+            held = {request.key: f"held, because {request.reason}; pass --approve" for request in status.held}
+            yield from ((sync.cluster[1], key, why) for key, why in {**held, **status.removing}.items())
+
+
+async def find_installation(stores: Stores, what: str) -> Installation:
+    """`what` is a repository's id, name, URL or folder."""
+    installation = Installation()
+    clusters = list(stores.clusters.values())
+    present = await together(_identities(cluster, installation) for cluster in clusters)
+    everything = {identity for identities in present for identity in identities}
+    url = urls.normalise(what if urls.is_url(what) else str(Path(what).absolute()))
+    matches = {
+        identity for identity in everything if what in (identity.label, identity.name) or identity.url == url
+    }
+    if len(matches) != 1 and (matches or not installation.errors):
+        choices = ", ".join(
+            f"{i.label} ({i.url})" for i in sorted(matches or everything, key=lambda i: i.label)
+        )
+        problem = f"{len(matches)} installed repositories match {urls.redact(what)}"
+        raise UsageError(
+            f"{problem}; name one of {choices}" if choices else "no repository is installed there"
+        )
+    for cluster, identities in zip(clusters, present, strict=True):
+        if wanted := matches.intersection(identities):
+            for identity, journal in (await cluster.read_ledgers(wanted, stores.activity)).items():
+                installation.syncs.append(stores.add_sync(cluster, identity, journal))
+    return installation
+
+
+async def _identities(cluster: ManagedCluster, installation: Installation) -> list[Identity]:
+    kube = cluster.kube
+    found = []
+    try:
+        if cluster.refusal:
+            raise cluster.refusal
+        for name in (await list_ledgers(kube.client, kube.ledger_namespace)).versions:
+            if name.startswith(LEDGER_PREFIX) and "." not in name:
+                head = await kube.client.send("GET", SECRETS.path(kube.ledger_namespace, name))
+                with contextlib.suppress(*UNREADABLE):
+                    found.append(read_head(head).repo)
+    except ReconcilerError as error:
+        installation.errors.append(f"cluster {cluster.name}: {error}")
+    return found
+
+
+async def remove_installation(
+    stores: Stores, installation: Installation, *, approve_held: bool, seconds: float
+) -> None:
+    def finished() -> bool:
+        return not any(status.reconciling for _, _, status in installation.statuses())
+
+    for sync in installation.syncs:
+        ledger = sync.ledger
+        desired = Desired(commit=ledger.commit, scope=ledger.scope, wanted={}, uninstall=True)
+        await record(stores.clusters[sync.cluster], sync, desired)
+        sync.agree_with(ledger.commit)
+        sync.activate()
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await stores.activity.until_idle(finished)
+            await together(
+                approve(stores.clusters[sync.cluster], sync, name, status.held)
+                for sync, name, status in installation.statuses()
+                if approve_held and status.held
+            )
+            await stores.activity.until_idle(finished)
+    installation.errors += [
+        f"{sync.cluster[1]}: {status.message or listing(status.removing)}"
+        for sync, _, status in installation.statuses()
+        if status.reason is StatusReason.FAILED or status.reconciling
+    ]
+    for sync in installation.syncs:  # A failed post-delete hook has been reported, and can be forgotten.
+        await sync.advance_again()

@@ -1,0 +1,1 @@
+"""The daemon's configuration: where it is read from, and what follows from it."""

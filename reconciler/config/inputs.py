@@ -1,0 +1,188 @@
+"""Where configuration comes from: `--config`, or the options that go with a SOURCE."""
+
+import asyncio
+import base64
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from reconciler.api.config import Cluster, Configuration, GitRepo, Secret
+from reconciler.api.data import Object
+from reconciler.api.errors import InputError, InputErrors, ReconcilerError, TransientError, UsageError
+from reconciler.api.schema import S, parse
+from reconciler.api.tree import Snapshot
+from reconciler.api.yaml_reader import Document
+from reconciler.config.addresses import Addresses, DeclaredClusters
+from reconciler.config.documents import read_configuration
+from reconciler.ledger.decisions import Decisions
+from reconciler.sources import urls
+from reconciler.sources.source import Source, open_source
+
+_ACCESS, _WEBHOOK = "command-line", "gitjob-webhook"
+_NO_CLUSTER = (
+    "the configuration has lost its last Cluster, so nothing is deployed; "
+    "declare one, with no spec if the current context is meant"
+)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Inputs:
+    state_dir: Path
+    source: str = field(default="", repr=False)
+    config: str = field(default="", repr=False)
+    branch: str = ""
+    revision: str = ""
+    paths: tuple[str, ...] = ()
+    name: str = ""
+    namespace: str = ""
+    labels: dict[str, str] = field(default_factory=dict)
+    git_username: str = ""
+    git_token_file: Path | None = None
+    ssh_key_file: Path | None = None
+    known_hosts: Path | None = None
+    ca_file: Path | None = None
+    age_key_file: Path | None = None
+    webhook_secret_file: Path | None = None
+    kubeconfig: str = ""
+    context: str = ""
+    clusters: tuple[str, ...] = ()  # Narrows a fleet.
+    opener: Callable[..., Source] = open_source  # A preview reads other revisions through it.
+
+
+class ConfigLoader:
+    """Reads the configuration's documents. It owns their source, and parses them again only when that has changed."""
+
+    def __init__(self, inputs: Inputs, decisions: Decisions, *, offline: bool) -> None:
+        self._inputs = inputs
+        self._offline = offline
+        self.addresses = Addresses(inputs.kubeconfig, inputs.context)
+        # An offline command may read any revision, so it goes only by the revisions that it has read itself.
+        record = Decisions(decisions.storage) if offline else decisions
+        self._declared = DeclaredClusters(inputs.config, inputs.paths, record)
+        self._source: Source | None = None
+        self._seen_folder = False  # Later on, a missing folder is an outage rather than a typo.
+        self._read: tuple[Snapshot, Configuration] | None = None
+        self._checked: Configuration | None = None
+
+    async def load(self) -> Configuration:
+        """Raises UsageError, or TransientError if the configuration's remote is down."""
+        inputs = self._inputs
+        try:
+            config = await self._from_documents() if inputs.config else self._from_options()
+        except (UsageError, TransientError):
+            raise
+        except ReconcilerError as error:
+            raise UsageError(str(error)) from None
+        if not config.clusters and inputs.config and self._declared.any():
+            config = replace(config, warnings=(*config.warnings, _NO_CLUSTER))
+        elif not config.clusters:
+            local = _model(Cluster, "local", {"namespace": inputs.namespace}, labels=inputs.labels)
+            config = replace(config, clusters={local.ref: local}, implied_cluster=True)
+        elif inputs.namespace or inputs.labels:
+            raise UsageError(
+                "--namespace and --label describe the only cluster; set them in each Cluster instead"
+            )
+        elif not self._offline and config is not self._checked:
+            self._declared.check(config, self.addresses)
+            self._checked = config
+        if inputs.webhook_secret_file:
+            secret = _secret(_WEBHOOK, {"token": _read(inputs.webhook_secret_file)})
+            config = replace(config, secrets={**config.secrets, secret.ref: secret})
+        return config
+
+    def accepted(self, config: Configuration) -> None:
+        """Notes that a loaded configuration is now in force."""
+        self._declared.remember(config)
+
+    async def watch(self, changed: Callable[[], None]) -> None:
+        if self._source:
+            await self._source.watch(changed)
+
+    async def close(self) -> None:
+        if self._source:
+            await self._source.close()
+
+    def _from_options(self) -> Configuration:
+        """Files are read every time, so that a rotated token takes effect."""
+        if not self._inputs.source:
+            return Configuration()
+        repo, secret = self._repo(self._inputs.source)
+        return Configuration(
+            repos={repo.ref: repo}, secrets={secret.ref: secret}, paths_identify=not self._inputs.name
+        )
+
+    async def _from_documents(self) -> Configuration:
+        inputs = self._inputs
+        if self._source is None:
+            repo, _ = self._repo(inputs.config)
+            self._source = inputs.opener(
+                repo,
+                lambda: {_ACCESS: self._repo(inputs.config)[1].values},
+                inputs.state_dir / "git",
+                [inputs.state_dir],
+            )
+        snapshot = await self._source.poll()
+        if self._read is None or self._read[0] is not snapshot:
+            local = None if urls.is_url(inputs.config) else Path(inputs.config).expanduser().absolute()
+            single = local is not None and local.is_file()
+            folder = local.parent if local and single else local
+            config = await asyncio.to_thread(read_configuration, snapshot.tree, inputs.paths, folder)
+            if not (config.repos or config.clusters):
+                raise UsageError(
+                    f"{urls.redact(inputs.config)} declares no GitRepo or Cluster in a .yaml file; add one"
+                )
+            self._read = snapshot, config
+        return self._read[1]
+
+    def _repo(self, address: str) -> tuple[GitRepo, Secret]:
+        inputs = self._inputs
+        if not urls.is_url(address):
+            address = urls.absolute(address)
+            if not (self._seen_folder or Path(address).exists()):
+                raise UsageError(
+                    f"{address} does not exist; give a folder, or a URL that starts with https://, ssh:// or file://"
+                )
+            self._seen_folder = True
+        files = {
+            "password": inputs.git_token_file,
+            "ssh-privatekey": inputs.ssh_key_file,
+            "known_hosts": inputs.known_hosts,
+            "key.agekey": inputs.age_key_file,
+        }
+        data = {key: _read(path) for key, path in files.items() if path}
+        if "password" in data:
+            data["password"] = data["password"].strip()
+            data["username"] = (inputs.git_username or "x-access-token").encode()
+        spec = {
+            "repo": address,
+            "branch": inputs.branch,
+            "revision": inputs.revision,
+            "paths": list(inputs.paths),
+            "clientSecretName": _ACCESS if data.keys() - {"key.agekey"} else "",
+            "caBundle": base64.b64encode(_read(inputs.ca_file)).decode() if inputs.ca_file else "",
+            "decryption": {"secretName": _ACCESS} if inputs.age_key_file else None,
+        }
+        return _model(GitRepo, inputs.name or urls.default_name(address) or "root", spec), _secret(
+            _ACCESS, data
+        )
+
+
+def _model(model: type[S], name: str, spec: Object, **metadata: object) -> S:
+    try:
+        return parse(
+            model, Document({"metadata": {"name": name, **metadata}, "spec": spec}, "the options", 0), []
+        )
+    except (InputError, InputErrors) as error:
+        raise UsageError(str(error).replace("spec.", "--")) from None
+
+
+def _secret(name: str, data: dict[str, bytes]) -> Secret:
+    encoded = {key: base64.b64encode(value).decode() for key, value in data.items()}
+    return Secret.model_validate({"metadata": {"name": name}, "data": encoded})
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.expanduser().read_bytes()
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None

@@ -1,0 +1,190 @@
+"""ReleaseController: decides which of the staged changes each cluster takes now."""
+
+from collections.abc import Collection, Iterable
+
+from reconciler.config.current import Config
+from reconciler.ledger.decisions import (
+    KNOWN,
+    PAUSE,
+    ROLLBACK,
+    Facts,
+    Subject,
+    cluster_name,
+    latest_pause,
+    ref_of,
+)
+from reconciler.ledger.entries import Entry, Reason, Unknown
+from reconciler.releases.revision import Revision
+from reconciler.rollout.gate import ClusterPolicy, GateInput, has_release, release_for
+from reconciler.rollout.partitions import is_staged
+from reconciler.rollout.targets import Grant
+from reconciler.rollout.windows import closure
+from reconciler.runtime import clock
+from reconciler.runtime.workqueue import Controller, Requeue
+from reconciler.state.deployments import BundleDeployment, RepoSync, Status
+from reconciler.state.rollouts import find_grant
+from reconciler.state.stores import Repository, Stores
+
+
+class ReleaseController(Controller):
+    """Writes `BundleDeployment.release`. Its key is a RepoSync, of which it visits only the `ungated` bundles.
+
+    A bundle is gated again when its staged entry, its ledger entry, its grant, or a decision about it changes.
+    All are when a pause or a window does. `rollout.gate.release_for` has the rule.
+    """
+
+    def __init__(self, stores: Stores) -> None:
+        super().__init__(stores.activity)
+        self._stores = stores
+        self._policies: dict[RepoSync, ClusterPolicy] = {}
+        self._queue = self.new_queue("release controller", self._reconcile)
+        self.watch(stores.syncs.staged, self._queue.add)
+        self.watch(stores.syncs.removed, self._removed)
+        self.watch(stores.syncs.reloaded, self._reloaded)
+        self.watch(stores.syncs.recorded, self._recorded)
+        self.watch(stores.syncs.status_changed, self._status_changed)
+        self.watch(stores.rollouts.usable_changed, self._grant_changed)
+        self.watch(stores.decisions.changed, self._decided)
+        self.watch(stores.revised, self._revised)
+        self.watch(stores.config_changed, self._configured)
+
+    def _ungate(self, sync: RepoSync | None, names: Iterable[str]) -> None:
+        if sync and (known := [name for name in names if name in sync.deployments]):
+            sync.ungated.update(known)
+            self._queue.add(sync)
+
+    def _removed(self, sync: RepoSync) -> None:
+        self._queue.cancel(sync)
+        self._policies.pop(sync, None)
+
+    def _reloaded(self, sync: RepoSync) -> None:
+        self._stores.decisions.merge(sync.ledger.decisions)
+
+    def _recorded(self, sync: RepoSync, names: Collection[str]) -> None:
+        """An entry that has become what was released leaves nothing to decide."""
+        deployments = ((name, sync.deployments.get(name)) for name in names)
+        self._ungate(sync, [name for name, each in deployments if each and not _has_taken(each)])
+
+    def _status_changed(self, sync: RepoSync, name: str, _: Status) -> None:
+        release = sync.deployments[name].release
+        if isinstance(release, Unknown) and release.reason is Reason.CHECKING_HEALTH:
+            self._ungate(sync, [name])
+
+    def _grant_changed(self, grant: Grant) -> None:
+        sync = self._stores.sync(grant.repo, grant.cluster)
+        deployment = sync.deployments.get(grant.bundle) if sync else None
+        if deployment and not _has_taken(deployment):
+            self._ungate(sync, [grant.bundle])
+
+    def _decided(self, subject: Subject) -> None:
+        if subject.kind not in (PAUSE, ROLLBACK, KNOWN):
+            return
+        for sync in self._stores.syncs_concerned_by(subject):
+            if subject.kind == KNOWN:
+                self._queue.add(sync)
+            else:
+                self._ungate(sync, [subject.bundle] if subject.bundle else sync.deployments)
+
+    def _revised(self, repo: Repository, before: Revision | None) -> None:
+        revision = repo.revision
+        if before is None or revision is None:
+            return
+        crossed = [
+            name for name in revision.touched if _is_staged(before, name) != _is_staged(revision, name)
+        ]
+        if crossed:
+            for sync in repo.syncs.values():
+                self._ungate(sync, crossed)
+        decisions = self._stores.decisions
+        for subject in decisions.about(ROLLBACK):
+            undo = decisions.get(subject)
+            if (
+                subject.repo == repo.label
+                and not undo["input"]
+                and undo["commit"] in (before.commit, revision.commit)
+            ):
+                self._ungate(repo.syncs.get(ref_of(subject.cluster)), [subject.bundle])
+
+    def _configured(self, _: Config) -> None:
+        for sync in self._policies:
+            self._queue.add(sync)
+
+    async def _reconcile(self, sync: RepoSync) -> Requeue | None:
+        repo = self._stores.repos[sync.label]
+        if repo.revision is None or repo.outdated or not sync.is_staged:
+            return None
+        for name, former in sync.departures.moves.items():
+            self._stores.decisions.follow_move(sync.label, former, name)
+        policy, changes_at = self._policy(repo, sync)
+        if policy != self._policies.get(sync):
+            self._policies[sync] = policy
+            sync.ungated.update(sync.deployments)
+        facts = self._stores.decisions.binding(sync.label, sync.cluster, sync.deployments)
+        moved_away = set(sync.departures.moves.values())
+        while sync.ungated:
+            name = sync.ungated.pop()
+            if name in moved_away and sync.deployments[name].staged is None:
+                sync.set_release(name, None, in_rollout=False)
+            else:
+                self._gate(sync, name, repo.revision, policy, facts)
+        sync.released_generation = sync.generation
+        self._stores.syncs.released.emit(sync)
+        return Requeue(at=clock.now() + changes_at - clock.timestamp())
+
+    def _policy(self, repo: Repository, sync: RepoSync) -> tuple[ClusterPolicy, float]:
+        """Returns the policy, and the timestamp at which a window next opens or closes."""
+        paused = ""
+        if self._stores.clusters[sync.cluster].document.spec.paused:
+            paused = "the Cluster is paused in the configuration"
+        elif repo.config.access.repo.spec.paused:
+            paused = "the GitRepo is paused in the configuration"
+        window, changes_at = closure(self._stores.config.schedules_for(sync.cluster), clock.timestamp())
+        known = bool(self._stores.decisions.get(Subject(KNOWN, sync.label)))
+        return ClusterPolicy(paused, window, ledgers_read=known), changes_at
+
+    def _gate(
+        self, sync: RepoSync, name: str, revision: Revision, policy: ClusterPolicy, facts: Facts
+    ) -> None:
+        deployment = sync.deployments[name]
+        staged = deployment.staged
+        holder = name if deployment.entry else sync.departures.moves.get(name, name)
+        present = sync.deployments.get(holder, deployment)
+        entry = present.entry
+        if staged is None and not (
+            entry and entry.release
+        ):  # It has left, and its rollout may be watching it go.
+            return sync.set_release(name, None, in_rollout=deployment.in_rollout)
+        in_rollout = _is_staged(revision, name, entry)
+        if isinstance(staged, Unknown):
+            return sync.set_release(name, staged, in_rollout=in_rollout)
+        bundle = revision.scan.bundles.get(name)
+        grant = find_grant(self._stores.rollouts.usable, sync.label, name, sync.cluster)
+        inputs = GateInput(
+            name=name,
+            staged=staged,
+            entry=entry,
+            spec=bundle.spec if bundle else None,
+            in_rollout=in_rollout,
+            granted=grant.release if grant else None,
+            pause=latest_pause(facts, name) if facts else None,
+            rollback=facts.get(Subject(ROLLBACK, sync.label, name, cluster_name(sync.cluster)))
+            if facts
+            else None,
+            found=entry is not None and not deployment.recorded_here,
+            unobserved=sync.active and name in sync.unobserved,
+        )
+        sync.set_release(name, release_for(inputs, policy, revision.commit), in_rollout=in_rollout)
+
+
+def _has_taken(deployment: BundleDeployment) -> bool:
+    staged = deployment.staged
+    return (
+        isinstance(staged, Entry) and deployment.release is staged and has_release(deployment.entry, staged)
+    )
+
+
+def _is_staged(revision: Revision, name: str, entry: Entry | None = None) -> bool:
+    """A bundle that has left Git leaves by the strategy that its entry has."""
+    bundle = revision.scan.bundles.get(name)
+    strategy = bundle.spec.rollout_strategy if bundle else entry.strategy if entry else None
+    return is_staged(strategy, revision.cluster_counts.get(name, entry.clusters if entry else 0))

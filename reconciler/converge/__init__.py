@@ -1,1 +1,0 @@
-"""One cluster: ledger, diff, order, apply, prune and drift."""

@@ -1,1 +1,0 @@
-"""Bringing one object to what its manifest says."""

@@ -1,1 +1,0 @@
-"""Taking one bundle through its hooks, groups and waves."""

@@ -1,1 +1,0 @@
-"""The ledger as it is stored on the cluster."""

@@ -1,1 +1,0 @@
-"""Removing what has left Git, and everything that can stop that."""

@@ -1,0 +1,1 @@
+"""One step of one BundleDeployment, and the recording of a commit."""

@@ -1,0 +1,1 @@
+"""The durable record, in each cluster, of what a repository has released there."""

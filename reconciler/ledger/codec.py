@@ -1,0 +1,410 @@
+"""The ledger's stored form, which docs/ledger.md describes. Released formats must stay readable."""
+
+import gzip
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Literal
+
+import orjson
+from pydantic import BaseModel, ConfigDict
+
+from reconciler.api.data import Json, Object, digest, digest_bytes, encode_to_keep
+from reconciler.api.errors import ReconcilerError
+from reconciler.api.fleet import Dependency
+from reconciler.api.identity import Identity
+from reconciler.api.kinds import Key
+from reconciler.api.release import Manifest, Release, restore_release
+from reconciler.api.rollout import Strategy
+from reconciler.api.tree import Lineage
+from reconciler.ledger import decisions
+from reconciler.ledger.entries import (
+    NO_PROGRESS,
+    Entry,
+    Finalizing,
+    Ledger,
+    Origin,
+    Progress,
+    Provenance,
+    Tombstone,
+    Writer,
+)
+
+FORMAT = 2
+PAGE_BYTES = 128 * 1024  # Before compression. A change rewrites one page, so they are kept small.
+INLINE_BYTES = 48 * 1024
+CHUNK_BYTES = 256 * 1024  # Before compression. A larger release is stored in chunks of about half this size.
+SLICE_BYTES = 768 * 1024  # After compression. A Secret holds 1 MiB.
+
+UNREADABLE = (LookupError, TypeError, ValueError, AttributeError, EOFError, OSError, zlib.error)
+
+Chunks = dict[str, Sequence[Manifest]]  # By a digest of their content.
+
+
+class _Stored(BaseModel):
+    """Checks types as it reads, so that damage is found at once. A default is what format 1 implies."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class Blob(_Stored):
+    """Compressed JSON that is spread over immutable Secrets."""
+
+    slices: list[str]
+    digest: str
+
+
+class Head(_Stored):
+    format: int
+    repo: Identity
+    commit: str
+    scope: str
+    lineage: Lineage = Lineage()
+    writer: Writer | None = None
+    size: int
+    decisions: list[tuple[list[str], Json, float]]
+    pages: list[Blob]
+    chunks: dict[str, Blob] = {}
+    entries: Object
+
+
+class _Entry(_Stored):
+    release: Object | None
+    previous: Object | None
+    origin: Origin
+    commit: str
+    previous_commit: str
+    previous_origin: Origin | None = None
+    abandoned: Object | None = None
+    released_at: float
+    strategy: Object | None
+    paused: bool
+    labels: dict[str, str]
+    depends_on: list[Object]
+    clusters: int
+    serial: int
+    event: Literal["install", "upgrade", "rollback"]
+    notes: dict[str, str]
+    tombstones: list[Tombstone]
+    provenance: list[tuple[Key, Provenance]] | None = None
+
+
+@dataclass(slots=True)
+class Layout:
+    """Where the parts of a ledger are stored, apart from the entries that fit in its head."""
+
+    pages: list[tuple[Blob, frozenset[str]]] = field(default_factory=list)  # Each with its bundles' names.
+    chunks: dict[str, Blob] = field(default_factory=dict)
+    chunks_of: dict[str, set[str]] = field(default_factory=dict)  # By bundle.
+
+    def slices(self) -> set[str]:
+        blobs = [*(blob for blob, _ in self.pages), *self.chunks.values()]
+        return {name for blob in blobs for name in blob.slices}
+
+
+@dataclass(slots=True)
+class Contents:
+    """What could be read of a stored ledger."""
+
+    ledger: Ledger
+    layout: Layout
+    whole: bool
+
+
+def read_head(data: bytes) -> Head:
+    """Raises one of UNREADABLE, or ReconcilerError if the format is too new."""
+    stored = expand(data)
+    if stored["format"] > FORMAT:
+        raise ReconcilerError(f"has format {stored['format']}; upgrade reconciler to read it")
+    return Head.model_validate(stored)
+
+
+def decode(head: Head, slices: Mapping[str, bytes]) -> Contents:
+    """Leaves out each entry that cannot be read. Raises one of UNREADABLE if the head itself is damaged."""
+
+    def read(blob: Blob) -> Json:
+        data = b"".join(slices[name] for name in blob.slices)
+        if digest_bytes(data) != blob.digest:
+            raise ValueError("a slice has been changed")
+        return expand(data)
+
+    entries: dict[str, Entry] = {}
+    ledger = Ledger(
+        entries=entries,
+        commit=head.commit,
+        scope=head.scope,
+        lineage=head.lineage,
+        writer=head.writer,
+        size=head.size,
+        decisions=decisions.restored(head.decisions),
+    )
+    layout = Layout()
+    contents = Contents(ledger, layout, whole=True)
+
+    def read_entries(page: Object) -> bool:
+        for name, stored in page.items():
+            used: set[str] = set()
+            try:
+                entries[name] = decode_entry(stored, lambda id: read(head.chunks[id]), used)
+            except UNREADABLE:
+                continue
+            if used:
+                layout.chunks_of[name] = used
+                layout.chunks.update({id: head.chunks[id] for id in used})
+        return page.keys() <= entries.keys()
+
+    contents.whole = read_entries(head.entries)
+    for blob in head.pages:
+        try:
+            page = dict(read(blob))
+        except UNREADABLE:
+            contents.whole = False
+            continue
+        if read_entries(page):
+            layout.pages.append((blob, frozenset(page)))
+        else:
+            contents.whole = False
+    return contents
+
+
+def encode_head(
+    ledger: Ledger,
+    identity: Identity,
+    pages: Iterable[Blob],
+    chunks: Mapping[str, Blob],
+    inline: Mapping[str, bytes],
+) -> bytes:
+    head = {
+        "format": FORMAT,
+        "repo": identity,
+        "commit": ledger.commit,
+        "scope": ledger.scope,
+        "lineage": list(ledger.lineage),
+        "writer": ledger.writer,
+        "size": ledger.size,
+        "decisions": decisions.stored(ledger.decisions),
+        "pages": [dict(blob) for blob in pages],
+        "chunks": {id: dict(blob) for id, blob in chunks.items()},
+        "entries": embed(inline),
+    }
+    return compress(head)
+
+
+def encode_entry(entry: Entry, chunks: Chunks) -> bytes:
+    """Adds to `chunks` those that the result names."""
+    stored = {
+        "release": entry.release and _encode_release(entry.release, chunks),
+        "previous": entry.previous and _encode_release(entry.previous, chunks),
+        "origin": entry.origin,
+        "commit": entry.commit,
+        "previous_commit": entry.previous_commit,
+        "previous_origin": entry.previous_origin,
+        "abandoned": entry.abandoned and _encode_release(entry.abandoned, chunks),
+        "released_at": entry.released_at,
+        "strategy": entry.strategy and entry.strategy.model_dump(exclude_unset=True),
+        "paused": entry.paused,
+        "labels": entry.labels,
+        "depends_on": [dependency.model_dump(exclude_defaults=True) for dependency in entry.depends_on],
+        "clusters": entry.clusters,
+        "serial": entry.serial,
+        "event": entry.event,
+        "notes": _encode_progress(entry.progress),
+        "tombstones": [_encode_tombstone(tombstone) for tombstone in entry.tombstones.values()],
+        "provenance": [[list(key), how] for key, how in entry.provenance.items()],
+    }
+    return encode_to_keep(stored)
+
+
+def _encode_tombstone(tombstone: Tombstone) -> Object:
+    keys = {"key": list(tombstone.key), "used_by": [list(key) for key in tombstone.used_by]}
+    return asdict(tombstone) | keys
+
+
+def _encode_release(release: Release, chunks: Chunks) -> Object:
+    stored = release.stored()
+    manifests = (*release.manifests, *release.hooks)
+    if sum(len(manifest.body) for manifest in manifests) > CHUNK_BYTES:
+        parts = [(digest([manifest.digest for manifest in part]), part) for part in split(manifests)]
+        chunks.update(parts)
+        del stored["objects"]
+        stored["chunks"] = [id for id, _ in parts]
+    return stored
+
+
+def split(manifests: Iterable[Manifest]) -> Iterator[list[Manifest]]:
+    """Cuts a release into chunks, so that an edit, addition or removal leaves the other chunks as they were.
+
+    Whether a chunk ends after a manifest depends on that manifest's key and size, and not on its position.
+    """
+    chunk: list[Manifest] = []
+    size = 0
+    for manifest in manifests:
+        if chunk and size + len(manifest.body) > CHUNK_BYTES:
+            yield chunk
+            chunk, size = [], 0
+        chunk.append(manifest)
+        size += len(manifest.body)
+        if int(digest(manifest.key.id)[:8], 16) % (CHUNK_BYTES // 2) < len(manifest.body):
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
+
+
+def encode_chunk(manifests: Iterable[Manifest]) -> bytes:
+    return compress([orjson.Fragment(manifest.body) for manifest in manifests])
+
+
+def decode_entry(value: Json, read_chunk: Callable[[str], list[Object]], used: set[str]) -> Entry:
+    """Adds to `used` the chunks that the entry names. Raises one of UNREADABLE."""
+
+    def release_from(release: Object | None) -> Release | None:
+        if release is None:
+            return None
+        if "chunks" in release:
+            used.update(release["chunks"])
+            release = release | {"objects": [obj for id in release["chunks"] for obj in read_chunk(id)]}
+        restored = restore_release(release)
+        for manifest in (*restored.manifests, *restored.hooks):
+            names = (*manifest.key, *(manifest.account or ()))
+            if not all(isinstance(name, str) for name in names):
+                raise ValueError("an object's name is not text")
+        return restored
+
+    stored = _Entry.model_validate(value)
+    release = release_from(stored.release)
+    previous = release_from(stored.previous)
+    if stored.provenance is None:
+        provenance = _provenance_in_format_1(release, previous, stored.notes)
+    else:
+        provenance = dict(stored.provenance)
+    return Entry(
+        release=release,
+        previous=previous,
+        origin=stored.origin,
+        commit=stored.commit,
+        previous_commit=stored.previous_commit,
+        previous_origin=stored.previous_origin,
+        abandoned=release_from(stored.abandoned),
+        released_at=stored.released_at,
+        strategy=None if stored.strategy is None else Strategy.model_validate(stored.strategy),
+        paused=stored.paused,
+        labels=stored.labels,
+        depends_on=tuple(map(Dependency.model_validate, stored.depends_on)),
+        clusters=stored.clusters,
+        serial=stored.serial,
+        event=stored.event,
+        progress=_decode_progress(stored.notes),
+        tombstones={tombstone.key: tombstone for tombstone in stored.tombstones},
+        provenance=provenance,
+    )
+
+
+# An entry's progress is stored as a flat map of notes. These fields have a note each.
+_NOTES = {
+    "healthy_in": "healthy",
+    "applied_in": "applied",
+    "rendered_early_in": "early",
+    "post_delete_failed_at": "post-delete:failed-at",
+    "failed_release": "failed",
+    "failure": "failure",
+}
+_FINALIZING, _WAS_SENSITIVE, _ONCE, _HOOK_FAILED = "farewell", "was-sensitive", "once:", ":failed"
+
+
+def _encode_progress(progress: Progress) -> dict[str, str]:
+    notes = {note: value for name, note in _NOTES.items() if (value := getattr(progress, name))}
+    notes |= progress.hooks_done_in
+    notes |= {event + _HOOK_FAILED: message for event, message in progress.hook_failures.items()}
+    notes |= {_ONCE + id: value for id, value in progress.once.items()}
+    if progress.finalizing:
+        notes[_FINALIZING] = progress.finalizing.value
+    if progress.was_sensitive:
+        notes[_WAS_SENSITIVE] = "true"
+    return notes
+
+
+def _decode_progress(notes: Mapping[str, str]) -> Progress:
+    if not notes:
+        return NO_PROGRESS
+    hooks_done, hook_failures, once = {}, {}, {}
+    for note, value in notes.items():
+        if note.startswith(_ONCE):
+            once[note.removeprefix(_ONCE)] = value
+        elif note.startswith(("pre-", "post-", "hook-")) and ":" not in note:
+            hooks_done[note] = value
+        elif note.startswith(("pre-", "post-")) and note.endswith(_HOOK_FAILED):
+            hook_failures[note.removesuffix(_HOOK_FAILED)] = value
+    finalizing = None
+    if _FINALIZING in notes:
+        finalizing = Finalizing.BEGUN if notes[_FINALIZING] == "begun" else Finalizing.DUE
+    return Progress(
+        **{name: notes.get(note, "") for name, note in _NOTES.items()},
+        hooks_done_in=hooks_done,
+        hook_failures=hook_failures,
+        once=once,
+        finalizing=finalizing,
+        was_sensitive=_WAS_SENSITIVE in notes,
+    )
+
+
+_ADOPTED_IN_FORMAT_1 = "adopted:"  # The start of a note that an atomic rollback wrote before it began.
+
+
+def _provenance_in_format_1(
+    release: Release | None, previous: Release | None, notes: Mapping[str, str]
+) -> dict[Key, Provenance]:
+    """Format 1 does not say which objects a release created, so a rollback may delete none unasked."""
+    if release is None or not (previous or release.settings.atomic):
+        return {}
+    added = release.declared - (previous.declared if previous else frozenset())
+    return {key: "adopted" if _ADOPTED_IN_FORMAT_1 + key.id in notes else "handed" for key in sorted(added)}
+
+
+def embed(encoded: Mapping[str, bytes]) -> Object:
+    return {name: orjson.Fragment(entry) for name, entry in encoded.items()}
+
+
+def compress(value: Json) -> bytes:
+    return gzip.compress(orjson.dumps(value), compresslevel=3, mtime=0)
+
+
+def expand(data: bytes) -> Json:
+    return orjson.loads(gzip.decompress(data))
+
+
+def cut(data: bytes) -> list[bytes]:
+    return [data[start : start + SLICE_BYTES] for start in range(0, len(data), SLICE_BYTES)]
+
+
+def lay_out(
+    changed_pages: Iterable[Mapping[str, bytes]], loose: Mapping[str, bytes]
+) -> tuple[list[Mapping[str, bytes]], Mapping[str, bytes]]:
+    """The pages to write, and the entries to keep in the head.
+
+    Entries keep their page until it has doubled or almost emptied, so that one change rewrites one page.
+    """
+    pages: list[Mapping[str, bytes]] = []
+    pool = dict(loose)
+    for page in changed_pages:
+        if INLINE_BYTES // 2 < _size(page) <= 2 * PAGE_BYTES:
+            pages.append(page)
+        else:
+            pool |= page
+    return (pages, pool) if _size(pool) <= INLINE_BYTES else ([*pages, *_pack(pool)], {})
+
+
+def _size(page: Mapping[str, bytes]) -> int:
+    return sum(map(len, page.values()))
+
+
+def _pack(entries: Mapping[str, bytes]) -> Iterator[Mapping[str, bytes]]:
+    page: dict[str, bytes] = {}
+    size = 0
+    for name in sorted(entries):
+        if page and size + len(entries[name]) > PAGE_BYTES:
+            yield page
+            page, size = {}, 0
+        page[name] = entries[name]
+        size += len(entries[name])
+    yield page

@@ -1,0 +1,69 @@
+"""Answers the applier's questions from a ledger."""
+
+from collections.abc import Mapping
+
+from reconciler.api.kinds import Key
+from reconciler.kube.cluster import ClusterClient
+from reconciler.ledger.entries import Tombstone
+from reconciler.ledger.journal import Journal
+
+
+class LedgerRecords:
+    """The `Records` of one repository on one cluster. It also keeps the one index of that ledger's tombstones."""
+
+    def __init__(self, journal: Journal, kube: ClusterClient) -> None:
+        self._journal = journal
+        self._kube = kube
+        self._tombstones: dict[Key, Tombstone] = {}
+        self._indexed: tuple[object, object] = None, None
+        self.follows: tuple[str, ...] = ()  # The URL, branch and revision. It is empty for `uninstall`.
+
+    @property
+    def tombstones(self) -> Mapping[Key, Tombstone]:
+        """The tombstones of all bundles, under the keys that the cluster gives their objects."""
+        entries = self._journal.ledger.entries
+        mapper = self._kube.mapper
+        if self._indexed[0] is not entries or self._indexed[1] is not mapper:
+            self._indexed = entries, mapper
+            self._tombstones = {
+                mapper.identify(key): tombstone
+                for entry in entries.values()
+                for key, tombstone in entry.tombstones.items()
+            }
+        return self._tombstones
+
+    def follows_same_commits(self, other: "LedgerRecords") -> bool:
+        return bool(self.follows) and other is not self and other.follows == self.follows
+
+    def is_sensitive(self, bundle: str) -> bool:
+        entry = self._journal.ledger.entries.get(bundle)
+        return entry is None or entry.sensitive
+
+    def was_applied(self, bundle: str) -> bool:
+        entry = self._journal.ledger.entries.get(bundle)
+        return entry is not None and entry.progress.applied_in == entry.run
+
+    def once(self, bundle: str, id: str) -> str | None:
+        entry = self._journal.ledger.entries.get(bundle)
+        return entry.progress.once.get(id) if entry else None
+
+    async def record_once(self, bundle: str, id: str, value: str) -> None:
+        await self._journal.amend(bundle, lambda entry: entry.with_progress(once={id: value}))
+
+    async def record_adoption(self, bundle: str, key: Key) -> None:
+        await self._journal.record_provenance(bundle, {key: "adopted"})
+
+    async def verify(self) -> None:
+        await self._journal.check()
+
+    def yields(self, bundle: str, key: Key) -> bool:
+        offer = self._journal.ledger.offer
+        unknown = offer.unknown.get(bundle) if offer else None
+        return unknown is not None and unknown.withheld and key not in unknown.declared
+
+    def gives_up(self, key: Key, to: "LedgerRecords") -> bool:
+        """An object that is held goes unasked only to a repository that follows the same commits."""
+        tombstone = self.tombstones.get(key)
+        if tombstone is None or to is self:
+            return False
+        return tombstone.hold is None or self.follows_same_commits(to)

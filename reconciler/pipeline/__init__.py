@@ -1,1 +1,0 @@
-"""The path from a source to a cluster, which every command shares."""

@@ -1,1 +1,0 @@
-"""Where configuration comes from, and what it declares."""

@@ -1,1 +1,0 @@
-"""Placement decisions that need more than labels."""

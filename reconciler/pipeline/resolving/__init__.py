@@ -1,1 +1,0 @@
-"""From a revision's bundles to the releases that one cluster should have."""

@@ -1,1 +1,0 @@
-"""When each cluster may take a release."""

@@ -1,0 +1,1 @@
+"""Which clusters get which bundle, and with which options."""

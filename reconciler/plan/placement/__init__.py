@@ -1,1 +1,0 @@
-"""Placement beyond Fleet's targets: rules, Deployers, replica division and KubeFed's objects."""

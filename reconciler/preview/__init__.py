@@ -1,0 +1,1 @@
+"""What would change: `diff`, `plan` and `validate`."""

@@ -1,0 +1,213 @@
+"""Takes one repository's ledgers from the base to the head, once for each class of clusters.
+
+Work follows change. A bundle is evaluated only on the clusters where one of its inputs differs, and by
+itself. Only a removal involves other bundles: they may take the object over, and they count for the guards.
+"""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Set
+from dataclasses import replace
+from functools import cached_property
+from typing import TypeVar
+
+from reconciler.api.config import Ref
+from reconciler.api.errors import ReconcilerError
+from reconciler.api.placement import FEDERATED_NAMESPACE
+from reconciler.ledger.advance import advance
+from reconciler.ledger.entries import Desired, Entry, Ledger
+from reconciler.preview.outcome import Outcome, Transition, outcomes
+from reconciler.preview.side import Side, federated_kinds, has_cluster_overrides, is_templated
+from reconciler.releases.resolver import Resolver
+from reconciler.releases.revision import Variant, changed_clusters
+from reconciler.runtime.tasks import together
+
+Clusters = frozenset[Ref]
+
+
+class Comparison:
+    """Compares one repository's two sides on the chosen clusters."""
+
+    def __init__(self, base: Side | None, head: Side, chosen: Clusters) -> None:
+        self._base = base
+        self._head = head
+        self._sides = [side for side in (base, head) if side]
+        self._chosen = chosen.intersection(head.revision.workspace.clusters)
+        self._names = sorted({name for side in self._sides for name in side.revision.placed})
+        self._splits: dict[Clusters, list[Clusters]] = {}
+
+    async def outcomes(self) -> list[Outcome]:
+        touched = {name: clusters for name in self._names if (clusters := self._touched(name))}
+        alone = await together(self._evaluate([name], clusters) for name, clusters in touched.items())
+        variants = (variant for side in self._sides for variant, _ in side.placed(self._names))
+        if any(v.options.propagate_deps or FEDERATED_NAMESPACE in federated_kinds(v) for v in variants):
+            return await self._evaluate(self._names, self._chosen)  # These reach across bundles.
+        found = [outcome for some in alone for outcome in some]
+        if not any(outcome.loses for outcome in found):
+            return found
+        reshaped = {outcome.bundle for outcome in found if outcome.loses or outcome.gains} & touched.keys()
+        clusters = frozenset[Ref]().union(*(touched[name] for name in reshaped))
+        jointly = await self._evaluate(sorted(reshaped), clusters, with_bystanders=True)
+        return [outcome for outcome in found if outcome.bundle not in reshaped] + jointly
+
+    def _touched(self, name: str) -> Clusters:
+        before = self._base.revision.placed.get(name, ()) if self._base else ()
+        after = self._head.revision.placed.get(name, ())
+        concerned = frozenset[Ref]().union(*(clusters for _, clusters in (*before, *after)))
+        if any(
+            variant.recipe is None for variant, _ in after
+        ):  # A mistake is reported even if it is not new.
+            return self._chosen & concerned
+        return self._chosen & (changed_clusters(before, after) | (concerned & self._reconfigured))
+
+    @cached_property
+    def _reconfigured(self) -> Clusters:
+        base = self._base
+        head = self._head
+        if base is None or not self._chosen:
+            return self._chosen
+        if _surroundings(base) != _surroundings(head):
+            return self._chosen
+        return frozenset(
+            ref for ref in self._chosen if _facts(base.resolvers.get(ref)) != _facts(head.resolvers[ref])
+        )
+
+    @cached_property
+    def _traits(self) -> Mapping[Ref, Hashable]:
+        """What tells clusters apart whatever the bundle."""
+
+        def trait(ref: Ref) -> Hashable:
+            resolvers = [side.resolvers[ref] for side in self._sides if ref in side.resolvers]
+            offered = any(resolver.offers for resolver in resolvers)
+            return self._has_ledger(ref), resolvers[-1].cluster.spec.namespace, offered and ref
+
+        return {ref: trait(ref) for ref in self._chosen}
+
+    def _has_ledger(self, cluster: Ref) -> bool:
+        before = self._base.resolvers.get(cluster) if self._base else None
+        return before is not None and place_of(before) == place_of(self._head.resolvers[cluster])
+
+    def _classes(self, names: Collection[str], clusters: Clusters) -> Iterator[Clusters]:
+        for whole in refine(clusters, {refs for side in self._sides for _, refs in side.placed(names)}):
+            if whole not in self._splits:
+                self._splits[whole] = split(whole, self._traits.__getitem__)
+            for alike in self._splits[whole]:
+                yield from self._by_values(names, alike)
+
+    def _by_values(self, names: Collection[str], alike: Clusters) -> list[Clusters]:
+        templated = [(side, v) for side, v in self._variants(names, next(iter(alike))) if is_templated(v)]
+        if not templated:
+            return [alike]
+        return split(alike, lambda ref: tuple(side.values(variant, ref) for side, variant in templated))
+
+    def _variants(self, names: Collection[str], cluster: Ref) -> Iterator[tuple[Side, Variant]]:
+        return ((s, variant) for s in self._sides for variant, refs in s.placed(names) if cluster in refs)
+
+    async def _evaluate(
+        self, names: Collection[str], clusters: Clusters, *, with_bystanders: bool = False
+    ) -> list[Outcome]:
+        async def evaluate(alike: Clusters) -> list[Outcome]:
+            first = await self._transition(names, alike)
+            if len(alike) > 1 and any(
+                has_cluster_overrides(v) for _, v in self._variants(names, first.cluster)
+            ):
+                each = await together(evaluate(frozenset([ref])) for ref in alike)
+                return [outcome for some in each for outcome in some]
+            transitions = await self._among_bystanders(names, first) if with_bystanders else [first]
+            return [outcome for transition in transitions for outcome in await outcomes(transition)]
+
+        found = await together(map(evaluate, self._classes(names, clusters)))
+        return [outcome for some in found for outcome in some]
+
+    async def _transition(self, names: Collection[str], clusters: Clusters) -> Transition:
+        cluster = min(clusters)
+        before = Ledger(scope=self._head.scope)
+        if self._base and self._has_ledger(cluster):
+            before = _settled(await self._base.desired(names, cluster, Ledger()))
+        desired = await self._head.desired(names, cluster, before)
+        return Transition(
+            self._base, self._head, clusters, cluster, before, desired, advance(before, desired)
+        )
+
+    async def _among_bystanders(self, names: Collection[str], alone: Transition) -> list[Transition]:
+        bystanders = await self._bystanders(names, alone)
+        found = []
+        for clusters in refine(alone.clusters, {refs for _, _, refs in bystanders}):
+            cluster = min(clusters)
+            entries = {name: entry for name, entry, refs in bystanders if cluster in refs}
+            before = replace(alone.before, entries={**entries, **alone.before.entries}, size=0)
+            after = advance(before, replace(alone.desired, wanted={**entries, **alone.desired.wanted}))
+            found.append(replace(alone, clusters=clusters, after=after))
+        return found
+
+    async def _bystanders(
+        self, names: Collection[str], alone: Transition
+    ) -> list[tuple[str, Entry, Clusters]]:
+        """The other bundles that could change the fate of what is leaving."""
+        tombstones = [
+            tombstone for entry in alone.after.entries.values() for tombstone in entry.tombstones.values()
+        ]
+        counted, tree = (
+            any(tombstone.hold == "many" for tombstone in tombstones),
+            self._head.revision.snapshot.tree,
+        )
+
+        async def resolve(variant: Variant, refs: Clusters) -> tuple[str, Entry, Clusters] | None:
+            recipe = variant.recipe
+            if recipe and (
+                counted or any(recipe.may_contain(tree, tombstone.key.name) for tombstone in tombstones)
+            ):
+                with contextlib.suppress(ReconcilerError):
+                    resolver = self._head.resolvers[min(refs & alone.clusters)]
+                    return variant.bundle.name, await resolver.entry(self._head.revision, variant, None), refs
+            return None
+
+        others = self._head.placed(self._head.revision.placed.keys() - set(names) if tombstones else ())
+        found = await together(resolve(v, refs) for v, refs in others if not refs.isdisjoint(alone.clusters))
+        return list(filter(None, found))
+
+
+def place_of(resolver: Resolver) -> tuple[str, ...]:
+    """Where the cluster's ledger is."""
+    spec = resolver.cluster.spec
+    return spec.namespace, spec.context, spec.kubeconfig, spec.kube_config_secret
+
+
+def _settled(desired: Desired) -> Ledger:
+    """The ledger of a cluster that has had time to install everything."""
+    wanted = {name: replace(entry, event="upgrade") for name, entry in desired.wanted.items()}
+    return advance(Ledger(), replace(desired, wanted=wanted))
+
+
+def _facts(resolver: Resolver | None) -> object:
+    return resolver and (resolver.cluster, resolver.offers)
+
+
+def _surroundings(side: Side) -> object:
+    """What a render reads besides its bundle and its cluster."""
+    resolver, repo = next(iter(side.resolvers.values())), side.revision.access.repo
+    config = resolver.config
+    own = repo.metadata, repo.spec.service_account
+    return own, config.secrets, config.config_maps, config.restrictions, resolver.interpreters
+
+
+T = TypeVar("T", bound=Hashable)
+
+
+def split(members: Iterable[T], trait: Callable[[T], Hashable]) -> list[frozenset[T]]:
+    classes: defaultdict[Hashable, list[T]] = defaultdict(list)
+    for member in members:
+        classes[trait(member)].append(member)
+    return list(map(frozenset, classes.values()))
+
+
+def refine(members: frozenset[T], sets: Iterable[Set[T]]) -> list[frozenset[T]]:
+    """The fewest classes such that each is wholly inside or wholly outside each of the sets."""
+    classes = [members] if members else []
+    for cut in sets:
+        parts = []
+        for whole in classes:
+            inside = whole & cut
+            parts += [inside, whole - inside] if 0 < len(inside) < len(whole) else [whole]
+        classes = parts
+    return classes

@@ -1,0 +1,261 @@
+"""`diff`: live objects against desired ones, as the server sees them. It makes only reads and dry runs."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Literal
+
+from reconciler.api.annotations import BUNDLE_MARK, INTENT_MARK, MARKS, REPO_LABEL
+from reconciler.api.data import Object, deep_merge, dig
+from reconciler.api.diff import unified
+from reconciler.api.errors import ReconcilerError
+from reconciler.api.kinds import NAMESPACE, Key
+from reconciler.api.release import Manifest
+from reconciler.api.secrecy import holds_secret
+from reconciler.apply import claimants, creation, ownership, patches, prediction, writer
+from reconciler.apply.cache import ClusterCache
+from reconciler.apply.decision import Action, Presence, decide
+from reconciler.apply.objects import TrackedObject, content, intent_of
+from reconciler.kube import fields
+from reconciler.kube.cluster import ClusterClient, KindUnavailable
+from reconciler.kube.errors import ApiError, describe
+from reconciler.kube.informer import Unlistable
+from reconciler.ledger.entries import Ledger, Tombstone
+from reconciler.prune.filters import PruneFilters, PruneHold
+from reconciler.prune.removal import Removal, decide_removal, informer_for, is_ours
+from reconciler.runtime.tasks import together
+from reconciler.state.clusters import ManagedCluster
+from reconciler.state.deployments import RepoSync
+
+_States = tuple[Object | None, Object | None, str]  # The live object, what it would become, and a note.
+_SAME: _States = None, None, ""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Difference:
+    bundle: str
+    key: Key
+    action: Literal["create", "update", "delete", "hold", "keep", "error"]
+    before: Object | None = field(default=None, repr=False)
+    after: Object | None = field(default=None, repr=False)
+    note: str = ""
+    secret: bool = False
+    public: Object | None = field(default=None, repr=False)  # The manifest, if only the live side is secret.
+
+    def lines(self) -> list[str]:
+        return unified(self.before, self.after, secret=self.secret, public=self.public)
+
+
+async def differences(
+    cluster: ManagedCluster, sync: RepoSync, *, stored: Iterable[Ledger] = (), only: str = ""
+) -> list[Difference]:
+    """Compares a ledger with the cluster. `stored` are the ledgers that a preview has replaced in memory."""
+    secrets = LiveSecrets([*stored, *(each.ledger for each in cluster.syncs.values())])
+    comparison = _Comparison(cluster.cache, sync, secrets)
+    index = sync.index
+    found = await together(
+        comparison.of_object(each) for each in index.everything() if only in ("", each.bundle)
+    )
+    found += await together(
+        comparison.of_tombstone(name, tombstone)
+        for name in sync.removing
+        if only in ("", name)
+        for tombstone in sync.ledger.entries[name].tombstones.values()
+    )
+    for key, claims in index.claims.items():
+        holder = index.objects[key]
+        for other, manifest in claims.items():
+            if only in ("", other) and not holder.admits(other, manifest):
+                note = f"it is also declared by bundle {holder.bundle}"
+                found.append(Difference(bundle=other, key=key, action="error", note=note))
+    return sorted(filter(None, found), key=lambda difference: (difference.bundle, difference.key))
+
+
+class _Comparison:
+    """Asks the same decisions as a step does, and makes dry runs where a step would write."""
+
+    def __init__(self, cache: ClusterCache, sync: RepoSync, secrets: "LiveSecrets") -> None:
+        self._cache = cache
+        self._sync = sync
+        self._secrets = secrets
+        self._filters = PruneFilters(cache, sync)
+
+    async def of_object(self, tracked: TrackedObject) -> Difference | None:
+        manifest = tracked.manifest
+        try:
+            live, after, note = await self._states(tracked)
+        except ReconcilerError as error:
+            note = describe(error, secret=manifest.secret)
+            return Difference(bundle=tracked.bundle, key=tracked.key, action="error", note=note)
+        before = live and _shown(live, tracked)
+        after = after and _shown(after, tracked)
+        if before == after and not note:
+            return None
+        only_live_is_secret = not manifest.secret and self._secrets.may_be_in(live)
+        return Difference(
+            bundle=tracked.bundle,
+            key=tracked.key,
+            action="create" if before is None else "update" if after else "hold",
+            before=before,
+            after=after,
+            note=note,
+            secret=manifest.secret or only_live_is_secret,
+            public=manifest.parse() if only_live_is_secret else None,
+        )
+
+    async def _states(self, tracked: TrackedObject) -> _States:
+        kube = self._cache.kube.acting_as(tracked.settings.service_account)
+        manifest = tracked.manifest
+        if self._decide(tracked, None) is Action.IGNORE:
+            return _SAME
+        try:
+            resource = await kube.resource(manifest.api_version, tracked.key.kind)
+        except KindUnavailable:
+            if self._cache.crd_for(tracked.key) is None:
+                raise
+            return None, None if manifest.is_patch else await writer.overridden_body(tracked, None), ""
+        kube.check_bounds(tracked.key, tracked.settings)
+        path = resource.path_of(tracked.key)
+        if not manifest.is_patch:
+            await self._cache.informers.get(resource)
+            if tracked.in_sync and not tracked.follows_overrides:
+                return _SAME
+        live = await kube.client.get(path)
+        secret = manifest.secret or self._secrets.may_be_in(live)
+        action = self._decide(tracked, live)
+        try:
+            if action is Action.PATCH:
+                return await self._patched(kube, path, tracked, live)
+            if action in (Action.LEAVE, Action.FINISHED):
+                return _SAME
+            if live is None:
+                return (
+                    None,
+                    await writer.overridden_body(tracked, None),
+                    await self._refusal(kube, path, tracked),
+                )
+            return live, *await self._updated(kube, path, tracked, live, secret=secret)
+        except ApiError as error:  # A refusal may quote the live object too.
+            raise ReconcilerError(describe(error, secret=secret)) from None
+
+    def _decide(self, tracked: TrackedObject, live: Object | None) -> Action:
+        has_run = self._sync.records.once(tracked.bundle, tracked.key.id) == tracked.manifest.digest
+        return decide(tracked.manifest, Presence.of(live), has_run=has_run)
+
+    async def _patched(
+        self, kube: ClusterClient, path: str, tracked: TrackedObject, live: Object | None
+    ) -> _States:
+        ops = await patches.operations(tracked, live)
+        if live and patches.deletes(ops):
+            return (live, None, "a Patch asks to delete it") if patches.guards_pass(live, ops) else _SAME
+        return live, live and await patches.preview(kube, self._sync.records, tracked, path, live, ops), ""
+
+    async def _refusal(self, kube: ClusterClient, path: str, tracked: TrackedObject) -> str:
+        """Says if a new object has a fault of its own. Its namespace, account or schema may be yet to come."""
+        body = await writer.desired_body(tracked, None, self._cache.interpreters)
+        try:
+            await writer.apply(kube, path, tracked, body, dry_run=True)
+        except ApiError as error:
+            if error.permanent and self._cache.crd_for(tracked.key) is None:
+                return f"it would be refused: {describe(error, secret=tracked.manifest.secret)}"
+        return ""
+
+    async def _updated(
+        self, kube: ClusterClient, path: str, tracked: TrackedObject, live: Object, *, secret: bool
+    ) -> tuple[Object, str]:
+        claim = (
+            None
+            if tracked.key.type == NAMESPACE
+            else await claimants.claimant(live, kube, tracked.identity.label)
+        )
+        body = await writer.desired_body(tracked, live, self._cache.interpreters)
+        tracked.mark_or_share(body, live)
+        if creation.is_headless(live, tracked.identity.manager) and creation.wants_an_address(body):
+            return deep_merge(live, body), "it would no longer be headless, but spec.clusterIP is immutable"
+        if (count := writer.replicas_to_keep(kube, tracked, body, live)) is not None:
+            body = deep_merge(body, {"spec": {"replicas": count}})
+        try:
+            return await prediction.predict(kube, path, tracked, body, live), claim or ""
+        except ApiError as error:
+            if error.status != 422 and not (error.permanent and self._cache.crd_for(tracked.key)):
+                raise
+            return deep_merge(live, body), f"a plain apply would be refused: {describe(error, secret=secret)}"
+
+    async def of_tombstone(self, bundle: str, tombstone: Tombstone) -> Difference | None:
+        """The result has no body, since nothing records whether the object's release put secrets in it."""
+        kube = self._cache.kube
+        difference = partial(Difference, bundle=bundle, key=tombstone.key)
+        try:
+            informer = await informer_for(self._cache, tombstone)
+            live = await kube.client.get(informer.resource.path_of(tombstone.key)) if informer else None
+        except Unlistable as error:
+            return difference(action="hold", note=f"it cannot be looked for: {error}")
+        except ReconcilerError as error:
+            return difference(action="error", note=str(error))
+        if live is None or not is_ours(self._sync.identity, live):
+            return None
+        key = kube.mapper.identify(tombstone.key)
+        removal = decide_removal(self._sync.identity, tombstone, live, kube.ledger_namespace)
+        if removal is Removal.RELEASE or self._cache.wanted(key):
+            return difference(action="keep", note="it stays, and is no longer tracked")
+        if tombstone.hold:
+            return difference(action="hold", note=tombstone.reason)
+        try:
+            await self._filters.check(tombstone, key, live)
+        except PruneHold as hold:
+            return difference(action="hold", note=str(hold))
+        except ReconcilerError:
+            pass  # It would only have to wait.
+        return difference(action="delete")
+
+
+def _shown(obj: Object, tracked: TrackedObject) -> Object:
+    """Returns the object without our marks, or kubectl's copy of an old manifest, which repeats a Secret's data."""
+    shown = content(obj)
+    hidden = {REPO_LABEL, tracked.identity.sharing_label, *MARKS, ownership.LAST_APPLIED}
+    for section in ("labels", "annotations"):
+        present = shown["metadata"].pop(section, None) or {}
+        if values := {key: text for key, text in present.items() if key not in hidden}:
+            shown["metadata"][section] = values
+    return shown
+
+
+def may_hold_secret(live: Object, manifests: Collection[Manifest]) -> bool:
+    """`manifests` are those that ledgers have for the object. A write that none of them explains is secret."""
+    applied = [manifest for manifest in manifests if not manifest.is_patch]
+    patching = [manifest for manifest in manifests if manifest.is_patch]
+    if holds_secret(live):
+        return True
+    patched = any(entry.get("manager") == patches.MANAGER for entry in fields.entries(live))
+    if patched and (not patching or any(manifest.secret for manifest in patching)):
+        return True
+    mark = dig(live, "metadata", "annotations", INTENT_MARK)
+    if mark is None:
+        return False
+    label = dig(live, "metadata", "labels", REPO_LABEL)
+    bundle = dig(live, "metadata", "annotations", BUNDLE_MARK)
+    public = [intent_of(label, bundle, manifest) for manifest in applied if not manifest.secret]
+    return mark.partition(".")[0] not in public
+
+
+class LiveSecrets:
+    """Says whether a live object may hold a secret value, which depends on what wrote it and not on Git."""
+
+    def __init__(self, ledgers: Collection[Ledger]) -> None:
+        self._ledgers = ledgers
+
+    def may_be_in(self, live: Object | None) -> bool:
+        if live is None:
+            return False
+        return may_hold_secret(live, self._manifests.get((live["kind"], live["metadata"]["name"]), set()))
+
+    @cached_property
+    def _manifests(self) -> dict[tuple[str, str], set[Manifest]]:
+        entries = [entry for ledger in self._ledgers for entry in ledger.entries.values()]
+        releases = {release for entry in entries for release in (entry.release, entry.previous) if release}
+        found: defaultdict[tuple[str, str], set[Manifest]] = defaultdict(set)
+        for release in releases:
+            for manifest in (*release.manifests, *release.hooks):
+                found[manifest.key.kind, manifest.key.name].add(manifest)
+        return found

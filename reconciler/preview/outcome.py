@@ -1,0 +1,224 @@
+"""From two ledgers to what happens to each object."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from reconciler.api.config import Ref
+from reconciler.api.data import Object, dig
+from reconciler.api.diff import UNKNOWN, blurred, field_changes, unknown_paths
+from reconciler.api.errors import ReconcilerError
+from reconciler.api.kinds import Key
+from reconciler.api.release import Manifest, Release
+from reconciler.apply.decision import Action, Presence, decide
+from reconciler.interpret.interpreters import Interpreters
+from reconciler.ledger.entries import DESTROYS_DATA, Desired, Entry, Ledger, Tombstone
+from reconciler.preview.side import Side, blind_spots, is_unstable, needs_cluster
+from reconciler.releases.installed import unpinned_note
+
+
+@dataclass(frozen=True, slots=True)
+class Transition:
+    """The ledgers that one class of clusters has at the base and at the head."""
+
+    base: Side | None
+    head: Side
+    clusters: frozenset[Ref]
+    cluster: Ref  # The one that stood for them all.
+    before: Ledger
+    desired: Desired
+    after: Ledger
+
+
+@dataclass(slots=True, kw_only=True)
+class Outcome:
+    """One bundle on one class of clusters."""
+
+    bundle: str
+    clusters: frozenset[Ref]
+    placement: str = ""  # "added" or "removed".
+    changes: list[Object] = field(default_factory=list)
+    options: list[Object] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    unknown: list[str] = field(default_factory=list)
+    error: str = ""
+    gains: bool = False  # Objects, or the bundle itself.
+    loses: bool = False
+
+    @property
+    def changed(self) -> bool:
+        return bool(self.placement or self.changes or self.options or self.notes or self.unknown)
+
+    def described(self) -> Object:
+        return {
+            key: getattr(self, key)
+            for key in ("placement", "changes", "options", "notes", "unknown", "error")
+        }
+
+
+async def outcomes(transition: Transition) -> list[Outcome]:
+    before = transition.before.entries
+    desired = transition.desired
+    names = {*before, *desired.wanted, *desired.unknown} - set(desired.moves.values())
+    found = [await _outcome(transition, name) for name in sorted(names)]
+    return [outcome for outcome in found if outcome.changed or outcome.error]
+
+
+async def _outcome(transition: Transition, name: str) -> Outcome:
+    desired = transition.desired
+    former = desired.moves.get(name, name)
+    old = transition.before.entries.get(former)
+    new = desired.wanted.get(name)
+    outcome = Outcome(bundle=name, clusters=transition.clusters)
+    if name in desired.unknown:
+        _explain_unknown(transition, outcome, present=old is not None)
+        return outcome
+    if former != name:
+        outcome.notes.append(f"it is bundle {former} under a new name")
+    variant = transition.head.revision.variant(name, transition.cluster)
+    if new and variant and new.origin.unpinned:
+        outcome.notes.append(unpinned_note(new.origin.release_name, variant.bundle))
+    was = old.release if old else None
+    now = new.release if new else None
+    if was is now:
+        return outcome
+    if doubt := transition.head.doubts.get(name):
+        outcome.unknown.append(doubt)
+    if was is None and (offer := transition.before.offer) and name in offer.unknown:
+        outcome.unknown.append("it is not deployed from the base, so its objects may or may not exist")
+    elif was is None or now is None:
+        outcome.placement = "removed" if was else "added"
+    outcome.gains = was is None or not _keys(now) <= _keys(was)
+    outcome.loses = now is None or not _keys(was) <= _keys(now)
+    # The base is rendered last as well as first, so that a clock that ticked meanwhile shows in it.
+    bodies = await _steady(transition.head, transition.cluster, name, now, old)
+    bodies |= await _steady(transition.base, transition.cluster, former, was if now else None, None)
+    if now:
+        _compare(transition, outcome, was, now, bodies)
+    unsteady = {m.key for m, body in bodies.items() if _has_no_name(body)}
+    tombstones = entry.tombstones.values() if (entry := transition.after.entries.get(name)) else ()
+    interpreters = transition.head.resolvers[transition.cluster].interpreters
+    manifests = {manifest.key: manifest for manifest in was.manifests} if was else {}
+    for tombstone in tombstones:
+        if tombstone.key not in unsteady:
+            outcome.changes.append(_removal(tombstone, manifests.get(tombstone.key), interpreters))
+    return outcome
+
+
+def _explain_unknown(transition: Transition, outcome: Outcome, *, present: bool) -> None:
+    unknown = transition.desired.unknown[outcome.bundle]
+    variant = transition.head.revision.variant(outcome.bundle, transition.cluster)
+    if not unknown.failed:
+        outcome.notes += [f"it stays as it is: {unknown.message}"] if present and unknown.withheld else []
+    elif variant and needs_cluster(variant, unknown.message):
+        outcome.unknown += [*blind_spots(variant), f"it cannot be rendered without that: {unknown.message}"]
+    elif (
+        outcome.bundle not in transition.head.revision.scan.failures
+    ):  # Those are told once, for all clusters.
+        outcome.error = unknown.message
+
+
+def _keys(release: Release | None) -> set[Key]:
+    return {manifest.key for manifest in release.manifests} if release else set()
+
+
+async def _steady(
+    side: Side | None, cluster: Ref, name: str, release: Release | None, old: Entry | None
+) -> dict[Manifest, Object]:
+    """For a chart that is random or reads the clock: its objects, without what a second render changes."""
+    variant = side and side.revision.variant(name, cluster)
+    if not (side and variant and release and is_unstable(variant)):
+        return {}
+    try:
+        again = (await side.resolvers[cluster].entry(side.revision, variant, old)).release
+    except ReconcilerError:
+        return {}
+    twins = (*again.manifests, *again.hooks) if again else ()
+    pairs = zip((*release.manifests, *release.hooks), twins, strict=False)
+    return {one: blurred(one.parse(), other.parse()) for one, other in pairs}
+
+
+def _has_no_name(body: Object) -> bool:
+    return dig(body, "metadata", "name") in (None, UNKNOWN)
+
+
+def _compare(
+    transition: Transition,
+    outcome: Outcome,
+    was: Release | None,
+    now: Release,
+    bodies: Mapping[Manifest, Object],
+) -> None:
+    if variant := transition.head.revision.variant(outcome.bundle, transition.cluster):
+        outcome.unknown += blind_spots(variant)
+    if was:
+        settings = (
+            r.settings.model_dump(by_alias=True, exclude={"added_objects", "sensitive"}) for r in (was, now)
+        )
+        outcome.options = [change.described() for change in field_changes(*settings, secret=False)]
+    own = {_slot(m): m for m in (*was.manifests, *was.hooks)} if was else {}
+    elsewhere = dict(_declared(transition.before)) if outcome.gains else {}
+    for manifest in (*now.manifests, *now.hooks):
+        former, old = ("", own[slot]) if (slot := _slot(manifest)) in own else elsewhere.get(slot, ("", None))
+        if manifest in bodies and _has_no_name(bodies[manifest]):
+            outcome.unknown.append(f"a {manifest.key.kind} gets a new random name")
+        elif change := _change(outcome, old, manifest, former, bodies, installed=was is not None):
+            outcome.changes.append(change)
+
+
+def _slot(manifest: Manifest) -> object:
+    return manifest.key, manifest.is_patch, manifest.hook and manifest.hook.events
+
+
+def _declared(ledger: Ledger) -> Iterator[tuple[object, tuple[str, Manifest]]]:
+    for name, entry in ledger.entries.items():
+        yield from ((_slot(m), (name, m)) for m in (entry.release.manifests if entry.release else ()))
+
+
+def _change(
+    outcome: Outcome,
+    old: Manifest | None,
+    new: Manifest,
+    former: str,
+    bodies: Mapping[Manifest, Object],
+    *,
+    installed: bool,
+) -> Object | None:
+    fields = []
+    if old is None or old.digest != new.digest:
+        after = bodies.get(new) or new.parse()
+        before = (bodies.get(old) or old.parse()) if old else _identity(after)
+        found = field_changes(before, after, secret=new.secret or bool(old and old.secret))
+        blurry = old is not None and (old in bodies or new in bodies)
+        fields = [each.described() for each in found if not (blurry and UNKNOWN in (each.before, each.after))]
+        if blurry and (vague := sorted({*unknown_paths(before), *unknown_paths(after)})):
+            outcome.unknown.append(f"{new.key}: {', '.join(vague)} may change, being random or a time")
+    if new.hook:
+        events = [e for e in sorted(new.hook.events) if e.endswith("upgrade" if installed else "install")]
+        return _described("hook", new.key, f"runs at {', '.join(events)}", fields) if events else None
+    if old and not fields:
+        return _described("move", new.key, f"from bundle {former}", []) if former else None
+    action = decide(new, Presence.PRESENT if old else Presence.ABSENT)
+    if action is Action.IGNORE:
+        return _described("keep", new.key, "it is not reconciled", fields)
+    if action is Action.LEAVE:
+        return _described("keep", new.key, "it is never updated", fields)
+    return _described(action.name.lower(), new.key, former and f"from bundle {former}", fields)
+
+
+def _identity(obj: Object) -> Object:
+    """Returns what a new object's title says, so that its fields can leave that out."""
+    metadata = {key: value for key, value in obj["metadata"].items() if key in ("name", "namespace")}
+    return {"apiVersion": obj["apiVersion"], "kind": obj["kind"], "metadata": metadata}
+
+
+def _removal(tombstone: Tombstone, manifest: Manifest | None, interpreters: Interpreters) -> Object:
+    unguarded = tombstone.unopposed and manifest is not None and not manifest.policy.allow_deletion
+    if unguarded and manifest and interpreters.holds_data(manifest.parse()):
+        return _described("hold", tombstone.key, DESTROYS_DATA, [])
+    if tombstone.keep:
+        return _described("keep", tombstone.key, "it stays, and is no longer tracked", [])
+    return _described("hold" if tombstone.hold else "delete", tombstone.key, tombstone.reason, [])
+
+
+def _described(action: str, key: Key, note: str, fields: list[Object]) -> Object:
+    return {"action": action, **key._asdict(), "note": note, "fields": fields}

@@ -1,0 +1,146 @@
+"""One repository at one of the two revisions, and what it wants on a cluster."""
+
+import contextlib
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from reconciler.api.config import Ref
+from reconciler.api.data import digest
+from reconciler.api.errors import ReconcilerError
+from reconciler.api.placement import is_federated
+from reconciler.ledger.entries import Desired, Ledger
+from reconciler.releases.resolver import Resolver
+from reconciler.releases.revision import Revision, Variant
+from reconciler.releases.staging import desired_state
+from reconciler.render.helm import values as helm_values
+from reconciler.runtime.tasks import together
+from reconciler.state.stores import Stores
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Side:
+    """One repository at the base or at the head. It stays valid after the stores have moved on."""
+
+    revision: Revision
+    doubts: Mapping[str, str]  # By bundle, why its clusters are not certain.
+    scope: str
+    resolvers: Mapping[Ref, Resolver]
+    paused: frozenset[Ref]
+
+    def placed(self, names: Collection[str]) -> Iterator[tuple[Variant, frozenset[Ref]]]:
+        return (each for name in names for each in self.revision.placed.get(name, ()))
+
+    async def desired(self, names: Collection[str], cluster: Ref, ledger: Ledger) -> Desired:
+        """Returns what the cluster would get if the repository held only these bundles."""
+        placed = {name: self.revision.placed[name] for name in names if name in self.revision.placed}
+        return await desired_state(
+            replace(self.revision, placed=placed), ledger, self.resolvers[cluster], self.scope
+        )
+
+    def values(self, variant: Variant, cluster: Ref) -> tuple[str, str]:
+        """Returns a digest of a templated variant's values, or else why it has none."""
+        helm = variant.options.helm
+        path = variant.bundle.options_path
+        try:
+            return digest(helm_values.cluster_values(helm, self.resolvers[cluster].cluster, path=path)), ""
+        except ReconcilerError as error:
+            return "", str(error).replace(f"cluster {cluster[1]}", "")
+
+
+async def read_sides(stores: Stores) -> dict[str, Side]:
+    """Returns a side for each repository that can be read, by its label."""
+    await stores.activity.until_idle()
+    clusters = stores.config.documents.clusters
+    # As in a sync, a bundle that is still being discovered is not deployed.
+    resolvers = {ref: replace(stores.resolver(cluster), writes=True) for ref, cluster in clusters.items()}
+    paused = frozenset(ref for ref, cluster in clusters.items() if cluster.spec.paused)
+    sides = {
+        label: Side(
+            revision=_with_undecided_anywhere(repo.revision),
+            doubts=_doubts(repo.revision),
+            scope=digest(repo.revision.scope),
+            resolvers=resolvers,
+            paused=paused,
+        )
+        for label, repo in stores.repos.items()
+        if repo.revision and not repo.error
+    }
+
+    async def prepare(side: Side, variant: Variant) -> None:
+        with contextlib.suppress(ReconcilerError):  # It is reported when it is rendered.
+            await stores.releases.prepare(side.revision.snapshot.tree, variant)
+
+    await together(
+        prepare(side, variant) for side in sides.values() for variant, _ in side.placed(side.revision.placed)
+    )
+    return sides
+
+
+def _undecided(revision: Revision) -> dict[str, str]:
+    """Returns the bundles whose placement is undecided only because this is a preview, each with the reason."""
+    awaited = {name: each.awaits for name, each in revision.placements.items() if each.awaits}
+    troubles = {name: revision.troubles.get(key) for name, key in awaited.items()}
+    return {name: trouble.message for name, trouble in troubles.items() if trouble and trouble.unknowable}
+
+
+def _with_undecided_anywhere(revision: Revision) -> Revision:
+    """Otherwise such a bundle would be on no cluster, and its changes and mistakes would not show."""
+    anywhere = {name: revision.targeted[name] for name in _undecided(revision)}
+    counts = {name: sum(len(clusters) for _, clusters in placed) for name, placed in anywhere.items()}
+    return replace(
+        revision,
+        placed={**revision.placed, **anywhere},
+        cluster_counts={**revision.cluster_counts, **counts},
+        placements={
+            name: placement for name, placement in revision.placements.items() if name not in anywhere
+        },
+    )
+
+
+def _doubts(revision: Revision) -> dict[str, str]:
+    sticky = {
+        name: f"{request_key} keeps its earlier choices, so the real clusters may be others"
+        for request_key, request in revision.requests.items()
+        for name in request.bundles
+        if request_key.is_rule
+    }
+    return sticky | {
+        name: f"{why}, so every candidate is shown" for name, why in _undecided(revision).items()
+    }
+
+
+def is_templated(variant: Variant) -> bool:
+    return bool(variant.recipe and variant.recipe.uses_helm and helm_values.varies(variant.options.helm))
+
+
+def has_cluster_overrides(variant: Variant) -> bool:
+    """Whether each cluster may get objects of its own. For KubeFed's kinds, that shows only after a render."""
+    return bool(variant.shares or federated_kinds(variant))
+
+
+def federated_kinds(variant: Variant) -> set[str]:
+    manifests = variant.shared_release.manifests if variant.shared_release else ()
+    return {manifest.key.kind for manifest in manifests if is_federated(*manifest.key.type)}
+
+
+def is_unstable(variant: Variant) -> bool:
+    """Whether two renders of the same input may differ."""
+    recipe = variant.recipe
+    values = variant.options.helm.values
+    return bool(recipe and recipe.uses_helm and (recipe.per_cluster or helm_values.unstable_in(values)))
+
+
+def blind_spots(variant: Variant) -> list[str]:
+    """Says what the variant reads from the cluster."""
+    chart = variant.recipe and variant.recipe.chart
+    found = []
+    if chart and chart.looks_up:
+        found.append("the chart calls `lookup`, which finds nothing without a cluster")
+    if chart and variant.options.helm.values_from:
+        found.append("helm.valuesFrom is on the cluster, and may override any value")
+    return found
+
+
+def needs_cluster(variant: Variant, error: str) -> bool:
+    """Whether a failure to render may only be for want of a cluster."""
+    return bool(blind_spots(variant)) and "parse error" not in error

@@ -1,0 +1,1 @@
+"""Removes the objects that have left Git, on positive evidence only."""

@@ -1,0 +1,237 @@
+"""Prune filters: what only the cluster can show against a deletion, such as another owner or what would go with it."""
+
+import asyncio
+from collections.abc import Callable
+
+from reconciler.api.annotations import REPO_LABEL, asks_to_be_kept, read_policy
+from reconciler.api.data import Object, dig
+from reconciler.api.errors import ReconcilerError
+from reconciler.api.kinds import BUILT_IN_GROUPS, CRD, HOLDS_DATA, NAMESPACE, SECRET, Key, group_of
+from reconciler.apply.cache import ClusterCache
+from reconciler.apply.claimants import claimant
+from reconciler.apply.objects import Blocked
+from reconciler.kube import fields
+from reconciler.kube.client import METADATA, METADATA_LIST
+from reconciler.kube.discovery import Resource
+from reconciler.kube.errors import ApiError
+from reconciler.ledger.entries import DESTROYS_DATA, HOLD_REASONS, Tombstone
+from reconciler.runtime.tasks import together
+from reconciler.state.deployments import RepoSync
+
+
+class PruneHold(ReconcilerError):
+    """The removal is to be held for this reason."""
+
+
+class PruneFilters:
+    """Serves one pass over a bundle's tombstones, which share its lists."""
+
+    def __init__(
+        self, cache: ClusterCache, sync: RepoSync, wake_on: Callable[[Key], None] = lambda key: None
+    ) -> None:
+        self._cache = cache
+        self._sync = sync
+        self._kube = cache.kube
+        self._wake_on = wake_on
+        self._dependents = Dependents(cache)
+
+    async def check(self, tombstone: Tombstone, key: Key, live: Object) -> None:
+        """Raises Objection, or Blocked if waiting can help."""
+        if tombstone.approved_uid is None:
+            allowed = read_policy(live["metadata"]).allow_deletion
+            if allowed is False:
+                raise PruneHold(HOLD_REASONS["asked"])
+            if not allowed:
+                await self._check_owners(live)
+                await self._check_what_goes_with_it(key, live)
+        if key.type in (NAMESPACE, CRD):
+            await self._check_contents(tombstone, key, live)
+
+    async def _check_owners(self, live: Object) -> None:
+        """An object often leaves Git because a controller or another tool has taken it over."""
+        identity = self._sync.identity
+        metadata = live["metadata"]
+        ours = dig(fields.owned_by(live, identity.manager), "f:metadata") or {}
+        theirs = {"managedFields": list(fields.others(live, identity.manager))} | {
+            section: {
+                key: value
+                for key, value in (metadata.get(section) or {}).items()
+                if key != REPO_LABEL and dig(ours, f"f:{section}", f"f:{key}") is None
+            }
+            for section in ("labels", "annotations")
+        }
+        owners = None if "f:ownerReferences" in ours else metadata.get("ownerReferences")
+        as_they_see_it = live | {"metadata": metadata | theirs | {"ownerReferences": owners}}
+        if claim := await claimant(as_they_see_it, self._kube, identity.label):
+            raise PruneHold(claim.partition(";")[0])  # Its remedy is for taking the object over.
+
+    async def _check_what_goes_with_it(self, key: Key, live: Object) -> None:
+        # `ledger.holds` has judged Kubernetes' own kinds, for which a bundle's options can opt in.
+        if key.type not in HOLDS_DATA and await holds_data(self._cache, live):
+            raise PruneHold(DESTROYS_DATA)
+        if dependent := await self._dependents.precious(key, live["metadata"]["uid"]):
+            raise PruneHold(f"deleting it also deletes {dependent}")
+
+    async def _check_contents(self, tombstone: Tombstone, key: Key, live: Object) -> None:
+        """Deleting a Namespace or a CRD deletes all that it holds, so the guards apply to each of those too."""
+        kind = (dig(live, "spec", "group"), dig(live, "spec", "names", "kind"))
+        namespace = key.name if key.type == NAMESPACE else ""
+        cache = self._cache
+        for other in cache.wanted_keys():
+            is_inside = other.namespace == namespace if namespace else other.type == kind
+            # A claim counts only if its claimant is able to apply the object.
+            if is_inside and any(tracked.confirmed or not tracked.failure for tracked in cache.wanted(other)):
+                raise _still_in_git(tombstone, other)
+        await self._kube.discovery.refresh()
+        mapper = self._kube.mapper
+        failing = mapper.failing_groups if namespace else mapper.failing_groups & {kind[0]}
+        if failing and tombstone.approved_uid is None:
+            raise PruneHold(f"what it holds is unknown while the API {min(failing)} is failing")
+        resources = [r for r in mapper.preferred.values() if r.listable and (r.namespaced or not namespace)]
+        resources = [r for r in resources if namespace or (r.group, r.kind) == kind]
+        tombstones = self._sync.records.tombstones
+        listed = await together(list_metadata(cache, resource, namespace) for resource in resources)
+        for resource, found in zip(resources, listed, strict=True):
+            for inside, metadata in found.items():
+                if cache.wanted(inside):
+                    raise _still_in_git(tombstone, inside)
+                self._check_inside(inside, metadata, tombstones.get(inside))
+                if tombstone.approved_uid is None and await listed_holds_data(
+                    cache, resource, inside, metadata
+                ):
+                    raise PruneHold(f"it still holds {inside}, which holds data and is not in Git")
+
+    def _check_inside(self, key: Key, metadata: Object, own: Tombstone | None) -> None:
+        owner = dig(metadata, "labels", REPO_LABEL)
+        if (asks_to_be_kept(metadata) and not metadata.get("ownerReferences")) or (own and own.keep):
+            raise PruneHold(f"it still holds {key}, which asks to be kept")
+        if own:
+            self._wake_on(key)
+            raise Blocked(f"it still holds {key}, which {'is held' if own.hold else 'goes first'}")
+        applied = fields.owned_by({"metadata": metadata}, f"{fields.OUR_MANAGERS}{owner}")
+        if applied and owner != self._sync.identity.label:
+            raise PruneHold(f"it still holds {key}, which belongs to repository {owner}")
+
+
+def _still_in_git(container: Tombstone, inside: Key) -> ReconcilerError:
+    """An approval must not lie in wait until, much later, the last object leaves."""
+    refusal = PruneHold if container.approved_uid else Blocked
+    return refusal(f"it still holds {inside}, which is in Git")
+
+
+Listed = dict[Key, Object]  # The metadata of objects that are not being deleted.
+
+
+async def list_metadata(cache: ClusterCache, resource: Resource, namespace: str) -> Listed:
+    objects = await cache.kube.client.list(resource.path(namespace), {}, accept=METADATA_LIST)
+    return {
+        Key(resource.group, resource.kind, metadata.get("namespace", ""), metadata["name"]): metadata
+        for metadata in (obj["metadata"] for obj in objects)
+        if "deletionTimestamp" not in metadata
+    }
+
+
+async def holds_data(cache: ClusterCache, live: Object) -> bool:
+    """Whether deleting the object destroys what Git cannot bring back."""
+    key = Key.of(live)
+    interpreters = cache.interpreters
+    if key.type in HOLDS_DATA:
+        return True
+    if key.group in BUILT_IN_GROUPS and not interpreters.has(live["apiVersion"], key.kind, "holdsData"):
+        return False
+    return await asyncio.to_thread(interpreters.holds_data, live)
+
+
+async def listed_holds_data(cache: ClusterCache, resource: Resource, key: Key, metadata: Object) -> bool:
+    """Judges an object from `list_metadata`. It is read in full if its kind has a rule."""
+    if cache.interpreters.has(resource.api_version, resource.kind, "holdsData"):
+        live = await cache.kube.client.get(resource.path_of(key))
+        return live is not None and await holds_data(cache, live)
+    return await holds_data(
+        cache, {"apiVersion": resource.api_version, "kind": key.kind, "metadata": metadata}
+    )
+
+
+class Dependents:
+    """Finds what the garbage collector would delete along with an object, through owners at any depth.
+
+    The API cannot list what an object owns. So this lists the kinds that are worth protecting, and follows
+    their owner references upwards.
+    """
+
+    def __init__(self, cache: ClusterCache) -> None:
+        self._cache = cache
+        self._kube = cache.kube
+        self._owned: dict[tuple[Resource, str], Listed] = {}
+        self._owners_of: dict[str, list[Object]] = {}  # The owner references of each object, by its UID.
+        self._turn = asyncio.Lock()
+
+    async def precious(self, key: Key, uid: str) -> Key | None:
+        """Returns an object that would go with this one, and that holds data or is a Secret in Git."""
+        async with self._turn:
+            for resource in self._protected_kinds(key):
+                for other, metadata in (await self._list_owned(resource, key.namespace)).items():
+                    if other.type == SECRET and not self._cache.wanted(other):
+                        continue
+                    if not await self._descends(metadata, other.namespace, uid):
+                        continue
+                    if other.type == SECRET or await listed_holds_data(
+                        self._cache, resource, other, metadata
+                    ):
+                        return other
+        return None
+
+    def _protected_kinds(self, owner: Key) -> list[Resource]:
+        """A cluster may have hundreds of kinds that hold data. Only operators make those, for custom resources."""
+        preferred = self._kube.mapper.preferred
+        interpreters = self._cache.interpreters
+        resources = [preferred[kind] for kind in sorted(HOLDS_DATA)]
+        if owner.group not in BUILT_IN_GROUPS or owner.kind == "StatefulSet":
+            resources.append(preferred[SECRET])
+        if owner.group not in BUILT_IN_GROUPS:
+            resources += [
+                r for r in preferred.values() if interpreters.has(r.api_version, r.kind, "holdsData")
+            ]
+        return [r for r in resources if r.listable and (r.namespaced or not owner.namespace)]
+
+    async def _list_owned(self, resource: Resource, namespace: str) -> Listed:
+        if (resource, namespace) not in self._owned:
+            found: Listed = {}
+            try:
+                if await self._kube.may_list(resource, namespace):
+                    found = await list_metadata(self._cache, resource, namespace)
+            except ApiError as error:
+                if error.status not in (403, 404):
+                    raise
+            owned = {key: metadata for key, metadata in found.items() if metadata.get("ownerReferences")}
+            self._owned[resource, namespace] = owned
+        return self._owned[resource, namespace]
+
+    async def _descends(self, metadata: Object, namespace: str, ancestor: str) -> bool:
+        # A Pod owns the claims of its ephemeral volumes, which are meant to go with it.
+        references = [each for each in metadata["ownerReferences"] if each.get("kind") != "Pod"]
+        visited = set()
+        while references:
+            reference = references.pop()
+            if reference["uid"] == ancestor:
+                return True
+            if reference["uid"] not in visited:
+                visited.add(reference["uid"])
+                references += await self._owners(reference, namespace)
+        return False
+
+    async def _owners(self, reference: Object, namespace: str) -> list[Object]:
+        uid = reference["uid"]
+        if uid not in self._owners_of:
+            resource = self._kube.mapper.preferred.get((group_of(reference["apiVersion"]), reference["kind"]))
+            owner = None
+            try:
+                if resource:
+                    path = resource.path(namespace, reference["name"])
+                    owner = await self._kube.client.get(path, accept=METADATA)
+            except ApiError as error:
+                if error.status != 403:
+                    raise
+            is_the_one = dig(owner, "metadata", "uid") == uid
+            self._owners_of[uid] = dig(owner, "metadata", "ownerReferences") or [] if is_the_one else []
+        return self._owners_of[uid]

@@ -1,0 +1,156 @@
+"""Makes each release once, however many clusters ask: from memory, the store, or else the renderer."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+import orjson
+
+from reconciler.api.data import digest
+from reconciler.api.errors import InputError, InputErrors, ReconcilerError
+from reconciler.api.placement import FEDERATED_NAMESPACE, Federated
+from reconciler.api.release import Release, restore_release
+from reconciler.api.schema import parse
+from reconciler.api.tree import Tree
+from reconciler.releases.leftovers import Leftovers
+from reconciler.releases.overrides import FederatedNamespaces
+from reconciler.releases.revision import Revision, Variant
+from reconciler.render.job import Context, Rendered
+from reconciler.render.renderer import Recipe, Renderer
+from reconciler.render.store import Store
+from reconciler.runtime import metrics
+from reconciler.runtime.single_flight import SingleFlight
+
+log = logging.getLogger(__name__)
+
+Making = Callable[[], Awaitable[Release]]
+
+_FAILURE_SECONDS = 2  # This is long enough for a whole fleet to share one failure.
+_SHARING_SECONDS = 10
+_GRACE_SECONDS = 600
+
+
+class ReleaseCache:
+    """Owns the renderer, the content-addressed store, and all work that the clusters of a fleet share.
+
+    A release stays in memory for as long as any ledger or deployment has it.
+    """
+
+    def __init__(self, state_dir: Path) -> None:
+        self.renderer = Renderer(state_dir)
+        self.leftovers = Leftovers()
+        self.warnings: set[str] = set()  # Those that have been logged since the last collection.
+        self._store = Store(state_dir / "store")
+        self._version = version("reconciler")
+        self._made: WeakValueDictionary[str, Release] = WeakValueDictionary()
+        self._preparing = SingleFlight[Recipe](0)
+        self._making = SingleFlight[Release](0, keep_failure_seconds=_FAILURE_SECONDS)
+        self._rendering = SingleFlight[Rendered](_SHARING_SECONDS, keep_failure_seconds=_FAILURE_SECONDS)
+        self._searching = SingleFlight[FederatedNamespaces](_SHARING_SECONDS)
+
+    async def prepare(self, tree: Tree, variant: Variant) -> Recipe:
+        """Returns the variant's recipe, for which the first call reads its files and fetches its chart."""
+        if variant.recipe:
+            return variant.recipe
+        if variant.error:
+            raise variant.error.with_traceback(None)
+        return await self._preparing.get(variant, partial(self._prepare, tree, variant))
+
+    async def get(self, inputs: object, make: Making, *, stored: bool) -> Release:
+        """`stored` says that making the release costs more than keeping it on disk does."""
+        reference = digest(self._version, inputs)
+        return self._made.get(reference) or await self._making.get(
+            reference, partial(self._make, reference, make, stored)
+        )
+
+    async def rendered(self, tree: Tree, recipe: Recipe, context: Context, *, shared: bool) -> Rendered:
+        """`shared` keeps the output for a moment, for the clusters that will put it in namespaces of their own."""
+        render = partial(self._render, tree, recipe, context)
+        return await (self._rendering.get(recipe, render) if shared else render())
+
+    async def federated_namespaces(self, revision: Revision) -> FederatedNamespaces:
+        """Searches the whole repository, for the bundles that lack a FederatedNamespace of their own."""
+        key = revision.snapshot.tree.id, revision.token
+        found = await self._searching.get(key, partial(self._search, revision))
+        if found.unread:
+            self._searching.forget(key)
+        return found
+
+    def note_use(self, inputs: object, release: Release) -> None:
+        """A release that came from a ledger serves other clusters too, and keeps its blob alive."""
+        self._made.setdefault(digest(self._version, inputs), release)
+
+    def warn(self, warning: str) -> None:
+        if warning not in self.warnings:
+            self.warnings.add(warning)
+            log.warning("%s", warning)
+
+    async def collect(self, grace_seconds: float = _GRACE_SECONDS) -> None:
+        self.warnings.clear()
+        await asyncio.to_thread(self._store.collect, set(self._made), grace_seconds=grace_seconds)
+
+    async def close(self) -> None:
+        for shared in (self._searching, self._making, self._rendering, self._preparing, self.leftovers):
+            await shared.close()
+        await self.renderer.close()
+
+    async def _prepare(self, tree: Tree, variant: Variant) -> Recipe:
+        try:
+            if variant.base:
+                recipe = await self.prepare(tree, variant.base)
+            else:
+                recipe = await self.renderer.prepare(tree, variant.bundle, variant.options, variant.access)
+        except (InputError, InputErrors) as error:
+            variant.error = error
+            raise
+        footprint = recipe.footprint
+        variant.recipe = recipe
+        variant.self_contained = not footprint.floating and footprint.seen.keys() == {
+            variant.bundle.directory
+        }
+        return recipe
+
+    async def _render(self, tree: Tree, recipe: Recipe, context: Context) -> Rendered:
+        renderer = "helm" if recipe.uses_helm else "kustomize" if recipe.kustomization else "raw"
+        try:
+            with metrics.RENDER_SECONDS.time():
+                rendered = await self.renderer.render(tree, recipe, context)
+        except ReconcilerError:
+            metrics.RENDERS.labels(renderer, "failed").inc()
+            raise
+        metrics.RENDERS.labels(renderer, "ok").inc()
+        return rendered
+
+    async def _make(self, reference: str, make: Making, stored: bool) -> Release:
+        release = await (self._through_store(reference, make) if stored else make())
+        self._made[reference] = release
+        return release
+
+    async def _through_store(self, reference: str, make: Making) -> Release:
+        if blob := await asyncio.to_thread(self._store.get, reference):
+            return await asyncio.to_thread(lambda: restore_release(orjson.loads(blob)))
+        release = await make()
+        if not release.secret:  # Secrets stay in memory and in the ledger.
+            await asyncio.to_thread(lambda: self._store.put(reference, orjson.dumps(release.stored())))
+        return release
+
+    async def _search(self, revision: Revision) -> FederatedNamespaces:
+        """Charts are passed over, since what they render depends on the cluster."""
+        found = FederatedNamespaces({}, list(revision.scan.failures))
+        tree = revision.snapshot.tree
+        context = Context(release_name="", namespace="default", values={})
+        for name in sorted(revision.scanned.bundles):
+            try:
+                recipe = await self.prepare(tree, revision.base_variant(name))
+                if not recipe.uses_helm and recipe.may_contain(tree, FEDERATED_NAMESPACE):
+                    for document in (await self.renderer.render(tree, recipe, context)).objects:
+                        if document.value["kind"] == FEDERATED_NAMESPACE:
+                            each = parse(Federated, document, [])
+                            found.placements.setdefault(each.metadata["name"], each.spec.placement)
+            except ReconcilerError:
+                found.unread.append(name)
+        return found

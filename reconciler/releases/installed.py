@@ -1,0 +1,62 @@
+"""What the marks on a cluster show of a bundle that the ledger does not know, as after the ledger's loss."""
+
+import contextlib
+
+from reconciler.api.errors import InputError
+from reconciler.api.fleet import Bundle, release_name
+from reconciler.api.kinds import Key
+from reconciler.api.release import Release
+from reconciler.apply.objects import HOOK_INTENT
+from reconciler.kube.cluster import ClusterClient
+from reconciler.kube.informer import CachedObject, Informers, Unlistable
+from reconciler.render.folders import join
+
+
+async def marked_objects(
+    release: Release, repo: str, bundle: str, kube: ClusterClient, informers: Informers
+) -> dict[Key, CachedObject]:
+    """The bundle's objects among the kinds that the release has. Applying it needs the same lists."""
+    found = {}
+    for api_version, kind in {(m.api_version, m.key.kind) for m in release.manifests if not m.is_patch}:
+        resource = kube.mapper.served.get((api_version, kind))
+        if resource is None or not resource.listable:
+            continue
+        with contextlib.suppress(Unlistable):  # Applying the object reports it.
+            informer = await informers.get(resource)
+            for key, seen in informer.marked_for(repo, bundle).items():
+                # A hook outlasts its bundle, so it is no sign that the bundle is installed.
+                if seen.genuine and not (seen.terminating or seen.intent.startswith(HOOK_INTENT)):
+                    found[key] = seen
+    return found
+
+
+def former_release_name(marked: dict[Key, CachedObject]) -> str:
+    return max((seen.release_name for seen in marked.values()), default="")
+
+
+def refuse_second_copy(release: Release, name: str, marked: dict[Key, CachedObject], bundle: Bundle) -> None:
+    """For objects that were named after another Helm release, and do not carry its name in a mark."""
+    rendered = release.declared
+    if any(name in key.name for key in marked):
+        return
+    new = {key[:3] for key in rendered - marked.keys() if name in key.name}
+    for key in sorted(marked.keys() - rendered):
+        if key[:3] in new:
+            raise InputError(
+                options_file(bundle),
+                None,
+                f"the cluster has {key} from this bundle, which Helm release name {name} would duplicate",
+                remedy="set helm.releaseName to the name under which it was installed",
+            )
+
+
+def unpinned_note(name: str, bundle: Bundle) -> str:
+    """For a bundle that a commit renders differently on a new cluster, because of this cluster's past."""
+    return (
+        f"it keeps the Helm release name {name} from before it was renamed, but a new cluster would get "
+        f"{release_name(bundle.name)}; to pin it, add `helm: {{releaseName: {name}}}` to {options_file(bundle)}"
+    )
+
+
+def options_file(bundle: Bundle) -> str:
+    return bundle.options_path or join(bundle.directory, "fleet.yaml")

@@ -1,0 +1,242 @@
+"""Finds files that still declare an object although they are no longer read.
+
+A mistyped extension, a pattern in `.fleetignore` and a folder that has left the GitRepo's paths all make
+objects vanish from a render. Nobody has removed those objects, so the ledger holds them.
+"""
+
+import asyncio
+import contextlib
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Set
+from dataclasses import replace
+from difflib import get_close_matches
+from typing import NamedTuple
+
+from reconciler.api import limits
+from reconciler.api.data import dig, digest
+from reconciler.api.errors import ReconcilerError
+from reconciler.api.kinds import Key
+from reconciler.api.quota import RepositoryQuota
+from reconciler.api.tree import Tree, TreeEntry
+from reconciler.api.yaml_reader import read_documents
+from reconciler.ledger.entries import Entry, Origin
+from reconciler.releases.revision import Revision, Variant
+from reconciler.render.folders import CHART_FILE, FLEET_FILES, KUSTOMIZATION_FILES, join
+from reconciler.render.renderer import Recipe
+from reconciler.runtime.single_flight import SingleFlight
+
+Reasons = dict[Key, str]
+
+_SHARING_SECONDS = 10  # For one commit to reach the clusters of a fleet.
+_NEARLY = 0.9  # As alike as `fleet.ymal` and `fleet.yaml`, and more than `values-qa.yaml` and `values.yaml`.
+_TEMPLATED_KIND = re.compile(r"(?m)^kind: *[\"']?(\w+)")
+_FIXED_NAME = re.compile(r"(?m)^metadata:\s*\{?\s*name: *[\"']?([\w.:-]+)[\"']? *(?:[,}]|$)")
+
+
+class _Folders(NamedTuple):
+    """The paths of the bundles' folders, and of all others."""
+
+    bundles: Set[str]
+    by_id: dict[str, list[str]]
+    by_name: dict[str, list[str]]
+
+
+class Leftovers:
+    """Searches a tree once, however many clusters lose the same objects."""
+
+    def __init__(self) -> None:
+        self._searches: SingleFlight[Reasons] = SingleFlight(_SHARING_SECONDS)
+        self._folders: SingleFlight[_Folders] = SingleFlight(_SHARING_SECONDS)
+
+    async def close(self) -> None:
+        await self._searches.close()
+        await self._folders.close()
+
+    async def of_bundle(self, revision: Revision, variant: Variant, old: Origin, keys: Set[Key]) -> Reasons:
+        """For the `keys` that a bundle which is still in Git no longer renders."""
+        recipe, directory = variant.recipe, variant.bundle.directory
+        assert recipe
+        if old.style not in ("", "raw", recipe.style):
+            reason = f"its folder was read by {old.style}, and is now read as {recipe.style}"
+            return dict.fromkeys(keys, reason)
+        tree = revision.snapshot.tree
+        if mistyped := await asyncio.to_thread(_mistyped_file, tree, directory, recipe):
+            return dict.fromkeys(keys, mistyped)
+        skipped = _paths_read(recipe)
+        if recipe.manifests or old.style == "raw":
+            skipped |= _overlays_passed_over(tree, variant)
+        elif recipe.chart and recipe.kustomization:
+            directory = join(recipe.chart.path, "templates")
+        elif recipe.chart:
+            directory = recipe.chart.path
+        else:
+            return {}  # A kustomization names its files, so leaving one out is an edit.
+        return await self._search(revision, directory, keys, skipped, recipe.digest)
+
+    async def of_departed(self, revision: Revision, entry: Entry) -> Reasons:
+        """For a bundle that the scan no longer finds."""
+        tree = revision.snapshot.tree
+        folder = revision.former_folders.get(entry.origin.directory, entry.origin.folder)
+        origin = replace(entry.origin, folder=folder)
+        keys = entry.release.declared if entry.release else frozenset()
+        if not origin.recipe:  # It never had a folder.
+            return {}
+        try:
+            names = await asyncio.to_thread(tree.listing, origin.directory)
+        except ReconcilerError:
+            return dict.fromkeys(keys, f"its folder {origin.directory} cannot be read")
+        if not names:
+            moved_to = await asyncio.to_thread(_new_place, tree, origin, await self._index(revision))
+            reason = f"its folder is still in the repository, as {moved_to}, but is no longer read"
+            return dict.fromkeys(keys, reason) if moved_to else {}
+        if origin.directory in _bundle_folders(revision):
+            return {}  # Another bundle reads the folder now.
+        if origin.style != "raw" and (name := next(filter(_starts_a_bundle, names), None)):
+            path = join(origin.directory, name)
+            return dict.fromkeys(keys, f"{path} is still in the repository, but is no longer read")
+        return await self._search(revision, origin.directory, keys, frozenset(), "")
+
+    async def _search(
+        self, revision: Revision, directory: str, keys: Set[Key], skipped: Set[str], reader: str
+    ) -> Reasons:
+        tree = revision.snapshot.tree
+
+        def search() -> Reasons:
+            other_bundles = _bundle_folders(revision) - {directory}
+            files = _walk(tree, directory, lambda path: path not in skipped and path not in other_bundles)
+            with RepositoryQuota().for_bundle(directory, "scan"):
+                return _declarations(tree, files, keys)
+
+        key = digest(tree.id, directory, reader, sorted(each.id for each in keys))
+        return await self._searches.get(key, lambda: asyncio.to_thread(search))
+
+    async def _index(self, revision: Revision) -> _Folders:
+        tree, bundles = revision.snapshot.tree, _bundle_folders(revision)
+
+        def index() -> _Folders:
+            folders = _Folders(bundles, defaultdict(list), defaultdict(list))
+            for path, entry in _walk(tree, "", lambda path: True):
+                if entry.kind == "dir" and path not in bundles:
+                    folders.by_id[entry.id].append(path)
+                    folders.by_name[posixpath.basename(path)].append(path)
+            return folders
+
+        return await self._folders.get(digest(tree.id, sorted(bundles)), lambda: asyncio.to_thread(index))
+
+
+def _new_place(tree: Tree, origin: Origin, folders: _Folders) -> str | None:
+    """Where a bundle's folder has been moved to, if it is still in the repository."""
+    candidates = list(folders.by_id.get(origin.folder, ()))
+    # A Git mirror still has the old folder, so it is recognised even if it was edited on the way.
+    with contextlib.suppress(ReconcilerError, KeyError):
+        old = tree.objects.listing(origin.folder).items() if origin.folder else set()
+        for path in folders.by_name.get(posixpath.basename(origin.directory), ()):
+            if 2 * len(old & tree.listing(path).items()) > len(old):
+                candidates.append(path)
+    moved = (path for path in candidates if not _is_parallel(tree, origin.directory, path, folders.bundles))
+    return next(moved, None)
+
+
+def _is_parallel(tree: Tree, directory: str, twin: str, bundles: Set[str]) -> bool:
+    """Whether `twin` is in another environment, as `prod/b` is to `staging/b` if both have an `a` too."""
+    own, other = directory.split("/"), twin.split("/")
+    differing = [index for index, names in enumerate(zip(own, other, strict=False)) if names[0] != names[1]]
+    if len(own) != len(other) or len(differing) != 1:
+        return False
+    index = differing[0]
+    return any(
+        tree.listing("/".join([*names[:index], other[index], *names[index + 1 :]]))
+        for names in (bundle.split("/") for bundle in bundles)
+        if names[index : index + 1] == [own[index]]
+    )
+
+
+def _mistyped_file(tree: Tree, directory: str, recipe: Recipe) -> str | None:
+    """Says which file, if any, has nearly the name of one that would decide what the bundle renders."""
+    expected: list[tuple[str, tuple[str, ...]]] = [(directory, FLEET_FILES)]
+    if recipe.chart:
+        expected += [(directory, KUSTOMIZATION_FILES), (recipe.chart.path, ("values.yaml",))]
+    for folder, proper in expected:
+        with contextlib.suppress(ReconcilerError):
+            names = tree.listing(folder)
+            for name in names if names.keys().isdisjoint(proper) else ():
+                if name.startswith(f"{proper[0]}.") or get_close_matches(name.lower(), proper, 1, _NEARLY):
+                    return f"{join(folder, name)} is not read, because its name is not {proper[0]}"
+    return None
+
+
+def _bundle_folders(revision: Revision) -> set[str]:
+    failing = {failure.directory for failure in revision.scan.failures.values()}
+    return failing | {bundle.directory for bundle in revision.scan.bundles.values()}
+
+
+def _starts_a_bundle(name: str) -> bool:
+    """It is also true of a mistyped `fleet.yaml`."""
+    return name in (CHART_FILE, *KUSTOMIZATION_FILES) or name.lower().lstrip("._").startswith("fleet.")
+
+
+def _paths_read(recipe: Recipe) -> set[str]:
+    paths = set()
+    if recipe.manifests:
+        paths |= {file.path for stack in recipe.manifests.stacks.values() for file in stack}
+    if recipe.chart:
+        paths |= {recipe.chart.locate(name)[0] for name in recipe.chart.templates}
+    return paths
+
+
+def _overlays_passed_over(tree: Tree, variant: Variant) -> set[str]:
+    """Overlays are there for other clusters, unless the bundle names one that does not exist."""
+    overlays = join(variant.bundle.directory, "overlays")
+    all_exist = all(tree.resolve(join(overlays, name)) for name in variant.options.yaml.overlays)
+    return {overlays} if all_exist else set()
+
+
+def _walk(tree: Tree, directory: str, wanted: Callable[[str], bool]) -> Iterator[tuple[str, TreeEntry]]:
+    """Everything below a folder, hidden names too. It follows no link, and passes over what it cannot read."""
+    folders, count = [directory], 0
+    while folders and count < limits.BUNDLE_FILES:
+        folder = folders.pop()
+        with contextlib.suppress(ReconcilerError):
+            for name, entry in tree.listing(folder).items():
+                path = posixpath.join(folder, name)
+                if not wanted(path):
+                    continue
+                count += 1
+                yield path, entry
+                if entry.kind == "dir":
+                    folders.append(path)
+
+
+def _declarations(tree: Tree, files: Iterator[tuple[str, TreeEntry]], keys: Collection[Key]) -> Reasons:
+    paths: dict[tuple[str, str | None], str] = {}  # By kind and name. A template may compute its name.
+    budget = limits.BUNDLE_BYTES
+    for path, entry in files:
+        if entry.kind != "file" or budget < 0:
+            continue
+        with contextlib.suppress(ReconcilerError):
+            data = tree.objects.blob(entry.id)
+            budget -= len(data)
+            paths.update(dict.fromkeys(_declared_in(path, data), path))
+    return {
+        key: f"{found} still declares it, but is no longer read"
+        for key in keys
+        if (found := paths.get((key.kind, key.name)) or paths.get((key.kind, None)))
+    }
+
+
+def _declared_in(path: str, data: bytes) -> Iterator[tuple[str, str | None]]:
+    if b"{{" in data and re.search(r"(^|/)templates?/", path):
+        if posixpath.basename(path).startswith("_"):  # helm renders no object from a helper.
+            return
+        for text in data.decode(errors="replace").split("\n---"):
+            name = _FIXED_NAME.search(text)
+            yield from ((kind, name[1] if name else None) for kind in _TEMPLATED_KIND.findall(text))
+        return
+    if b"kind" not in data.replace(b"\0", b""):  # UTF-16 text has a zero beside each letter.
+        return
+    for document in read_documents(data, path):
+        items = dig(document.value, "items")
+        for obj in items if isinstance(items, list) else [document.value]:
+            yield str(dig(obj, "kind")), str(dig(obj, "metadata", "name"))

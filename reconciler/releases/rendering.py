@@ -1,0 +1,253 @@
+"""One bundle's release for one cluster: taken from the ledger if its input is unchanged, or else rendered."""
+
+import asyncio
+import contextlib
+import re
+from collections.abc import Awaitable, Callable, Collection
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+from reconciler.api.data import Object, digest
+from reconciler.api.errors import ReconcilerError, TransientError
+from reconciler.api.kinds import SECRET, Key
+from reconciler.api.release import Release, Settings
+from reconciler.kube.discovery import RESTMapper
+from reconciler.ledger.entries import Entry
+from reconciler.releases import answers
+from reconciler.releases.answers import AnsweringView, Answers
+from reconciler.releases.cache import ReleaseCache
+from reconciler.releases.cluster_view import GuardedView
+from reconciler.releases.generated import Edit, keep_generated, live_objects, with_objects_of
+from reconciler.releases.overrides import ClusterOverrides
+from reconciler.releases.revision import Revision, Variant
+from reconciler.render.job import IS_UPGRADE, Context
+from reconciler.render.release import finish_without_blocking
+from reconciler.render.renderer import Recipe
+
+_CLUSTER_CHANGED = "the chart no longer renders it, because the cluster answers it differently"
+_CLUSTER_MAY_HAVE_CHANGED = "the chart may have stopped rendering it only because the cluster has changed"
+_NOT_EDITED = "it is no longer rendered, although the bundle's files and values are the same"
+_ASKING = frozenset({"lookup", "getHostByName"})
+_DERIVING = re.compile(r"gen[A-Z]\w*|htpasswd|bcrypt|encryptAES|shuffle")
+
+
+class Result(NamedTuple):
+    release: Release
+    input: str
+    capabilities: str
+    answers: Answers
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Rendering:
+    """Everything that a release is made from. `old` is the entry that the cluster has for the bundle."""
+
+    releases: ReleaseCache
+    revision: Revision
+    variant: Variant
+    recipe: Recipe
+    settings: Settings
+    added: list[Object] = field(repr=False)  # The objects that options declare.
+    release_name: str
+    values: Object = field(repr=False)
+    overrides: ClusterOverrides
+    old: Entry | None
+    view: GuardedView | None  # None offline, and without a chart.
+    mapper: RESTMapper | None
+    unstable: frozenset[str]  # The functions by which the chart is random, reads the clock or looks up.
+    repo_label: str
+    marked: Callable[[Release], Awaitable[Collection[Key]]]  # Finds the live objects with the bundle's marks.
+    early: bool  # The bundle's dependencies are not met.
+    confined: bool  # The release is for one namespace of many, and not worth keeping on disk.
+    shares_output: bool  # Other clusters will put the same objects in namespaces of their own.
+
+    @property
+    def per_cluster(self) -> bool:
+        return bool(self.unstable)
+
+    @property
+    def helm_release_name(self) -> str:
+        return self.release_name if self.recipe.uses_helm else ""
+
+    def shared_input(self) -> str:
+        """A digest of what the release is made from, before it is fitted to the cluster."""
+        settings = self.settings.model_dump(exclude_defaults=True)
+        return digest(self.recipe.digest, settings, self.added, self.helm_release_name, self.values)
+
+    def content(self) -> str:
+        """A digest of what someone must edit for an object to go."""
+        namespace = self.settings.namespace, self.settings.namespace_forced
+        return digest(self.recipe.files, self.values, self.helm_release_name, namespace)
+
+    def chart_content(self) -> str:
+        """A digest of what someone must edit for a generated value to change."""
+        return digest(self.recipe.chart.digest, self.values) if self.recipe.chart else ""
+
+    async def result(self, shared: str, *, unchanged: bool, upgrade: bool) -> Result:
+        """`unchanged` says that the old entry was made from this same input."""
+        old = self.old
+        last = (old.release or old.previous) if old else None
+        if old and last and unchanged and self._may_reuse(old):
+            return await self._reused(old, last, shared, upgrade=upgrade)
+        given = answers.last_known(old.origin.answers, self._failing_groups) if old else {}
+        render = partial(self._render_for_cluster, shared, given, upgrade=upgrade)
+        result = await render()
+        if not self.per_cluster:
+            return result
+        if old is None or old.rendered_early:
+            last = None  # Nothing that the ledger knows of has been applied.
+        elif old.abandoned:
+            last = old.abandoned
+        if old and last and result.input == shared and self._needs_no_new_objects(old, last):
+            release = await asyncio.to_thread(with_objects_of, last, result.release)
+            return result._replace(release=release, answers=old.origin.answers)
+
+        async def render_again() -> Release:
+            return (await render()).release
+
+        live = partial(live_objects, self.view, self.repo_label)
+        marked = () if last else await self.marked(result.release)
+        edit = self._chart_edit()
+        release = await keep_generated(result.release, render_again, last, live, marked, edit=edit)
+        return result._replace(release=release)
+
+    def _needs_no_new_objects(self, old: Entry, last: Release) -> bool:
+        """Whether only options have changed, and none that makes a chart ask the cluster or DNS again."""
+        if self._edited() is not False or old.origin.tailored:
+            return False
+        same_generation = last.settings.generation == self.settings.generation
+        return (same_generation and old.origin.recipe == self.recipe.digest) or self.unstable.isdisjoint(
+            _ASKING
+        )
+
+    def _chart_edit(self) -> Edit:
+        if self.old is None or self.old.origin.chart_content in ("", self.chart_content()):
+            return Edit.NONE
+        return Edit.OPAQUE if any(map(_DERIVING.fullmatch, self.unstable)) else Edit.COMPARABLE
+
+    async def unedited(self, result: Result, shared: str) -> dict[Key, str]:
+        """Of the objects that the old release has and the new one lacks, those that no edit removed."""
+        old = self.old
+        if old is None or old.release is None or old.release is result.release:
+            return {}
+        from_files = {manifest.key for manifest in old.release.from_files if not manifest.is_patch}
+        vanished = from_files - result.release.declared
+        earlier = dict(answers.changed(old.origin.answers, result.answers))
+        if vanished and earlier.get(IS_UPGRADE):
+            # As under helm, what a chart renders only at its installation goes with the first upgrade.
+            # A Secret is the exception, since it may hold a generated value.
+            at_install = await self._rendered_with({IS_UPGRADE: earlier[IS_UPGRADE]}, result, shared)
+            vanished -= {key for key in at_install or () if key.type != SECRET}
+            if at_install is None and all(key.type != SECRET for key in vanished):
+                del earlier[IS_UPGRADE]
+        if not vanished:
+            return {}
+        retargeted = old.origin.tailored or result.input != shared
+        if old.origin.input == result.input or (self._edited() is False and not retargeted):
+            return dict.fromkeys(vanished, _NOT_EDITED)
+        unread = await self.releases.leftovers.of_bundle(self.revision, self.variant, old.origin, vanished)
+        return await self._dropped_by(earlier, vanished - unread.keys(), result, shared) | unread
+
+    async def _dropped_by(
+        self, earlier: Answers, vanished: set[Key], result: Result, shared: str
+    ) -> dict[Key, str]:
+        """Those of `vanished` that the chart would still render if it got the `earlier` answers."""
+        if not (earlier and vanished):
+            return {}
+        rendered = await self._rendered_with(earlier, result, shared)
+        if rendered is None:
+            return dict.fromkeys(vanished, _CLUSTER_MAY_HAVE_CHANGED)
+        return dict.fromkeys(vanished & rendered, _CLUSTER_CHANGED)
+
+    async def _rendered_with(self, earlier: Answers, result: Result, shared: str) -> frozenset[Key] | None:
+        """The objects that the edited chart would have if the cluster were as it was. None if that is unknown."""
+        if not answers.can_be_given_again(earlier):
+            return None
+        upgrade = {**result.answers, **earlier}.get(IS_UPGRADE) != answers.ABSENT
+        try:
+            return (await self._render_for_cluster(shared, earlier, upgrade=upgrade)).release.declared
+        except TransientError:
+            raise
+        except ReconcilerError:
+            return None
+
+    def _edited(self) -> bool | None:
+        """Whether the files or values differ from those of the old release. None if the ledger cannot say."""
+        old = self.old
+        if old is None or not old.origin.content:
+            return None
+        return old.origin.content != self.content()
+
+    @property
+    def _questions(self) -> frozenset[str]:
+        return self.recipe.chart.questions if self.recipe.chart else frozenset()
+
+    @property
+    def _failing_groups(self) -> set[str]:
+        return self.mapper.failing_groups if self.mapper else set()
+
+    def _capabilities(self, given: Answers) -> str:
+        """Empty for a chart that is rendered for each cluster: a new CRD must not make it render again."""
+        if self.view is None or self.mapper is None or self.per_cluster:
+            return ""
+        return digest(self.view.version, self.mapper.digest, *([given] if given else []))
+
+    def _may_reuse(self, old: Entry) -> bool:
+        if old.rendered_early and not self.early and self.per_cluster:
+            return False
+        if old.progress.failed_release or old.origin.capabilities == self._capabilities({}):
+            return True
+        return answers.unanswerable(self._questions, self._failing_groups)
+
+    async def _reused(self, old: Entry, last: Release, shared: str, *, upgrade: bool) -> Result:
+        origin = old.origin
+        if old.progress.failed_release:
+            return Result(last, origin.input, origin.capabilities, origin.answers)
+        result = Result(await self.overrides.refit(last), origin.input, origin.capabilities, origin.answers)
+        if origin.capabilities != self._capabilities({}):
+            return result
+        if origin.input == shared and not self.per_cluster:
+            self.releases.note_use(self._cache_key(shared, {}, upgrade=upgrade), result.release)
+        if self.view and not origin.content:
+            return result._replace(answers=await self._present_answers(self.view, shared, upgrade=upgrade))
+        return result
+
+    async def _present_answers(self, view: GuardedView, shared: str, *, upgrade: bool) -> Answers:
+        """For an entry of ledger format 1, which has none."""
+        if "lookup" in self.unstable:
+            with contextlib.suppress(ReconcilerError):
+                return (await self._render_for_cluster(shared, {}, upgrade=upgrade)).answers
+        return AnsweringView(view, {}).answers(self._questions, upgrade=upgrade)
+
+    def _cache_key(self, shared: str, given: Answers, *, upgrade: bool) -> object:
+        return shared, self._capabilities(given), upgrade and self.recipe.uses_helm
+
+    async def _render_for_cluster(self, shared: str, given: Answers, *, upgrade: bool) -> Result:
+        view = AnsweringView(self.view, given) if self.view else None
+        context = Context(
+            release_name=self.release_name,
+            namespace=self.settings.namespace,
+            values=self.values,
+            upgrade=upgrade,
+            cluster=view,
+        )
+        if self.per_cluster:
+            rendered = await self._render(context)
+        else:
+            stored = not self.confined and (self.recipe.uses_helm or self.recipe.kustomization is not None)
+            key = self._cache_key(shared, given, upgrade=upgrade)
+            rendered = await self.releases.get(key, partial(self._render, context), stored=stored)
+        release, input = await self.overrides.fit(rendered, shared)
+        self.variant.shared_release = None if input == shared else rendered
+        asked = view.answers(self._questions, upgrade=upgrade) if view else {}
+        return Result(release, input, self._capabilities(given), asked)
+
+    async def _render(self, context: Context) -> Release:
+        tree = self.revision.snapshot.tree
+        rendered = await self.releases.rendered(tree, self.recipe, context, shared=self.shares_output)
+        source = self.variant.bundle.options_path
+        release, warnings = await finish_without_blocking(rendered, self.added, self.settings, source)
+        for warning in warnings:
+            self.releases.warn(warning)
+        return release

@@ -1,0 +1,287 @@
+"""Resolves a variant on one cluster into a ledger entry. It renders only if the ledger and the caches cannot answer."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from reconciler.api.config import Cluster, Configuration, Ref
+from reconciler.api.data import Object, dig, digest
+from reconciler.api.errors import InputErrors, ReconcilerError
+from reconciler.api.fleet import release_name
+from reconciler.api.identity import identify
+from reconciler.api.kinds import Key
+from reconciler.api.release import Release, Settings
+from reconciler.api.tree import Tree
+from reconciler.api.yaml_reader import read_one
+from reconciler.interpret.interpreters import Interpreters
+from reconciler.kube.cluster import ClusterClient
+from reconciler.kube.informer import CachedObject, Informers
+from reconciler.ledger.entries import Entry, Origin
+from reconciler.ledger.succession import approximate
+from reconciler.placement import deployers
+from reconciler.placement.deployers import Forbidden, Offer
+from reconciler.placement.federation import FederationError
+from reconciler.placement.tenancy import BUNDLE_NAME_LABEL, REPO_NAME_LABEL, Restricted, restrictions_on
+from reconciler.releases import installed, rights
+from reconciler.releases.cache import ReleaseCache
+from reconciler.releases.cluster_view import GuardedView
+from reconciler.releases.export import check_unchanged
+from reconciler.releases.overrides import HOSTING_DEPLOYER, ClusterOverrides
+from reconciler.releases.rendering import Rendering
+from reconciler.releases.revision import Revision, Variant
+from reconciler.render.release import declared_namespace
+from reconciler.render.renderer import Recipe
+from reconciler.runtime.workers import to_worker_thread
+from reconciler.sources import urls
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Resolver:
+    """Holds all that a render reads besides its bundle. With no `kube` it works offline."""
+
+    releases: ReleaseCache
+    config: Configuration
+    own_secrets: frozenset[Ref]
+    credentials: frozenset[bytes] = field(repr=False)
+    cluster: Cluster
+    interpreters: Interpreters
+    offers: Sequence[Offer] = ()
+    writes: bool = False
+    kube: ClusterClient | None = None
+    informers: Informers | None = None
+    # The next two are set for one render.
+    early: bool = False  # The bundle's dependencies are not met.
+    read_values: Callable[[Iterable[str]], None] = lambda paths: None  # It is told what `valuesFrom` reads.
+
+    def gives_the_same_as(self, other: "Resolver") -> bool:
+        def inputs(of: Resolver) -> object:
+            secrets = of.credentials, of.own_secrets, of.config.secrets
+            return (
+                of.cluster,
+                secrets,
+                of.config.config_maps,
+                of.config.restrictions,
+                of.offers,
+                of.interpreters,
+            )
+
+        return inputs(self) == inputs(other)
+
+    async def origin(self, tree: Tree, variant: Variant) -> Origin:
+        recipe = await self.releases.prepare(tree, variant)
+        chart = _chart_name(tree, variant) if recipe.uses_helm else ""
+        return Origin(directory=variant.bundle.directory, chart=chart, recipe=recipe.digest)
+
+    def offer(self, variant: Variant) -> Offer | None:
+        return deployers.chosen(self.offers, variant.access.repo, self.cluster.ref, variant.binding.deployer)
+
+    async def cleared(self, revision: Revision, variant: Variant, old: Entry | None) -> Entry:
+        """Returns the entry, having checked that the cluster may and can take it now."""
+        try:
+            entry = await self.entry(revision, variant, old)
+            if self.kube and entry.release:
+                await self._check(variant, entry.release, old.release if old else None, self.kube)
+        except (Forbidden, Restricted, FederationError) as error:
+            raise InputErrors([error]) from None  # Only an edit helps.
+        return entry
+
+    async def _check(
+        self, variant: Variant, release: Release, present: Release | None, kube: ClusterClient
+    ) -> None:
+        if offer := self.offer(variant):
+            await rights.check_writes(release, offer, kube)
+        if release is present or variant.bundle.spec.discovery == "enabled":
+            return
+        restrictions = restrictions_on(self.config, variant.access.repo.workspace)
+        await rights.check_namespace(release.settings.namespace, restrictions, kube)
+        if offer and self.writes:
+            await rights.check_operator(offer, kube, self.interpreters)
+        if variant.bundle.spec.discovery == "completed":
+            await check_unchanged(release, present, kube.acting_as(release.settings.service_account))
+
+    async def entry(
+        self, revision: Revision, variant: Variant, old: Entry | None, *, former_name: str = ""
+    ) -> Entry:
+        """`old` is the bundle's entry on the cluster, under its former name if it has moved."""
+        bundle = variant.bundle
+        repo = variant.access.repo
+        offer = self.offer(variant)
+        pinned = variant.options.helm.release_name
+        derived = release_name(bundle.name)
+        name = pinned or former_name or (old and old.origin.release_name) or derived
+        rendering = await self._rendering(revision, variant, old, name)
+        recipe = rendering.recipe
+        settings = rendering.settings
+        shared = rendering.shared_input()
+
+        unchanged = old is not None and await rendering.overrides.recognises(old.origin.input, shared)
+        if old and unchanged:
+            upgrade = old.event != "install"
+        else:
+            upgrade = await self._is_upgrade(old, name, settings, recipe)
+        result = await rendering.result(shared, unchanged=unchanged, upgrade=upgrade)
+        release = result.release
+
+        if old is None and (recipe.uses_helm or release.hooks):
+            marked = await self._marked_objects(revision, variant, release)
+            if recipe.uses_helm and not (pinned or former_name):
+                if (found := installed.former_release_name(marked)) not in ("", name):
+                    return await self.entry(revision, variant, None, former_name=found)
+                installed.refuse_second_copy(release, name, marked, bundle)
+            upgrade = upgrade or bool(marked)  # Its install hooks have run before.
+            if release.hooks and not upgrade and self.kube:
+                upgrade = bool(await self.kube.has_helm_release(settings.namespace, name))
+        folder = recipe.footprint.seen[bundle.directory]
+        return Entry(
+            release=release,
+            origin=replace(
+                await self.origin(revision.snapshot.tree, variant),
+                release_name=rendering.helm_release_name,
+                unpinned=recipe.uses_helm and not pinned and name != derived,
+                style=recipe.style,
+                folder=folder[1].id if folder else "",
+                content=rendering.content(),
+                chart_content=rendering.chart_content(),
+                tailored=result.input != shared,
+                input=result.input,
+                capabilities=result.capabilities,
+                answers=result.answers,
+            ),
+            labels={
+                **repo.metadata.labels,
+                REPO_NAME_LABEL: repo.name,
+                BUNDLE_NAME_LABEL: bundle.name,
+                **bundle.spec.labels,
+                **({HOSTING_DEPLOYER: offer.key} if offer else {}),
+            },
+            depends_on=tuple(bundle.spec.depends_on),
+            strategy=bundle.spec.rollout_strategy,
+            paused=bundle.spec.paused,
+            clusters=approximate(revision.cluster_counts.get(bundle.name, 1)),
+            commit=revision.commit,
+            early=self.early and recipe.uses_helm,
+            event="upgrade" if upgrade else "install",
+            unedited=await rendering.unedited(result, shared),
+        )
+
+    async def _rendering(
+        self, revision: Revision, variant: Variant, old: Entry | None, name: str
+    ) -> Rendering:
+        options = variant.options
+        repo = variant.access.repo
+        offer = self.offer(variant)
+        recipe = await self.releases.prepare(revision.snapshot.tree, variant)
+        settings = rights.bounded_settings(
+            options, repo, self.cluster, offer, restrictions_on(self.config, repo.workspace)
+        )
+        confined = bool(self.cluster.spec.namespace or (offer and offer.confined_to))
+        added = []
+        if not confined:
+            rights.check_namespace_options(variant)
+            added = declared_namespace(options, settings)
+        added += rights.downstream_copies(variant, settings.namespace, self.config, self.own_secrets)
+        values: Object = {}
+        view = None
+        unstable = frozenset[str]()
+        if recipe.uses_helm:
+            with recipe.quota.for_bundle(variant.bundle.directory, "values"):
+                values, view, unstable = await self._chart_inputs(variant, recipe, settings, added)
+            if any(source.secret_key_ref for source in options.helm.values_from):
+                settings = settings.model_copy(update={"sensitive": True})
+        in_namespaces = bool(self.cluster.spec.namespace) and len(self.config.clusters) > 1
+        return Rendering(
+            releases=self.releases,
+            revision=revision,
+            variant=variant,
+            recipe=recipe,
+            settings=settings,
+            added=added,
+            release_name=name,
+            values=values,
+            overrides=self._overrides(revision, variant, offer),
+            old=old,
+            view=view,
+            mapper=self.kube.mapper if self.kube else None,
+            unstable=unstable,
+            marked=partial(self._marked_objects, revision, variant),
+            repo_label=self._repo_label(revision) if unstable else "",
+            early=self.early,
+            confined=confined,
+            shares_output=in_namespaces and not recipe.uses_helm,  # Only a chart can tell its namespace.
+        )
+
+    async def _marked_objects(
+        self, revision: Revision, variant: Variant, release: Release
+    ) -> dict[Key, CachedObject]:
+        if self.kube is None or self.informers is None:
+            return {}
+        repo = self._repo_label(revision)
+        return await installed.marked_objects(release, repo, variant.bundle.name, self.kube, self.informers)
+
+    def _repo_label(self, revision: Revision) -> str:
+        repo = revision.access.repo
+        return identify(repo, urls.normalise(repo.spec.repo), with_paths=self.config.paths_identify).label
+
+    def _overrides(self, revision: Revision, variant: Variant, offer: Offer | None) -> ClusterOverrides:
+        return ClusterOverrides(
+            cluster=self.cluster,
+            config=self.config,
+            interpreters=self.interpreters,
+            offer=offer,
+            shares=variant.shares,
+            search=partial(self.releases.federated_namespaces, revision),
+            binding=variant.binding._replace(cluster=self.cluster.ref).id,
+            source=variant.bundle.options_path or variant.bundle.directory or ".",
+        )
+
+    async def _is_upgrade(self, old: Entry | None, name: str, settings: Settings, recipe: Recipe) -> bool:
+        if old:
+            return old.installed or (
+                old.release is None and old.previous is not None and not old.hooks_done("pre-delete")
+            )
+        # What Helm or Fleet installed is upgraded, so its install hooks do not run a second time.
+        return bool(
+            recipe.uses_helm and self.kube and await self.kube.has_helm_release(settings.namespace, name)
+        )
+
+    async def _chart_inputs(
+        self, variant: Variant, recipe: Recipe, settings: Settings, added: list[Object]
+    ) -> tuple[Object, GuardedView | None, frozenset[str]]:
+        from reconciler.render.helm import values as helm_values
+
+        helm = variant.options.helm
+        values = helm.values
+        path = variant.bundle.options_path
+        view = None
+        if helm_values.varies(helm):
+            values = await to_worker_thread(helm_values.cluster_values, helm, self.cluster, path=path)
+        if self.kube:
+            scope = offer.confined_to if (offer := self.offer(variant)) else ""
+            bound = self.kube.confined_to or scope or variant.access.repo.spec.target_namespace
+            if variant.bundle.spec.depends_on:  # They may just have brought new APIs.
+                await self.kube.discovery.refresh()
+            view = GuardedView(
+                self.kube.acting_as(settings.service_account),
+                await self.kube.version(),
+                bound,
+                self.credentials,
+            )
+            try:
+                values = await helm_values.values_from(values, helm, settings.namespace, view, added)
+            finally:
+                self.read_values(view.paths)
+        elif helm.values_from:
+            self.releases.warn(f"{path}: helm.valuesFrom is left out, because no cluster is contacted")
+        assert recipe.chart
+        return values, view, recipe.chart.unstable | helm_values.unstable_in(values)
+
+
+def _chart_name(tree: Tree, variant: Variant) -> str:
+    """What stays the same when a chart is moved and edited at once."""
+    helm = variant.options.helm
+    with contextlib.suppress(ReconcilerError):
+        data = None if helm.repo else tree.read(f"{variant.bundle.directory}/{helm.chart}/Chart.yaml")
+        if data and (name := dig(read_one(data, "").value, "name")):
+            return str(name)
+    return digest(helm.repo, helm.chart.partition("?")[0])[:12]  # A URL may hold a password.

@@ -1,0 +1,1 @@
+"""When each cluster may take a release: pauses, windows, partitions and soaks."""

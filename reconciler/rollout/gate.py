@@ -1,0 +1,115 @@
+"""Decides whether one cluster takes a bundle's staged release now. Everything here is pure."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from reconciler.api.fleet import FleetFile
+from reconciler.ledger.decisions import Decision
+from reconciler.ledger.entries import Entry, Reason, Unknown
+from reconciler.ledger.succession import origin_after_rollback
+from reconciler.rollout.targets import ABSENT
+
+ITS_TURN = "it waits for its turn"  # `status` asks the rollout for more.
+ROLLBACK_REMEDY = "; a newer commit lifts this"
+
+_READING = "the other clusters' ledgers are being read, in case they record a pause"
+_CHECKING = "the health of its present release is being read"
+_REMOVAL = "removal"  # In place of the input of a bundle that is leaving.
+_FREEZES = (Reason.PAUSED, Reason.OUTSIDE_WINDOW, Reason.ROLLED_BACK)
+
+
+class ClusterPolicy(NamedTuple):
+    """What holds back every bundle of one repository on one cluster."""
+
+    paused: str = ""  # Why the configuration pauses it.
+    window: str = ""  # Why its schedules allow no change now.
+    ledgers_read: bool = True  # Every cluster has had the chance to restore lost decisions.
+
+
+class GateInput(NamedTuple):
+    """One BundleDeployment, as the gate sees it."""
+
+    name: str
+    staged: Entry | None  # None if the bundle is to leave.
+    entry: Entry | None  # What the ledger has.
+    spec: FleetFile | None  # None if the bundle has left Git.
+    in_rollout: bool
+    granted: str | None  # The release for which its rollout has given leave.
+    pause: Decision | None
+    rollback: Decision | None
+    found: bool  # Its entry was in the ledger before this process read it.
+    unobserved: bool  # The health of its entry's release is about to be read for the first time.
+
+
+def release_for(candidate: GateInput, policy: ClusterPolicy, commit: str) -> Entry | Unknown | None:
+    """Returns the entry that the bundle is to have, None if it may leave, or why it stays as it is."""
+    staged = candidate.staged
+    entry = candidate.entry
+    undo = candidate.rollback.value if candidate.rollback else None
+    if undo and (undo["input"] == input_of(staged) or (not undo["input"] and undo["commit"] == commit)):
+        if entry and entry.release and entry.previous and entry.release.id == undo["undo"]:
+            return _undone(entry)
+        return Unknown(Reason.ROLLED_BACK, undo["reason"], entry.release if entry else None)
+    if has_release(entry, staged):
+        return staged
+    if obstacle := _obstacle(candidate, policy):
+        return Unknown(*obstacle, staged.release if staged else None)
+    return staged
+
+
+def is_frozen(release: Entry | Unknown | None) -> bool:
+    """Returns whether a result of `release_for` is one that no grant can change."""
+    if isinstance(release, Unknown):
+        return release.reason in _FREEZES
+    return release is not None and release.event == "rollback"
+
+
+def input_of(staged: Entry | None) -> str:
+    """Returns the name by which approvals and rollbacks know what is staged."""
+    return staged.origin.input[:16] if staged else _REMOVAL
+
+
+def has_release(entry: Entry | None, staged: Entry | None) -> bool:
+    """Returns whether the cluster has the staged release, or has tried it under `atomic` and gone back."""
+    if entry is None or staged is None or entry.release is None:
+        return False
+    gave_up = bool(entry.progress.failed_release) and entry.origin.input == staged.origin.input
+    return entry.release is staged.release or gave_up
+
+
+def _obstacle(candidate: GateInput, policy: ClusterPolicy) -> tuple[Reason, str] | None:
+    if paused := _pause(candidate, policy):
+        return Reason.PAUSED, paused
+    if policy.window:
+        return Reason.OUTSIDE_WINDOW, policy.window
+    if candidate.found and not policy.ledgers_read:
+        return Reason.READING_LEDGERS, _READING
+    if candidate.in_rollout:
+        release = candidate.staged.release if candidate.staged else None
+        is_granted = candidate.granted == (release.id if release else ABSENT)
+        return None if is_granted else (Reason.AWAITING_TURN, ITS_TURN)
+    if candidate.found and candidate.unobserved:  # Only a release that was seen healthy can be gone back to.
+        return Reason.CHECKING_HEALTH, _CHECKING
+    return None
+
+
+def _pause(candidate: GateInput, policy: ClusterPolicy) -> str:
+    pause = candidate.pause
+    entry = candidate.entry
+    if pause and pause.value:
+        return "it is paused; run `reconciler resume`"
+    if policy.paused:
+        return policy.paused
+    if candidate.spec:
+        return "the bundle is paused in its fleet.yaml" if candidate.spec.paused else ""
+    if entry and entry.paused and not (pause and pause.at > entry.released_at):
+        return f"it was paused when it left Git; run `reconciler resume {candidate.name}`"
+    return ""
+
+
+def _undone(entry: Entry) -> Entry:
+    """The result has no input, so that the bad release's input is not taken to give these manifests."""
+    origin = replace(origin_after_rollback(entry), input="")
+    return replace(
+        entry, release=entry.previous, origin=origin, commit=entry.previous_commit, event="rollback"
+    )

@@ -1,0 +1,242 @@
+"""One bundle's staged rollout over time: its soaks, queries, approvals and deadline."""
+
+import math
+import time
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from reconciler.api.config import Ref
+from reconciler.api.data import Object
+from reconciler.api.rollout import Strategy
+from reconciler.ledger.decisions import APPROVAL, SOAK, Decisions, Subject, cluster_name
+from reconciler.rollout.gate import ROLLBACK_REMEDY
+from reconciler.rollout.partitions import ClusterPartition, Partitioning, Pass, name_clusters, next_pass
+from reconciler.rollout.targets import RolloutStatus, TargetStatus
+from reconciler.runtime import clock
+
+QUERY_SECONDS = 10.0
+
+
+class QueryAnswer(NamedTuple):
+    objection: str  # It is empty if the query holds.
+    asked_at: float
+
+
+class Overdue(NamedTuple):
+    """How a rollout has missed its progress deadline."""
+
+    message: str
+    by_query: bool
+
+
+@dataclass(slots=True, kw_only=True, eq=False)
+class Rollout:
+    """The state of one bundle's rollout. It can be rebuilt from the ledgers and the record of decisions.
+
+    Every replica works it out, to answer `status` and to be ready to take over, but only the leader acts on it.
+    """
+
+    repo: str
+    bundle: str
+    status: RolloutStatus = field(default_factory=RolloutStatus)
+    departing_strategy: Strategy | None = None  # As the ledgers recorded it, for a bundle that has left Git.
+    answers: dict[str, QueryAnswer] = field(default_factory=dict)  # By partition.
+    layout: Partitioning | None = None
+    needs_layout: bool = True  # Its members or its strategy may have changed.
+    doubts_commit: bool = False  # Its layout holds only for the present commit.
+    last: Pass = field(default_factory=Pass)
+    overdue: Overdue | None = None
+    overdue_handled: bool = False
+    wake_at: float = math.inf  # A timestamp.
+
+    def subject(self, kind: str, cluster: Ref | None = None, detail: str = "") -> Subject:
+        return Subject(kind, self.repo, self.bundle, cluster_name(cluster) if cluster else "", detail)
+
+    @property
+    def budgeted(self) -> bool:
+        return any(partition.budget < len(partition.members) for partition in self._partitions)
+
+    @property
+    def moving(self) -> bool:
+        """Whether it should get further by itself."""
+        timed = self.wake_at != math.inf and not self.overdue
+        return bool(self.status.releasable and (timed or self._reached() & self.status.promising))
+
+    @property
+    def stuck(self) -> str:
+        """Why it has stopped, unless that is by someone's choice."""
+        if self.overdue:
+            return self.overdue.message
+        if not self.status.releasable or self.last.unapproved or self.moving:
+            return ""
+        broken = {c for c in self._reached() & self.status.behind if not self.status.targets[c].frozen}
+        if broken - self.status.releasable or self.last.crowded:
+            return "; ".join([*self.last.closed, *self.last.crowded.values()])
+        return ""
+
+    def why_waiting(self, cluster: Ref) -> str:
+        if self.overdue:
+            return f"the rollout has stopped, because {self.overdue.message}"
+        for partition in self._partitions[: self.last.reached]:
+            if cluster in partition.members:
+                if cluster in self.last.unapproved.get(partition.name, ()):
+                    return (
+                        f"partition {partition.name} needs approval; run `reconciler approve {self.bundle}`"
+                    )
+                return self.last.crowded.get(partition.name, "its turn is coming")
+        return "; ".join(self.last.closed) or "its turn is coming"
+
+    def shielded(self, stopped: Set[Ref]) -> set[Ref]:
+        """Returns the members of later partitions, if a gate stays shut for as long as `stopped` are behind."""
+        if self.layout is None or self.layout.tolerated_partitions:
+            return set()
+        reached = self._partitions[: self.last.reached]
+        if not any(len(partition.members & stopped) > partition.tolerance for partition in reached):
+            return set()
+        return set(self.layout.members) - self._reached()
+
+    @property
+    def _partitions(self) -> Sequence[ClusterPartition]:
+        return self.layout.partitions if self.layout else ()
+
+    def _reached(self) -> set[Ref]:
+        reached = self._partitions[: self.last.reached]
+        return self.status.in_flight.union(*(partition.members for partition in reached))
+
+
+class Evaluation:
+    """One look at a rollout. It updates `last`, `overdue` and `wake_at`, and a leader's also records soaks."""
+
+    def __init__(self, rollout: Rollout, layout: Partitioning, decisions: Decisions, *, leads: bool) -> None:
+        self._rollout = rollout
+        self._status = rollout.status
+        self._layout = layout
+        self._decisions = decisions
+        self._leads = leads
+        self._now = clock.timestamp()
+        self.due_queries: list[ClusterPartition] = []
+
+    def run(self) -> list[Ref]:
+        """Returns the clusters that are to be granted their release."""
+        rollout = self._rollout
+        rollout.wake_at = math.inf
+        rollout.overdue = None
+        self._check_deadline()
+        self._reset_soaks()
+        rollout.last = next_pass(
+            self._layout, self._status, approved=self._is_approved, unproven=self._unproven
+        )
+        return rollout.last.releases if self._leads and not rollout.overdue else []
+
+    def _wake_by(self, timestamp: float) -> None:
+        self._rollout.wake_at = min(self._rollout.wake_at, timestamp)
+
+    def _soak_began(self, partition: ClusterPartition) -> float | None:
+        began: float | None = self._decisions.get(self._rollout.subject(SOAK, detail=partition.name))
+        return began
+
+    def _begin_soak(self, partition: ClusterPartition, at: float | None) -> None:
+        if self._leads:
+            self._decisions.set(self._rollout.subject(SOAK, detail=partition.name), at)
+
+    def _is_approved(self, cluster: Ref) -> bool:
+        approved_input = self._decisions.get(self._rollout.subject(APPROVAL, cluster))
+        return bool(approved_input == self._status.targets[cluster].input)
+
+    def _check_deadline(self) -> None:
+        seconds = self._layout.strategy.progress_deadline
+        if not seconds:
+            return
+        late = set()
+        for cluster in self._status.in_flight:
+            target = self._status.targets[cluster]
+            if not (target.staged and target.released) or target.proven or target.offline:
+                continue
+            if target.released_at + seconds <= self._now:
+                late.add(cluster)
+            else:
+                self._wake_by(target.released_at + seconds)
+        if late:
+            message = f"{name_clusters(late, self._status)} was not healthy within {seconds:g}s"
+            self._rollout.overdue = Overdue(message, by_query=False)
+
+    def _reset_soaks(self) -> None:
+        for partition in self._layout.partitions:
+            if partition.rules.soak:
+                behind = (
+                    self._status.targets[cluster] for cluster in self._status.behind & partition.members
+                )
+                if sum(target.staged is not None for target in behind) > partition.tolerance:
+                    self._begin_soak(partition, None)
+
+    def _unproven(self, partition: ClusterPartition) -> str:
+        """Says why a healthy partition must still keep its gate shut."""
+        rules = partition.rules
+        if not (rules.soak or rules.query):
+            return ""
+        changed_at = max(
+            (self._status.targets[cluster].released_at for cluster in partition.members), default=0
+        )
+        if rules.soak and (self._soak_began(partition) or 0) <= changed_at:
+            self._begin_soak(partition, max(self._now, changed_at + 1e-3))
+        later = self._layout.partitions[self._layout.partitions.index(partition) + 1 :]
+        if not any(self._status.pending & each.members for each in later):
+            return ""
+        ends_at = (self._soak_began(partition) or self._now) + rules.soak if rules.soak else changed_at
+        not_before = ends_at if ends_at <= self._now else changed_at
+        if rules.query and (objection := self._objection(partition, changed_at, not_before)):
+            return objection
+        if self._now < ends_at:
+            self._wake_by(ends_at)
+            return f"is soaking until {time.strftime('%H:%M:%S UTC', time.gmtime(ends_at))}"
+        return ""
+
+    def _objection(self, partition: ClusterPartition, changed_at: float, not_before: float) -> str:
+        answer = self._rollout.answers.get(partition.name)
+        period = min(QUERY_SECONDS, max(1.0, partition.rules.soak / 4))
+        age = self._now - answer.asked_at if answer and answer.asked_at >= not_before else math.inf
+        if age >= period:
+            self.due_queries.append(partition)
+        self._wake_by(self._now + period)
+        if not (answer and answer.objection):
+            return "" if age < 3 * period else "waits for its query"
+        if partition.rules.soak:
+            self._begin_soak(partition, self._now)
+        seconds = self._layout.strategy.progress_deadline
+        if seconds and partition.members and answer.asked_at > changed_at + seconds:
+            message = f"the query of partition {partition.name} did not hold within {seconds:g}s"
+            self._rollout.overdue = Overdue(message, by_query=True)
+        return f"fails its query: {answer.objection}"
+
+
+def rollback_decisions(
+    targets: Mapping[Ref, TargetStatus], rollout: Rollout | None, commit: str, why: str
+) -> tuple[str, dict[Ref, Object]]:
+    """Undoes a bundle's newest change, and holds it back from the clusters that have yet to take it.
+
+    It returns the commit that brought that change, and the value of a ROLLBACK decision for each cluster.
+    """
+    taken = {cluster: target for cluster, target in targets.items() if target.current and target.released}
+    if not taken:
+        return "", {}
+    newest = max(taken.values(), key=lambda target: target.released_at)
+    undone = {
+        c
+        for c, target in taken.items()
+        if target.commit == newest.commit or target.released == newest.released
+    }
+    waiting = targets.keys() - taken.keys()
+    if rollout:  # A decision would be a write to the ledgers of clusters that the change cannot reach.
+        waiting -= rollout.shielded(waiting | {cluster for cluster in undone if targets[cluster].undoable})
+    decisions = {}
+    for cluster in undone | waiting:
+        target = targets[cluster]
+        verb = "stopped" if cluster in taken and not target.undoable else "rolled back"
+        decisions[cluster] = {
+            "undo": target.released if cluster in taken else "",
+            "input": target.input if target.staged else "",
+            "commit": commit,
+            "reason": f"commit {newest.commit[:10]} was {verb} {why}{ROLLBACK_REMEDY}",
+        }
+    return newest.commit, decisions

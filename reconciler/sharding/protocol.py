@@ -1,0 +1,122 @@
+"""The documents that processes exchange through the home cluster.
+
+Replicas of different versions meet during a rolling upgrade, so these forms must not change. Each NamedTuple is
+a JSON list of its fields, and a reader refuses a list that is longer than it expects.
+
+- A **summary** says how one cluster stands. The process that serves the cluster writes it.
+- The **grants** are one list, which the leader writes.
+- **Orders** are all that a cluster in pull mode may read: its own grants, and the decisions that concern it.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import orjson
+from pydantic import TypeAdapter, ValidationError
+
+from reconciler.ledger import decisions
+from reconciler.ledger.decisions import Facts
+from reconciler.ledger.entries import Reason
+from reconciler.rollout.gate import ITS_TURN, ROLLBACK_REMEDY
+from reconciler.rollout.targets import ABSENT, Grant, Grants, SyncReport
+from reconciler.sharding.config_maps import MOST_PACKED_BYTES, StoredMap, pack
+from reconciler.status.rows import ClusterRows, Row
+
+MOST_PUBLISHED_GRANTS = 10_000  # These fit in one object. The rest follow as those are taken.
+
+_BRIEF_MESSAGE = 200
+_BRIEF_HELD = 100
+
+
+class Summary(NamedTuple):
+    rows: ClusterRows
+    reports: dict[str, SyncReport]  # By the repository's label.
+    declined: tuple[str, ...] = ()  # The ids of grants that the cluster will never use.
+
+    def settles(self, grant: Grant) -> bool:
+        """Returns whether the cluster has taken or declined a grant. Silence settles nothing."""
+        if grant.id in self.declined:
+            return True
+        if grant.repo not in self.reports:
+            return False
+        target = self.reports[grant.repo].targets.get(grant.bundle)
+        return (target.released if target else ABSENT) == grant.release
+
+    def cannot_use(self, grant: Grant) -> bool:
+        """Only the process that serves the cluster may judge this."""
+        report = self.reports.get(grant.repo)
+        if self.rows.offline or report is None or grant.bundle not in report.staged:
+            return True
+        return grant.is_useless_to(report.targets[grant.bundle])
+
+
+_SUMMARY = TypeAdapter(Summary)
+_GRANTS = TypeAdapter(list[Grant])
+
+
+def write_summary(summary: Summary) -> bytes:
+    packed = _pack_summary(summary)
+    if len(packed) <= MOST_PACKED_BYTES:
+        return packed
+    return _pack_summary(summary._replace(rows=_edited(summary.rows, _brief)))
+
+
+def _pack_summary(summary: Summary) -> bytes:
+    """A row's last field, `withheld`, is not sent. The end of its message says the same."""
+    rows, *rest = _SUMMARY.dump_python(summary, mode="json")
+    for *_, repo_rows in rows[-1]:
+        for row in repo_rows:
+            del row[-1]
+    return pack(orjson.dumps([rows, *rest]))
+
+
+def read_summary(stored: StoredMap) -> Summary | None:
+    try:
+        summary = _SUMMARY.validate_json(stored.content)
+    except ValidationError:
+        return None
+    return summary._replace(rows=_edited(summary.rows, _with_reason))
+
+
+def _with_reason(row: Row) -> Row:
+    if row.message.endswith(ITS_TURN):
+        return row._replace(withheld=Reason.AWAITING_TURN)
+    return row._replace(withheld=Reason.ROLLED_BACK) if ROLLBACK_REMEDY in row.message else row
+
+
+def _brief(row: Row) -> Row:
+    return row._replace(
+        message=row.message[:_BRIEF_MESSAGE], modified=(), non_ready=(), held=row.held[:_BRIEF_HELD]
+    )
+
+
+def _edited(cluster: ClusterRows, edit: Callable[[Row], Row]) -> ClusterRows:
+    return cluster._replace(
+        repos=tuple(repo._replace(rows=tuple(map(edit, repo.rows))) for repo in cluster.repos)
+    )
+
+
+def write_grants(grants: Iterable[Grant]) -> bytes:
+    return _GRANTS.dump_json(sorted(grants)[:MOST_PUBLISHED_GRANTS])
+
+
+def read_grants(content: bytes) -> Grants:
+    found: Grants = {}
+    with contextlib.suppress(ValidationError):
+        for grant in _GRANTS.validate_json(content):
+            found.setdefault(grant.cluster, {})[grant.repo, grant.bundle] = grant
+    return found
+
+
+def write_orders(grants: Iterable[Grant], facts: Facts) -> bytes:
+    parts = {"grants": write_grants(grants), "decisions": decisions.encode(facts)}
+    return orjson.dumps({name: orjson.Fragment(part) for name, part in parts.items()})
+
+
+def read_orders(content: bytes) -> tuple[Grants, Facts]:
+    try:
+        found = orjson.loads(content)
+        return read_grants(orjson.dumps(found["grants"])), decisions.decode(orjson.dumps(found["decisions"]))
+    except (ValueError, KeyError, TypeError):
+        return {}, {}

@@ -1,0 +1,1 @@
+"""The in-memory stores that controllers read and write."""

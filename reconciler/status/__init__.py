@@ -1,0 +1,1 @@
+"""Projections of the stores, for `status`, `explain`, metrics, notifications and the page."""

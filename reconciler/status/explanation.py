@@ -1,0 +1,158 @@
+"""Why a bundle is or is not on a cluster, what it is waiting for, and what has drifted."""
+
+import difflib
+import heapq
+from collections.abc import Collection, Iterator, Sequence
+
+from reconciler.api.config import Ref
+from reconciler.api.data import Object
+from reconciler.api.errors import ReconcilerError
+from reconciler.ledger.decisions import cluster_name
+from reconciler.ledger.entries import Entry
+from reconciler.placement import reasons
+from reconciler.placement.bindings import repelling
+from reconciler.releases.revision import Revision
+from reconciler.state.clusters import ManagedCluster
+from reconciler.state.deployments import StatusReason
+from reconciler.state.stores import Repository, Stores
+from reconciler.status.cache import StatusCache
+from reconciler.status.rows import Row
+
+_MOST_CLUSTERS = 10
+
+
+def explain(stores: Stores, cache: StatusCache, bundle: str, cluster: str) -> Object:
+    """With no `cluster`, it covers a few: first those that are not ready, and last those that do not get it."""
+    known = {repo: bundles_of(repo) for repo in stores.repos.values()}
+    holders = [repo for repo, names in known.items() if bundle in names]
+    if not holders:
+        raise _no_bundle(bundle, known.keys(), {name for names in known.values() for name in names})
+    refs = [ref for ref in stores.config.documents.clusters if cluster in ("", ref[1], cluster_name(ref))]
+    if not refs:
+        raise ReconcilerError(f"there is no cluster named {cluster}; see `reconciler status`")
+    return {"explanations": [_explain(stores, cache, repo, bundle, refs) for repo in holders]}
+
+
+def bundles_of(repo: Repository) -> set[str]:
+    """Returns the repository's bundles, with those that have left Git but not yet a cluster."""
+    in_git = {*repo.revision.scan.bundles, *repo.revision.scan.failures} if repo.revision else set[str]()
+    return in_git.union(*(sync.ledger.entries for sync in repo.syncs.values()))
+
+
+def _no_bundle(bundle: str, repos: Collection[Repository], names: set[str]) -> ReconcilerError:
+    close = sorted(name for name in names if bundle in name) or difflib.get_close_matches(bundle, names)
+    remedy = f"did you mean {' or '.join(close[:3])}?" if close else "see `reconciler status`"
+    unread = [
+        f"\nrepository {repo.identity.name}: {problem}" for repo in repos for problem in repo.problems()
+    ]
+    return ReconcilerError(f"there is no bundle named {bundle}; {remedy}{''.join(unread)}")
+
+
+def _explain(
+    stores: Stores, cache: StatusCache, repo: Repository, bundle: str, refs: Sequence[Ref]
+) -> Object:
+    placed = repo.revision.clusters_of(bundle) if repo.revision else frozenset()
+
+    def interest(ref: Ref) -> tuple[int, str]:
+        deployment = repo.syncs[ref].deployments.get(bundle) if ref in repo.syncs else None
+        if deployment is None or deployment.entry is None:
+            return 0 if ref in placed else 2, ref[1]
+        status = deployment.status
+        calm = (
+            isinstance(deployment.release, Entry) and status.reason is StatusReason.SYNCED and not status.held
+        )
+        return int(calm), ref[1]
+
+    shown = heapq.nsmallest(_MOST_CLUSTERS, refs, key=interest)
+    return {
+        "repo": repo.identity.name,
+        "bundle": bundle,
+        "commit": repo.commit,
+        "clusters": [_on_cluster(stores.clusters.get(ref), cache, repo, bundle, ref) for ref in shown],
+        "more": len(refs) - len(shown),
+    }
+
+
+def _on_cluster(
+    cluster: ManagedCluster | None, cache: StatusCache, repo: Repository, bundle: str, ref: Ref
+) -> Object:
+    revision = repo.revision
+    variant = revision.variant(bundle, ref) if revision else None
+    repos = cache.of(cluster).repos if cluster else ()
+    row = next(
+        (row for each in repos if each.label == repo.label for row in each.rows if row.bundle == bundle), None
+    )
+    waits = [f"the repository cannot be read: {repo.error}"] if repo.error else []
+    if variant and not cluster:
+        waits.append("this process does not serve the cluster")
+    if row and cluster:
+        waits += _waits(row, connected=cluster.connected)
+    values = []
+    if variant:
+        values = reasons.provenance(
+            variant.bundle, variant.customizations, variant.options, variant.access.repo
+        )
+    return {
+        "cluster": ref[1],
+        "chosen": variant is not None,
+        "reasons": list(_reasons(repo, revision, bundle, ref)) if revision else [],
+        "values": values,
+        "state": row.state if row else "",
+        "waitingFor": list(dict.fromkeys(waits)),
+        "drift": _drift(cluster, repo, bundle) if cluster else [],
+    }
+
+
+def _reasons(repo: Repository, revision: Revision, name: str, ref: Ref) -> Iterator[str]:
+    document = revision.access.repo
+    workspace = revision.workspace
+    if failure := revision.scan.failures.get(name):
+        yield f"the bundle cannot be read, so it stays as it is: {failure.error}"
+    elif (bundle := revision.scan.bundles.get(name)) is None:
+        yield "the bundle has left Git"
+    elif ref not in workspace.clusters:
+        yield f"the cluster is in workspace {ref[0]}, and GitRepo {document.name} in {document.workspace}"
+    else:
+        yield from reasons.targeting(bundle, document, workspace, ref)
+        if taint := repelling(workspace.clusters[ref], bundle.spec.tolerations, incumbent=False):
+            yield f"the bundle does not tolerate the cluster's taint {taint.key}"
+        yield from _placement(repo, revision, name, ref)
+
+
+def _placement(repo: Repository, revision: Revision, name: str, ref: Ref) -> Iterator[str]:
+    for key, request in revision.requests.items():
+        if name not in request.bundles or key.stage == "spared":
+            continue
+        answer = revision.answers.get(key)
+        if key in repo.troubles:
+            yield repo.troubles[key].message
+        if answer is None:
+            yield f"{key} is not decided yet"
+        elif any(binding.cluster == ref for binding in answer.chosen):
+            yield f"{key} chose it"
+        elif any(binding.cluster == ref for binding in request.allowed):
+            objections = repo.scheduled[key].result.reasons if key in repo.scheduled else {}
+            why = "; ".join(reason for binding, reason in objections.items() if binding.cluster == ref)
+            yield f"{key} did not choose it" + (why and f": {why}")
+
+
+def _waits(row: Row, *, connected: bool) -> Iterator[str]:
+    held = {each.key for each in row.held}
+    yield from (
+        f"approval to {each.action} {each.key}, because {each.message} (id {each.id})" for each in row.held
+    )
+    objects = {key: message for key, message in (*row.modified, *row.non_ready) if key not in held}
+    yield from (f"{key}: {message}" for key, message in objects.items())
+    # The message lists the first few objects, besides what holds back the bundle as a whole.
+    listed = (*map(str, objects), *map(str, held), "and ") if objects or held else ()
+    yield from (line for line in row.message.splitlines() if not line.startswith(listed))
+    if row.state in ("Pending", "WaitApplied") and not row.message:
+        yield "its objects are being applied" if connected else "a connection to the cluster"
+
+
+def _drift(cluster: ManagedCluster, repo: Repository, bundle: str) -> list[Object]:
+    return [
+        {"time": d.at, "object": str(d.key), "manager": d.manager, "fields": list(d.fields), "cause": d.cause}
+        for d in cluster.cache.drifts
+        if (d.repo, d.bundle) == (repo.identity.name, bundle)
+    ]

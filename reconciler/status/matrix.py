@@ -1,0 +1,95 @@
+"""The whole fleet at one character for each target, for the web page."""
+
+from collections.abc import Mapping, Sequence
+from itertools import islice
+
+from reconciler.api.data import Object
+from reconciler.ledger.decisions import PAUSE, Subject, latest_pause, ref_of
+from reconciler.state.stores import Stores
+from reconciler.status.report import awaiting_approval, describe_cluster, describe_repos
+from reconciler.status.rows import ClusterRows, RepoRows, paced
+from reconciler.status.summary import StatusSummary
+
+LETTERS = {
+    "Ready": "R",
+    "NotReady": "N",
+    "Pending": "P",
+    "OutOfSync": "O",
+    "Modified": "M",
+    "WaitApplied": "W",
+    "ErrApplied": "E",
+}
+_NO_TARGET = "."
+_MOST_HELD = 200
+
+
+async def matrix(stores: Stores, clusters: Sequence[ClusterRows]) -> Object:
+    summary = StatusSummary(stores)
+    held: list[tuple[ClusterRows, RepoRows]] = []
+    bundles: dict[str, set[str]] = {}
+    owners: dict[str, RepoRows] = {}
+    async for cluster in paced(clusters):
+        summary.add(cluster)
+        for repo in cluster.repos:
+            owners[repo.label] = repo
+            bundles.setdefault(repo.label, set()).update([row.bundle for row in repo.rows])
+            if any(row.held for row in repo.rows):
+                held.append((cluster, repo))
+    columns = {label: sorted(names) for label, names in sorted(bundles.items())}
+    return {
+        "bundles": [
+            {"id": label, "repo": owners[label].repo, "workspace": owners[label].workspace, "name": name}
+            for label, names in columns.items()
+            for name in names
+        ],
+        "clusters": [
+            describe_cluster(cluster) | {"cells": _cells(cluster, columns)}
+            async for cluster in paced(clusters)
+        ],
+        "rollouts": [rollout async for rollout in paced(summary.rollouts()) if not rollout["finished"]],
+        "approvals": [waiting.described for waiting in awaiting_approval(stores)],
+        **_held(held),
+        "pauses": _pauses(stores),
+        "repos": describe_repos(stores),
+    }
+
+
+def _cells(cluster: ClusterRows, columns: Mapping[str, Sequence[str]]) -> str:
+    letters = {repo.label: {row.bundle: LETTERS[row.state] for row in repo.rows} for repo in cluster.repos}
+    return "".join(
+        "".join([letters[label].get(name, _NO_TARGET) for name in names])
+        if label in letters
+        else _NO_TARGET * len(names)
+        for label, names in columns.items()
+    )
+
+
+def _held(repos: Sequence[tuple[ClusterRows, RepoRows]]) -> Object:
+    entries = (
+        cluster.place(repo) | {"bundle": row.bundle} | held.described()
+        for cluster, repo in repos
+        for row in repo.rows
+        for held in row.held
+    )
+    count = sum(len(row.held) for _, repo in repos for row in repo.rows)
+    return {"held": list(islice(entries, _MOST_HELD)), "heldCount": count}
+
+
+def _pauses(stores: Stores) -> list[Object]:
+    """Returns operators' pauses, without those that a later, wider decision has overridden."""
+    return [
+        {
+            "id": subject.repo,
+            "repo": stores.repos[subject.repo].identity.name if subject.repo else "",
+            "bundle": subject.bundle,
+            "cluster": subject.cluster,
+        }
+        for subject in stores.decisions.about(PAUSE)
+        if (not subject.repo or subject.repo in stores.repos) and _stands(stores, subject)
+    ]
+
+
+def _stands(stores: Stores, subject: Subject) -> bool:
+    covering = stores.decisions.binding(subject.repo, ref_of(subject.cluster), {subject.bundle})
+    latest = latest_pause(covering, subject.bundle)
+    return bool(latest and latest.value)

@@ -1,0 +1,235 @@
+"""The answer to `status`, as plain data for the API and the command line."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import UTC, datetime
+from fnmatch import fnmatchcase
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+import orjson
+
+from reconciler.api.config import Ref
+from reconciler.api.data import Object, digest
+from reconciler.ledger.decisions import cluster_name
+from reconciler.placement.bindings import Assignment, Binding, RequestKey
+from reconciler.placement.rules import SchedulingResult
+from reconciler.releases.revision import Revision
+from reconciler.rollout.progress import Rollout
+from reconciler.rollout.targets import ABSENT, TargetStatus
+from reconciler.state.stores import Repository, Scheduled, Stores
+from reconciler.status.rows import ClusterRows, RepoRows, Row
+from reconciler.status.summary import StatusSummary, count_states
+
+_BRIEF_FROM = 300
+_MOST_IN_BRIEF = 1000
+
+
+class Query:
+    """Says which targets, rollouts and events a request asks about.
+
+    Each argument holds names or patterns, without regard to case. An empty one means all.
+    """
+
+    def __init__(
+        self,
+        *,
+        bundle: Sequence[str] = (),
+        cluster: Sequence[str] = (),
+        repo: Sequence[str] = (),
+        state: Sequence[str] = (),
+        held: bool = False,
+    ) -> None:
+        self._bundle = _matcher(bundle)
+        self._cluster = _matcher(cluster)
+        self._repo = _matcher(repo)
+        self._state = _matcher(state)
+        self._held = held
+        self._every_row = not (bundle or state or held)
+
+    def names(self, cluster: ClusterRows) -> bool:
+        return self._cluster(cluster.name) or self._cluster(cluster_name(cluster.ref))
+
+    def repos(self, cluster: ClusterRows) -> Iterator[RepoRows]:
+        """Yields the repositories that are asked for, with only the rows that are."""
+        for repo in cluster.repos:
+            if self._repo(repo.repo):
+                yield repo if self._every_row else repo._replace(rows=tuple(filter(self._fits, repo.rows)))
+
+    def entries(self, entries: Iterable[Object]) -> list[Object]:
+        """An entry that says nothing about a filter's subject passes it."""
+        return [
+            entry
+            for entry in entries
+            if (not entry.get("bundle") or self._bundle(entry["bundle"]))
+            and (not entry["repo"] or self._repo(entry["repo"]))
+            and self._may_concern_cluster(entry)
+        ]
+
+    def _may_concern_cluster(self, entry: Object) -> bool:
+        named = entry.get("clusters")
+        return not named or any(map(self._cluster, named)) or entry.get("count", 0) > len(named)
+
+    def _fits(self, row: Row) -> bool:
+        return self._bundle(row.bundle) and self._state(row.state) and bool(row.held or not self._held)
+
+
+def _matcher(patterns: Sequence[str]) -> Callable[[str], bool]:
+    @cache
+    def matches(name: str) -> bool:
+        return not patterns or name in patterns or any(fnmatchcase(name.lower(), p.lower()) for p in patterns)
+
+    return matches
+
+
+class StatusReport:
+    """Takes one cluster at a time, so that its caller can do other work in between."""
+
+    def __init__(self, stores: Stores, query: Query) -> None:
+        self._stores = stores
+        self._query = query
+        self.summary = StatusSummary(stores)
+        self.counts = Counter[str]()
+        self.chosen: list[tuple[ClusterRows, RepoRows]] = []
+        self._clusters: list[ClusterRows] = []
+        self._omitted = 0
+
+    def add(self, cluster: ClusterRows) -> None:
+        self.summary.add(cluster)
+        if self._query.names(cluster):
+            self._clusters.append(cluster)
+            for repo in self._query.repos(cluster):
+                self.chosen.append((cluster, repo))
+                self.counts.update(count_states(repo))
+
+    def abridge(self) -> Iterator[None]:
+        """Keeps what needs attention, if there is too much to read. It yields between clusters."""
+        if self.counts.total() <= _BRIEF_FROM:
+            return
+        room = _MOST_IN_BRIEF
+        for number, (cluster, repo) in enumerate(self.chosen):
+            kept = tuple(row for row in repo.rows if row.held or (room > 0 and row.state != "Ready"))
+            room -= len(kept)
+            self._omitted += len(repo.rows) - len(kept)
+            self.chosen[number] = cluster, repo._replace(rows=kept)
+            yield
+        self._clusters = [cluster for cluster in self._clusters if cluster.error]
+
+    def encoded_targets(self) -> Iterator[bytes]:
+        """Yields the inside of a JSON array, in pieces. Each distinct row is encoded once."""
+        comma = b""
+        for cluster, repo in self.chosen:
+            if repo.rows:
+                opening = orjson.dumps(cluster.place(repo))[:-1] + b","
+                yield comma + opening + (b"," + opening).join(map(_closing, repo.rows))
+                comma = b","
+
+    def surroundings(self) -> Object:
+        """Returns everything but the targets and the rollouts."""
+        return {
+            "counts": dict(self.counts),
+            "omitted": self._omitted,
+            "summaries": self.summary.summaries(),
+            "approvals": self._query.entries(
+                waiting.described for waiting in awaiting_approval(self._stores)
+            ),
+            "placements": list(_placements(self._stores)),
+            "repos": describe_repos(self._stores),
+            "clusters": [describe_cluster(cluster) for cluster in self._clusters],
+            "configError": self._stores.config_error,
+        }
+
+
+@lru_cache(maxsize=4096)
+def _closing(row: Row) -> bytes:
+    return orjson.dumps(row.described())[1:]
+
+
+def describe_status(stores: Stores, clusters: Iterable[ClusterRows]) -> Object:
+    """Returns the whole report at once, for a command that has nothing else to do."""
+    report = StatusReport(stores, Query())
+    for cluster in clusters:
+        report.add(cluster)
+    targets = [cluster.place(repo) | row.described() for cluster, repo in report.chosen for row in repo.rows]
+    return {"targets": targets, "rollouts": list(report.summary.rollouts())} | report.surroundings()
+
+
+class WaitingPartition(NamedTuple):
+    rollout: Rollout
+    clusters: list[Ref]
+    described: Object
+
+
+def awaiting_approval(stores: Stores) -> Iterator[WaitingPartition]:
+    """Yields each partition that waits for approval. Its id covers exactly the releases that are staged now."""
+    for rollout in stores.rollouts.all():
+        repo = stores.repos.get(rollout.repo)
+        for partition, clusters in rollout.last.unapproved.items():
+            targets = {ref: rollout.status.targets.get(ref, TargetStatus()) for ref in clusters}
+            inputs = [(ref, target.input) for ref, target in targets.items()]
+            described = {
+                "id": digest(rollout.repo, rollout.bundle, inputs)[:10],
+                "repo": repo.identity.name if repo else "",
+                "bundle": rollout.bundle,
+                "partition": partition,
+                "commit": repo.commit if repo else "",
+                "clusters": [name for _, name in clusters],
+                "leaving": [ref[1] for ref, target in targets.items() if target.staged == ABSENT],
+            }
+            yield WaitingPartition(rollout, clusters, described)
+
+
+def describe_cluster(cluster: ClusterRows) -> Object:
+    return {
+        key: getattr(cluster, key) for key in ("name", "workspace", "labels", "reachable", "offline", "error")
+    }
+
+
+def describe_repos(stores: Stores) -> list[Object]:
+    return [
+        {
+            "name": repo.identity.name,
+            "workspace": repo.identity.workspace,
+            "id": repo.label,
+            "url": repo.identity.url,
+            "commit": repo.commit,
+            "error": "\n".join(repo.problems()),
+            "warnings": list(repo.revision.scan.warnings) if repo.revision else [],
+        }
+        for repo in stores.repos.values()
+    ]
+
+
+def _placements(stores: Stores) -> Iterator[Object]:
+    for repo in stores.repos.values():
+        if revision := repo.revision:
+            yield from (_placement(repo, revision, key) for key in revision.requests if key.stage != "spared")
+
+
+def _placement(repo: Repository, revision: Revision, key: RequestKey) -> Object:
+    def ids(bindings: Iterable[Binding]) -> list[str]:
+        return [binding.id for binding in bindings]
+
+    answer = revision.answers.get(key) or Assignment()
+    result, commit, at = repo.scheduled.get(key) or Scheduled(SchedulingResult())
+    return {
+        "repo": repo.identity.name,
+        "workspace": repo.identity.workspace,
+        "rule": key.name if key.is_rule else "",
+        "bundles": sorted(revision.requests[key].bundles),
+        "decisions": ids(sorted(answer.chosen)),
+        "decidedAtCommit": answer.commit,
+        "leaving": ids(sorted(answer.leaving)),
+        "replicas": answer.shares,
+        "shortfall": result.shortfall,
+        "candidates": ids(result.candidates),
+        "eliminators": ids(result.eliminators),
+        "recommendations": {
+            advisor: {binding.id: score for binding, score in scores.items()}
+            for advisor, scores in result.recommendations.items()
+        },
+        "reasons": {binding.id: reason for binding, reason in result.reasons.items()},
+        "commit": commit,
+        "lastUpdateTime": f"{datetime.fromtimestamp(at, UTC):%FT%TZ}" if at else "",
+        "error": repo.troubles[key].message if key in repo.troubles else "",
+    }

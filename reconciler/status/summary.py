@@ -1,0 +1,110 @@
+"""Counts the states of targets by repository, bundle, cluster, group and partition."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from operator import attrgetter
+
+from reconciler.api.config import Ref
+from reconciler.api.data import Object
+from reconciler.rollout.partitions import Partitioning
+from reconciler.rollout.progress import Rollout
+from reconciler.state.stores import Stores
+from reconciler.status.rows import ClusterRows, RepoRows, Row
+
+_Counts = defaultdict[str, Counter[str]]
+_RANKS = ("Ready", "NotReady", "Pending", "OutOfSync", "Modified", "WaitApplied", "ErrApplied")
+
+
+def count_states(repo: RepoRows) -> Counter[str]:
+    return Counter(map(attrgetter("state"), repo.rows))
+
+
+def summarise(states: Iterable[str]) -> Object:
+    """Uses Fleet's counters and ranking, but over every target rather than the first ten."""
+    counts = +Counter(states)  # A Counter of a Counter is a copy, so the targets are not walked again.
+    counters = {state[0].lower() + state[1:]: count for state, count in counts.items()}
+    return {
+        "state": max(counts, key=_RANKS.index, default="Ready"),
+        "desiredReady": counts.total(),
+        **counters,
+    }
+
+
+class StatusSummary:
+    """Takes one cluster at a time. Clusters with equal rows are counted together, since most of a fleet is alike."""
+
+    def __init__(self, stores: Stores) -> None:
+        self._stores = stores
+        self._alike: defaultdict[RepoRows, set[Ref]] = defaultdict(set)
+        self._on_cluster: defaultdict[Ref, Counter[str]] = defaultdict(Counter)
+        self._rows: defaultdict[tuple[str, str], list[tuple[Row, set[Ref]]]] = defaultdict(list)
+
+    def add(self, cluster: ClusterRows) -> None:
+        for repo in cluster.repos:
+            if not repo.rows:
+                continue
+            clusters = self._alike[repo]
+            if not clusters:
+                for row in repo.rows:
+                    self._rows[repo.label, row.bundle].append((row, clusters))
+            clusters.add(cluster.ref)
+            self._on_cluster[cluster.ref].update(count_states(repo))
+
+    def summaries(self) -> Object:
+        by: dict[str, _Counts] = {
+            level: defaultdict(Counter) for level in ("repos", "bundles", "clusters", "groups")
+        }
+        for repo, clusters in self._alike.items():
+            by["repos"][repo.repo].update(
+                {state: n * len(clusters) for state, n in count_states(repo).items()}
+            )
+        for (_, bundle), rows in self._rows.items():
+            counts = by["bundles"][bundle]
+            for row, clusters in rows:
+                counts[row.state] += len(clusters)
+        for (_, name), counts in self._on_cluster.items():
+            by["clusters"][name].update(counts)
+        workspaces = {repo.workspace for repo in self._stores.config.repos.values()}
+        groups = {(name, ref) for each in workspaces for name, refs in each.groups() for ref in refs}
+        for name, ref in groups:
+            by["groups"][name].update(self._on_cluster.get(ref, {}))
+        return {
+            level: {name: summarise(counts) for name, counts in named.items()} for level, named in by.items()
+        }
+
+    def rollouts(self) -> Iterable[Object]:
+        for rollout in self._stores.rollouts.all():
+            repo = self._stores.repos.get(rollout.repo)
+            if repo is None or rollout.layout is None:
+                continue
+            closed = "; ".join(rollout.last.closed) if rollout.status.pending else ""
+            yield {
+                "id": rollout.repo,
+                "repo": repo.identity.name,
+                "bundle": rollout.bundle,
+                "finished": not rollout.status.behind,
+                "message": rollout.overdue.message if rollout.overdue else closed,
+                "partitions": self._partitions(rollout, rollout.layout),
+            }
+
+    def _partitions(self, rollout: Rollout, layout: Partitioning) -> list[Object]:
+        in_state: defaultdict[str, set[Ref]] = defaultdict(set)
+        for row, clusters in self._rows.get((rollout.repo, rollout.bundle), ()):
+            in_state[row.state] |= clusters
+        found = []
+        for number, partition in enumerate(layout.partitions):
+            members = partition.members
+            counts = Counter({state: len(members & clusters) for state, clusters in in_state.items()})
+            counts["Pending"] += len(members) - counts.total()
+            found.append(
+                {
+                    "name": partition.name,
+                    "count": len(members),
+                    "maxUnavailable": partition.budget,
+                    "unavailable": len(members & rollout.status.down),
+                    "upToDate": len(members - rollout.status.behind),
+                    "reached": number < rollout.last.reached,
+                    "summary": summarise(counts),
+                }
+            )
+        return found

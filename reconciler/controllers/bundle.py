@@ -61,12 +61,14 @@ class BundleController(Controller):
         self._patience = patience
         self._work: dict[RepoSync, _Work] = {}
         self._awaiting_poll: set[RepoSync] = set()
+        self._awaiting_write: set[RepoSync] = set()
         self._subscribed: WeakSet[ManagedCluster] = WeakSet()
         self.tasks = Tasks(stores.activity)
         self._queue = self.new_queue("bundle controller", self._reconcile)
         self.watch(stores.syncs.added, self._added)
         self.watch(stores.syncs.removed, self._removed)
         self.watch(stores.syncs.reloaded, self._reloaded)
+        self.watch(stores.syncs.offer_ended, self._offer_ended)
         self.watch(stores.revised, self._revised)
         self.watch(stores.polled, self._polled)
         self.watch(stores.cluster_changed, self._cluster_changed)
@@ -81,11 +83,12 @@ class BundleController(Controller):
             self._subscribed.add(cluster)
             cluster.dependencies.changed.subscribe(self._dependency_changed)
         if repo.revision:
-            self._restage(sync, repo.revision.variants_on(sync.cluster), changed=True)
+            self._restage(sync, repo.revision.variants_on(sync.cluster))
 
     def _removed(self, sync: RepoSync) -> None:
         self._queue.cancel(sync)
         self._awaiting_poll.discard(sync)
+        self._awaiting_write.discard(sync)
         for task in self._work.pop(sync).renders.values():
             task.cancel()
 
@@ -93,14 +96,21 @@ class BundleController(Controller):
         """The other process may have seen a newer commit, which ours must not undo."""
         if sync in self._work:
             self._require_poll(sync, self._stores.repos[sync.label].polls_begun + 1)
-            self._restage(sync, self._work[sync].targeted, changed=False)
+            self._begin_generation(sync, self._work[sync].targeted)
+
+    def _offer_ended(self, sync: RepoSync) -> None:
+        if sync in self._awaiting_write:
+            self._awaiting_write.remove(sync)
+            self._queue.add(sync)
 
     def _revised(self, repo: Repository, before: Revision | None) -> None:
         revision = repo.revision
         if revision is None or before is None:
             for sync in filter(self._work.__contains__, repo.syncs.values()):
-                placed = revision.variants_on(sync.cluster) if revision else ()
-                self._restage(sync, {*self._work[sync].targeted, *placed}, changed=revision is not None)
+                if revision:
+                    self._restage(sync, {*self._work[sync].targeted, *revision.variants_on(sync.cluster)})
+                else:
+                    self._begin_generation(sync, self._work[sync].targeted)
             return
         changed: defaultdict[Ref, list[str]] = defaultdict(list)
         for name, clusters in changes_between(before, revision).items():
@@ -115,15 +125,14 @@ class BundleController(Controller):
         for cluster, sync in repo.syncs.items():
             work = self._work[sync]
             names = changed.get(cluster, [])
-            if sync.render_errors:  # A message may name a line that has moved.
-                names += sync.render_errors.keys() & edited
+            names += [name for name in edited if _depends_on_unread_files(sync, name)]
             if work.borrowing and before.scanned is not revision.scanned:
                 names += work.borrowing
             if work.irregular:
                 for name in sync.deployments.keys() - work.targeted:
                     sync.drop_if_empty(name, new_commit=True)
             if names or everywhere or work.irregular or not sync.is_at_rest:
-                self._restage(sync, names, changed=True)
+                self._restage(sync, names)
             else:
                 sync.agree_with(revision.commit)
 
@@ -141,7 +150,7 @@ class BundleController(Controller):
             work = self._work[sync]
             if work.resolver is not cluster.resolver:
                 work.resolver = cluster.resolver
-                self._restage(sync, work.targeted, changed=False)
+                self._restage(sync, work.targeted)
 
     def _resynced(self, cluster: ManagedCluster) -> None:
         """What a chart reads from the cluster may have changed, and a failure may have passed."""
@@ -157,7 +166,8 @@ class BundleController(Controller):
 
     def _dependency_changed(self, sync: RepoSync, name: str) -> None:
         work = self._work.get(sync)
-        revision = self._stores.repos[sync.label].revision if work else None
+        repo = self._stores.repos.get(sync.label)  # A repository leaves the stores before its RepoSyncs do.
+        revision = repo.revision if repo else None
         if work and revision and name in work.early:
             variant = revision.variant(name, sync.cluster)
             if variant and not self._awaits_dependency(sync, variant):
@@ -174,13 +184,16 @@ class BundleController(Controller):
         if repo.polls_begun < number:
             self._stores.poll_requested.emit(repo)
 
-    def _restage(self, sync: RepoSync, names: Collection[str], *, changed: bool) -> None:
-        """Begins a new generation. `changed` says that what is staged for these bundles is known to be out of date."""
+    def _restage(self, sync: RepoSync, names: Collection[str]) -> None:
+        """Withdraws what is staged for bundles whose input has changed, so that no rollout counts them as done."""
+        self._begin_generation(sync, names)
+        for name in names:
+            sync.set_staged(name, RENDERING)
+
+    def _begin_generation(self, sync: RepoSync, names: Collection[str]) -> None:
+        """Stops the recording of this RepoSync until these bundles have been rendered again."""
         sync.generation += 1
         self._render_again(sync, names)
-        if changed:
-            for name in names:
-                sync.set_staged(name, RENDERING)
         self._queue.add(sync)
 
     def _render_again(self, sync: RepoSync, names: Collection[str]) -> None:
@@ -222,6 +235,8 @@ class BundleController(Controller):
             across, departures = await across_bundles(
                 revision, {**departures.staying, **own}, departures, sync.ledger, work.resolver
             )
+            if any((sync.deployment(name).rendered or RENDERING) is not own[name] for name in own):
+                return None  # A render has ended meanwhile, and has enqueued another pass.
             overlay = {name: each for name, each in overlay.items() if name not in own} | across
         if sync.generation != generation or self._stores.repos[sync.label].outdated:
             return None  # Whatever made this pass stale enqueues the next.
@@ -236,6 +251,10 @@ class BundleController(Controller):
     def _stageable_revision(self, sync: RepoSync) -> Revision | None:
         repo = self._stores.repos[sync.label]
         if repo.revision is None or repo.outdated:
+            return None
+        # Holds, moves and generated values are worked out from the ledger, so a write must land first.
+        if sync.offers_in_flight:
+            self._awaiting_write.add(sync)
             return None
         # Another process may have recorded a newer commit after our poll, and ours would prune what it added.
         if sync.offer is None and sync.ledger.commit not in ("", repo.commit):
@@ -267,10 +286,8 @@ class BundleController(Controller):
                 if variant is None or not variant.options.helm.values_from:
                     sync.value_paths.pop(name, None)
                 if variant:
-                    old = sync.ledger.entries.get(departures.moves.get(name, name))
-                    task = work.renders[name] = self.tasks.start(
-                        self._render(sync, revision, variant, old), "render"
-                    )
+                    render = self._render(sync, revision, variant, departures.moves.get(name, name))
+                    task = work.renders[name] = self.tasks.start(render, "render")
                     started.append(task)
                     if len(started) % _RENDERS_PER_TURN == 0:
                         await take_turn()
@@ -281,9 +298,10 @@ class BundleController(Controller):
         finally:
             work.waiting = False
 
-    async def _render(self, sync: RepoSync, revision: Revision, variant: Variant, old: Entry | None) -> None:
+    async def _render(self, sync: RepoSync, revision: Revision, variant: Variant, former_name: str) -> None:
         work = self._work[sync]
         name = variant.bundle.name
+        old = _recorded(sync, name, former_name)
         resolver = work.resolver
         if variant.options.helm.values_from:
             resolver = replace(
@@ -295,6 +313,10 @@ class BundleController(Controller):
             resolver = replace(resolver, early=True)
         outcome = await resolve(revision, variant, old, resolver)
         del work.renders[name]
+        recorded = _recorded(sync, name, former_name)
+        if (recorded and recorded.release) is not (old and old.release):
+            self._render_again(sync, [name])  # The result stems from an entry that has been replaced.
+            return
         if isinstance(outcome, Entry):
             outcome = _relative_to(outcome, old, work.brought_by, name)
             set_membership(work.early, name, outcome.early)
@@ -323,6 +345,18 @@ class BundleController(Controller):
                 work.brought_by.pop(name, None)
         work.unpublished = set(work.renders)
         work.overlaid = frozenset(overlay)
+
+
+def _recorded(sync: RepoSync, name: str, former_name: str) -> Entry | None:
+    return sync.ledger.entries.get(former_name) or sync.ledger.entries.get(name)
+
+
+def _depends_on_unread_files(sync: RepoSync, name: str) -> bool:
+    """Returns whether an edit matters although the variant is the same.
+
+    An error may name a line that has moved, and a file that is not read may hold back a removal that is still to come.
+    """
+    return name in sync.render_errors or (name in sync.deployments and sync.deployments[name].awaits_upgrade)
 
 
 def _relative_to(

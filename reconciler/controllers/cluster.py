@@ -97,6 +97,7 @@ class ClusterController(Controller):
         for label, sync in list(cluster.syncs.items()):
             if label not in cluster.repos:
                 self._remove_sync(cluster, sync)
+                self.tasks.start(sync.journal.close(), "close a ledger")
         if not cluster.connected:
             self._queue.add(cluster)
         self._stores.cluster_changed.emit(cluster.ref)
@@ -126,7 +127,7 @@ class ClusterController(Controller):
         stores.cluster_changed.emit(cluster.ref)
 
     def _remove_sync(self, cluster: ManagedCluster, sync: RepoSync) -> None:
-        sync.active = False
+        sync.retire()
         del cluster.syncs[sync.label]
         del cluster.cache.indexes[sync.label]
         if repo := self._stores.repos.get(sync.label):

@@ -45,9 +45,8 @@ class DaemonLog(Controller):
     def __init__(self, stores: Stores) -> None:
         super().__init__(stores.activity)
         self._stores = stores
-        self._told: dict[
-            object, Set[str]
-        ] = {}  # The problems that each cluster, repository or RepoSync has now.
+        # The problems that each cluster, repository or RepoSync has now.
+        self._told: dict[object, Set[str]] = {}
         self.watch(stores.cluster_changed, self._cluster_changed)
         self.watch(stores.troubles_changed, self._troubles_changed)
         self.watch(stores.syncs.staged, self._staged)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from operator import attrgetter
 
 from reconciler.api.errors import ReconcilerError
+from reconciler.config.current import Config
 from reconciler.deploy.recording import record
 from reconciler.kube.errors import is_outage
 from reconciler.ledger.decisions import BINDING, Subject
@@ -34,10 +35,25 @@ class LedgerController(Controller):
         self._retries = retries
         self._races: dict[RepoSync, int] = {}
         self._queue = self.new_queue("ledger controller", self._reconcile)
-        self.watch(stores.syncs.added, self._introduce)
+        self.watch(stores.syncs.added, self._added)
+        self.watch(stores.config_changed, self._configured)
         self.watch(stores.syncs.released, self._released)
         self.watch(stores.syncs.removed, self._removed)
         self.watch(stores.decisions.changed, self._decided)
+
+    def _added(self, sync: RepoSync) -> None:
+        self._note_followed_ref(sync)
+        self._introduce(sync)
+
+    def _configured(self, _: Config) -> None:
+        for repo in self._stores.repos.values():
+            for sync in repo.syncs.values():
+                self._note_followed_ref(sync)
+
+    def _note_followed_ref(self, sync: RepoSync) -> None:
+        """GitRepos that one edit moves to another ref stay siblings, although one of them fetches it first."""
+        spec = self._stores.repos[sync.label].config.access.repo.spec
+        sync.records.follows = sync.identity.url, spec.branch, spec.revision
 
     def _introduce(self, sync: RepoSync) -> None:
         """Says under which name and settings this process writes the ledger."""
@@ -45,7 +61,6 @@ class LedgerController(Controller):
         # An edit of the GitRepo counts only once the repository has been read with it.
         spec = (repo.revision or repo.config).access.repo.spec
         sync.lock.me = describe_writer(spec, self._stores.clusters[sync.cluster].document, sync.lock.me)
-        sync.records.follows = sync.identity.url, spec.branch, spec.revision
 
     def _released(self, sync: RepoSync) -> None:
         if sync.unrecorded or not sync.is_recorded:

@@ -10,6 +10,7 @@ from functools import partial
 from reconciler.api.config import Ref
 from reconciler.api.errors import ReconcilerError
 from reconciler.api.placement import Failover
+from reconciler.config.current import Config
 from reconciler.kube.client import Client
 from reconciler.kube.credentials import Credentials
 from reconciler.placement.bindings import STAGES, Binding, RequestKey, succeeding
@@ -44,16 +45,15 @@ class PlacementController(Controller):
     def __init__(self, stores: Stores) -> None:
         super().__init__(stores.activity)
         self._stores = stores
-        self._asked: dict[
-            tuple[str, RequestKey], tuple[object, float]
-        ] = {}  # With which inputs, and until when.
+        # For each request, this has the inputs that it was answered for, and until when the answer holds.
+        self._asked: dict[tuple[str, RequestKey], tuple[object, float]] = {}
         self._restored: set[str] = set()
         self._offline_since: dict[Ref, float] = {}
         self._capacities = SingleFlight[Capacity](_CAPACITY_SECONDS)
         self._queue = self.new_queue("placement controller", self._reconcile)
         self.watch(stores.revised, lambda repo, _: self._enqueue(repo))
         self.watch(stores.polled, self._enqueue)
-        self.watch(stores.config_changed, lambda _: self._enqueue_all())
+        self.watch(stores.config_changed, self._configured)
         self.watch(stores.role_changed, self._enqueue_all)
         self.watch(stores.rollouts.fleet_changed, self._enqueue_all)
         self.watch(stores.syncs.status_changed, self._status_changed)
@@ -65,6 +65,10 @@ class PlacementController(Controller):
     def _enqueue(self, repo: Repository) -> None:
         if repo.troubles or (repo.revision and repo.revision.requests):
             self._queue.add(repo)
+
+    def _configured(self, _: Config) -> None:
+        self._asked = {key: asked for key, asked in self._asked.items() if key[0] in self._stores.repos}
+        self._enqueue_all()
 
     def _enqueue_all(self) -> None:
         for repo in self._stores.repos.values():
@@ -93,9 +97,8 @@ class PlacementController(Controller):
         self._offline_since = {ref: self._offline_since.get(ref, now) for ref in stores.rollouts.offline}
         fleet = _Fleet(stores, repo, revision, self._offline_since, self._capacities)
         due = [math.inf]
-        for stage in (
-            STAGES
-        ):  # Each stage narrows the next, so a decision ends the pass. Its revision brings the next.
+        # Each stage narrows the next, so a decision ends the pass. The revision that follows begins another.
+        for stage in STAGES:
             if not _is_current(repo, revision):
                 return None
             keys = [key for key in revision.requests if key.stage == stage]

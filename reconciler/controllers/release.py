@@ -150,9 +150,8 @@ class ReleaseController(Controller):
         holder = name if deployment.entry else sync.departures.moves.get(name, name)
         present = sync.deployments.get(holder, deployment)
         entry = present.entry
-        if staged is None and not (
-            entry and entry.release
-        ):  # It has left, and its rollout may be watching it go.
+        if staged is None and not (entry and entry.release):
+            # It has left, and its rollout may be watching it go.
             return sync.set_release(name, None, in_rollout=deployment.in_rollout)
         in_rollout = _is_staged(revision, name, entry)
         if isinstance(staged, Unknown):
@@ -166,10 +165,8 @@ class ReleaseController(Controller):
             spec=bundle.spec if bundle else None,
             in_rollout=in_rollout,
             granted=grant.release if grant else None,
-            pause=latest_pause(facts, name) if facts else None,
-            rollback=facts.get(Subject(ROLLBACK, sync.label, name, cluster_name(sync.cluster)))
-            if facts
-            else None,
+            pause=latest_pause(facts, name),
+            rollback=facts.get(Subject(ROLLBACK, sync.label, name, cluster_name(sync.cluster))),
             found=entry is not None and not deployment.recorded_here,
             unobserved=sync.active and name in sync.unobserved,
         )

@@ -143,7 +143,10 @@ class SourceController(Controller):
         await self._revise(repo, snapshot, scan, config.access, config.workspace, re_resolve=re_resolve)
 
     async def _follow_placement(self, repo: Repository) -> None:
-        async with self._readers[repo].revising:
+        reader = self._readers.get(repo)
+        if reader is None:
+            return
+        async with reader.revising:
             last = repo.revision
             if last is None:
                 return

@@ -35,15 +35,12 @@ _ATTEMPTS = 6  # The API server takes a moment to notice that its admission has 
 async def record(cluster: ManagedCluster, sync: RepoSync, desired: Desired) -> None:
     """Advances the ledger to `desired`, after which steps bring it about. Raises Contested or Superseded."""
     advanced = partial(sync.advanced, desired=desired)
-    sync.offers_in_flight += 1
-    try:
+    with sync.offering():
         signs = await sync.lock.acquire(advanced, desired.commit)
         change = (lambda ledger: sync.lock.signed(advanced(ledger))) if signs else advanced
         await _write_despite_own_admission(cluster, sync, change)
         if signs:
             sync.lock.written()
-    finally:
-        sync.offers_in_flight -= 1
     _hand_over_early(cluster.cache, sync, desired)
 
 

@@ -53,9 +53,8 @@ class Variant:
     recipe: Recipe | None = None
     error: ReconcilerError | None = None  # A mistake in its files, which keeps it from having a recipe.
     self_contained: bool = False  # It reads nothing outside its bundle's folder.
-    shared_release: Release | None = (
-        None  # Kept alive for the clusters that get it with overrides of their own.
-    )
+    # This keeps a release in the cache for the clusters that get it with overrides of their own.
+    shared_release: Release | None = None
 
     @property
     def floating(self) -> bool:

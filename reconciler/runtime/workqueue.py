@@ -172,7 +172,16 @@ class Controller:
         self._queues: list[WorkQueue[Any]] = []
 
     def watch(self, signal: Signal[*Args], handler: Callable[[*Args], None]) -> None:
-        self._unsubscribes.append(signal.subscribe(handler))
+        """Subscribes the handler. A bug in it must not keep other controllers from hearing, say, of a pause."""
+
+        def guarded(*args: *Args) -> None:
+            try:
+                handler(*args)
+            except Exception:
+                log.exception("internal error in %s", type(self).__name__)
+                self._activity.crashes.add(type(self).__name__)
+
+        self._unsubscribes.append(signal.subscribe(guarded))
 
     def new_queue(
         self,

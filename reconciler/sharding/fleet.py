@@ -38,16 +38,14 @@ class FleetReader(Controller):
         self._rollouts = stores.rollouts
         self._home = home
         self._grants = grants
-        self.named: dict[
-            str, Cluster
-        ] = {}  # By the name of its summary, which alone says whose a summary is.
+        # The name of a summary alone says which cluster it is about.
+        self.named: dict[str, Cluster] = {}
         self.summaries: dict[Ref, Summary] = {}
         self.own_grants = b""  # What this process last tried to publish as the leader.
         self._leases: dict[Ref, str] = {}  # The Lease under which each cluster is served.
         self._lost: set[Ref] = set()
-        self._tokens: dict[
-            str, str
-        ] = {}  # By repository, the last token that another process has caused a poll for.
+        # For each repository, this has the last token for which another process has caused a poll.
+        self._tokens: dict[str, str] = {}
         # A shard that starts with this process needs a moment to claim its clusters.
         self._patient_until = clock.now() + home.options.lease_seconds
         self.watch(stores.config_changed, self._configured)

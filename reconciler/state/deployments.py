@@ -8,8 +8,9 @@ A change travels through the parts of a BundleDeployment in order, and each part
     status             DeploymentController   how the live objects stand
 """
 
+import contextlib
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple, TypeVar
@@ -135,6 +136,13 @@ class BundleDeployment:
         return self.entry.strategy if self.entry and self.staged is None else None
 
     @property
+    def awaits_upgrade(self) -> bool:
+        """Whether the ledger has a release which is not, or may not be, the one that is staged."""
+        if self.entry is None or self.entry.release is None:
+            return False
+        return not (isinstance(self.staged, Entry) and has_release(self.entry, self.staged))
+
+    @property
     def is_empty(self) -> bool:
         return self.rendered is None and self.staged is None and self.release is None and self.entry is None
 
@@ -150,6 +158,7 @@ class SyncSignals:
     # The ledger has changed. This names the bundles that have another entry.
     recorded: "Signal[RepoSync, Collection[str]]" = field(default_factory=Signal)
     reloaded: "Signal[RepoSync]" = field(default_factory=Signal)  # Another process has written the ledger.
+    offer_ended: "Signal[RepoSync]" = field(default_factory=Signal)  # It has been written, or has failed.
     # An attempt to record what is released has ended, or a commit has turned out to need none.
     settled: "Signal[RepoSync]" = field(default_factory=Signal)
     status_changed: "Signal[RepoSync, str, Status]" = field(default_factory=Signal)  # With the status before.
@@ -193,11 +202,13 @@ class RepoSync:
         # The LedgerController writes these.
         self.unrecorded = False  # What is released may differ from what the ledger has.
         self.recorded_generation = 0
-        self.commit = ""  # The newest commit that the ledger is known to agree with.
         self.error: ReconcilerError | None = None
         self.retrying = False
         self.active = False  # Its entries may be applied.
         self.offers_in_flight = 0
+
+        # The newest commit that the ledger agrees with. It moves with each offer, and by `agree_with`.
+        self.commit = ""
 
         # These index the deployments.
         self.unobserved: set[str] = set()  # They have had no step since their release changed.
@@ -208,7 +219,12 @@ class RepoSync:
 
         self._follow_ledger(journal.ledger.entries, loaded=True)
         self.held_at_start = {each.key for each in self.records.tombstones.values() if each.hold}
-        journal.changed.subscribe(self._ledger_changed)
+        self._stop_following = journal.changed.subscribe(self._ledger_changed)
+
+    def retire(self) -> None:
+        """Ends its use. A write that was in flight may still land, and is then announced to nobody."""
+        self.active = False
+        self._stop_following()
 
     @property
     def label(self) -> str:
@@ -296,6 +312,16 @@ class RepoSync:
             self.active = True
             for name in self.ledger.entries:
                 self.enqueue(name)
+
+    @contextlib.contextmanager
+    def offering(self) -> Iterator[None]:
+        """Marks the time during which an offer is on its way into the ledger."""
+        self.offers_in_flight += 1
+        try:
+            yield
+        finally:
+            self.offers_in_flight -= 1
+            self._signals.offer_ended.emit(self)
 
     def agree_with(self, commit: str) -> None:
         """Notes that the ledger holds all that a commit wants here."""

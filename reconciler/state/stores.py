@@ -59,9 +59,7 @@ class Repository:
     polls_begun: int = 0
     last_poll: int = 0
     last_good_poll: int = 0
-    outdated: bool = (
-        False  # A placement decision is newer than the revision, so nothing may be recorded from it.
-    )
+    outdated: bool = False  # A placement decision is newer than the revision, so nothing may be recorded.
 
     # The PlacementController writes these.
     troubles: dict[RequestKey, Trouble] = field(default_factory=dict)

@@ -3,6 +3,8 @@
 import asyncio
 from dataclasses import replace
 
+from reconciler.commands.operations import Selection, set_paused
+from reconciler.controllers import bundle
 from reconciler.ledger.entries import Reason
 from tests.support import objects as o
 from tests.support.bundles import raw
@@ -113,3 +115,65 @@ async def test_after_losing_a_race_nothing_is_recorded_until_git_has_been_read_a
         await at.commit({})
         assert (at.values("web"), at.values("db")) == ({"a": "2"}, {"a": "1"})
         assert not ledger.stored.entries["shop-db"].tombstones
+
+
+def holds(at, cluster):
+    return {key.name: tombstone.hold for key, tombstone in at.sync(cluster).records.tombstones.items()}
+
+
+async def commit_twice_during_one_write(at, first, second):
+    at.ledgers["a"].open.clear()
+    for files in (first, second):
+        at.push(files)
+        await asyncio.sleep(2)
+    at.ledgers["a"].open.set()
+    await at.settle()
+
+
+@in_virtual_time
+async def test_a_file_that_is_misnamed_during_the_write_that_adds_it_is_held(tmp_path):
+    new = o.config_map("new")
+    async with world(tmp_path, {"a": {}}, app("web", "1")) as at:
+        await commit_twice_during_one_write(
+            at, {"web/new.yaml": new}, {"web/new.yaml": None, "web/new.ymal": new}
+        )
+        assert holds(at, "a") == {"new": "unedited"}
+
+
+@in_virtual_time
+async def test_a_bundle_that_is_renamed_twice_during_one_write_keeps_its_past(tmp_path):
+    db = o.config_map("db", v="2")
+    async with world(tmp_path, {"a": {}}, app("db", "1") | app("web", "1")) as at:
+        await at.report("db", READY, "a")
+        await at.commit(raw("db", db))
+        await commit_twice_during_one_write(at, {"db": None} | raw("db2", db), {"db2": None} | raw("db3", db))
+        assert at.sync("a").ledger.entries["shop-db3"].previous.manifests[0].parse()["data"] == {"v": "1"}
+
+
+@in_virtual_time
+async def test_a_file_that_comes_back_misnamed_during_a_pause_is_held(tmp_path):
+    new = o.config_map("new")
+    async with world(tmp_path, CLUSTERS, app("web", "1") | {"web/new.yaml": new}) as at:
+        await set_paused(at.stores, Selection(), True)
+        await at.commit({"web/new.yaml": None})
+        await at.commit({"web/new.ymal": new})
+        await set_paused(at.stores, Selection(), False)
+        await at.settle()
+        assert holds(at, "a") == {"new": "unedited"}
+
+
+@in_virtual_time
+async def test_a_late_render_of_a_renamed_bundle_does_not_pass_its_pause(tmp_path, renders, monkeypatch):
+    across_bundles = bundle.across_bundles
+
+    async def ending_the_render(*arguments):
+        gate.set()
+        await asyncio.sleep(0.1)
+        return await across_bundles(*arguments)
+
+    async with world(tmp_path, {"a": {}}, app("db", "1") | app("web", "1")) as at:
+        gate = renders.hold("db2", "a")
+        monkeypatch.setattr(bundle, "across_bundles", ending_the_render)
+        await set_paused(at.stores, Selection(bundle="shop-db"), True)
+        await at.commit({"db": None} | raw("db2", o.config_map("db", v="2")))
+        assert at.values("db") | at.values("db2") == {"a": "1"}

@@ -1,1 +1,1 @@
-"""What would change: `diff`, `plan` and `validate`."""
+"""Shows what would change, for the commands `diff`, `plan` and `validate`."""

@@ -26,7 +26,11 @@ Clusters = frozenset[Ref]
 
 
 class Comparison:
-    """Compares one repository's two sides on the chosen clusters."""
+    """Compares one repository's two sides on the chosen clusters.
+
+    Clusters that would get the same result form a class, and one of them is evaluated for all. The comparison
+    owns a cache of those classes. Its ledgers exist only in memory.
+    """
 
     def __init__(self, base: Side | None, head: Side, chosen: Clusters) -> None:
         self._base = base
@@ -37,6 +41,7 @@ class Comparison:
         self._splits: dict[Clusters, list[Clusters]] = {}
 
     async def outcomes(self) -> list[Outcome]:
+        """Returns what happens to each bundle on each class of clusters, without the bundles that do not change."""
         touched = {name: clusters for name in self._names if (clusters := self._touched(name))}
         alone = await together(self._evaluate([name], clusters) for name, clusters in touched.items())
         variants = (variant for side in self._sides for variant, _ in side.placed(self._names))
@@ -51,17 +56,18 @@ class Comparison:
         return [outcome for outcome in found if outcome.bundle not in reshaped] + jointly
 
     def _touched(self, name: str) -> Clusters:
+        """Returns the chosen clusters on which an input of the bundle differs between the sides."""
         before = self._base.revision.placed.get(name, ()) if self._base else ()
         after = self._head.revision.placed.get(name, ())
         concerned = frozenset[Ref]().union(*(clusters for _, clusters in (*before, *after)))
-        if any(
-            variant.recipe is None for variant, _ in after
-        ):  # A mistake is reported even if it is not new.
+        # A mistake is reported even if it is not new.
+        if any(variant.recipe is None for variant, _ in after):
             return self._chosen & concerned
         return self._chosen & (changed_clusters(before, after) | (concerned & self._reconfigured))
 
     @cached_property
     def _reconfigured(self) -> Clusters:
+        """Returns the chosen clusters for which the sides differ in the configuration that a render reads."""
         base = self._base
         head = self._head
         if base is None or not self._chosen:
@@ -74,7 +80,7 @@ class Comparison:
 
     @cached_property
     def _traits(self) -> Mapping[Ref, Hashable]:
-        """What tells clusters apart whatever the bundle."""
+        """Returns the facts that put two clusters in different classes, whatever the bundle."""
 
         def trait(ref: Ref) -> Hashable:
             resolvers = [side.resolvers[ref] for side in self._sides if ref in side.resolvers]
@@ -84,21 +90,26 @@ class Comparison:
         return {ref: trait(ref) for ref in self._chosen}
 
     def _has_ledger(self, cluster: Ref) -> bool:
+        """Returns whether the cluster is the same place on both sides, and so starts from the base's ledger."""
         before = self._base.resolvers.get(cluster) if self._base else None
         return before is not None and place_of(before) == place_of(self._head.resolvers[cluster])
 
-    def _classes(self, names: Collection[str], clusters: Clusters) -> Iterator[Clusters]:
+    async def _classes(self, names: Collection[str], clusters: Clusters) -> list[Clusters]:
+        """Splits the clusters into classes whose members get the same from these bundles."""
+        classes = []
         for whole in refine(clusters, {refs for side in self._sides for _, refs in side.placed(names)}):
             if whole not in self._splits:
                 self._splits[whole] = split(whole, self._traits.__getitem__)
             for alike in self._splits[whole]:
-                yield from self._by_values(names, alike)
+                classes += await self._by_values(names, alike)
+        return classes
 
-    def _by_values(self, names: Collection[str], alike: Clusters) -> list[Clusters]:
-        templated = [(side, v) for side, v in self._variants(names, next(iter(alike))) if is_templated(v)]
-        if not templated:
+    async def _by_values(self, names: Collection[str], alike: Clusters) -> list[Clusters]:
+        variants = self._variants(names, next(iter(alike)))
+        values = [await side.values(variant, alike) for side, variant in variants if is_templated(variant)]
+        if not values:
             return [alike]
-        return split(alike, lambda ref: tuple(side.values(variant, ref) for side, variant in templated))
+        return split(alike, lambda ref: tuple(by_cluster[ref] for by_cluster in values))
 
     def _variants(self, names: Collection[str], cluster: Ref) -> Iterator[tuple[Side, Variant]]:
         return ((s, variant) for s in self._sides for variant, refs in s.placed(names) if cluster in refs)
@@ -108,15 +119,14 @@ class Comparison:
     ) -> list[Outcome]:
         async def evaluate(alike: Clusters) -> list[Outcome]:
             first = await self._transition(names, alike)
-            if len(alike) > 1 and any(
-                has_cluster_overrides(v) for _, v in self._variants(names, first.cluster)
-            ):
+            variants = (variant for _, variant in self._variants(names, first.cluster))
+            if len(alike) > 1 and any(map(has_cluster_overrides, variants)):
                 each = await together(evaluate(frozenset([ref])) for ref in alike)
                 return [outcome for some in each for outcome in some]
             transitions = await self._among_bystanders(names, first) if with_bystanders else [first]
             return [outcome for transition in transitions for outcome in await outcomes(transition)]
 
-        found = await together(map(evaluate, self._classes(names, clusters)))
+        found = await together(map(evaluate, await self._classes(names, clusters)))
         return [outcome for some in found for outcome in some]
 
     async def _transition(self, names: Collection[str], clusters: Clusters) -> Transition:
@@ -130,6 +140,7 @@ class Comparison:
         )
 
     async def _among_bystanders(self, names: Collection[str], alone: Transition) -> list[Transition]:
+        """Repeats a transition with the other bundles in the ledger, once for each class that they form."""
         bystanders = await self._bystanders(names, alone)
         found = []
         for clusters in refine(alone.clusters, {refs for _, _, refs in bystanders}):
@@ -143,14 +154,14 @@ class Comparison:
     async def _bystanders(
         self, names: Collection[str], alone: Transition
     ) -> list[tuple[str, Entry, Clusters]]:
-        """The other bundles that could change the fate of what is leaving."""
+        """Returns the other bundles that could take over a leaving object, or that count for a prune guard."""
         tombstones = [
             tombstone for entry in alone.after.entries.values() for tombstone in entry.tombstones.values()
         ]
-        counted, tree = (
-            any(tombstone.hold == "many" for tombstone in tombstones),
-            self._head.revision.snapshot.tree,
-        )
+        if not tombstones:
+            return []
+        counted = any(tombstone.hold == "many" for tombstone in tombstones)
+        tree = self._head.revision.snapshot.tree
 
         async def resolve(variant: Variant, refs: Clusters) -> tuple[str, Entry, Clusters] | None:
             recipe = variant.recipe
@@ -162,19 +173,19 @@ class Comparison:
                     return variant.bundle.name, await resolver.entry(self._head.revision, variant, None), refs
             return None
 
-        others = self._head.placed(self._head.revision.placed.keys() - set(names) if tombstones else ())
+        others = self._head.placed(self._head.revision.placed.keys() - set(names))
         found = await together(resolve(v, refs) for v, refs in others if not refs.isdisjoint(alone.clusters))
         return list(filter(None, found))
 
 
 def place_of(resolver: Resolver) -> tuple[str, ...]:
-    """Where the cluster's ledger is."""
+    """Returns the fields that say where the cluster's ledger is."""
     spec = resolver.cluster.spec
     return spec.namespace, spec.context, spec.kubeconfig, spec.kube_config_secret
 
 
 def _settled(desired: Desired) -> Ledger:
-    """The ledger of a cluster that has had time to install everything."""
+    """Returns the ledger of a cluster that has had time to install everything."""
     wanted = {name: replace(entry, event="upgrade") for name, entry in desired.wanted.items()}
     return advance(Ledger(), replace(desired, wanted=wanted))
 
@@ -184,8 +195,9 @@ def _facts(resolver: Resolver | None) -> object:
 
 
 def _surroundings(side: Side) -> object:
-    """What a render reads besides its bundle and its cluster."""
-    resolver, repo = next(iter(side.resolvers.values())), side.revision.access.repo
+    """Returns what a render reads besides its bundle and its cluster."""
+    resolver = next(iter(side.resolvers.values()))
+    repo = side.revision.access.repo
     config = resolver.config
     own = repo.metadata, repo.spec.service_account
     return own, config.secrets, config.config_maps, config.restrictions, resolver.interpreters
@@ -195,6 +207,7 @@ T = TypeVar("T", bound=Hashable)
 
 
 def split(members: Iterable[T], trait: Callable[[T], Hashable]) -> list[frozenset[T]]:
+    """Groups the members that have the same trait."""
     classes: defaultdict[Hashable, list[T]] = defaultdict(list)
     for member in members:
         classes[trait(member)].append(member)
@@ -202,7 +215,7 @@ def split(members: Iterable[T], trait: Callable[[T], Hashable]) -> list[frozense
 
 
 def refine(members: frozenset[T], sets: Iterable[Set[T]]) -> list[frozenset[T]]:
-    """The fewest classes such that each is wholly inside or wholly outside each of the sets."""
+    """Returns the fewest classes such that each is wholly inside or wholly outside each of the sets."""
     classes = [members] if members else []
     for cut in sets:
         parts = []

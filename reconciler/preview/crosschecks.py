@@ -1,4 +1,4 @@
-"""Mistakes that show only between bundles: an object that two claim, and a `dependsOn` that is never met."""
+"""Finds the mistakes that show only between bundles: an object that two claim, and an unmet `dependsOn`."""
 
 import contextlib
 import difflib
@@ -22,19 +22,20 @@ from reconciler.releases.revision import Variant
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Copy:
-    """A bundle as some clusters get it. There may be none."""
+    """Holds a bundle as some clusters get it. `clusters` is empty if it was rendered only to be checked."""
 
     variant: Variant
     tree: Tree
     clusters: frozenset[Ref]
-    entry: Entry | None  # None if it failed.
-    confined_to: str  # The namespace of the cluster that it was rendered for.
+    entry: Entry | None  # This is None if the render failed.
+    confined_to: str  # The cluster that it was rendered for is confined to this namespace.
 
     @property
     def name(self) -> str:
         return self.variant.bundle.name
 
     def error(self, at: Path, problem: str, remedy: str) -> InputError:
+        """Returns an error that points at a key of the bundle's options file, or else at the bundle."""
         bundle = self.variant.bundle
         with contextlib.suppress(ReconcilerError):
             if at and (data := self.tree.read(bundle.options_path)):
@@ -46,6 +47,7 @@ Finding = tuple[Copy, InputError]
 
 
 def double_claims(copies: Sequence[Copy]) -> Iterator[Finding]:
+    """Yields a finding for each two bundles that declare one object on one cluster without sharing it."""
     claims: defaultdict[Key, list[tuple[Copy, Manifest]]] = defaultdict(list)
     for copy in copies:
         release = copy.entry and copy.entry.release
@@ -62,11 +64,9 @@ def double_claims(copies: Sequence[Copy]) -> Iterator[Finding]:
         for (first, one), (second, other) in combinations(claimed, 2):
             same_repo = first.variant.access is second.variant.access
             shared = same_repo and other.policy.shared and one.digest == other.digest
-            if (
-                not shared
-                and not (same_repo and first.name == second.name)
-                and (both := first.clusters & second.clusters)
-            ):
+            if shared or (same_repo and first.name == second.name):
+                continue
+            if both := first.clusters & second.clusters:
                 problem = (
                     f"bundles {first.name} and {second.name} both declare {key}, as on cluster {min(both)[1]}"
                 )
@@ -76,7 +76,10 @@ def double_claims(copies: Sequence[Copy]) -> Iterator[Finding]:
 def unmet_dependencies(
     copies: Sequence[Copy], failed: Container[str], *, complete: bool
 ) -> Iterator[Finding]:
-    """Unless `complete`, the clusters are not the real ones."""
+    """Yields a finding for each dependency that is missing, is absent from a cluster, or forms a cycle.
+
+    `complete` says that the real clusters and all repositories are known. Otherwise clusters are not compared.
+    """
     graph = _Graph(copies)
     for copy in graph.clusters:
         for index, dependency in enumerate(copy.variant.bundle.spec.depends_on):
@@ -87,9 +90,8 @@ def unmet_dependencies(
             if dependency.name in failed:
                 continue
             if not found:
-                close = difflib.get_close_matches(
-                    dependency.name, [c.name for c in graph.clusters if c is not copy], 1
-                )
+                others = [other.name for other in graph.clusters if other is not copy]
+                close = difflib.get_close_matches(dependency.name, others, 1)
                 remedy = f"did you mean {close[0]}?" if close else "add it, or remove the dependency"
                 error = copy.error(at, f"it depends on {wanted}, and there is none", remedy)
                 yield copy, error
@@ -102,7 +104,7 @@ def unmet_dependencies(
 
 
 class _Graph:
-    """One copy stands for each bundle, with all of the bundle's clusters."""
+    """Holds the dependencies between bundles. One copy stands for each bundle, with all of the bundle's clusters."""
 
     def __init__(self, copies: Sequence[Copy]) -> None:
         first: dict[object, Copy] = {}

@@ -1,4 +1,4 @@
-"""`diff`: live objects against desired ones, as the server sees them. It makes only reads and dry runs."""
+"""Compares live objects with desired ones, as the server sees them. It makes only reads and dry runs."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
@@ -34,6 +34,8 @@ _SAME: _States = None, None, ""
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Difference:
+    """Describes what a sync would do to one object."""
+
     bundle: str
     key: Key
     action: Literal["create", "update", "delete", "hold", "keep", "error"]
@@ -41,7 +43,8 @@ class Difference:
     after: Object | None = field(default=None, repr=False)
     note: str = ""
     secret: bool = False
-    public: Object | None = field(default=None, repr=False)  # The manifest, if only the live side is secret.
+    # If only the live object is secret, this is the manifest, whose values may be shown.
+    public: Object | None = field(default=None, repr=False)
 
     def lines(self) -> list[str]:
         return unified(self.before, self.after, secret=self.secret, public=self.public)
@@ -73,7 +76,10 @@ async def differences(
 
 
 class _Comparison:
-    """Asks the same decisions as a step does, and makes dry runs where a step would write."""
+    """Compares one repository's objects on one cluster.
+
+    It makes the same decisions as a deployment's step does, and makes dry runs where a step would write.
+    """
 
     def __init__(self, cache: ClusterCache, sync: RepoSync, secrets: "LiveSecrets") -> None:
         self._cache = cache
@@ -114,7 +120,9 @@ class _Comparison:
         except KindUnavailable:
             if self._cache.crd_for(tracked.key) is None:
                 raise
-            return None, None if manifest.is_patch else await writer.overridden_body(tracked, None), ""
+            if manifest.is_patch:
+                return _SAME
+            return None, await writer.overridden_body(tracked, None), ""
         kube.check_bounds(tracked.key, tracked.settings)
         path = resource.path_of(tracked.key)
         if not manifest.is_patch:
@@ -130,11 +138,8 @@ class _Comparison:
             if action in (Action.LEAVE, Action.FINISHED):
                 return _SAME
             if live is None:
-                return (
-                    None,
-                    await writer.overridden_body(tracked, None),
-                    await self._refusal(kube, path, tracked),
-                )
+                body = await writer.overridden_body(tracked, None)
+                return None, body, await self._refusal(kube, path, tracked)
             return live, *await self._updated(kube, path, tracked, live, secret=secret)
         except ApiError as error:  # A refusal may quote the live object too.
             raise ReconcilerError(describe(error, secret=secret)) from None
@@ -152,7 +157,10 @@ class _Comparison:
         return live, live and await patches.preview(kube, self._sync.records, tracked, path, live, ops), ""
 
     async def _refusal(self, kube: ClusterClient, path: str, tracked: TrackedObject) -> str:
-        """Says if a new object has a fault of its own. Its namespace, account or schema may be yet to come."""
+        """Returns a note if the server would refuse a new object for a fault of its own.
+
+        Other refusals are ignored, because the object's namespace, account or schema may be yet to come.
+        """
         body = await writer.desired_body(tracked, None, self._cache.interpreters)
         try:
             await writer.apply(kube, path, tracked, body, dry_run=True)
@@ -164,11 +172,10 @@ class _Comparison:
     async def _updated(
         self, kube: ClusterClient, path: str, tracked: TrackedObject, live: Object, *, secret: bool
     ) -> tuple[Object, str]:
-        claim = (
-            None
-            if tracked.key.type == NAMESPACE
-            else await claimants.claimant(live, kube, tracked.identity.label)
-        )
+        """Returns what the live object would become, and a note if its update would meet an obstacle."""
+        claim = None
+        if tracked.key.type != NAMESPACE:
+            claim = await claimants.claimant(live, kube, tracked.identity.label)
         body = await writer.desired_body(tracked, live, self._cache.interpreters)
         tracked.mark_or_share(body, live)
         if creation.is_headless(live, tracked.identity.manager) and creation.wants_an_address(body):
@@ -183,7 +190,10 @@ class _Comparison:
             return deep_merge(live, body), f"a plain apply would be refused: {describe(error, secret=secret)}"
 
     async def of_tombstone(self, bundle: str, tombstone: Tombstone) -> Difference | None:
-        """The result has no body, since nothing records whether the object's release put secrets in it."""
+        """Returns what would happen to an object that is no longer wanted.
+
+        The result has no body, since nothing records whether the object's release put secrets in it.
+        """
         kube = self._cache.kube
         difference = partial(Difference, bundle=bundle, key=tombstone.key)
         try:
@@ -222,7 +232,10 @@ def _shown(obj: Object, tracked: TrackedObject) -> Object:
 
 
 def may_hold_secret(live: Object, manifests: Collection[Manifest]) -> bool:
-    """`manifests` are those that ledgers have for the object. A write that none of them explains is secret."""
+    """Returns whether a live object may hold a secret value.
+
+    `manifests` are those that ledgers have for the object. A write that none of them explains counts as secret.
+    """
     applied = [manifest for manifest in manifests if not manifest.is_patch]
     patching = [manifest for manifest in manifests if manifest.is_patch]
     if holds_secret(live):

@@ -1,4 +1,4 @@
-"""From two ledgers to what happens to each object."""
+"""Works out what happens to each object between a cluster's ledger at the base and its ledger at the head."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -18,12 +18,12 @@ from reconciler.releases.installed import unpinned_note
 
 @dataclass(frozen=True, slots=True)
 class Transition:
-    """The ledgers that one class of clusters has at the base and at the head."""
+    """Holds the ledgers that one class of clusters has at the base and at the head."""
 
     base: Side | None
     head: Side
     clusters: frozenset[Ref]
-    cluster: Ref  # The one that stood for them all.
+    cluster: Ref  # This one was evaluated for the whole class.
     before: Ledger
     desired: Desired
     after: Ledger
@@ -31,18 +31,18 @@ class Transition:
 
 @dataclass(slots=True, kw_only=True)
 class Outcome:
-    """One bundle on one class of clusters."""
+    """Describes what happens to one bundle on one class of clusters."""
 
     bundle: str
     clusters: frozenset[Ref]
-    placement: str = ""  # "added" or "removed".
+    placement: str = ""  # This is "added", "removed" or empty.
     changes: list[Object] = field(default_factory=list)
     options: list[Object] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     unknown: list[str] = field(default_factory=list)
     error: str = ""
-    gains: bool = False  # Objects, or the bundle itself.
-    loses: bool = False
+    gains: bool = False  # The clusters gain the bundle, or some of its objects.
+    loses: bool = False  # The clusters lose the bundle, or some of its objects.
 
     @property
     def changed(self) -> bool:
@@ -95,7 +95,8 @@ async def _outcome(transition: Transition, name: str) -> Outcome:
     if now:
         _compare(transition, outcome, was, now, bodies)
     unsteady = {m.key for m, body in bodies.items() if _has_no_name(body)}
-    tombstones = entry.tombstones.values() if (entry := transition.after.entries.get(name)) else ()
+    entry = transition.after.entries.get(name)
+    tombstones = entry.tombstones.values() if entry else ()
     interpreters = transition.head.resolvers[transition.cluster].interpreters
     manifests = {manifest.key: manifest for manifest in was.manifests} if was else {}
     for tombstone in tombstones:
@@ -108,12 +109,12 @@ def _explain_unknown(transition: Transition, outcome: Outcome, *, present: bool)
     unknown = transition.desired.unknown[outcome.bundle]
     variant = transition.head.revision.variant(outcome.bundle, transition.cluster)
     if not unknown.failed:
-        outcome.notes += [f"it stays as it is: {unknown.message}"] if present and unknown.withheld else []
+        if present and unknown.withheld:
+            outcome.notes.append(f"it stays as it is: {unknown.message}")
     elif variant and needs_cluster(variant, unknown.message):
         outcome.unknown += [*blind_spots(variant), f"it cannot be rendered without that: {unknown.message}"]
-    elif (
-        outcome.bundle not in transition.head.revision.scan.failures
-    ):  # Those are told once, for all clusters.
+    elif outcome.bundle not in transition.head.revision.scan.failures:
+        # A failure of the scan is reported elsewhere, once for all clusters.
         outcome.error = unknown.message
 
 
@@ -124,7 +125,7 @@ def _keys(release: Release | None) -> set[Key]:
 async def _steady(
     side: Side | None, cluster: Ref, name: str, release: Release | None, old: Entry | None
 ) -> dict[Manifest, Object]:
-    """For a chart that is random or reads the clock: its objects, without what a second render changes."""
+    """Returns the objects of a chart that is random or reads the clock, blurred where a second render differs."""
     variant = side and side.revision.variant(name, cluster)
     if not (side and variant and release and is_unstable(variant)):
         return {}
@@ -148,6 +149,7 @@ def _compare(
     now: Release,
     bodies: Mapping[Manifest, Object],
 ) -> None:
+    """Adds to the outcome the options and objects that differ between the two releases."""
     if variant := transition.head.revision.variant(outcome.bundle, transition.cluster):
         outcome.unknown += blind_spots(variant)
     if was:
@@ -158,7 +160,11 @@ def _compare(
     own = {_slot(m): m for m in (*was.manifests, *was.hooks)} if was else {}
     elsewhere = dict(_declared(transition.before)) if outcome.gains else {}
     for manifest in (*now.manifests, *now.hooks):
-        former, old = ("", own[slot]) if (slot := _slot(manifest)) in own else elsewhere.get(slot, ("", None))
+        slot = _slot(manifest)
+        old: Manifest | None = own.get(slot)
+        former = ""
+        if old is None and slot in elsewhere:
+            former, old = elsewhere[slot]
         if manifest in bodies and _has_no_name(bodies[manifest]):
             outcome.unknown.append(f"a {manifest.key.kind} gets a new random name")
         elif change := _change(outcome, old, manifest, former, bodies, installed=was is not None):
@@ -166,12 +172,15 @@ def _compare(
 
 
 def _slot(manifest: Manifest) -> object:
+    """Returns what identifies a manifest across releases. One object may also have a patch or hooks."""
     return manifest.key, manifest.is_patch, manifest.hook and manifest.hook.events
 
 
 def _declared(ledger: Ledger) -> Iterator[tuple[object, tuple[str, Manifest]]]:
     for name, entry in ledger.entries.items():
-        yield from ((_slot(m), (name, m)) for m in (entry.release.manifests if entry.release else ()))
+        if entry.release:
+            for manifest in entry.release.manifests:
+                yield _slot(manifest), (name, manifest)
 
 
 def _change(
@@ -183,6 +192,7 @@ def _change(
     *,
     installed: bool,
 ) -> Object | None:
+    """Returns what happens to one object, or None if nothing does. `former` names the bundle that it moves from."""
     fields = []
     if old is None or old.digest != new.digest:
         after = bodies.get(new) or new.parse()

@@ -1,4 +1,4 @@
-"""`plan`: what a change to Git would do to every cluster, worked out without contacting any."""
+"""Works out what a change to Git would do to every cluster, without contacting any."""
 
 import contextlib
 from collections import Counter, defaultdict
@@ -20,12 +20,12 @@ from reconciler.preview.side import Side, read_sides
 from reconciler.rollout.partitions import DEFAULT_STRATEGY, is_staged, lay_out
 from reconciler.state.stores import Stores
 
-# Documents whose edit shows in no object, or not only there.
+# An edit to one of these documents gets a note, because the objects do not show all of its effect.
 _DOCUMENTS = ("repos", "groups", "schedules", "rules")
 
 
 async def plan(inputs: Inputs, base: str, head: str) -> Object:
-    """An empty `head` means the SOURCE or configuration as it is now."""
+    """Returns the report of `reconciler plan`. An empty `head` means the SOURCE or configuration as it is now."""
     revisions = BaseAndHead(inputs.source or inputs.config, base, head)
     whole = replace(inputs, opener=revisions.open, clusters=())  # A chosen cluster may be new.
     async with contextlib.AsyncExitStack() as stack:
@@ -120,12 +120,16 @@ def _paused(name: str, changed: Clusters, head: Side) -> Clusters:
 
 
 def _rollout(name: str, changed: Clusters, base: Side | None, head: Side) -> list[Object]:
-    """A deleted bundle leaves through its last partitions. Empty if all clusters go at once."""
+    """Returns the partitions that the change would pass through, or none if all clusters get it at once.
+
+    A deleted bundle leaves through the partitions that it had at the base.
+    """
     bundle = head.revision.scan.bundles.get(name) or (base and base.revision.scan.bundles.get(name))
     strategy = bundle.spec.rollout_strategy if bundle else None
     members = changed.union(*(clusters for _, clusters in head.placed([name])))
     if not (changed and is_staged(strategy, len(members))):
         return []
+    layout = lay_out(strategy or DEFAULT_STRATEGY, members, head.revision.workspace.matching)
     return [
         {
             "name": partition.name,
@@ -136,14 +140,12 @@ def _rollout(name: str, changed: Clusters, base: Side | None, head: Side) -> lis
             "soakSeconds": partition.rules.soak,
             "query": partition.rules.query,
         }
-        for partition in lay_out(
-            strategy or DEFAULT_STRATEGY, members, head.revision.workspace.matching
-        ).partitions
+        for partition in layout.partitions
     ]
 
 
 def _summary(bundles: Sequence[Object]) -> Object:
-    """Each object counts once for each of its clusters."""
+    """Counts the bundles, clusters and actions. Each object counts once for each of its clusters."""
     actions: Counter[str] = Counter()
     clusters: set[str] = set()
     for group in (group for bundle in bundles for group in bundle["groups"]):
@@ -172,19 +174,26 @@ def _configuration_notes(before: Configuration, after: Configuration) -> Iterato
         old = getattr(before, field)
         new = getattr(after, field)
         for ref in sorted(old.keys() | new.keys()):
-            if old.get(ref) != new.get(ref):
-                verb = "is added" if ref not in old else "is edited" if ref in new else "is removed"
-                harmless = (
-                    ", which deletes nothing" if ref not in new and field in ("clusters", "repos") else ""
-                )
-                yield f"{type(old.get(ref) or new[ref]).__name__} {ref[1]} {verb}{harmless}"
+            if old.get(ref) == new.get(ref):
+                continue
+            if ref not in old:
+                change = "is added"
+            elif ref in new:
+                change = "is edited"
+            elif field in ("clusters", "repos"):
+                change = "is removed, which deletes nothing"
+            else:
+                change = "is removed"
+            yield f"{type(old.get(ref) or new[ref]).__name__} {ref[1]} {change}"
 
 
 def _ledger_notes(before: Mapping[str, Side], after: Mapping[str, Side], stores: Stores) -> Iterator[str]:
-    for side in (before[label] for label in before.keys() - stores.repos.keys()):
-        if (repo := side.revision.access.repo).ref in stores.config.documents.repos:
+    for label in before.keys() - stores.repos.keys():
+        repo = before[label].revision.access.repo
+        if repo.ref in stores.config.documents.repos:
             yield f"GitRepo {repo.name} has a new URL, so taking over its old objects needs approval"
-    base, head = (next(iter(sides.values()), None) for sides in (before, after))
+    base = next(iter(before.values()), None)
+    head = next(iter(after.values()), None)
     if base is None or head is None:
         return
     for ref, resolver in head.resolvers.items():

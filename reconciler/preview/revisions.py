@@ -1,4 +1,4 @@
-"""Stands in for the pipeline's sources, so that it sees first the base revision and then the head."""
+"""Stands in for the controllers' sources, so that they see first the base revision and then the head."""
 
 import contextlib
 import re
@@ -19,18 +19,25 @@ Opener = Callable[[GitRepo], Source]
 
 
 class BaseAndHead:
+    """Opens sources that show the base until the caller sets `at_head`, and the head from then on.
+
+    `subject` is the SOURCE or the configuration. An empty `head` means the subject as it is now. The instance
+    owns the snapshots that it has read, so a repository outside the change is the same on both sides.
+    """
+
     def __init__(self, subject: str, base: str, head: str) -> None:
-        """`subject` is the SOURCE or the configuration. An empty `head` means the subject as it is now."""
         self.at_head = False
-        self.passed_over: set[str] = set()  # GitRepos that follow another branch or a pinned revision.
+        self.passed_over: set[str] = set()  # These GitRepos follow another branch or a pinned revision.
         self._revisions = base, head
-        self.branch = ""  # The one that the change is for, if that is known.
+        self.branch = ""  # The change is for this branch, if that is known.
         self._subject: tuple[GitRepo, Opener] | None = None
         self._snapshots: dict[object, Snapshot] = {}
-        self._checkout, self._addresses = _checkout_of(subject), {urls.normalise(subject)}
+        self._checkout = _checkout_of(subject)
+        self._addresses = {urls.normalise(subject)}
         if checkout := self._checkout:
             self._revisions = checkout.commit(base), head and checkout.commit(head)
-            self.branch, self._addresses = checkout.branch(base), checkout.addresses()
+            self.branch = checkout.branch(base)
+            self._addresses = checkout.addresses()
         elif re.search(r"[~^]|@\{", f"{base} {head}"):
             raise UsageError(
                 "a remote has only branches, tags and full commit ids; name one, or use a checkout"
@@ -40,14 +47,15 @@ class BaseAndHead:
     def open(
         self, repo: GitRepo, secrets: Callable[[], Secrets], cache_dir: Path, ignore: Sequence[Path] = ()
     ) -> Source:
-        """Like `open_source`. The pipeline opens the subject first."""
+        """Takes the place of `open_source`. The first source to be opened must be the subject."""
         opener = partial(open_source, secrets=secrets, cache_dir=cache_dir, ignore=ignore)
-        spec, is_subject = repo.spec, self._subject is None
+        spec = repo.spec
+        is_subject = self._subject is None
         self._subject = self._subject or (repo, opener)
         if is_subject:
             self.branch = spec.branch or self.branch
         if not urls.is_url(spec.repo):
-            opener(repo)  # Refuses what a folder cannot have, such as a branch.
+            opener(repo)  # This refuses what a folder cannot have, such as a branch.
             if self._checkout and (path := self._checkout.within(spec.repo)) is not None:
                 return _StandIn(partial(self._folder, repo, opener, path))
         elif is_subject or urls.normalise(spec.repo) in self._addresses:
@@ -58,17 +66,21 @@ class BaseAndHead:
         return _StandIn(partial(self._read, repo, opener))
 
     async def commit(self) -> str:
-        """Of the side that is being shown. Empty for the working tree."""
-        return (await self._whole()).commit if self._revisions[self.at_head] or not self._on_disk else ""
+        """Returns the commit of the side that is being shown, or an empty string for the working tree."""
+        if self._on_disk and not self._revisions[self.at_head]:
+            return ""
+        return (await self._whole()).commit
 
     async def lacks(self, address: str) -> bool:
-        """Whether the base has nothing at that place in the checkout."""
+        """Returns whether the base has nothing at that place in the checkout."""
         path = self._checkout.within(address) if self._checkout and self._on_disk else None
         return path is not None and (await self._whole()).tree.resolve(path) is None
 
     async def _whole(self) -> Snapshot:
+        """Returns the subject's whole repository, at the side that is being shown."""
         assert self._subject
-        (repo, opener), revision = self._subject, self._revisions[self.at_head]
+        repo, opener = self._subject
+        revision = self._revisions[self.at_head]
         update: dict[str, object] = {"branch": "", "revision": revision} if revision else {}
         if self._checkout and self._on_disk:
             root = self._checkout.root
@@ -82,7 +94,7 @@ class BaseAndHead:
         return replace(whole, tree=_subtree(whole.tree, path, Path(repo.spec.repo).name))
 
     async def _read(self, repo: GitRepo, opener: Opener) -> Snapshot:
-        """Once, so that a push between the two sides is not taken for a part of the change."""
+        """Reads a source only once, so that a push between the two sides is not taken for a part of the change."""
         key = repo.ref, repo.spec.repo, repo.spec.branch, repo.spec.revision
         if key not in self._snapshots:
             source = opener(repo)
@@ -94,11 +106,12 @@ class BaseAndHead:
 
 
 def working_tree_opener(config: str) -> Callable[..., Source]:
-    """Where configuration is in a checkout, a GitRepo that follows the checkout's remote is read from disk."""
+    """Returns an opener that reads a GitRepo from disk if it follows the remote of the configuration's checkout."""
     with contextlib.suppress(UsageError):
         if config and not urls.is_url(config):
             revisions = BaseAndHead(config, "HEAD", "")
-            revisions.at_head, revisions.branch = True, ""
+            revisions.at_head = True
+            revisions.branch = ""
             return revisions.open
     return open_source
 
@@ -112,21 +125,23 @@ def _checkout_of(subject: str) -> Checkout | None:
 
 @dataclass(frozen=True, slots=True)
 class _StandIn:
+    """Implements Source with a function that returns the snapshot."""
+
     read: Callable[[], Awaitable[Snapshot]]
 
     async def poll(self) -> Snapshot:
         return await self.read()
 
     async def watch(self, changed: Callable[[], None]) -> None:
-        """A revision does not change."""
+        """Does nothing, because a revision does not change."""
 
     async def close(self) -> None:
-        """Nothing is open between polls."""
+        """Does nothing, because nothing is open between polls."""
 
 
 @dataclass(frozen=True, slots=True)
 class _WithFolder:
-    """Objects, and one more folder."""
+    """Adds one made-up folder to a store of objects."""
 
     objects: Objects
     id: str
@@ -140,7 +155,7 @@ class _WithFolder:
 
 
 def _subtree(tree: Tree, path: str, name: str) -> Tree:
-    """What a plain folder would give for `path`: a single file stands alone in a folder."""
+    """Returns the tree that a folder source would give for `path`. A single file stands alone in a folder."""
     found = tree.resolve(path)
     if found and found[1].kind == "dir":
         return Tree(tree.objects, found[1].id)

@@ -1,4 +1,4 @@
-"""One repository at one of the two revisions, and what it wants on a cluster."""
+"""Presents one repository at the base or the head of a change, and says what it wants on a cluster."""
 
 import contextlib
 from collections.abc import Collection, Iterator, Mapping
@@ -14,15 +14,16 @@ from reconciler.releases.revision import Revision, Variant
 from reconciler.releases.staging import desired_state
 from reconciler.render.helm import values as helm_values
 from reconciler.runtime.tasks import together
+from reconciler.runtime.workers import to_worker_thread
 from reconciler.state.stores import Stores
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Side:
-    """One repository at the base or at the head. It stays valid after the stores have moved on."""
+    """Holds one repository at the base or at the head. It stays valid after the stores have moved on."""
 
     revision: Revision
-    doubts: Mapping[str, str]  # By bundle, why its clusters are not certain.
+    doubts: Mapping[str, str]  # For some bundles, this says why their clusters are not certain.
     scope: str
     resolvers: Mapping[Ref, Resolver]
     paused: frozenset[Ref]
@@ -37,14 +38,18 @@ class Side:
             replace(self.revision, placed=placed), ledger, self.resolvers[cluster], self.scope
         )
 
-    def values(self, variant: Variant, cluster: Ref) -> tuple[str, str]:
-        """Returns a digest of a templated variant's values, or else why it has none."""
+    async def values(self, variant: Variant, clusters: Collection[Ref]) -> dict[Ref, tuple[str, str]]:
+        """Returns a pair for each cluster: the digest of a templated variant's values, and why it has none."""
         helm = variant.options.helm
         path = variant.bundle.options_path
-        try:
-            return digest(helm_values.cluster_values(helm, self.resolvers[cluster].cluster, path=path)), ""
-        except ReconcilerError as error:
-            return "", str(error).replace(f"cluster {cluster[1]}", "")
+
+        def fill_in(ref: Ref) -> tuple[str, str]:
+            try:
+                return digest(helm_values.cluster_values(helm, self.resolvers[ref].cluster, path=path)), ""
+            except ReconcilerError as error:
+                return "", str(error).replace(f"cluster {ref[1]}", "")
+
+        return await to_worker_thread(lambda: {ref: fill_in(ref) for ref in clusters})
 
 
 async def read_sides(stores: Stores) -> dict[str, Side]:
@@ -84,7 +89,10 @@ def _undecided(revision: Revision) -> dict[str, str]:
 
 
 def _with_undecided_anywhere(revision: Revision) -> Revision:
-    """Otherwise such a bundle would be on no cluster, and its changes and mistakes would not show."""
+    """Returns the revision with each undecided bundle on every cluster that its targets select.
+
+    Otherwise such a bundle would be on no cluster, and its changes and mistakes would not show.
+    """
     anywhere = {name: revision.targeted[name] for name in _undecided(revision)}
     counts = {name: sum(len(clusters) for _, clusters in placed) for name, placed in anywhere.items()}
     return replace(
@@ -114,7 +122,7 @@ def is_templated(variant: Variant) -> bool:
 
 
 def has_cluster_overrides(variant: Variant) -> bool:
-    """Whether each cluster may get objects of its own. For KubeFed's kinds, that shows only after a render."""
+    """Returns whether each cluster may get objects of its own. For KubeFed's kinds, only a render shows that."""
     return bool(variant.shares or federated_kinds(variant))
 
 
@@ -124,14 +132,14 @@ def federated_kinds(variant: Variant) -> set[str]:
 
 
 def is_unstable(variant: Variant) -> bool:
-    """Whether two renders of the same input may differ."""
+    """Returns whether two renders of the same input may differ."""
     recipe = variant.recipe
     values = variant.options.helm.values
     return bool(recipe and recipe.uses_helm and (recipe.per_cluster or helm_values.unstable_in(values)))
 
 
 def blind_spots(variant: Variant) -> list[str]:
-    """Says what the variant reads from the cluster."""
+    """Returns a sentence for each thing that the variant reads from the cluster, which a preview cannot see."""
     chart = variant.recipe and variant.recipe.chart
     found = []
     if chart and chart.looks_up:
@@ -142,5 +150,5 @@ def blind_spots(variant: Variant) -> list[str]:
 
 
 def needs_cluster(variant: Variant, error: str) -> bool:
-    """Whether a failure to render may only be for want of a cluster."""
+    """Returns whether a render may have failed only because no cluster is contacted."""
     return bool(blind_spots(variant)) and "parse error" not in error

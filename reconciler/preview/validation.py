@@ -1,8 +1,8 @@
-"""Every problem that configuration and bundles show without a cluster."""
+"""Finds every problem that configuration and bundles show without a cluster."""
 
 import contextlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import AsyncIterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -32,7 +32,9 @@ class Problem(NamedTuple):
 
     def described(self) -> Object:
         found = _PLACE.fullmatch(self.text)
-        file, line, message = (found[1] or found[3], found[2], found[4]) if found else ("", None, self.text)
+        file = (found[1] or found[3]) if found else ""
+        line = found[2] if found else None
+        message = found[4] if found else self.text
         return {
             "severity": self.severity,
             "repo": self.repo,
@@ -43,7 +45,7 @@ class Problem(NamedTuple):
 
 
 async def find_problems(inputs: Inputs) -> list[Object]:
-    """Raises UsageError only for a mistake in the options."""
+    """Returns the errors and warnings, sorted. Raises UsageError only for a mistake in the options."""
     whole = replace(inputs, opener=working_tree_opener(inputs.config))
     async with contextlib.AsyncExitStack() as stack:
         try:
@@ -83,7 +85,8 @@ async def _examine(stores: Stores) -> list[Problem]:
             problems += [
                 Problem("error", name, text) for f in scan.failures.values() for text in _texts(f.error)
             ]
-            for copy, found in await together(_render(side, *each) for each in _cases(side, chosen)):
+            cases = [case async for case in _cases(side, chosen)]
+            for copy, found in await together(_render(side, *case) for case in cases):
                 copies.append(copy)
                 problems += found
     failed = {name for side in sides.values() for name in side.revision.scan.failures}
@@ -93,8 +96,13 @@ async def _examine(stores: Stores) -> list[Problem]:
     return problems
 
 
-def _cases(side: Side, chosen: frozenset[Ref]) -> Iterator[tuple[Variant, Cluster, frozenset[Ref]]]:
-    """Each variant, with a cluster to render it for and the clusters that get the same."""
+async def _cases(
+    side: Side, chosen: frozenset[Ref]
+) -> AsyncIterator[tuple[Variant, Cluster, frozenset[Ref]]]:
+    """Yields each variant, with a cluster to render it for and the clusters that get the same.
+
+    A customization or bundle that no cluster gets is yielded too, so that its mistakes show.
+    """
     revision = side.revision
     clusters = {ref: side.resolvers[ref].cluster for ref in chosen}
     # Whether a cluster is confined matters, but to which namespace does not.
@@ -104,7 +112,8 @@ def _cases(side: Side, chosen: frozenset[Ref]) -> Iterator[tuple[Variant, Cluste
         for variant, placed in side.placed([name]):
             for alike in filter(None, (placed & some for some in namespaces)):
                 used.update(map(id, variant.customizations))
-                yield from _by_values(side, variant, alike, clusters)
+                for some in await _by_failure(side, variant, alike):
+                    yield variant, clusters[min(some)], some
         entries = (*bundle.spec.targets, *bundle.spec.target_customizations)
         unused = [each for each in entries if id(each) not in used and not each.do_not_deploy]
         for customization in unused:
@@ -115,16 +124,16 @@ def _cases(side: Side, chosen: frozenset[Ref]) -> Iterator[tuple[Variant, Cluste
             yield revision.base_variant(name), clusters[min(chosen)], frozenset()
 
 
-def _by_values(
-    side: Side, variant: Variant, alike: frozenset[Ref], clusters: Mapping[Ref, Cluster]
-) -> Iterator[tuple[Variant, Cluster, frozenset[Ref]]]:
-    """Templates are filled in for every cluster, but the chart is rendered for one of those that succeed."""
-    failures = split(alike, lambda ref: side.values(variant, ref)[1]) if is_templated(variant) else [alike]
-    return ((variant, clusters[min(some)], some) for some in failures)
+async def _by_failure(side: Side, variant: Variant, alike: frozenset[Ref]) -> list[frozenset[Ref]]:
+    """Groups the clusters by the error that the variant's templates give. Those that succeed form one group."""
+    if not is_templated(variant):
+        return [alike]
+    values = await side.values(variant, alike)
+    return split(alike, lambda ref: values[ref][1])
 
 
 def _imagined(customization: Customization, like: Cluster) -> Cluster:
-    """A cluster with the labels that a customization asks for."""
+    """Returns a copy of a cluster, with the labels that a customization asks for."""
     selector = customization.cluster_selector
     labels = like.metadata.labels | (selector.match_labels if selector else {})
     return like.model_copy(update={"metadata": like.metadata.model_copy(update={"labels": labels})})
@@ -144,14 +153,14 @@ async def _render(
         # A template may need a label or value that only a real cluster's document has.
         guessed = (not refs or resolver.config.implied_cluster) and f"cluster {cluster.name}" in str(error)
         doubt = "; ".join(blind_spots(variant)) if needs_cluster(variant, str(error)) else ""
-        suffix = f" (but {doubt})" if doubt else " (but no such cluster is configured)" if guessed else ""
+        if not doubt and guessed:
+            doubt = "no such cluster is configured"
+        suffix = f" (but {doubt})" if doubt else ""
         problems = [Problem("warning" if suffix else "error", repo, text + suffix) for text in _texts(error)]
     return Copy(variant, tree, refs, entry, cluster.spec.namespace), problems
 
 
 def _texts(error: ReconcilerError) -> list[str]:
-    return (
-        [text for each in error.errors for text in _texts(each)]
-        if isinstance(error, InputErrors)
-        else [str(error)]
-    )
+    if isinstance(error, InputErrors):
+        return [text for each in error.errors for text in _texts(each)]
+    return [str(error)]

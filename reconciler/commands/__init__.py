@@ -1,1 +1,1 @@
-"""The commands that act on running controllers."""
+"""Implements the commands that act on running controllers."""

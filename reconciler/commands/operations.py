@@ -1,4 +1,4 @@
-"""What operators can decide: pause, resume, approve, and roll back."""
+"""Carries out what operators decide: pause, resume, approve, and roll back."""
 
 import asyncio
 import contextlib
@@ -35,7 +35,7 @@ _LEDGER_SECONDS = 5
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Selection:
-    """Names or patterns. None of a sort means all."""
+    """Selects bundles, repositories and clusters by name or pattern. An empty field selects all."""
 
     bundle: str = ""
     repos: tuple[str, ...] = ()
@@ -46,14 +46,16 @@ class Selection:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Approval:
+    """Names the held actions and waiting partitions that an operator approves."""
+
     ids: frozenset[str]
-    clusters: frozenset[str] = frozenset()  # Names. None means the whole of each partition.
+    clusters: frozenset[str] = frozenset()  # If no cluster is named, the whole of each partition is approved.
 
     __pydantic_config__ = ConfigDict(extra="forbid")
 
 
 async def set_paused(stores: Stores, selection: Selection, paused: bool) -> list[str]:
-    """Returns what was paused or resumed."""
+    """Pauses or resumes the selection. Returns what was paused or resumed."""
     decisions = stores.decisions
     clusters = _clusters(stores, selection)
     where = f"on {', '.join(cluster[1] for cluster in clusters)}" if clusters else "everywhere"
@@ -62,9 +64,9 @@ async def set_paused(stores: Stores, selection: Selection, paused: bool) -> list
         for cluster in [*map(cluster_name, clusters)] or [""]:
             decisions.set(Subject(PAUSE, label, bundle, cluster), paused)
         if not paused:  # Resuming also frees the slots that offline clusters keep.
-            for doubt in decisions.about(IN_FLIGHT):
-                if label in ("", doubt.repo) and (not bundle or doubt.bundle in ("", bundle)):
-                    decisions.set(doubt, None)
+            for slot in decisions.about(IN_FLIGHT):
+                if label in ("", slot.repo) and (not bundle or slot.bundle in ("", bundle)):
+                    decisions.set(slot, None)
         name = stores.repos[label].identity.name if label else ""
         stores.history.add("paused" if paused else "resumed", name, bundle, message=where)
         done.append(f"{bundle or name or 'everything'} {where}")
@@ -134,7 +136,10 @@ async def approve_elsewhere(
 
 
 async def approve_partitions(stores: Stores, ids: Collection[str], only: Collection[str] = ()) -> list[str]:
-    """`only` has the names of clusters, if the rest of their partitions are to keep waiting."""
+    """Approves the waiting partitions that have these ids, and returns the ids that it found.
+
+    `only` has the names of clusters, if the rest of their partitions are to keep waiting.
+    """
     approved = []
     for rollout, waiting, described in list(awaiting_approval(stores)):
         clusters = [ref for ref in waiting if not only or ref[1] in only]
@@ -143,7 +148,8 @@ async def approve_partitions(stores: Stores, ids: Collection[str], only: Collect
         for cluster in clusters:
             stores.decisions.set(rollout.subject(APPROVAL, cluster), rollout.status.targets[cluster].input)
         message = f"partition {described['partition']}"
-        message += f", on {', '.join(name for _, name in clusters)}" if only else ""
+        if only:
+            message += f", on {', '.join(name for _, name in clusters)}"
         stores.history.add(
             "approved", described["repo"], rollout.bundle, commit=described["commit"], message=message
         )

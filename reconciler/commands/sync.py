@@ -1,4 +1,4 @@
-"""The commands that run the controllers until nothing is left to do: `sync` and `diff`."""
+"""Implements `sync` and `diff`, which run the controllers until nothing is left to do."""
 
 import asyncio
 import contextlib
@@ -23,7 +23,7 @@ from reconciler.status.rows import ClusterRows
 
 
 async def run_sync(stores: Stores, *, wait: bool, approve: bool, seconds: float) -> bool:
-    """Returns False if time ran out."""
+    """Waits until every cluster has settled and, with `wait`, is ready. Returns False if time ran out."""
     try:
         async with asyncio.timeout(seconds):
             await _settle(stores)
@@ -43,7 +43,10 @@ async def run_sync(stores: Stores, *, wait: bool, approve: bool, seconds: float)
 
 
 async def _settle(stores: Stores) -> None:
-    """Also gives a chart another go once other bundles have landed, as they may bring its values or APIs."""
+    """Waits until nothing moves, and then holds the stray objects.
+
+    A failed chart is rendered again once other bundles have landed, as they may bring its values or APIs.
+    """
     count = None
     while True:
         await stores.activity.until_idle(lambda: not _is_moving(stores))
@@ -88,16 +91,15 @@ def _awaits_dependency(stores: Stores, sync: RepoSync) -> bool:
     for name in sync.render_errors:
         variant = revision.variant(name, sync.cluster) if revision else None
         if variant and variant.may_be_chart and sync.active:
-            blocked = stores.clusters[sync.cluster].dependencies.check(
-                sync, name, variant.bundle.spec.depends_on
-            )
+            dependencies = stores.clusters[sync.cluster].dependencies
+            blocked = dependencies.check(sync, name, variant.bundle.spec.depends_on)
             if blocked and blocked.reconciling:
                 return True
     return False
 
 
 def _is_awaited(stores: Stores) -> bool:
-    """`--wait` waits for readiness, and waits out every outage."""
+    """Returns whether `--wait` has more to wait for: a bundle that is becoming ready, or an outage."""
     errors = [repo.error for repo in stores.repos.values()]
     errors += [cluster.error for cluster in stores.clusters.values()]
     for each in stores.all_syncs():
@@ -110,7 +112,10 @@ def _is_awaited(stores: Stores) -> bool:
 
 
 def _meant_by_flag(stores: Stores) -> Chosen:
-    """If an earlier run has shown held removals, `--approve` means those, and not what a newer commit has added."""
+    """Returns a test for the held actions that `--approve` covers.
+
+    If an earlier run has shown held removals, the flag means those, and not what a newer commit has added.
+    """
     shown_before = any(each.held_at_start for each in stores.all_syncs())
     moves = {each: PendingMoves(stores.clusters[each.cluster], each) for each in stores.all_syncs()}
 
@@ -118,14 +123,15 @@ def _meant_by_flag(stores: Stores) -> Chosen:
         if request.key not in sync.ledger.entries[bundle].tombstones:
             return True
         if moves[sync].possible_move(request.key):
-            return False  # The flag often stands in a script, where a typo must not cost a moving object.
+            # The flag often stands in a script, where a typo must not delete an object that is only moving.
+            return False
         return not shown_before or request.key in sync.held_at_start
 
     return meant
 
 
 def failures(stores: Stores, clusters: Iterable[ClusterRows], *, wait: bool, in_time: bool) -> Iterator[str]:
-    """Says why a sync did not succeed. A held removal is not a failure."""
+    """Yields each reason why a sync did not succeed. A held removal is not a failure."""
     yield from stores.problems()
     bad = {"ErrApplied", "WaitApplied", "Pending", *(["NotReady"] if wait else [])}
     alike: defaultdict[tuple[str, str], list[str]] = defaultdict(list)

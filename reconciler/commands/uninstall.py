@@ -1,4 +1,4 @@
-"""`uninstall` removes what a repository deployed. It reads only ledgers, so it works after the GitRepo has gone."""
+"""Removes what a repository deployed. It reads only ledgers, so it works after the GitRepo has gone."""
 
 import asyncio
 import contextlib
@@ -25,6 +25,8 @@ from reconciler.state.stores import Stores
 
 @dataclass(slots=True)
 class Installation:
+    """Holds one repository's ledgers on all clusters, and the errors met while finding or removing it."""
+
     syncs: list[RepoSync] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
 
@@ -39,7 +41,7 @@ class Installation:
 
 
 async def find_installation(stores: Stores, what: str) -> Installation:
-    """`what` is a repository's id, name, URL or folder."""
+    """Finds the one installed repository whose id, name, URL or folder is `what`. Raises UsageError if unclear."""
     installation = Installation()
     clusters = list(stores.clusters.values())
     present = await together(_identities(cluster, installation) for cluster in clusters)
@@ -64,6 +66,7 @@ async def find_installation(stores: Stores, what: str) -> Installation:
 
 
 async def _identities(cluster: ManagedCluster, installation: Installation) -> list[Identity]:
+    """Returns the repositories that have a ledger on the cluster. A failure is added to the installation's errors."""
     kube = cluster.kube
     found = []
     try:
@@ -82,6 +85,8 @@ async def _identities(cluster: ManagedCluster, installation: Installation) -> li
 async def remove_installation(
     stores: Stores, installation: Installation, *, approve_held: bool, seconds: float
 ) -> None:
+    """Empties the installation's ledgers, and waits up to `seconds` for their objects to be pruned."""
+
     def finished() -> bool:
         return not any(status.reconciling for _, _, status in installation.statuses())
 

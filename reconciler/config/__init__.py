@@ -1,1 +1,1 @@
-"""The daemon's configuration: where it is read from, and what follows from it."""
+"""Reads the daemon's configuration, and derives what follows from it."""

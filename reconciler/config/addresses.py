@@ -1,4 +1,4 @@
-"""Where each configured cluster is, and whether two of them are the same place.
+"""Finds where each configured cluster is, and whether two of them are the same place.
 
 What a Cluster leaves out falls back to the daemon's own kubeconfig and its current context, or to the Pod's
 cluster. That default is only for what was never stated, or a configuration that loses a field would deploy to a
@@ -20,13 +20,15 @@ from reconciler.sources import urls
 
 
 class Addresses:
-    """Finds each Cluster's credentials. `kubeconfig` and `context` are the daemon's own options."""
+    """Finds each Cluster's credentials. `kubeconfig` and `context` are the daemon's own options.
+
+    It owns the current context of each kubeconfig, which it reads only once. So `kubectl config use-context`
+    moves no cluster, even one that is connected to again.
+    """
 
     def __init__(self, kubeconfig: str, context: str) -> None:
         self._kubeconfig = kubeconfig
         self._context = context
-        # The current context of each kubeconfig is read once, so that `kubectl config use-context` moves no
-        # cluster, also when that is connected to again.
         self._current_contexts: dict[str, str] = {}
 
     def of(self, cluster: Cluster, config: Configuration) -> Address:
@@ -54,18 +56,18 @@ class Addresses:
 
 
 def server_of(address: Address) -> str:
-    """The server's address, spelt one way. It is empty for the Pod's own cluster."""
+    """Returns the server's normalised address, or an empty string for the Pod's own cluster."""
     context = select(address)
-    return _spelt_one_way(str(context.cluster.get("server"))) if context else ""
+    return _normalised(str(context.cluster.get("server"))) if context else ""
 
 
-def _spelt_one_way(server: str) -> str:
+def _normalised(server: str) -> str:
     address = re.sub(r":443(?=/|$)", "", server.lower().removeprefix("https://").rstrip("/"))
     return re.sub(r"^(127\.0\.0\.1|\[::1\])(?=[:/]|$)", "localhost", address)
 
 
 def twins(addresses: Mapping[Ref, Address], config: Configuration) -> dict[Ref, ReconcilerError]:
-    """The Clusters whose connections are alike in every respect, and which are therefore refused at once.
+    """Returns a refusal for each Cluster whose connection is the same as another's in every respect.
 
     An address alone identifies no cluster: a gateway may serve many under one, and a server may have several.
     Other pairs that reach one server meet at its ledger, which lets only one of them write.
@@ -79,7 +81,9 @@ def twins(addresses: Mapping[Ref, Address], config: Configuration) -> dict[Ref, 
             connection = context and (context.cluster | {"server": server_of(address)}, context.user)
             places[digest(connection, config.clusters[ref].spec.namespace)].append(ref)
     refusals: dict[Ref, ReconcilerError] = {}
-    for refs in (refs for refs in places.values() if len(refs) > 1):
+    for refs in places.values():
+        if len(refs) < 2:
+            continue
         for ref in refs:
             _, other = next(each for each in refs if each != ref)
             refusals[ref] = ReconcilerError(
@@ -95,19 +99,22 @@ Location = Mapping[str, Json]
 
 
 def location_of(spec: ClusterSpec) -> Location:
-    """The fields that say where the cluster is, without those that are left to their defaults."""
+    """Returns the fields that say where the cluster is, without those that are left to their defaults."""
     return spec.model_dump(include=_LOCATING_FIELDS, exclude_defaults=True, by_alias=True)
 
 
 def lost_fields(before: Location, after: Location) -> list[str]:
-    """The fields that an edit took away. An edit that adds a field in their place has lost none."""
+    """Returns the fields that an edit took away. An edit that adds a field in their place has lost none."""
     if after.keys() - before.keys():
         return []
     return sorted(before.keys() - after.keys())
 
 
 class DeclaredClusters:
-    """The Clusters that one configuration has ever declared, each with its last location."""
+    """Remembers the Clusters that one configuration has ever declared, each with its last location.
+
+    It owns their entries in the record of decisions, and updates them when a configuration is accepted.
+    """
 
     def __init__(self, source: str, paths: tuple[str, ...], decisions: Decisions) -> None:
         # Several configurations may use one state directory.
@@ -115,6 +122,7 @@ class DeclaredClusters:
         self._decisions = decisions
 
     def any(self) -> bool:
+        """Returns whether the configuration has ever declared a Cluster."""
         return self._decisions.get(Subject(_DECLARED, detail=self._id)) is not None
 
     def remember(self, config: Configuration) -> None:

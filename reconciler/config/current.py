@@ -1,4 +1,4 @@
-"""The configuration that is in force, with everything that follows from it. It is replaced as a whole."""
+"""Derives the configuration that is in force from its documents."""
 
 import asyncio
 from collections.abc import Callable, Collection, Iterator, Mapping, Set
@@ -32,13 +32,13 @@ SourceOpener = Callable[[str, GitRepo], Source]  # It takes the repository's lab
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class RepoConfig:
-    """One GitRepo. `access`, `workspace` and `source` keep their identity for as long as they are unchanged."""
+    """Holds one GitRepo. `access`, `workspace` and `source` stay the same objects while they are unchanged."""
 
     identity: Identity
     access: Access
     workspace: Workspace
     source: Source
-    refusal: ReconcilerError | None  # Why it must not be fetched at all.
+    refusal: ReconcilerError | None  # If this is set, the repository must not be fetched at all.
 
     @property
     def warning(self) -> str:
@@ -55,17 +55,22 @@ class RepoConfig:
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class Config:
+    """Holds the documents in force, with everything that follows from them.
+
+    It is immutable. A reload replaces it as a whole, so no reader sees a mixture of two configurations.
+    """
+
     documents: Configuration = field(default_factory=Configuration)
     interpreters: Interpreters = field(default_factory=Interpreters)
     deployers: Inventory = field(default_factory=dict)
     workspaces: Mapping[str, Workspace] = field(default_factory=dict)
-    repos: Mapping[str, RepoConfig] = field(default_factory=dict)  # By their identity's label.
-    chosen: Mapping[Ref, Cluster] = field(default_factory=dict)  # All, unless `--cluster` narrows them.
-    excluded: frozenset[Ref] = frozenset()  # The clusters that this process will never hear of.
-    addresses: Mapping[Ref, Address] = field(default_factory=dict)  # Of the clusters that it may contact.
-    refusals: Mapping[Ref, ReconcilerError] = field(default_factory=dict)  # Why some must not be contacted.
-    own_secrets: frozenset[Ref] = frozenset()  # The daemon's own Secrets, which never reach a repository.
-    credentials: frozenset[bytes] = field(default=frozenset(), repr=False)  # Their values.
+    repos: Mapping[str, RepoConfig] = field(default_factory=dict)  # The key is the identity's label.
+    chosen: Mapping[Ref, Cluster] = field(default_factory=dict)  # `--cluster` may narrow these.
+    excluded: frozenset[Ref] = frozenset()  # This process will never hear of these clusters.
+    addresses: Mapping[Ref, Address] = field(default_factory=dict)  # It may contact these clusters.
+    refusals: Mapping[Ref, ReconcilerError] = field(default_factory=dict)  # It must not contact these.
+    own_secrets: frozenset[Ref] = frozenset()  # The daemon's own Secrets never reach a repository.
+    credentials: frozenset[bytes] = field(default=frozenset(), repr=False)  # These are their values.
 
     def repos_for(self, cluster: Ref) -> dict[str, RepoConfig]:
         return {label: repo for label, repo in self.repos.items() if cluster in repo.workspace.clusters}
@@ -74,16 +79,15 @@ class Config:
         found = []
         for schedule in self.documents.schedules.values():
             workspace = self.workspaces[schedule.workspace]
-            if cluster in workspace.home and cluster in workspace.matching_any(
-                schedule.spec.targets.clusters
-            ):
+            targets = schedule.spec.targets.clusters
+            if cluster in workspace.home and cluster in workspace.matching_any(targets):
                 found.append(schedule)
         return found
 
 
 @dataclass(kw_only=True, eq=False)
 class Role:
-    """The part that a process plays. By default it is on its own, and writes to every cluster that it can reach."""
+    """Says what part a process plays. By default it is on its own, and writes to every cluster that it can reach."""
 
     contacts_clusters: bool = True
     writes: bool = True
@@ -151,6 +155,10 @@ async def derive_config(
 
 
 def choose_clusters(documents: Configuration, names: Collection[str], role: Role) -> Mapping[Ref, Cluster]:
+    """Returns the named clusters, or all if none is named.
+
+    Raises UsageError for one that is unknown or out of reach.
+    """
     if not names:
         return documents.clusters
     chosen = {
@@ -211,11 +219,13 @@ def _source_fields(repo: GitRepo) -> Object:
 
 
 def own_secrets(config: Configuration) -> set[Ref]:
+    """Returns the Secrets that the daemon itself uses as credentials."""
     defaults = {ref for ref in config.secrets if ref[1] in ("gitcredential", GLOBAL_WEBHOOK_SECRET)}
     return defaults | (set(_named(config)) & config.secrets.keys())
 
 
 def credential_values(config: Configuration) -> set[bytes]:
+    """Returns the values of the daemon's own Secrets, without those that are public or too short to recognise."""
     values = (pair for ref in own_secrets(config) for pair in config.secrets[ref].values.items())
     return {
         value.strip()
@@ -225,6 +235,7 @@ def credential_values(config: Configuration) -> set[bytes]:
 
 
 def _named(config: Configuration) -> Iterator[Ref]:
+    """Yields each Secret that a document names."""
     for repo in config.repos.values():
         spec = repo.spec
         names = [

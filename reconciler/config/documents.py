@@ -60,7 +60,10 @@ _INTERPRETERS = ("Interpreter", "ResourceInterpreterCustomization")
 
 
 def read_configuration(tree: Tree, paths: Sequence[str], folder: Path | None) -> Configuration:
-    """`folder` is where the tree is on this machine, if it is: relative paths start there. Raises InputErrors."""
+    """Returns the documents under `paths`. Raises InputErrors with all the mistakes in them.
+
+    `folder` is where the tree is on this machine, if it is. Relative paths start there.
+    """
     reader = _Reader(folder)
     with RepositoryQuota().for_bundle("", "scan"):  # The configuration has the limits of one bundle.
         for path in (path for start in paths or [""] for path in _files(tree, start.strip("/"))):
@@ -106,6 +109,8 @@ def _check_expressions(rule: PlacementRule, document: Document) -> None:
 
 
 class _Reader:
+    """Collects the documents of one configuration, file by file. A mistake in one document hides none in another."""
+
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
         self.places: dict[tuple[str, Ref], tuple[str, int]] = {}
@@ -131,19 +136,22 @@ class _Reader:
                     self.errors.append(error)
 
     def _document(self, document: Document) -> None:
-        kind, version = dig(document.value, "kind"), str(dig(document.value, "apiVersion") or "")
+        kind = dig(document.value, "kind")
+        version = str(dig(document.value, "apiVersion") or "")
         if kind in _INTERPRETERS:
-            return self.interpreters.append(document)
+            self.interpreters.append(document)
+            return
         if kind == "Config" and dig(document.value, "contexts") is not None:
-            return None  # A kubeconfig beside the Cluster that names it.
+            return  # This is a kubeconfig, beside the Cluster that names it.
         if not isinstance(kind, str) or kind not in KINDS:
-            return self._stranger(document, kind, version)
+            self._unknown_kind(document, kind, version)
+            return
         field, model, upstream = KINDS[kind]
         if not version or group_of(version) not in (GROUP, upstream):
             raise document.error(
                 ("apiVersion",), f"this is not a known apiVersion for {kind}", remedy=f"use {GROUP}/v1"
             )
-        resource = self._placed(parse(model, document, self.warnings), document)
+        resource = self._completed(parse(model, document, self.warnings), document)
         if isinstance(resource, PlacementRule):
             _check_expressions(resource, document)
         if first := self.places.get((kind, resource.ref)):
@@ -151,14 +159,14 @@ class _Reader:
             raise document.error(("metadata", "name"), problem, remedy="rename one of the two")
         self.places[kind, resource.ref] = document.path, document.line
         self.found[field][resource.ref] = resource
-        return None
 
-    def _stranger(self, document: Document, kind: object, version: str) -> None:
+    def _unknown_kind(self, document: Document, kind: object, version: str) -> None:
+        """Warns of a document that is no Kubernetes object, and raises for an object of an unknown kind."""
         known = [*KINDS, *_INTERPRETERS]
         if kind is None and not version and dig(document.value, "metadata") is None:
-            return self.warnings.append(
-                str(document.error((), "this is no configuration", remedy="it is passed over"))
-            )
+            warning = document.error((), "this is no configuration", remedy="it is passed over")
+            self.warnings.append(str(warning))
+            return
         close = difflib.get_close_matches(str(kind), known, n=1)
         remedy = (
             f"did you mean {close[0]}?"
@@ -168,8 +176,8 @@ class _Reader:
         shown = str(kind or "no kind") if is_name(str(kind)) else "this"
         raise document.error(("kind",), f"{shown} is not a kind of configuration", remedy=remedy)
 
-    def _placed(self, resource: Resource, document: Document) -> Resource:
-        """With paths made absolute, and the default branch of a Fleet GitRepo."""
+    def _completed(self, resource: Resource, document: Document) -> Resource:
+        """Returns the resource with its paths made absolute and, for a Fleet GitRepo, Fleet's default branch."""
         update = {}
         if isinstance(resource, Cluster) and resource.spec.kubeconfig:
             update["kubeconfig"] = self._absolute(resource.spec.kubeconfig, document, "kubeconfig")
@@ -186,11 +194,9 @@ class _Reader:
             ):
                 update["branch"] = "master"
         spec = getattr(resource, "spec", None)
-        return (
-            resource.model_copy(update={"spec": spec.model_copy(update=update)})
-            if spec and update
-            else resource
-        )
+        if not (spec and update):
+            return resource
+        return resource.model_copy(update={"spec": spec.model_copy(update=update)})
 
     def _absolute(self, path: str, document: Document, key: str) -> str:
         given = Path(path).expanduser()

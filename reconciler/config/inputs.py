@@ -1,4 +1,4 @@
-"""Where configuration comes from: `--config`, or the options that go with a SOURCE."""
+"""Loads the configuration from `--config`, or makes one from the options that go with a SOURCE."""
 
 import asyncio
 import base64
@@ -13,12 +13,13 @@ from reconciler.api.schema import S, parse
 from reconciler.api.tree import Snapshot
 from reconciler.api.yaml_reader import Document
 from reconciler.config.addresses import Addresses, DeclaredClusters
+from reconciler.config.current import GLOBAL_WEBHOOK_SECRET
 from reconciler.config.documents import read_configuration
 from reconciler.ledger.decisions import Decisions
 from reconciler.sources import urls
 from reconciler.sources.source import Source, open_source
 
-_ACCESS, _WEBHOOK = "command-line", "gitjob-webhook"
+_ACCESS = "command-line"  # This Secret holds the credentials that options give.
 _NO_CLUSTER = (
     "the configuration has lost its last Cluster, so nothing is deployed; "
     "declare one, with no spec if the current context is meant"
@@ -27,6 +28,8 @@ _NO_CLUSTER = (
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Inputs:
+    """Holds the command-line options that say what to deploy, and where."""
+
     state_dir: Path
     source: str = field(default="", repr=False)
     config: str = field(default="", repr=False)
@@ -45,12 +48,16 @@ class Inputs:
     webhook_secret_file: Path | None = None
     kubeconfig: str = ""
     context: str = ""
-    clusters: tuple[str, ...] = ()  # Narrows a fleet.
+    clusters: tuple[str, ...] = ()  # These names narrow a fleet.
     opener: Callable[..., Source] = open_source  # A preview reads other revisions through it.
 
 
 class ConfigLoader:
-    """Reads the configuration's documents. It owns their source, and parses them again only when that has changed."""
+    """Reads the configuration's documents whenever the ConfigController asks.
+
+    It owns their source, and parses them again only when that has changed. Unless it is offline, it refuses a
+    configuration in which a Cluster has lost a field and would fall back to another server.
+    """
 
     def __init__(self, inputs: Inputs, decisions: Decisions, *, offline: bool) -> None:
         self._inputs = inputs
@@ -65,7 +72,7 @@ class ConfigLoader:
         self._checked: Configuration | None = None
 
     async def load(self) -> Configuration:
-        """Raises UsageError, or TransientError if the configuration's remote is down."""
+        """Returns the documents. Raises UsageError, or TransientError if the configuration's remote is down."""
         inputs = self._inputs
         try:
             config = await self._from_documents() if inputs.config else self._from_options()
@@ -86,7 +93,7 @@ class ConfigLoader:
             self._declared.check(config, self.addresses)
             self._checked = config
         if inputs.webhook_secret_file:
-            secret = _secret(_WEBHOOK, {"token": _read(inputs.webhook_secret_file)})
+            secret = _secret(GLOBAL_WEBHOOK_SECRET, {"token": _read(inputs.webhook_secret_file)})
             config = replace(config, secrets={**config.secrets, secret.ref: secret})
         return config
 
@@ -103,7 +110,7 @@ class ConfigLoader:
             await self._source.close()
 
     def _from_options(self) -> Configuration:
-        """Files are read every time, so that a rotated token takes effect."""
+        """Makes a configuration for the SOURCE. It reads files every time, so that a rotated token takes effect."""
         if not self._inputs.source:
             return Configuration()
         repo, secret = self._repo(self._inputs.source)
@@ -162,16 +169,14 @@ class ConfigLoader:
             "caBundle": base64.b64encode(_read(inputs.ca_file)).decode() if inputs.ca_file else "",
             "decryption": {"secretName": _ACCESS} if inputs.age_key_file else None,
         }
-        return _model(GitRepo, inputs.name or urls.default_name(address) or "root", spec), _secret(
-            _ACCESS, data
-        )
+        name = inputs.name or urls.default_name(address) or "root"
+        return _model(GitRepo, name, spec), _secret(_ACCESS, data)
 
 
 def _model(model: type[S], name: str, spec: Object, **metadata: object) -> S:
+    document = Document({"metadata": {"name": name, **metadata}, "spec": spec}, "the options", 0)
     try:
-        return parse(
-            model, Document({"metadata": {"name": name, **metadata}, "spec": spec}, "the options", 0), []
-        )
+        return parse(model, document, [])
     except (InputError, InputErrors) as error:
         raise UsageError(str(error).replace("spec.", "--")) from None
 

@@ -1,4 +1,4 @@
-"""JSON Schemas for editors, generated from the models that the daemon itself reads with."""
+"""Generates JSON Schemas for editors from the models that the daemon itself reads with."""
 
 from collections.abc import Mapping
 
@@ -18,7 +18,7 @@ _DURATION = r"^(0|(([0-9]+(\.[0-9]*)?|\.[0-9]+)(ns|us|µs|ms|s|m|h))+)$"
 
 
 class _AsWritten(GenerateJsonSchema):
-    """Describes what users write, which `model.schema.parse` tidies before a model sees it."""
+    """Describes what users write, which `api.schema.parse` tidies before a model sees it."""
 
     def field_title_should_be_set(self, schema: object) -> bool:
         return False
@@ -32,13 +32,15 @@ class _AsWritten(GenerateJsonSchema):
         return super().function_before_schema(schema)
 
     def default_schema(self, schema: core_schema.WithDefaultSchema) -> JsonSchemaValue:
-        inner, default = self.generate_inner(schema["schema"]), schema.get("default")
+        inner = self.generate_inner(schema["schema"])
+        default = schema.get("default")
         options = [option for option in inner.get("anyOf", [inner]) if option != {"type": "null"}]
         shown = {"default": default} if default and isinstance(default, str | int) else {}
         return {"anyOf": [*options, {"type": "null"}], **shown}  # A key with no value is left out.
 
     def model_schema(self, schema: core_schema.ModelSchema) -> JsonSchemaValue:
-        model, block = schema["cls"], super().model_schema(schema)
+        model = schema["cls"]
+        block = super().model_schema(schema)
         assert issubclass(model, Spec)
         block.pop("description", None)  # Docstrings speak to this project's developers.
         block["properties"] |= {
@@ -75,11 +77,11 @@ def config() -> Object:
 
 
 def _generate(models: Mapping[str, type[Spec]]) -> tuple[Object, Object]:
+    """Returns a reference to each model's schema, and the definitions that the references point to."""
     references, top = models_json_schema(
         [(model, "validation") for model in models.values()],
         ref_template="#/definitions/{model}",
         schema_generator=_AsWritten,
     )
-    return {name: references[model, "validation"] for name, model in models.items()}, {
-        "definitions": top["$defs"]
-    }
+    by_name = {name: references[model, "validation"] for name, model in models.items()}
+    return by_name, {"definitions": top["$defs"]}

@@ -1,1 +1,1 @@
-"""Which clusters get which bundle, and with which options."""
+"""Decides which clusters get which bundle, and with which options."""

@@ -1,4 +1,4 @@
-"""The advisors that need more than names and labels: `cel`, `capacity` and `http`."""
+"""Runs the advisors that need more than names and labels: `cel`, `capacity` and `http`."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence, Set
@@ -32,8 +32,11 @@ async def advice(
     secrets: Mapping[str, SecretData],
     capacities: Capacities,
 ) -> dict[str, Scores]:
+    """Returns the scores that each such advisor of the rule gives, by the advisor's name."""
+    if not candidates:
+        return {}
     answers = {}
-    for advisor in rule.spec.advisors if candidates else ():
+    for advisor in rule.spec.advisors:
         try:
             if advisor.kind == "cel":
                 answers[advisor.name] = await asyncio.to_thread(by_expression, advisor, candidates)
@@ -49,7 +52,8 @@ async def advice(
 
 
 def by_expression(advisor: Advisor, candidates: Sequence[Candidate]) -> Scores:
-    evaluate, scores = program(advisor.rules.expression), {}
+    evaluate = program(advisor.rules.expression)
+    scores = {}
     for candidate in candidates:
         try:
             value = evaluate({"metadata": _described(candidate)})
@@ -63,7 +67,10 @@ def by_expression(advisor: Advisor, candidates: Sequence[Candidate]) -> Scores:
 def by_capacity(
     advisor: Advisor, candidates: Sequence[Candidate], incumbents: Set[Binding], known: Mapping[Ref, Capacity]
 ) -> Scores:
-    """An incumbent is never refused: its own Pods use the room, and being unreadable is no reason to move."""
+    """Scores each candidate by its free resources, relative to the candidate that has most.
+
+    An incumbent is never refused: its own Pods use the room, and being unreadable is no reason to move.
+    """
     minimum = {name: parse(amount).value for name, amount in advisor.rules.minimum.items()}
     resources = list(minimum or ("cpu", "memory"))
     free = {ref: {name: capacity.free(name) for name in resources} for ref, capacity in known.items()}
@@ -74,9 +81,8 @@ def by_capacity(
         if amounts and (
             binding in incumbents or all(amounts[name] >= least for name, least in minimum.items())
         ):
-            scores[binding] = (
-                100 * sum(float(amounts[name]) / float(most[name]) for name in resources) / len(resources)
-            )
+            fractions = [float(amounts[name]) / float(most[name]) for name in resources]
+            scores[binding] = 100 * sum(fractions) / len(resources)
         elif binding in incumbents:
             scores[binding] = 100
     return scores
@@ -108,7 +114,8 @@ async def _by_service(
 
 
 async def _post(advisor: Advisor, request: Object, secrets: Mapping[str, SecretData]) -> bytes:
-    rules, headers = advisor.rules, {}
+    rules = advisor.rules
+    headers = {}
     if rules.secret_name:
         if not (token := secrets.get(rules.secret_name, {}).get("token")):
             raise ReconcilerError(f"there is no Secret {rules.secret_name} with the key token; declare it")

@@ -19,10 +19,10 @@ Shares = Mapping[str, Mapping[str, int]]  # Workload -> binding's id -> replicas
 
 
 class Binding(NamedTuple):
-    """A place for one copy of a bundle."""
+    """Names a place for one copy of a bundle."""
 
     cluster: Ref
-    deployer: str = ""  # Its key. Empty for the cluster's default.
+    deployer: str = ""  # This is the Deployer's key, or is empty for the cluster's default.
     own_copy: bool = False  # The Deployer is itself the target, so one cluster may have several copies.
 
     @property
@@ -31,10 +31,13 @@ class Binding(NamedTuple):
         return f"{self.cluster[0]}/{self.cluster[1]}{suffix}"
 
     def bundle_name(self, name: str) -> str:
+        """Returns the name that the bundle's copy has in the cluster's ledger."""
         return f"{name}.{self.deployer.replace('/', '.')}" if self.own_copy else name
 
 
 class Candidate(NamedTuple):
+    """Describes a binding by the name and labels that rules and advisors see."""
+
     binding: Binding
     name: str
     namespace: str  # For a cluster, its workspace.
@@ -43,7 +46,7 @@ class Candidate(NamedTuple):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Assignment:
-    """One decision, as it is recorded."""
+    """Holds one placement decision, as it is recorded."""
 
     chosen: frozenset[Binding] = frozenset()
     leaving: frozenset[Binding] = frozenset()  # They keep their copy as it is, until the chosen are healthy.
@@ -60,13 +63,12 @@ class Assignment:
 
     @classmethod
     def restored(cls, value: Object) -> "Assignment":
-        chosen, leaving = (
-            frozenset(Binding((space, name), *rest) for space, name, *rest in value[key])
-            for key in ("chosen", "leaving")
-        )
+        def bindings(rows: Json) -> frozenset[Binding]:
+            return frozenset(Binding((workspace, name), *rest) for workspace, name, *rest in rows)
+
         return cls(
-            chosen=chosen,
-            leaving=leaving,
+            chosen=bindings(value["chosen"]),
+            leaving=bindings(value["leaving"]),
             shares=value["shares"],
             basis=value["basis"],
             commit=value["commit"],
@@ -74,9 +76,10 @@ class Assignment:
 
 
 def succeeding(last: Assignment, new: Assignment, *, offline: Set[Ref], replaced: bool) -> Assignment:
-    """`new` with the bindings that must outlast it. One that is given up with nothing in its place goes at once.
+    """Returns `new`, with the former bindings that must keep their copies for now marked as leaving.
 
-    `replaced` says that the bindings of `last` are healthy.
+    A binding that is given up with nothing in its place goes at once, unless its cluster is offline. `replaced`
+    says that the chosen bindings of `last` are healthy.
     """
     grew = any(
         count > last.shares.get(workload, {}).get(binding, 0)
@@ -90,7 +93,7 @@ def succeeding(last: Assignment, new: Assignment, *, offline: Set[Ref], replaced
 
 
 def repelling(cluster: Cluster, tolerations: Sequence[Toleration], *, incumbent: bool) -> Taint | None:
-    """The first taint that keeps a bundle off the cluster. NoSchedule spares what is already there."""
+    """Returns the first taint that keeps a bundle off the cluster. NoSchedule spares what is already there."""
     for taint in cluster.spec.taints:
         spared = incumbent and taint.effect == "NoSchedule"
         if not spared and not any(toleration.tolerates(taint) for toleration in tolerations):
@@ -103,7 +106,7 @@ STAGES: tuple[Stage, ...] = get_args(Stage)  # Each narrows what those before it
 
 
 class Kept(Enum):
-    """Why a copy is neither updated nor removed."""
+    """Says why a copy is neither updated nor removed."""
 
     LEAVING = "it has been placed elsewhere, and stays until its new copies are healthy"
     OUT_OF_DATE = "it stays until its placement has been decided again"
@@ -113,7 +116,7 @@ class RequestKey(NamedTuple):
     """Names one scheduling request of a repository."""
 
     stage: Stage
-    name: str  # Of a rule, for the stages `targets` and `rule`; otherwise of a bundle.
+    name: str  # This names a rule in the stages `targets` and `rule`, and a bundle in the others.
 
     @property
     def is_rule(self) -> bool:
@@ -123,7 +126,10 @@ class RequestKey(NamedTuple):
         return f"PlacementRule {self.name}" if self.is_rule else f"the placement of bundle {self.name}"
 
     def subject(self, repo: str) -> Subject:
-        """A rule's decision is copied into every ledger of the repository, so any one of them restores it."""
+        """Returns the subject under which the decision is recorded.
+
+        A rule's decision is copied into every ledger of the repository, so any one of them restores it.
+        """
         if self.is_rule:
             return Subject(PLACEMENT, repo, detail=f"{self.stage}/{self.name}")
         return Subject(PLACEMENT, repo, self.name, detail=self.stage)
@@ -139,13 +145,15 @@ class SchedulingRequest:
 
 @dataclass(slots=True)
 class BundlePlacement:
-    """Where one bundle is placed."""
+    """Says where one bundle is placed. RepoPlacement fills it in, stage by stage."""
 
-    plain: frozenset[Ref]  # Clusters that no decision concerns, kept apart because they may be thousands.
+    plain: frozenset[
+        Ref
+    ]  # No decision concerns these clusters. They may be thousands, so they get no Binding.
     decided: dict[tuple[Ref, str], Binding] = field(default_factory=dict)
     kept: dict[Binding, Kept] = field(default_factory=dict)
-    doubted: set[Ref] = field(default_factory=set)  # Where it may be under a former name.
-    awaits: RequestKey | None = None  # The decision without which nothing is known.
+    doubted: set[Ref] = field(default_factory=set)  # The bundle may be on these clusters under a former name.
+    awaits: RequestKey | None = None  # Nothing is known of the placement until this request is answered.
     shares: Shares | None = None
 
     def bindings(self) -> set[Binding]:
@@ -161,6 +169,7 @@ Recall = Callable[[RequestKey], Assignment | None]
 
 
 def is_concerned(bundle: FleetFile, repo: GitRepoSpec, workspace: Workspace) -> bool:
+    """Returns whether a rule, a division of replicas or a taint may affect where the bundle goes."""
     ruled = bundle.placement_rule or any(target.placement_rule for target in repo.targets)
     return bool(ruled or _is_divided(bundle) or workspace.tainted)
 
@@ -170,7 +179,12 @@ def _is_divided(bundle: FleetFile) -> bool:
 
 
 class RepoPlacement:
-    """Works out the placements of one revision, stage by stage, and the requests that they depend on."""
+    """Works out the placements of one revision, stage by stage, and the requests that they depend on.
+
+    The constructor does all the work. It fills in `placements`, `requests`, and the `answers` that it has
+    recalled, each of which stays the same for all bundles that depend on it. `bundles` gives each bundle's
+    options and the clusters that its targets select.
+    """
 
     def __init__(
         self,
@@ -179,21 +193,22 @@ class RepoPlacement:
         workspace: Workspace,
         recall: Recall,
     ) -> None:
-        """`bundles` has each one's options, and the clusters that its targets select."""
         self._repo = repo
         self._workspace = workspace
         self._record = recall
         self.answers: dict[RequestKey, Assignment] = {}
         self.requests: dict[RequestKey, SchedulingRequest] = {}
         self.placements = {name: BundlePlacement(clusters) for name, (_, clusters) in bundles.items()}
-        self._by_targets([name for name, (spec, _) in bundles.items() if follows_repo(spec, repo)])
-        for name, (spec, _) in bundles.items():
-            if not spec.placement_rule:
+        specs = {name: spec for name, (spec, _) in bundles.items()}
+        self._by_targets([name for name, spec in specs.items() if follows_repo(spec, repo)])
+        ruled = {}
+        for name, spec in specs.items():
+            if spec.placement_rule:
+                ruled[name] = RequestKey("rule", spec.placement_rule)
+            else:
                 self._by_taints(name, spec)
-        self._narrow(
-            {n: RequestKey("rule", s.placement_rule) for n, (s, _) in bundles.items() if s.placement_rule}
-        )
-        self._narrow({n: RequestKey("shares", n) for n, (s, _) in bundles.items() if _is_divided(s)})
+        self._narrow(ruled)
+        self._narrow({name: RequestKey("shares", name) for name, spec in specs.items() if _is_divided(spec)})
 
     def _recall(self, request_key: RequestKey) -> Assignment | None:
         if request_key not in self.answers and (answer := self._record(request_key)):
@@ -206,7 +221,9 @@ class RepoPlacement:
         request.bundles.add(bundle)
 
     def _by_targets(self, names: list[str]) -> None:
-        entries, matching = self._repo.targets, self._workspace.matching_any
+        """Applies the rules that the GitRepo's targets name to the bundles that follow those targets."""
+        entries = self._repo.targets
+        matching = self._workspace.matching_any
         rules = dict.fromkeys(entry.placement_rule for entry in entries if entry.placement_rule)
         if not rules:
             return
@@ -215,10 +232,8 @@ class RepoPlacement:
         for name in names:
             self.placements[name].plain &= unruled
         for rule in rules:
-            request_key, matched = (
-                RequestKey("targets", rule),
-                matching([e for e in entries if e.placement_rule == rule]),
-            )
+            request_key = RequestKey("targets", rule)
+            matched = matching([entry for entry in entries if entry.placement_rule == rule])
             allowed = {name: reach[name] & matched for name in names}
             anywhere = frozenset[Ref]().union(*set(allowed.values()))
             self.requests[request_key] = SchedulingRequest(set(map(Binding, anywhere)), set(names))
@@ -226,7 +241,9 @@ class RepoPlacement:
                 self._follow(request_key, self.placements[name], allowed[name], anywhere)
 
     def _by_taints(self, name: str, spec: FleetFile) -> None:
-        placement, request_key = self.placements[name], RequestKey("spared", name)
+        """Takes the bundle off the clusters whose taints repel it, except where NoSchedule spares a running copy."""
+        placement = self.placements[name]
+        request_key = RequestKey("spared", name)
         tainted = [cluster for ref, cluster in self._workspace.tainted.items() if ref in placement.plain]
         repelled = [cluster for cluster in tainted if repelling(cluster, spec.tolerations, incumbent=False)]
         spared = {Binding(c.ref) for c in repelled if not repelling(c, spec.tolerations, incumbent=True)}
@@ -240,7 +257,10 @@ class RepoPlacement:
             placement.doubted |= {binding.cluster for binding in answer.leaving}
 
     def _narrow(self, request_keys: Mapping[str, RequestKey]) -> None:
-        """Bundles that name the same rule share its decision, and so stay together."""
+        """Narrows each bundle's bindings to those that the answer to its request chooses.
+
+        Bundles that name the same rule share its decision, and so stay together.
+        """
         bindings = {name: self.placements[name].bindings() for name in request_keys}
         for name, request_key in request_keys.items():
             self._ask(request_key, name, bindings[name])
@@ -252,10 +272,10 @@ class RepoPlacement:
             placement = self.placements[name]
             if placement.awaits:  # An answer now would take its bindings for gone.
                 self.requests.pop(request_key, None)
-            placement.plain, placement.decided = frozenset(), {}
-            self._follow(
-                request_key, placement, {binding.cluster for binding in bindings[name]}, anywhere[request_key]
-            )
+            placement.plain = frozenset()
+            placement.decided = {}
+            allowed = {binding.cluster for binding in bindings[name]}
+            self._follow(request_key, placement, allowed, anywhere[request_key])
             for slot, binding in list(placement.decided.items()):
                 # An old answer must not free a bundle from the Deployer that it has been given since.
                 if binding not in bindings[name] and not (request_key.is_rule and binding.deployer):
@@ -264,6 +284,10 @@ class RepoPlacement:
     def _follow(
         self, request_key: RequestKey, placement: BundlePlacement, allowed: Set[Ref], anywhere: Set[Ref]
     ) -> None:
+        """Applies the recorded answer to a placement, or notes that the placement awaits one.
+
+        `allowed` has the clusters that this bundle may use, and `anywhere` those of all bundles in the request.
+        """
         if (answer := self._recall(request_key)) is None:
             placement.awaits = placement.awaits or request_key
             return

@@ -1,4 +1,4 @@
-"""How much room a cluster has: what its ready nodes can allocate, less what Pods have requested."""
+"""Measures a cluster's room: what its ready nodes can allocate, less what Pods have requested."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -30,8 +30,9 @@ class Capacity:
         return sum((max(Fraction(), node.free.get(resource, Fraction())) for node in self.nodes), Fraction())
 
     def room(self, requirements: Object | None) -> int:
-        """How many more replicas fit. Counted node by node, since a Pod cannot span two."""
-        needs, claim = _needs(requirements), dig(requirements, "nodeClaim") or {}
+        """Returns how many more replicas fit. They are counted node by node, since a Pod cannot span two."""
+        needs = _needs(requirements)
+        claim = dig(requirements, "nodeClaim") or {}
         usable = (node for node in self.nodes if _admits(node, claim))
         return sum(
             max(0, min(node.free.get(name, 0) // amount for name, amount in needs.items())) for node in usable
@@ -46,9 +47,10 @@ async def read_capacity(client: Client) -> Capacity:
             taints = [t for t in dig(node, "spec", "taints") or () if t["effect"] != "PreferNoSchedule"]
             nodes[node["metadata"]["name"]] = Node(node["metadata"].get("labels") or {}, taints, free)
     async for page in client.pages("/api/v1/pods", _RUNNING):
-        for spec in (pod["spec"] for pod in page["items"] if pod["spec"].get("nodeName") in nodes):
-            for name, amount in _needs(pods.requirements(spec)).items():
-                nodes[spec["nodeName"]].free[name] -= amount
+        for pod in page["items"]:
+            if host := nodes.get(pod["spec"].get("nodeName")):
+                for name, amount in _needs(pods.requirements(pod["spec"])).items():
+                    host.free[name] -= amount
     return Capacity(list(nodes.values()))
 
 
@@ -68,6 +70,8 @@ def _needs(requirements: Object | None) -> Amounts:
 
 
 def _admits(node: Node, claim: Object) -> bool:
+    """Returns whether the node matches a Pod's node selector, and the Pod tolerates the node's taints."""
+
     def tolerated(taint: Object) -> bool:
         return any(
             all(dig(each, field) in (None, "", taint[field]) for field in ("key", "effect"))
@@ -75,6 +79,5 @@ def _admits(node: Node, claim: Object) -> bool:
             for each in claim.get("tolerations") or ()
         )
 
-    return (claim.get("nodeSelector") or {}).items() <= node.labels.items() and all(
-        map(tolerated, node.taints)
-    )
+    selector = claim.get("nodeSelector") or {}
+    return selector.items() <= node.labels.items() and all(map(tolerated, node.taints))

@@ -1,4 +1,4 @@
-"""Deployers: which of them a cluster offers, which a bundle gets, and what that one permits."""
+"""Works out which Deployers a cluster offers, which one a bundle gets, and what that one permits."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,12 +13,12 @@ _IS_DEFAULT = "app.cp4mcm.ibm.com/is-default-deployer"
 
 
 class Forbidden(ReconcilerError):
-    pass
+    """A bundle needs something that its Deployer does not permit."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Offer:
-    """A Deployer on a cluster."""
+    """Describes a Deployer that a cluster offers."""
 
     key: str  # `namespace/name`
     spec: DeployerSpec
@@ -31,10 +31,12 @@ class Offer:
         return "" if self.spec.scope == "Cluster" else self.spec.namespace or self.key.partition("/")[0]
 
     def lists(self, repo: GitRepo, cluster: Ref) -> bool:
+        """Returns whether `spec.repos` names the repository. A bare name counts only in the cluster's workspace."""
         bare = repo.workspace == cluster[0] and repo.name in self.spec.repos
         return bare or "/".join(repo.ref) in self.spec.repos
 
     def check(self, verb: str, key: Key, resource: str) -> None:
+        """Raises Forbidden if the object is outside the Deployer's scope, or the verb outside its capabilities."""
         if self.confined_to not in ("", key.namespace):
             raise Forbidden(
                 f"{key} is outside namespace {self.confined_to}, the scope of Deployer {self.key}"
@@ -56,12 +58,14 @@ Inventory = Mapping[Ref, Sequence[Offer]]
 
 
 def inventory(config: Configuration) -> Inventory:
-    """Raises InputError for whatever would leave the choice to the order of documents."""
+    """Returns each cluster's Deployers. Raises InputError if a choice would depend on the order of documents."""
     found: dict[Ref, list[Offer]] = defaultdict(list)
     targets: dict[str, bool] = {}
     documents: list[Deployer | DeployerSet] = [*config.deployers.values(), *config.deployer_sets.values()]
+    if not documents:
+        return {}
     by_name: dict[str, list[Ref]] = defaultdict(list)
-    for ref in config.clusters if documents else ():
+    for ref in config.clusters:
         by_name[ref[1]].append(ref)
     for document in documents:
         if not (clusters := _clusters(document, config, by_name)):
@@ -81,33 +85,31 @@ def inventory(config: Configuration) -> Inventory:
 def _clusters(
     document: Deployer | DeployerSet, config: Configuration, by_name: Mapping[str, list[Ref]]
 ) -> list[Ref]:
-    name, space = (
-        document.spec.cluster if isinstance(document, Deployer) else document.name,
-        document.workspace,
-    )
+    """Returns the clusters that the document declares Deployers for."""
+    name = document.spec.cluster if isinstance(document, Deployer) else document.name
+    space = document.workspace
     named = by_name.get(name, []) if name else list(config.clusters)
     if own := [ref for ref in named if config.implied_cluster or ref[0] == space]:
         return own
-    # Upstream keeps them in a namespace that is named after the cluster.
+    # Upstream keeps a cluster's Deployers in a namespace that is named after the cluster.
     return by_name[space] if name in ("", space) and len(by_name.get(space, ())) == 1 else []
 
 
 def _offers(document: Deployer | DeployerSet) -> Iterator[Offer]:
     def offer(key: str, spec: DeployerSpec, default: bool) -> Offer:
-        target, upstream = spec.placement_target, group_of(document.api_version) == HYBRID
+        target = spec.placement_target
+        upstream = group_of(document.api_version) == HYBRID
         is_target = target.resource == "deployers" if target else upstream
         return Offer(
             key=key, spec=spec, labels=document.metadata.labels, default=default, is_target=is_target
         )
 
     if isinstance(document, Deployer):
-        yield offer(
-            "/".join(document.ref), document.spec, document.metadata.annotations.get(_IS_DEFAULT) == "true"
-        )
+        is_default = document.metadata.annotations.get(_IS_DEFAULT) == "true"
+        yield offer("/".join(document.ref), document.spec, is_default)
     else:
-        yield from (
-            offer(e.key, e.spec, e.key == document.spec.default_deployer) for e in document.spec.deployers
-        )
+        for entry in document.spec.deployers:
+            yield offer(entry.key, entry.spec, entry.key == document.spec.default_deployer)
 
 
 def usable(offers: Sequence[Offer], repo: GitRepo, cluster: Ref) -> list[Offer]:
@@ -115,7 +117,7 @@ def usable(offers: Sequence[Offer], repo: GitRepo, cluster: Ref) -> list[Offer]:
 
 
 def chosen(offers: Sequence[Offer], repo: GitRepo, cluster: Ref, key: str = "") -> Offer | None:
-    """The Deployer with this key, or else the repository's default. None stands for an unrestricted one."""
+    """Returns the Deployer with this key, or else the repository's default. None means that nothing restricts it."""
     offers = usable(offers, repo, cluster)
     if key:
         if offer := next((offer for offer in offers if offer.key == key), None):
@@ -135,9 +137,10 @@ def chosen(offers: Sequence[Offer], repo: GitRepo, cluster: Ref, key: str = "") 
 def of_type(
     offers: Sequence[Offer], repo: GitRepo, cluster: Ref, type: str, *, instead_of: str | None
 ) -> list[Offer]:
-    """`instead_of` is the key of the Deployer that configuration gave, if it is the repository that asks.
+    """Returns the Deployers of a type that the repository may use on the cluster.
 
-    A repository cannot trade a Deployer that limits it for one that does not list it.
+    If the repository itself asks, `instead_of` is the key of the Deployer that configuration gave it. A
+    repository cannot trade a Deployer that limits it for one that does not list it.
     """
     found = [offer for offer in usable(offers, repo, cluster) if offer.spec.type == type]
     try:

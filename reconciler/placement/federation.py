@@ -35,12 +35,16 @@ class FederationError(ReconcilerError):
 
 
 class NotFederated(ReconcilerError):
-    """KubeFed would delete every copy over this."""
+    """A namespace has no FederatedNamespace. This fails the bundle, where KubeFed would delete every copy."""
 
 
 def selects(own: Placement, namespace: Placement | None, cluster: Cluster, *, namespaced: bool) -> bool:
-    """Only on a cluster that is confined to a namespace may the namespace lack a placement."""
-    name, labels = cluster.name, cluster.metadata.labels
+    """Returns whether the cluster is selected by an object's own placement and by that of its namespace.
+
+    The namespace may lack a placement only on a cluster that is confined to a namespace.
+    """
+    name = cluster.name
+    labels = cluster.metadata.labels
     if namespaced and not (namespace.selects(name, labels) if namespace else cluster.spec.namespace):
         return False
     return own.selects(name, labels)
@@ -52,13 +56,14 @@ def unwrap(
     cluster_scoped: Set[str],
     elsewhere: Mapping[str, Placement] = {},
 ) -> Iterator[Object]:
-    """The objects that the cluster gets. `elsewhere` has the FederatedNamespaces of other bundles."""
+    """Yields the objects that the cluster gets. `elsewhere` has the FederatedNamespaces of other bundles."""
     namespaces = {
         **elsewhere,
         **{e.metadata["name"]: e.spec.placement for e in objects if e.kind == FEDERATED_NAMESPACE},
     }
     for each in objects:
-        kind, namespace = each.kind.removeprefix(FEDERATED_PREFIX), each.metadata.get("namespace", "")
+        kind = each.kind.removeprefix(FEDERATED_PREFIX)
+        namespace = each.metadata.get("namespace", "")
         namespaced = kind not in cluster_scoped
         if namespaced and namespace not in namespaces and not cluster.spec.namespace:
             remedy = "add one, with `clusterSelector: {}` to allow every cluster"
@@ -70,6 +75,7 @@ def unwrap(
 
 
 def overridden(federated: Federated, cluster: str) -> Object:
+    """Returns the object's template, with the overrides for the named cluster applied."""
     obj = template(federated)
     identity = _identity(obj)
     overrides = (each for each in federated.spec.overrides if each.cluster_name == cluster)
@@ -90,7 +96,8 @@ def overridden(federated: Federated, cluster: str) -> Object:
 
 def template(federated: Federated) -> Object:
     obj: Object = clone(federated.spec.template)
-    kind, metadata = federated.kind.removeprefix(FEDERATED_PREFIX), obj.get("metadata") or {}
+    kind = federated.kind.removeprefix(FEDERATED_PREFIX)
+    metadata = obj.get("metadata") or {}
     api_version = obj.get("apiVersion") or _API_VERSIONS.get(kind)
     if not isinstance(api_version, str):
         raise FederationError(
@@ -105,7 +112,7 @@ def template(federated: Federated) -> Object:
 
 
 def _annotate(metadata: Object, name: str, value: str) -> None:
-    """The template's own annotation wins."""
+    """Adds one of our annotations, unless the template sets it itself."""
     own = metadata.get("annotations")
     metadata["annotations"] = {f"reconciler.gitops/{name}": value} | (own if isinstance(own, dict) else {})
 

@@ -1,4 +1,4 @@
-"""A bundle's options for one cluster: the base, its customizations, then the GitRepo's overrides."""
+"""Merges a bundle's options for one cluster: the base, its customizations, then the GitRepo's overrides."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
@@ -45,7 +45,7 @@ def options_for(bundle: FleetFile, customizations: Sequence[Customization], repo
 
 
 def _merge(base: S, over: Spec) -> S:
-    """Only what `over` spells out takes part."""
+    """Returns `base` combined with the fields that `over` sets explicitly."""
     names = over.model_fields_set & type(base).model_fields.keys()
     return base.model_copy(update={n: _combine(n, getattr(base, n), getattr(over, n)) for n in names})
 

@@ -8,16 +8,17 @@ from reconciler.api.diff import path_to
 from reconciler.api.fleet import Bundle, Customization, Options
 from reconciler.api.secrecy import shown_keys
 from reconciler.api.selectors import Criteria, Selector
-from reconciler.placement.targets import Workspace, follows_repo
+from reconciler.placement.targets import DEFAULT_TARGETS, Workspace, follows_repo
 from reconciler.placement.tenancy import labels_of
 
-_DEFAULT = [Criteria(cluster_group="default")]
 # Values may be passwords or decrypted text, and a URL may hold a token.
 _UNSHOWN = ("helm.values.", "helm.values[", "helm.templateValues", "helm.repo", "helm.chart")
 
 
 def targeting(bundle: Bundle, repo: GitRepo, workspace: Workspace, cluster: Ref) -> Iterator[str]:
-    spec, entries = bundle.spec, _entries(bundle)
+    """Yields a sentence for each target or customization that decides whether the cluster gets the bundle."""
+    spec = bundle.spec
+    entries = _entries(bundle)
     if follows_repo(spec, repo.spec):
         yield from _matches(f"GitRepo {repo.name}'s targets", repo.spec.targets, workspace, cluster)
     if spec.override_targets is not None:
@@ -47,7 +48,7 @@ def _title(key: str, index: int, criteria: Criteria) -> str:
 
 def _matches(key: str, listed: Sequence[Criteria], workspace: Workspace, cluster: Ref) -> Iterator[str]:
     titled = [(_title(key, index, each), each) for index, each in enumerate(listed)]
-    titled = titled or [(f"{key}, being empty, means group default, which", _DEFAULT[0])]
+    titled = titled or [(f"{key}, being empty, means group default, which", DEFAULT_TARGETS[0])]
     if matched := [title for title, criteria in titled if cluster in workspace.matching(criteria)]:
         yield f"{matched[0]} matches"
     else:
@@ -57,9 +58,8 @@ def _matches(key: str, listed: Sequence[Criteria], workspace: Workspace, cluster
 def _mismatch(criteria: Criteria, workspace: Workspace, cluster: Ref) -> str:
     if criteria.blank:
         return "it has no criterion"
-    if criteria.cluster_name and cluster not in workspace.matching(
-        Criteria(cluster_name=criteria.cluster_name)
-    ):
+    name_only = Criteria(cluster_name=criteria.cluster_name)
+    if criteria.cluster_name and cluster not in workspace.matching(name_only):
         return f"it is for cluster {criteria.cluster_name}"
     if unmet := criteria.cluster_selector and _unmet(criteria.cluster_selector, workspace, cluster):
         return unmet
@@ -88,7 +88,7 @@ def _unmet(selector: Selector, workspace: Workspace, cluster: Ref) -> str:
 def provenance(
     bundle: Bundle, applied: Sequence[Customization], final: Options, repo: GitRepo
 ) -> list[Object]:
-    """Each option and Helm value that is set, and by what."""
+    """Returns each option and Helm value that is set, with the block that sets it."""
     titles = {id(customization): title for title, customization in _entries(bundle)}
     blocks = [(bundle.options_path, bundle.spec), *((titles[id(each)], each) for each in applied)]
     layers = [(title, dict(_leaves(_dump(block, exclude_unset=True)))) for title, block in blocks]

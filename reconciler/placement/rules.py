@@ -1,4 +1,4 @@
-"""A PlacementRule's decision: find the candidates, filter them, let predicates refuse, and rank by weighted scores."""
+"""Makes a PlacementRule's decision: finds candidates, filters them, lets predicates refuse, and ranks the rest."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
@@ -16,15 +16,18 @@ _HUB = "local-cluster"
 
 @dataclass(slots=True, kw_only=True)
 class SchedulingResult:
+    """Records what a rule decided and why, for the status report."""
+
     candidates: list[Binding] = field(default_factory=list)
     decisions: list[Binding] = field(default_factory=list)
     eliminators: list[Binding] = field(default_factory=list)
     recommendations: dict[str, Scores] = field(default_factory=dict)
     shortfall: int = 0
-    reasons: dict[Binding, str] = field(default_factory=dict)  # For everything that was turned down.
+    reasons: dict[Binding, str] = field(default_factory=dict)  # Each binding that was turned down has one.
 
 
 def unfit(rule: PlacementRuleSpec, candidate: Candidate) -> str | None:
+    """Returns why the rule's own filters exclude the candidate, or None if they admit it."""
     if candidate.binding.cluster[1] == _HUB and not rule.include_local_cluster:
         return "it is the hub, and includeLocalCluster is not set"
     if not rule.target_labels.matches(candidate.labels):
@@ -40,9 +43,13 @@ def decide(
     incumbents: Set[Binding],
     advice: Mapping[str, Scores],
 ) -> SchedulingResult:
-    """`advice` has the answer, by name, of each advisor that needs more than names and labels."""
+    """Chooses among the candidates by the advisors' weighted scores. An incumbent wins a tie.
+
+    `advice` has the answer, by name, of each advisor that needs more than names and labels.
+    """
     running = sorted(candidates, key=lambda c: (c.name, c.namespace, c.binding))
-    result, wanted = SchedulingResult(candidates=[c.binding for c in running]), rule.replicas
+    result = SchedulingResult(candidates=[c.binding for c in running])
+    wanted = rule.replicas
     totals = {c.binding: float(rule.decision_weight * (c.binding in incumbents)) for c in running}
 
     def ranked() -> list[Candidate]:
@@ -63,14 +70,20 @@ def decide(
     result.decisions = order[:wanted]
     losers = order[len(result.decisions) :]
     result.shortfall = max(0, (wanted or 0) - len(order))
-    if order and wanted is not None and len(order) != wanted < len(result.candidates):
-        result.eliminators = [*result.reasons, *([] if _consensus(rule, result) else reversed(losers))]
+    if order and wanted is not None and wanted != len(order) and wanted < len(result.candidates):
+        result.eliminators = list(result.reasons)
+        if not _consensus(rule, result):
+            result.eliminators.extend(reversed(losers))
     result.reasons |= {s: f"its total of {totals[s]:g} is not among the best {wanted}" for s in losers}
     return result
 
 
 def _turn(advisor: Advisor) -> tuple[bool, bool, bool]:
-    """Those whose answer depends on who else is left come later, and spread needs the others' totals."""
+    """Returns the key that orders advisors.
+
+    Predicates come before priorities. `alphabet` follows its peers, because its answer depends on who is left,
+    and `spread` comes last, because it needs the others' totals.
+    """
     return advisor.kind == "spread", not advisor.binds, advisor.kind == "alphabet"
 
 
@@ -90,7 +103,7 @@ def _ask(
 
 
 def _spread(label: str, best_first: Iterable[Candidate]) -> Scores:
-    """The best of each value of the label scores 100, the second 50, the third 33, and so on."""
+    """Scores the best candidate for each value of the label 100, the second 50, the third 33, and so on."""
     seen: Counter[str] = Counter()
     scores = {}
     for candidate in best_first:
@@ -101,12 +114,13 @@ def _spread(label: str, best_first: Iterable[Candidate]) -> Scores:
 
 
 def _consensus(rule: PlacementRuleSpec, result: SchedulingResult) -> bool:
-    """Whether the priority advisors agree on exactly the decision, so that nobody had to be eliminated."""
+    """Returns whether the priority advisors agree on exactly the decision, so that nobody had to be eliminated."""
     lists = [set(found) for a in rule.advisors if not a.binds and (found := result.recommendations[a.name])]
     return bool(lists) and set.intersection(*lists) == set(result.decisions)
 
 
 def _names(entry: Reference, candidate: Candidate) -> bool:
+    """Returns whether the reference names the candidate."""
     # Upstream keeps each cluster in a namespace that is named after it.
     upstream = "" if candidate.binding.own_copy else candidate.name
     return entry.name in ("", candidate.name) and entry.namespace in ("", candidate.namespace, upstream)
@@ -121,7 +135,10 @@ def offered(
     *,
     trusted: bool,
 ) -> tuple[list[Candidate], dict[Binding, str]]:
-    """`trusted` says that configuration named the rule, rather than the repository."""
+    """Returns the candidates that the `allowed` bindings offer, and a reason for each binding that offers none.
+
+    `trusted` says that configuration named the rule, rather than the repository.
+    """
     found: dict[Binding, Candidate] = {}
     reasons = {}
     for binding in allowed:
@@ -147,9 +164,8 @@ def _candidates(
             yield itself._replace(binding=Binding(binding.cluster, offer.key))
             return
         namespace, _, name = offer.key.partition("/")
-        yield Candidate(
-            Binding(binding.cluster, offer.key, True), name, namespace, {**itself.labels, **offer.labels}
-        )
+        own_copy = Binding(binding.cluster, offer.key, own_copy=True)
+        yield Candidate(own_copy, name, namespace, {**itself.labels, **offer.labels})
 
 
 def eligible(
@@ -159,7 +175,9 @@ def eligible(
     incumbents: Set[Binding],
     has_failed: Callable[[Ref, bool], bool],
 ) -> tuple[list[Candidate], dict[Binding, str]]:
-    fit, reasons = [], {}
+    """Returns the candidates that are fit, tolerated and reachable, and a reason for each of the others."""
+    fit = []
+    reasons = {}
     for candidate in candidates:
         binding = candidate.binding
         taint = repelling(config.clusters[binding.cluster], rule.tolerations, incumbent=binding in incumbents)

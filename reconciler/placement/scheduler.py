@@ -24,7 +24,7 @@ class Unknowable(ReconcilerError):
 
 
 class FleetView(Protocol):
-    """What the scheduler needs to know of the clusters, for one repository."""
+    """Tells the scheduler what it needs to know of the clusters, for one repository."""
 
     @property
     def is_contacted(self) -> bool: ...
@@ -39,7 +39,7 @@ class FleetView(Protocol):
         """Returns whether the cluster is unreachable, and for an incumbent, has been so for long enough."""
 
     async def capacities(self, clusters: Collection[Ref]) -> dict[Ref, Capacity]:
-        """Leaves out the clusters that cannot be read. Raises if none can."""
+        """Returns the capacity of each cluster that can be read. Raises if none can."""
 
     async def workloads(self, bundle: str, bindings: Sequence[Binding]) -> list[Workload]: ...
 
@@ -52,7 +52,7 @@ class SchedulingAnswer(NamedTuple):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Scheduler:
-    """Holds one request, and all that its answer depends on."""
+    """Answers one request from the recorded decision and a view of the fleet. Its caller records the answer."""
 
     fleet: FleetView
     config: Configuration
@@ -80,7 +80,7 @@ class Scheduler:
         return scheduling.failover if scheduling else None
 
     def _holds(self, binding: Binding) -> bool | None:
-        """Returns whether the bundles run there, or None if that is unknown.
+        """Returns whether the request's bundles run at the binding, or None if that is unknown.
 
         Unless an earlier decision has ruled the place out, a bundle that has left Git may be one of them under a
         former name.
@@ -95,10 +95,11 @@ class Scheduler:
         return any(map(self.fleet.has_left, present))
 
     def _last(self, bindings: set[Binding]) -> Assignment:
-        """Before the first decision, a bundle is an incumbent wherever it runs."""
+        """Returns the recorded decision. Before the first one, a bundle is an incumbent wherever it runs."""
         return self.recorded or Assignment(chosen=frozenset(filter(self._holds, bindings)))
 
     def _spared(self) -> Assignment:
+        """Chooses the tainted clusters that already run the bundle. An unread cluster keeps its recorded answer."""
         held = {binding: self._holds(binding) for binding in self.request.allowed}
         unknown = frozenset(binding for binding, holds in held.items() if holds is None)
         known = self.recorded.chosen if self.recorded else frozenset()

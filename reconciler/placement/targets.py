@@ -1,4 +1,4 @@
-"""Which clusters get a bundle, and with which customizations."""
+"""Selects the clusters that get a bundle, and the customizations that apply to each."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from functools import cached_property
@@ -9,12 +9,16 @@ from reconciler.api.fleet import Customization, FleetFile
 from reconciler.api.selectors import Criteria, Selector
 
 _DISPLAY_NAME = "management.cattle.io/cluster-display-name"
-_DEFAULT_TARGETS = [Criteria(cluster_group="default")]
+DEFAULT_TARGETS = [Criteria(cluster_group="default")]
 _CRITERIA = {"cluster_name", "cluster_selector", "cluster_group", "cluster_group_selector"}
 
 
 class Workspace:
-    """Clusters and their groups. Equal criteria are evaluated once, however many bundles repeat them."""
+    """Holds the clusters and groups that one workspace's repositories may target.
+
+    They never change, so the workspace owns a cache of matches: equal criteria are evaluated once, however many
+    bundles repeat them. A cluster outside workspace `home` is open only to the bundles that `mappings` select.
+    """
 
     def __init__(
         self,
@@ -23,14 +27,14 @@ class Workspace:
         home: str = "",
         mappings: Sequence[tuple[Selector, Set[str]]] = (),
     ) -> None:
-        """With `mappings`, the clusters outside workspace `home` are open only to the bundles that they select."""
         self.clusters = {cluster.ref: cluster for cluster in clusters}
         self.tainted = {ref: cluster for ref, cluster in self.clusters.items() if cluster.spec.taints}
         self.home = self._within({home}) if mappings else frozenset(self.clusters)
         self._mapped = [(selector, self._within(workspaces)) for selector, workspaces in mappings]
         self._groups: list[tuple[str, Mapping[str, str], set[Ref]]] = []
         for group in groups:
-            selector, own = group.spec.selector, self._within({group.workspace}) if mappings else self.home
+            selector = group.spec.selector
+            own = self._within({group.workspace}) if mappings else self.home
             members = {
                 ref for ref in own if selector and selector.matches(self.clusters[ref].metadata.labels)
             }
@@ -43,12 +47,11 @@ class Workspace:
         return frozenset(ref for ref in self.clusters if ref[0] in workspaces)
 
     def reached(self, clusters: frozenset[Ref], labels: Mapping[str, str]) -> frozenset[Ref]:
-        """Those of the clusters that are open to a bundle with these labels."""
+        """Returns those of the clusters that are open to a bundle with these labels."""
         if not self._mapped:
             return clusters
-        return clusters & self.home.union(
-            *(refs for selector, refs in self._mapped if selector.matches(labels))
-        )
+        opened = (refs for selector, refs in self._mapped if selector.matches(labels))
+        return clusters & self.home.union(*opened)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -85,23 +88,23 @@ class Workspace:
 
 
 def repo_targets(repo: GitRepoSpec, workspace: Workspace) -> frozenset[Ref]:
-    return workspace.matching_any(repo.targets or _DEFAULT_TARGETS)
+    return workspace.matching_any(repo.targets or DEFAULT_TARGETS)
 
 
 def follows_repo(bundle: FleetFile, repo: GitRepoSpec) -> bool:
-    """Whether the GitRepo's targets bound the bundle's."""
+    """Returns whether the GitRepo's targets limit the bundle's."""
     return bundle.override_targets is None or not repo.allow_override_targets
 
 
 def place(
     bundle: FleetFile, repo: GitRepoSpec, workspace: Workspace, labels: Mapping[str, str] = {}
 ) -> list[tuple[tuple[Customization, ...], frozenset[Ref]]]:
-    """The selected clusters, split by the customizations that apply to them."""
+    """Returns the selected clusters, split by the customizations that apply to them."""
     customizations = [*bundle.targets, *bundle.target_customizations]
     if bundle.override_targets is None:
         selected = repo_targets(repo, workspace)
     else:
-        selected = workspace.matching_any(bundle.override_targets or customizations or _DEFAULT_TARGETS)
+        selected = workspace.matching_any(bundle.override_targets or customizations or DEFAULT_TARGETS)
         if not repo.allow_override_targets:
             selected &= repo_targets(repo, workspace)
     selected = workspace.reached(selected, labels)

@@ -1,4 +1,4 @@
-"""What a workspace's repositories may reach: other workspaces, accounts, namespaces and credentials."""
+"""Limits what a workspace's repositories may reach: other workspaces, accounts, namespaces and credentials."""
 
 from collections.abc import Iterator, Sequence
 
@@ -8,7 +8,8 @@ from reconciler.api.fleet import FleetFile
 from reconciler.api.selectors import Selector, compile_pattern
 from reconciler.placement.targets import Workspace
 
-REPO_NAME_LABEL, BUNDLE_NAME_LABEL = "fleet.cattle.io/repo-name", "fleet.cattle.io/bundle-name"
+REPO_NAME_LABEL = "fleet.cattle.io/repo-name"
+BUNDLE_NAME_LABEL = "fleet.cattle.io/bundle-name"
 _NAME_LABEL = "kubernetes.io/metadata.name"
 _EVERYTHING = ClusterGroup.model_validate({"metadata": {"name": "default"}, "spec": {"selector": {}}})
 
@@ -19,7 +20,7 @@ class Restricted(ReconcilerError):
 
 
 def workspace(config: Configuration, name: str) -> Workspace:
-    """The clusters that its repositories may be placed on, with those of the workspaces that it is mapped to."""
+    """Returns the named workspace, with its own clusters and those of the workspaces that it is mapped to."""
     groups = config.groups
     if config.implied_cluster:
         own = {group.name: group for group in groups.values() if group.workspace == name}
@@ -31,18 +32,20 @@ def workspace(config: Configuration, name: str) -> Workspace:
 
 
 def _mappings(config: Configuration, home: str) -> Iterator[tuple[Selector, set[str]]]:
+    """Yields the bundle selector of each mapping in workspace `home`, with the workspaces that it opens."""
     declared = {namespace.name: namespace.metadata.labels for namespace in config.namespaces.values()}
     for mapping in config.mappings.values():
         if mapping.workspace == home and mapping.bundle_selector and (selector := mapping.namespace_selector):
             names = {name for name, _ in config.clusters}
-            yield (
-                mapping.bundle_selector,
-                {n for n in names if selector.matches({**declared.get(n, {}), _NAME_LABEL: n})},
-            )
+            opened = {n for n in names if selector.matches({**declared.get(n, {}), _NAME_LABEL: n})}
+            yield mapping.bundle_selector, opened
 
 
 def labels_of(name: str, bundle: FleetFile, repo: GitRepo) -> dict[str, str]:
-    """As a mapping sees them. Configuration's win, so that a bundle cannot pose as another repository's."""
+    """Returns a bundle's labels as a mapping sees them.
+
+    The labels from configuration win, so that a bundle cannot pose as another repository's.
+    """
     return {**bundle.labels, **repo.metadata.labels, REPO_NAME_LABEL: repo.name, BUNDLE_NAME_LABEL: name}
 
 
@@ -51,6 +54,7 @@ def restrictions_on(config: Configuration, workspace: str) -> list[GitRepoRestri
 
 
 def with_defaults(repo: GitRepo, restrictions: Sequence[GitRepoRestriction]) -> GitRepo:
+    """Returns the GitRepo with the restrictions' default account and Secret, and their limit on overrideTargets."""
     if not restrictions:
         return repo
     spec = repo.spec
@@ -74,7 +78,10 @@ def refusal(repo: GitRepo, restrictions: Sequence[GitRepoRestriction]) -> Restri
 
 
 def check_repo(repo: GitRepo, restrictions: Sequence[GitRepoRestriction]) -> None:
-    """The lists of one workspace are united, and an empty one allows everything."""
+    """Raises Restricted if the GitRepo breaks its workspace's restrictions.
+
+    The lists of one workspace are united, and an empty list allows everything.
+    """
     spec = repo.spec
     patterns = [pattern for each in restrictions for pattern in each.allowed_repo_patterns]
     if patterns and not any(
@@ -94,7 +101,10 @@ def check_repo(repo: GitRepo, restrictions: Sequence[GitRepoRestriction]) -> Non
 
 
 def check_account(account: str, restrictions: Sequence[GitRepoRestriction]) -> None:
-    """Having none does not pass, as it does in Fleet: that would mean the daemon's own rights."""
+    """Raises Restricted if the restrictions list accounts and this is not one of them.
+
+    Unlike in Fleet, an empty account does not pass, because it would mean the daemon's own rights.
+    """
     allowed = {name for each in restrictions for name in each.allowed_service_accounts}
     if allowed and account not in allowed:
         raise Restricted(

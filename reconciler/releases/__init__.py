@@ -1,1 +1,1 @@
-"""From a commit's bundles to the release that each cluster is to get."""
+"""Turns a commit's bundles into the release that each cluster is to get."""

@@ -1,7 +1,7 @@
-"""What a chart asks its cluster while it renders, and the answers that it gets.
+"""Records what a chart asks its cluster while it renders, and the answers that it gets.
 
-The ledger keeps the answers. If an object then stops being rendered, the new chart is rendered once more with
-the old answers. That shows whether the edit removed the object, or the cluster did.
+The ledger keeps the answers. If an object then stops being rendered, the new chart is rendered once more with the
+old answers. That shows whether the edit removed the object, or the cluster did.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -12,25 +12,31 @@ import orjson
 from reconciler.api.annotations import REPO_LABEL
 from reconciler.api.data import Object, dig, digest, encode
 from reconciler.api.kinds import BUILT_IN_GROUPS
+from reconciler.apply.ownership import LAST_APPLIED
 from reconciler.kube.client import JSON
 from reconciler.render.job import ANY_API, IS_UPGRADE, KUBE_VERSION, Answer, ClusterView
 
 # A question is an API version such as `apps/v1/Deployment`, the path of a `lookup`, or a name from `job`.
 Answers = Mapping[str, str]
 
-PRESENT, ABSENT = "present", "absent"
+PRESENT = "present"
+ABSENT = "absent"
 
-_LARGEST_COPY_BYTES = 16 * 1024  # Of one answer to a `lookup`. A larger one is kept as a digest.
-_MOST_COPIED_BYTES = 64 * 1024  # Of all those of one render.
-_LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
+_LARGEST_COPY_BYTES = 16 * 1024  # A larger answer to a `lookup` is kept as a digest.
+_MOST_COPIED_BYTES = 64 * 1024  # This limits all the copies of one render together.
 _HIDDEN = "aGlkZGVu"  # "hidden" in base64, in place of each value of a Secret.
 
 
 class AnsweringView:
-    """A cluster as one render sees it. The `given` answers take the place of the cluster's own."""
+    """Shows a cluster to one render, with the `given` answers in place of the cluster's own.
+
+    The view owns the record of that render's lookups. It keeps the first answer to each, within a size limit, and
+    never records the values of a Secret.
+    """
 
     def __init__(self, cluster: ClusterView, given: Answers) -> None:
-        self._cluster, self._given = cluster, given
+        self._cluster = cluster
+        self._given = given
         self._looked_up: dict[str, str] = {}
         self._room = _MOST_COPIED_BYTES
 
@@ -59,12 +65,13 @@ class AnsweringView:
             return Answer(HTTPStatus.OK, JSON, given.encode())
         answer = await self._cluster.get(path_and_query, accept)
         if answer.status in (HTTPStatus.OK, HTTPStatus.NOT_FOUND) and path_and_query not in self._looked_up:
-            self._looked_up[path_and_query] = gist = _gist(answer, min(self._room, _LARGEST_COPY_BYTES))
-            self._room -= len(gist)
+            recorded = _recorded_form(answer, min(self._room, _LARGEST_COPY_BYTES))
+            self._looked_up[path_and_query] = recorded
+            self._room -= len(recorded)
         return answer
 
     def answers(self, questions: Collection[str], *, upgrade: bool) -> dict[str, str]:
-        """To the `questions` that the chart's text asks, and to the lookups that it has made."""
+        """Returns the answers to the `questions` in the chart's text, and to the lookups that it has made."""
         answers = dict(self._looked_up)
         served = set(self.api_versions) if questions else set()
         for question in questions:
@@ -73,9 +80,8 @@ class AnsweringView:
             elif question == IS_UPGRADE:
                 answers[question] = PRESENT if upgrade else ABSENT
             elif question == ANY_API:
-                answers[question] = " ".join(
-                    sorted({_group_version(api) for api in served if _is_added(api)})
-                )
+                added = {_group_version(api) for api in served if _is_added(api)}
+                answers[question] = " ".join(sorted(added))
             elif _is_api(question):
                 answers[question] = PRESENT if question in served else ABSENT
         return answers
@@ -95,7 +101,7 @@ def _is_api(question: str) -> bool:
 
 
 def _is_added(api: str) -> bool:
-    """Whether a CRD or an aggregated server brings the API, so that it can go without a new Kubernetes."""
+    """Returns whether a CRD or an aggregated server brings the API, which can then vanish at any time."""
     group = api.partition("/")[0]
     return "." in group and group not in BUILT_IN_GROUPS
 
@@ -104,8 +110,8 @@ def _group_version(api: str) -> str:
     return "/".join(api.split("/")[:2])
 
 
-def _gist(answer: Answer, room: int) -> str:
-    """A copy that can be given to the chart again, or if that needs more bytes than `room`, a digest."""
+def _recorded_form(answer: Answer, room: int) -> str:
+    """Returns a copy that the chart can be given again, or a digest if the copy needs over `room` bytes."""
     if answer.status == HTTPStatus.NOT_FOUND:
         return ABSENT
     body = orjson.loads(answer.body)
@@ -113,7 +119,8 @@ def _gist(answer: Answer, room: int) -> str:
         return PRESENT
     is_secret = body.get("kind") in ("Secret", "SecretList")
     is_list = "items" in body
-    objects = [_lasting_part(obj, is_secret) for obj in ((body["items"] or ()) if is_list else [body])]
+    items = (body["items"] or []) if is_list else [body]
+    objects = [_lasting_part(obj, is_secret) for obj in items]
     copy = encode(body | {"metadata": {}, "items": objects} if is_list else objects[0])
     if len(copy) <= room:
         return copy.decode()
@@ -125,11 +132,11 @@ def _gist(answer: Answer, room: int) -> str:
 
 
 def _lasting_part(obj: Object, is_secret: bool) -> Object:
-    """An object without its bookkeeping, and a Secret without its values."""
+    """Returns the object without the server's bookkeeping and, if it is a Secret, without its values."""
     metadata = {k: v for k, v in obj["metadata"].items() if k not in ("managedFields", "resourceVersion")}
     if annotations := metadata.get("annotations"):
         metadata["annotations"] = {
-            key: _HIDDEN if is_secret else value for key, value in annotations.items() if key != _LAST_APPLIED
+            key: _HIDDEN if is_secret else value for key, value in annotations.items() if key != LAST_APPLIED
         }
     hidden = {"data": dict.fromkeys(obj["data"], _HIDDEN)} if is_secret and obj.get("data") else {}
     return obj | {"metadata": metadata} | hidden
@@ -140,14 +147,14 @@ def _is_copy(answer: str) -> bool:
 
 
 def unanswerable(questions: Collection[str], failing_groups: Collection[str]) -> bool:
-    """Whether the chart may ask about an aggregated API that is failing, and so is neither there nor absent."""
+    """Returns whether the chart may ask about a failing aggregated API, which is neither present nor absent."""
     if not failing_groups:
         return False
     return ANY_API in questions or any(_group(question) in failing_groups for question in questions)
 
 
 def last_known(old: Answers, failing_groups: Collection[str]) -> Answers:
-    """The earlier answers about failing APIs, which stand until those can be asked again."""
+    """Returns the earlier answers about failing APIs, which stand until those APIs can be asked again."""
     return {question: answer for question, answer in old.items() if _group(question) in failing_groups}
 
 
@@ -156,10 +163,11 @@ def _group(question: str) -> str | None:
 
 
 def changed(old: Answers, new: Answers) -> Answers:
-    """The earlier answers to the questions that now get another."""
+    """Returns the earlier answers to the questions that are now answered differently."""
     return {question: answer for question, answer in old.items() if new.get(question, answer) != answer}
 
 
 def can_be_given_again(answers: Answers) -> bool:
+    """Returns whether every lookup was recorded in full, so that a render can be repeated with the answers."""
     lookups = (answer for question, answer in answers.items() if question.startswith("/"))
     return all(answer == ABSENT or _is_copy(answer) for answer in lookups)

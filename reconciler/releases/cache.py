@@ -1,4 +1,4 @@
-"""Makes each release once, however many clusters ask: from memory, the store, or else the renderer."""
+"""Makes each release once, however many clusters ask. It looks in memory, then in the store, and then renders."""
 
 import asyncio
 import logging
@@ -37,13 +37,15 @@ _GRACE_SECONDS = 600
 class ReleaseCache:
     """Owns the renderer, the content-addressed store, and all work that the clusters of a fleet share.
 
-    A release stays in memory for as long as any ledger or deployment has it.
+    The cache works only when it is called, and concurrent calls for the same input share one result. A release
+    stays in memory for as long as any ledger or deployment refers to it. A release that holds a secret is never
+    written to the store.
     """
 
     def __init__(self, state_dir: Path) -> None:
         self.renderer = Renderer(state_dir)
         self.leftovers = Leftovers()
-        self.warnings: set[str] = set()  # Those that have been logged since the last collection.
+        self.warnings: set[str] = set()  # These have been logged since the last `collect`.
         self._store = Store(state_dir / "store")
         self._version = version("reconciler")
         self._made: WeakValueDictionary[str, Release] = WeakValueDictionary()
@@ -53,7 +55,7 @@ class ReleaseCache:
         self._searching = SingleFlight[FederatedNamespaces](_SHARING_SECONDS)
 
     async def prepare(self, tree: Tree, variant: Variant) -> Recipe:
-        """Returns the variant's recipe, for which the first call reads its files and fetches its chart."""
+        """Returns the variant's recipe. The first call reads the variant's files and fetches its chart."""
         if variant.recipe:
             return variant.recipe
         if variant.error:
@@ -61,19 +63,25 @@ class ReleaseCache:
         return await self._preparing.get(variant, partial(self._prepare, tree, variant))
 
     async def get(self, inputs: object, make: Making, *, stored: bool) -> Release:
-        """`stored` says that making the release costs more than keeping it on disk does."""
+        """Returns the release for `inputs`, and calls `make` only if no cache has it.
+
+        `stored` says that the release is costly enough to keep on disk.
+        """
         reference = digest(self._version, inputs)
         return self._made.get(reference) or await self._making.get(
             reference, partial(self._make, reference, make, stored)
         )
 
     async def rendered(self, tree: Tree, recipe: Recipe, context: Context, *, shared: bool) -> Rendered:
-        """`shared` keeps the output for a moment, for the clusters that will put it in namespaces of their own."""
+        """Returns the renderer's output for the recipe.
+
+        `shared` keeps the output for a moment, for other clusters that will put it in namespaces of their own.
+        """
         render = partial(self._render, tree, recipe, context)
         return await (self._rendering.get(recipe, render) if shared else render())
 
     async def federated_namespaces(self, revision: Revision) -> FederatedNamespaces:
-        """Searches the whole repository, for the bundles that lack a FederatedNamespace of their own."""
+        """Returns every FederatedNamespace of the repository, for the bundles that lack one of their own."""
         key = revision.snapshot.tree.id, revision.token
         found = await self._searching.get(key, partial(self._search, revision))
         if found.unread:
@@ -81,7 +89,7 @@ class ReleaseCache:
         return found
 
     def note_use(self, inputs: object, release: Release) -> None:
-        """A release that came from a ledger serves other clusters too, and keeps its blob alive."""
+        """Registers a release that came from a ledger, so that other clusters share it and the store keeps it."""
         self._made.setdefault(digest(self._version, inputs), release)
 
     def warn(self, warning: str) -> None:
@@ -90,6 +98,7 @@ class ReleaseCache:
             log.warning("%s", warning)
 
     async def collect(self, grace_seconds: float = _GRACE_SECONDS) -> None:
+        """Deletes the stored releases that are no longer in use, and lets each warning be logged again."""
         self.warnings.clear()
         await asyncio.to_thread(self._store.collect, set(self._made), grace_seconds=grace_seconds)
 
@@ -109,9 +118,8 @@ class ReleaseCache:
             raise
         footprint = recipe.footprint
         variant.recipe = recipe
-        variant.self_contained = not footprint.floating and footprint.seen.keys() == {
-            variant.bundle.directory
-        }
+        reads_only_own_folder = footprint.seen.keys() == {variant.bundle.directory}
+        variant.self_contained = reads_only_own_folder and not footprint.floating
         return recipe
 
     async def _render(self, tree: Tree, recipe: Recipe, context: Context) -> Rendered:
@@ -139,18 +147,20 @@ class ReleaseCache:
         return release
 
     async def _search(self, revision: Revision) -> FederatedNamespaces:
-        """Charts are passed over, since what they render depends on the cluster."""
+        """Collects the FederatedNamespaces. It skips charts, because their output depends on the cluster."""
         found = FederatedNamespaces({}, list(revision.scan.failures))
         tree = revision.snapshot.tree
         context = Context(release_name="", namespace="default", values={})
         for name in sorted(revision.scanned.bundles):
             try:
                 recipe = await self.prepare(tree, revision.base_variant(name))
-                if not recipe.uses_helm and recipe.may_contain(tree, FEDERATED_NAMESPACE):
-                    for document in (await self.renderer.render(tree, recipe, context)).objects:
-                        if document.value["kind"] == FEDERATED_NAMESPACE:
-                            each = parse(Federated, document, [])
-                            found.placements.setdefault(each.metadata["name"], each.spec.placement)
+                if recipe.uses_helm or not recipe.may_contain(tree, FEDERATED_NAMESPACE):
+                    continue
+                rendered = await self.renderer.render(tree, recipe, context)
+                for document in rendered.objects:
+                    if document.value["kind"] == FEDERATED_NAMESPACE:
+                        namespace = parse(Federated, document, [])
+                        found.placements.setdefault(namespace.metadata["name"], namespace.spec.placement)
             except ReconcilerError:
                 found.unread.append(name)
         return found

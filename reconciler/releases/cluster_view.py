@@ -1,5 +1,7 @@
-"""What `lookup` and `valuesFrom` may read of a cluster: objects within the repository's bounds, and none of
-the daemon's own Secrets."""
+"""Limits what `lookup` and `valuesFrom` may read of a cluster.
+
+They may read the objects within the repository's bounds, but none of the daemon's own Secrets.
+"""
 
 import base64
 import contextlib
@@ -42,39 +44,50 @@ _QUERY = ("labelSelector", "fieldSelector", "limit", "continue", "hash")
 
 @cache
 def pod_namespace() -> str:
+    """Returns the namespace of the daemon's Pod, or an empty string outside a cluster."""
     with contextlib.suppress(OSError):
         return _POD_NAMESPACE.read_text().strip()
     return ""
 
 
 class GuardedView:
+    """Gives one bundle read-only access to a cluster, and records the paths that the bundle reads.
+
+    `bound` is the one namespace that the repository is confined to, or is empty. The view refuses subresources
+    and reads outside `bound`, and it hides the ledgers and the Secrets that hold the daemon's `credentials`.
+    """
+
     def __init__(self, kube: ClusterClient, version: str, bound: str, credentials: Collection[bytes]) -> None:
-        """`bound` is the one namespace that the repository is confined to, if it is."""
-        self._kube, self._bound, self._credentials = kube, bound, credentials
+        self._kube = kube
+        self._bound = bound
+        self._credentials = credentials
         self.version = version
-        self.paths: set[str] = set()  # What has been asked for.
+        self.paths: set[str] = set()
 
     @property
     def api_versions(self) -> Sequence[str]:
         return self._kube.mapper.api_versions
 
     def path_of(self, api_version: str, key: Key) -> str | None:
-        """None if the cluster does not serve the kind."""
+        """Returns the object's API path, or None if the cluster does not serve its kind."""
         mapper = self._kube.mapper
         resource = mapper.served.get((api_version, key.kind)) or mapper.preferred.get(key.type)
         return resource.path_of(key) if resource else None
 
     async def get(self, path_and_query: str, accept: str = JSON, *, author: str = "") -> Answer:
-        """`author` is the label of a repository that may read back the Secrets that it has applied."""
+        """Returns the cluster's answer to a GET, or a refusal in the API server's own format.
+
+        `author` is the label of a repository that may read back the Secrets that it has applied.
+        """
         url = urlsplit(path_and_query)
         query = {key: value for key, value in parse_qsl(url.query) if key in _QUERY}
         about_the_api = _ABOUT_THE_API.fullmatch(url.path)
         found = None if about_the_api else _OBJECTS.fullmatch(url.path)
         if not (about_the_api or found):
-            return _refusal(403, "Forbidden", "a repository may only read objects")
+            return _forbidden("a repository may only read objects")
         path = self._within_bounds(found) if found else url.path
         if path is None:
-            return _refusal(403, "Forbidden", f"the repository is confined to namespace {self._bound}")
+            return _forbidden(f"the repository is confined to namespace {self._bound}")
         self.paths.add(path)
         secrets = found is not None and found["plural"] == "secrets"
         reply = await self._kube.client.exchange("GET", path, query=query, accept=JSON if secrets else accept)
@@ -84,13 +97,14 @@ class GuardedView:
         if "items" in body:
             body["items"] = [secret for secret in body["items"] or () if not self._hidden(secret)]
         elif self._hidden(body) and not _is_applied_by(author, body):
-            return _refusal(
-                403, "Forbidden", f"a repository may not read the Secret {body['metadata']['name']}"
-            )
+            return _forbidden(f"a repository may not read the Secret {body['metadata']['name']}")
         return Answer(200, JSON, orjson.dumps(body))
 
     def _within_bounds(self, path: re.Match[str]) -> str | None:
-        """The path to read, or None if the repository may not. "All namespaces" are those that it may see."""
+        """Returns the path to read, or None if the repository may not read it.
+
+        A confined repository that lists across all namespaces gets the list of its own namespace.
+        """
         kind = path["group"] or "", path["plural"]
         if not self._bound or path["namespace"] == self._bound:
             return path[0]
@@ -104,7 +118,8 @@ class GuardedView:
         return None
 
     def _hidden(self, secret: Object) -> bool:
-        namespace, name = secret["metadata"].get("namespace"), secret["metadata"]["name"]
+        namespace = secret["metadata"].get("namespace")
+        name = secret["metadata"]["name"]
         if name.startswith(LEDGER_PREFIX):
             return True
         # A sidecar shares its namespace with the application, so there its Secrets are known by their values.
@@ -119,18 +134,18 @@ class GuardedView:
 
 
 def _is_applied_by(repo: str, secret: Object) -> bool:
-    """Kubernetes, and not the repository, fills in an account's token."""
+    """Returns whether the repository wrote the Secret. An account's token never counts, as Kubernetes fills it in."""
     is_marked = dig(secret, "metadata", "labels", REPO_LABEL) == repo
     return is_marked and secret.get("type") != _ACCOUNT_TOKEN
 
 
-def _refusal(code: int, reason: str, message: str) -> Answer:
+def _forbidden(message: str) -> Answer:
     status = {
         "kind": "Status",
         "apiVersion": "v1",
         "status": "Failure",
-        "code": code,
-        "reason": reason,
+        "code": 403,
+        "reason": "Forbidden",
         "message": message,
     }
-    return Answer(code, JSON, orjson.dumps(status))
+    return Answer(403, JSON, orjson.dumps(status))

@@ -1,4 +1,4 @@
-"""What becomes of the bundles in a ledger that a revision does not place on the cluster.
+"""Decides what becomes of the bundles in a ledger that a revision does not place on the cluster.
 
 Such a bundle may have been renamed, may be unreadable, may be kept by placement, or may really be leaving.
 """
@@ -21,16 +21,20 @@ _IN_DOUBT = "it may have been renamed to a bundle whose placement is not decided
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Departures:
+    """Describes the bundles that one cluster's ledger has and the revision does not place there."""
+
     staying: Mapping[str, Unknown] = field(default_factory=dict)  # These must stay as they are.
-    moves: Mapping[str, str] = field(default_factory=dict)  # Each renamed one's old name, by its new name.
+    moves: Mapping[str, str] = field(default_factory=dict)  # This maps each new name to the old one.
     doubtful_moves: frozenset[str] = frozenset()  # These charts may have been renamed.
-    # For one that is renamed and leaves this cluster, on how many clusters it is under its new name.
+    # A bundle may be renamed and leave this cluster at once. This counts its new clusters, by its old name.
     cluster_counts: Mapping[str, int] = field(default_factory=dict)
-    unedited: Mapping[Key, str] = field(default_factory=dict)  # Why no edit removed each of these objects.
+    # These objects have vanished although no edit removed them. Each has the reason.
+    unedited: Mapping[Key, str] = field(default_factory=dict)
 
     def desired(
         self, revision: Revision, scope: str, wanted: Mapping[str, Entry], unknown: Mapping[str, Unknown]
     ) -> Desired:
+        """Returns the desired state that these departures form with the results of the placed bundles."""
         counts = revision.cluster_counts
         return Desired(
             commit=revision.commit,
@@ -50,6 +54,7 @@ NO_DEPARTURES = Departures()
 
 
 async def find_departures(revision: Revision, ledger: Ledger, resolver: Resolver) -> Departures:
+    """Returns which of the ledger's unplaced bundles stay, which were renamed, and which objects to hold."""
     cluster = resolver.cluster.ref
     variants = revision.variants_on(cluster)
     staying = _kept_by_placement(revision, cluster, ledger, variants) | _unreadable(revision, ledger)
@@ -75,7 +80,8 @@ def _kept_by_placement(
         ):
             trouble = revision.troubles.get(placement.awaits)
             unknown[name] = Unknown(Reason.RENDER_FAILED, trouble.message) if trouble else RENDERING
-        in_doubt |= name not in present and (name in unknown or cluster in placement.doubted)
+        if name not in present and (name in unknown or cluster in placement.doubted):
+            in_doubt = True
         for binding, kept in placement.kept.items():
             if binding.cluster == cluster and (copy := binding.bundle_name(name)) in present:
                 unknown.setdefault(copy, Unknown(Reason.PLACEMENT, kept.value, present[copy].release))
@@ -86,7 +92,10 @@ def _kept_by_placement(
 
 
 def _unreadable(revision: Revision, ledger: Ledger) -> dict[str, Unknown]:
-    """A bundle whose options cannot be read may have had another name than its path gives."""
+    """Returns the bundles whose options cannot be read, under the names that the ledger has for them.
+
+    The unreadable options may set the bundle's name, so a bundle is also matched by its folder.
+    """
     if not revision.scan.failures:
         return {}
     entries = ledger.entries
@@ -107,6 +116,7 @@ async def _find_renames(
     resolver: Resolver,
     staying: Iterable[str],
 ) -> Departures:
+    """Matches the bundles that have vanished from Git with those that are new, on this cluster or elsewhere."""
     entries = ledger.entries
     counts = revision.cluster_counts
     gone = (entries.keys() - revision.placed.keys()).difference(staying)
@@ -130,7 +140,8 @@ async def _find_renames(
     former = {
         name: by_folder[folders[name]] for name in suspects if not counts[name] and folders[name] in by_folder
     }
-    former |= find_moves(leaving, await _origins(revision, suspects, resolver))[0]
+    moved_elsewhere, _ = find_moves(leaving, await _origins(revision, suspects, resolver))
+    former |= moved_elsewhere
     reach = {old: _reach(revision, new) for new, old in former.items()}
     return Departures(moves=moves, doubtful_moves=doubtful, cluster_counts=reach)
 

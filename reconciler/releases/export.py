@@ -15,7 +15,8 @@ from reconciler.placement.deployers import Offer
 from reconciler.releases.overrides import DEPLOYER_TYPE
 from reconciler.runtime.tasks import together
 
-SOURCE_OBJECT, SOURCE_DIGEST = f"{HYBRID}/source-object", f"{HYBRID}/source-digest"
+SOURCE_OBJECT = f"{HYBRID}/source-object"
+SOURCE_DIGEST = f"{HYBRID}/source-digest"
 
 _USUAL_KINDS = (
     "deployments.apps", "statefulsets.apps", "daemonsets.apps", "cronjobs.batch", "services", "configmaps",
@@ -34,6 +35,8 @@ _JOB_LABELS = ("controller-uid", "job-name")
 
 @dataclass(slots=True)
 class Findings:
+    """Holds the objects that `discover` exports, and the reason for each one that it skips."""
+
     objects: dict[Key, Object] = field(default_factory=dict)
     skipped: dict[Key, str] = field(default_factory=dict)
 
@@ -41,14 +44,15 @@ class Findings:
 async def discover(
     kube: ClusterClient, kinds: Sequence[str], selector: str, namespace: str, offers: Sequence[Offer]
 ) -> Findings:
+    """Exports the live objects that match. An object that has an owner is replaced by its topmost owner."""
     await kube.discovery.refresh()
-    findings, roots = Findings(), dict[str, Object]()
+    findings = Findings()
+    roots: dict[str, Object] = {}
     query = {"labelSelector": selector} if selector else {}
     for resource in [_resource(kube.mapper, kind) for kind in kinds or _USUAL_KINDS]:
         for item in await kube.client.list(resource.path(namespace), query):
-            root = await _root(
-                kube, {"apiVersion": resource.api_version, "kind": resource.kind} | item, roots
-            )
+            obj = {"apiVersion": resource.api_version, "kind": resource.kind} | item
+            root = await _root(kube, obj, roots)
             key = Key.of(root)
             if reason := _objection(root):
                 findings.skipped[key] = reason
@@ -70,7 +74,7 @@ def _resource(mapper: RESTMapper, kind: str) -> Resource:
 
 
 async def _root(kube: ClusterClient, obj: Object, roots: dict[str, Object]) -> Object:
-    """Climbs owners, so that a Pod gives its Deployment. `roots` remembers the way, by UID."""
+    """Returns the object's topmost owner, such as a Pod's Deployment. `roots` caches the results by owner UID."""
     references = obj["metadata"].get("ownerReferences") or ()
     owner = max(references, key=lambda reference: bool(reference.get("controller")), default=None)
     resource = owner and kube.mapper.preferred.get((group_of(owner["apiVersion"]), owner["kind"]))
@@ -80,12 +84,13 @@ async def _root(kube: ClusterClient, obj: Object, roots: dict[str, Object]) -> O
         live = await kube.client.get(resource.path(obj["metadata"].get("namespace", ""), owner["name"]))
         if live is None or live["metadata"]["uid"] != owner["uid"]:
             return obj
-        roots[owner["uid"]] = live  # Ends a cycle.
+        roots[owner["uid"]] = live  # This ends the recursion if owners form a cycle.
         roots[owner["uid"]] = await _root(kube, live, roots)
     return roots[owner["uid"]]
 
 
 def _objection(live: Object) -> str:
+    """Returns why the object must not be exported, or an empty string if it may be."""
     if owner := dig(live, "metadata", "labels", REPO_LABEL):
         return f"it belongs to repository {owner}"
     if Key.of(live).type == SECRET:
@@ -94,32 +99,36 @@ def _objection(live: Object) -> str:
 
 
 def _deployer_type(key: Key, offers: Iterable[Offer], mapper: RESTMapper) -> str:
+    """Returns the type of a Deployer that may patch the object, preferring one confined to its namespace."""
     plural = mapper.preferred[key.type].plural
     covering = [o for o in offers if o.confined_to in ("", key.namespace) and o.allows("patch", key, plural)]
     return min(covering, key=lambda offer: not offer.confined_to).spec.type if covering else ""
 
 
 def _exported(live: Object, deployer_type: str) -> Object:
-    obj, key = stripped(live), Key.of(live)
+    obj = stripped(live)
+    key = Key.of(live)
     marks = {
         SOURCE_OBJECT: "/".join((obj["apiVersion"], key.kind, key.namespace, key.name)),
         SOURCE_DIGEST: digest(obj),
-        **({DEPLOYER_TYPE: deployer_type} if deployer_type else {}),
     }
+    if deployer_type:
+        marks[DEPLOYER_TYPE] = deployer_type
     obj["metadata"]["annotations"] = obj["metadata"].get("annotations", {}) | marks
     return obj
 
 
 def stripped(live: Object) -> Object:
-    """Without what the server or a controller assigned."""
+    """Returns a copy of the object without the fields that the server or a controller assigned."""
     obj: Object = clone({key: value for key, value in live.items() if key != "status"})
-    metadata, spec, type = obj["metadata"], obj.get("spec"), Key.of(live).type
+    metadata = obj["metadata"]
+    spec = obj.get("spec")
+    type = Key.of(live).type
+    bound_by_controller = dig(metadata, "annotations", "pv.kubernetes.io/bound-by-controller")
     assigned: tuple[str, ...] = _ASSIGNED_KEYS
     if type == ("", "Service") and dig(spec, "clusterIP") != "None":
         _drop(spec, "clusterIP", "clusterIPs", "healthCheckNodePort")
-    elif type == ("", "PersistentVolumeClaim") and dig(
-        metadata, "annotations", "pv.kubernetes.io/bound-by-controller"
-    ):
+    elif type == ("", "PersistentVolumeClaim") and bound_by_controller:
         _drop(spec, "volumeName")
     elif type == JOB and not dig(spec, "manualSelector"):
         labels = (*_JOB_LABELS, *(f"batch.kubernetes.io/{name}" for name in _JOB_LABELS))
@@ -134,12 +143,13 @@ def stripped(live: Object) -> Object:
 
 
 def _drop(parent: Json, *keys: str) -> None:
-    for key in keys if parent else ():
-        parent.pop(key, None)
+    if parent:
+        for key in keys:
+            parent.pop(key, None)
 
 
 async def check_unchanged(release: Release, adopted: Release | None, kube: ClusterClient) -> None:
-    """Adopting an object that has changed since its export would undo that change."""
+    """Raises if an object to adopt has changed since its export, because adoption would undo that change."""
 
     async def check(manifest: Manifest, exported: str) -> None:
         resource = kube.mapper.served.get((manifest.api_version, manifest.key.kind))

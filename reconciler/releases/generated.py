@@ -1,8 +1,9 @@
-"""Generated values are state: a chart's passwords, keys and random names outlast a new render.
+"""Keeps a chart's generated passwords, keys and random names from changing with each render.
 
-A field is generated if two renders of the same input disagree on it. Text such as a URL or a configuration
-file may be generated only in part, so it is compared line by line and word by word. `keep_generated` is the
-entry point, and everything above it is pure.
+A field is generated if two renders of the same input disagree on it. Text such as a URL or a configuration file
+may be generated only in part, so it is compared line by line and word by word. `keep_generated` is the entry
+point, and everything above it is pure. Throughout, `one` and `other` come from the two renders, and `present` is
+what the cluster has.
 """
 
 import asyncio
@@ -28,14 +29,15 @@ _SHORTEST_COPY = 8  # A shorter value could turn up inside another by chance.
 _MOST_COPIED = 200
 _SHORTEST_AFFIX = 4  # Two random words may share a shorter start or end by chance.
 _CLOCK_READING = re.compile(r"[\d.+=TZm-]+")
-# No base64 text, UUID or host name contains one. An equals sign is one only after another, as in `a = b`.
+# No base64 text, UUID or host name contains a separator. An equals sign counts only after another separator,
+# as in `a = b`.
 _SEPARATOR = re.compile(r"([^\w+/=.-][^\w+/.-]*)")
 
 
 def differ_only_in_generated(
     first: Sequence[Object], second: Sequence[Object], present: Sequence[Object]
 ) -> bool:
-    """Whether `present` equals two renders in every field that they agree on."""
+    """Returns whether `present` equals two renders in every field that they agree on."""
     if not len(first) == len(second) == len(present):
         return False
     return all(map(_agrees, *(map(_decoded, objects) for objects in (first, second, present))))
@@ -59,7 +61,8 @@ def _text_agrees(one: str, other: str, present: str) -> bool:
     if split := _split_alike(one, other):
         parts = [split(text) for text in (one, other, present)]
         return len(parts[0]) == len(parts[2]) and all(map(_agrees, *parts))
-    start, end = _shared_start(one, other), _shared_start(one[::-1], other[::-1])[::-1]
+    start = _shared_start(one, other)
+    end = _shared_start(one[::-1], other[::-1])[::-1]
     return (
         (len(one) != len(other) or len(present) == len(one))
         and (len(start) < _SHORTEST_AFFIX or present.startswith(start))
@@ -72,7 +75,7 @@ def _shared_start(one: str, other: str) -> str:
 
 
 def _split_alike(one: str, other: str) -> Callable[[str], list[str]] | None:
-    """How to cut two renders of a text into parts that correspond, if there is a way."""
+    """Returns a function that cuts two renders of a text into corresponding parts, or None if none does."""
     if "\n" in one and one.count("\n") == other.count("\n"):
         return lambda text: text.split("\n")
     return _SEPARATOR.split if _separated_alike(one, other) else None
@@ -84,10 +87,11 @@ def _separated_alike(one: str, other: str) -> bool:
 
 
 def _with_present_words(one: str, other: str, present: str) -> str | None:
-    """`one`, with the generated words of `present`. None if those cannot be told from the rest."""
+    """Returns `one` with the generated words of `present`, or None if those cannot be told from the rest."""
     if "-----BEGIN" in one or not _separated_alike(one, other):
         return None  # Two certificates may share a line, but a line from another would spoil either.
-    parts, old = _SEPARATOR.split(one), _SEPARATOR.split(present)
+    parts = _SEPARATOR.split(one)
+    old = _SEPARATOR.split(present)
     generated = [i for i, part in enumerate(_SEPARATOR.split(other)) if part != parts[i]]
     if all(_CLOCK_READING.fullmatch(parts[i]) for i in generated):
         return None  # Two renders agree on the date and the hour, which are generated all the same.
@@ -108,7 +112,7 @@ def _before(parts: list[str], index: int) -> str:
 
 
 def present_names(first: Sequence[Key], second: Sequence[Key], present: Set[Key]) -> dict[str, str]:
-    """For each random name in two renders, that of the one `present` object which it stands for."""
+    """Maps each random name in two renders to the name of the `present` object that it stands for, if just one fits."""
     if len(first) != len(second):
         return {}
     random = [(one, other) for one, other in zip(first, second, strict=True) if one != other]
@@ -123,7 +127,10 @@ def present_names(first: Sequence[Key], second: Sequence[Key], present: Set[Key]
 
 
 def _name_agrees(one: str, other: str, present: str) -> bool:
-    """Compares word by word, so that a letter which two random words share does not count as a prefix."""
+    """Returns whether `present` could be a third render of the name.
+
+    Names are compared word by word, so that a letter which two random words share does not count as a prefix.
+    """
     words = [name.split("-") for name in (one, other, present)]
     if len(words[0]) != len(words[1]):
         return _text_agrees(one, other, present)
@@ -131,7 +138,7 @@ def _name_agrees(one: str, other: str, present: str) -> bool:
 
 
 def with_names(value: Json, names: Mapping[str, str]) -> Json:
-    """`value`, with other names for some objects and in all references to them."""
+    """Returns `value` with the `names` replaced, both in the objects that bear them and in all references."""
     if isinstance(value, dict):
         return {key: with_names(item, names) for key, item in value.items()}
     if isinstance(value, list):
@@ -145,10 +152,10 @@ def with_names(value: Json, names: Mapping[str, str]) -> Json:
 def with_present_values(
     first: Sequence[Object], second: Sequence[Object], present: Mapping[Key, Object]
 ) -> list[Object]:
-    """The first render, with each generated value that `present` has in the same place.
+    """Returns the first render, with each generated value replaced by the one that `present` has in its place.
 
-    A chart often writes one value to several places. Where `present` lacks one of those, it gets the same
-    value as the others, so that a new Secret still matches the database that is running.
+    A chart often writes one value to several places. Where `present` lacks one of those, it gets the same value
+    as the others, so that a new Secret still matches the database that is running.
     """
     twins = {Key.of(obj): _decoded(obj) for obj in second}
     random_names = [obj["metadata"]["name"] for obj in first if Key.of(obj) not in twins]
@@ -161,10 +168,16 @@ def with_present_values(
 
 
 class _Keeper:
+    """Merges the cluster's generated values into one render, in two passes over its objects.
+
+    The first pass learns which new values give way to present ones. After `finish_learning`, the second pass
+    makes the same replacements in the fields that the cluster does not have yet.
+    """
+
     def __init__(self, random_names: Collection[str]) -> None:
         self._random_names = random_names
         self._learnt: dict[str, str] = {}
-        self._copies: dict[str, str] = {}  # A new value, and the one that is kept in its place.
+        self._copies: dict[str, str] = {}  # This maps a new value to the one that is kept in its place.
 
     def finish_learning(self) -> None:
         for new, kept in islice(self._learnt.items(), _MOST_COPIED):
@@ -197,7 +210,10 @@ class _Keeper:
 
 
 def _counterpart(items: Json, index: int, item: Json) -> Json:
-    """Admission webhooks add to lists, so an item that has a name is found by that."""
+    """Returns the member of `items` that corresponds to `item`, or None.
+
+    Admission webhooks add to lists, so an item that has a name is found by its name rather than its index.
+    """
     if not isinstance(items, list):
         return None
     at_index = items[index] if index < len(items) else None
@@ -212,7 +228,7 @@ def _base64(text: str) -> str:
 
 
 def _decoded(obj: Object | None) -> Json:
-    """A Secret's data as text, so that a password is recognised inside a URL."""
+    """Returns the object with a Secret's data as text, so that a password is recognised inside a URL."""
     if obj is None or Key.of(obj).type != SECRET or not obj.get("data"):
         return obj
     data = {key: base64.b64decode(text).decode(errors="surrogateescape") for key, text in obj["data"].items()}
@@ -226,7 +242,7 @@ def _encoded(obj: Object) -> Object:
 
 
 class Edit(Enum):
-    """What is known to have happened to a chart's files and values."""
+    """Says what is known to have happened to a chart's files and values."""
 
     NONE = auto()
     COMPARABLE = auto()  # A comparison of renders shows whether the edit has changed the output.
@@ -234,7 +250,7 @@ class Edit(Enum):
 
 
 def with_objects_of(last: Release, release: Release) -> Release:
-    """The objects that `last` has from its files, under the options of `release`."""
+    """Returns a release with the objects that `last` has from its files, and the options of `release`."""
     # Options may add labels to a Namespace that the files declare, and so the new one is taken.
     namespaces = {m.key: m for m in release.from_files if m.key.type == NAMESPACE}
     from_files = [namespaces.get(manifest.key, manifest) for manifest in last.from_files]
@@ -252,11 +268,10 @@ async def keep_generated(
     *,
     edit: Edit,
 ) -> Release:
-    """`release`, with the generated values that the cluster has from `last` or from anyone else.
+    """Returns `release` with the generated values that the cluster has from `last` or from anyone else.
 
-    The values of `last` give way to new ones, as under `helm upgrade`, only if the chart's files or values
-    are known to be edited and the edit may show in the output. Without `last`, the `marked` objects are the
-    bundle's.
+    The values of `last` give way to new ones, as under `helm upgrade`, only if the chart's files or values are
+    known to be edited and the edit may show in the output. Without `last`, the `marked` objects are the bundle's.
     """
     recorded = {manifest.key: manifest for manifest in _rendered(last)} if last else {}
     present = await live([manifest for manifest in _rendered(release) if manifest.key not in recorded])
@@ -267,7 +282,8 @@ async def keep_generated(
         return release
     keys = [[manifest.key for manifest in _rendered(each)] for each in (release, second)]
     if edit is Edit.NONE and (names := present_names(keys[0], keys[1], {*recorded, *marked})):
-        release, second = [await asyncio.to_thread(_renamed, each, names) for each in (release, second)]
+        release = await asyncio.to_thread(_renamed, release, names)
+        second = await asyncio.to_thread(_renamed, second, names)
         present |= await live([m for m in _rendered(release) if m.key not in present and m.key in marked])
 
     def merged() -> Release:
@@ -300,7 +316,10 @@ def _parsed(manifests: Iterable[Manifest]) -> list[Object]:
 
 
 async def live_objects(view: GuardedView | None, repo: str, manifests: list[Manifest]) -> dict[Key, Object]:
-    """A chart learns nothing by this that `lookup` would not tell it, or that `repo` did not write itself."""
+    """Returns the live objects for the manifests, without those that are absent or forbidden.
+
+    They are read through the guarded view, so a chart learns only what `lookup` would tell it or `repo` wrote.
+    """
     if view is None:
         return {}
 

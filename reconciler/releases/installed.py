@@ -1,4 +1,4 @@
-"""What the marks on a cluster show of a bundle that the ledger does not know, as after the ledger's loss."""
+"""Recognises an installed bundle by the marks on its objects, when the ledger is lost or does not know it."""
 
 import contextlib
 
@@ -15,7 +15,10 @@ from reconciler.render.folders import join
 async def marked_objects(
     release: Release, repo: str, bundle: str, kube: ClusterClient, informers: Informers
 ) -> dict[Key, CachedObject]:
-    """The bundle's objects among the kinds that the release has. Applying it needs the same lists."""
+    """Returns the bundle's live objects of the kinds that the release has.
+
+    This costs no extra request, because applying the release needs the same lists.
+    """
     found = {}
     for api_version, kind in {(m.api_version, m.key.kind) for m in release.manifests if not m.is_patch}:
         resource = kube.mapper.served.get((api_version, kind))
@@ -31,11 +34,15 @@ async def marked_objects(
 
 
 def former_release_name(marked: dict[Key, CachedObject]) -> str:
+    """Returns the Helm release name that the objects' marks record, or an empty string."""
     return max((seen.release_name for seen in marked.values()), default="")
 
 
 def refuse_second_copy(release: Release, name: str, marked: dict[Key, CachedObject], bundle: Bundle) -> None:
-    """For objects that were named after another Helm release, and do not carry its name in a mark."""
+    """Raises InputError if installing under Helm release name `name` would duplicate the marked objects.
+
+    This catches objects that were named after another release name, which their marks do not record.
+    """
     rendered = release.declared
     if any(name in key.name for key in marked):
         return
@@ -51,7 +58,7 @@ def refuse_second_copy(release: Release, name: str, marked: dict[Key, CachedObje
 
 
 def unpinned_note(name: str, bundle: Bundle) -> str:
-    """For a bundle that a commit renders differently on a new cluster, because of this cluster's past."""
+    """Returns the warning for a renamed bundle that keeps a Helm release name which a new cluster would not get."""
     return (
         f"it keeps the Helm release name {name} from before it was renamed, but a new cluster would get "
         f"{release_name(bundle.name)}; to pin it, add `helm: {{releaseName: {name}}}` to {options_file(bundle)}"

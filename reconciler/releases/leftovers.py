@@ -29,14 +29,16 @@ from reconciler.runtime.single_flight import SingleFlight
 
 Reasons = dict[Key, str]
 
-_SHARING_SECONDS = 10  # For one commit to reach the clusters of a fleet.
-_NEARLY = 0.9  # As alike as `fleet.ymal` and `fleet.yaml`, and more than `values-qa.yaml` and `values.yaml`.
+_SHARING_SECONDS = 10  # This is long enough for one commit to reach the clusters of a fleet.
+_NEARLY = (
+    0.9  # At this similarity `fleet.ymal` matches `fleet.yaml`, but `values-qa.yaml` misses `values.yaml`.
+)
 _TEMPLATED_KIND = re.compile(r"(?m)^kind: *[\"']?(\w+)")
 _FIXED_NAME = re.compile(r"(?m)^metadata:\s*\{?\s*name: *[\"']?([\w.:-]+)[\"']? *(?:[,}]|$)")
 
 
 class _Folders(NamedTuple):
-    """The paths of the bundles' folders, and of all others."""
+    """Lists the paths of the bundles' folders, and indexes all other folders by tree id and by name."""
 
     bundles: Set[str]
     by_id: dict[str, list[str]]
@@ -44,7 +46,11 @@ class _Folders(NamedTuple):
 
 
 class Leftovers:
-    """Searches a tree once, however many clusters lose the same objects."""
+    """Explains vanished objects by the files that still declare them.
+
+    It owns the searches that are running or have just ended, so that a tree is searched once, however many
+    clusters lose the same objects.
+    """
 
     def __init__(self) -> None:
         self._searches: SingleFlight[Reasons] = SingleFlight(_SHARING_SECONDS)
@@ -55,8 +61,9 @@ class Leftovers:
         await self._folders.close()
 
     async def of_bundle(self, revision: Revision, variant: Variant, old: Origin, keys: Set[Key]) -> Reasons:
-        """For the `keys` that a bundle which is still in Git no longer renders."""
-        recipe, directory = variant.recipe, variant.bundle.directory
+        """Returns why to hold some of the `keys`, which a bundle that is still in Git no longer renders."""
+        recipe = variant.recipe
+        directory = variant.bundle.directory
         assert recipe
         if old.style not in ("", "raw", recipe.style):
             reason = f"its folder was read by {old.style}, and is now read as {recipe.style}"
@@ -76,7 +83,7 @@ class Leftovers:
         return await self._search(revision, directory, keys, skipped, recipe.digest)
 
     async def of_departed(self, revision: Revision, entry: Entry) -> Reasons:
-        """For a bundle that the scan no longer finds."""
+        """Returns why to hold some of the objects of a bundle that the scan no longer finds."""
         tree = revision.snapshot.tree
         folder = revision.former_folders.get(entry.origin.directory, entry.origin.folder)
         origin = replace(entry.origin, folder=folder)
@@ -113,7 +120,8 @@ class Leftovers:
         return await self._searches.get(key, lambda: asyncio.to_thread(search))
 
     async def _index(self, revision: Revision) -> _Folders:
-        tree, bundles = revision.snapshot.tree, _bundle_folders(revision)
+        tree = revision.snapshot.tree
+        bundles = _bundle_folders(revision)
 
         def index() -> _Folders:
             folders = _Folders(bundles, defaultdict(list), defaultdict(list))
@@ -127,7 +135,7 @@ class Leftovers:
 
 
 def _new_place(tree: Tree, origin: Origin, folders: _Folders) -> str | None:
-    """Where a bundle's folder has been moved to, if it is still in the repository."""
+    """Returns the path that a bundle's folder has moved to, or None if it has left the repository."""
     candidates = list(folders.by_id.get(origin.folder, ()))
     # A Git mirror still has the old folder, so it is recognised even if it was edited on the way.
     with contextlib.suppress(ReconcilerError, KeyError):
@@ -140,8 +148,9 @@ def _new_place(tree: Tree, origin: Origin, folders: _Folders) -> str | None:
 
 
 def _is_parallel(tree: Tree, directory: str, twin: str, bundles: Set[str]) -> bool:
-    """Whether `twin` is in another environment, as `prod/b` is to `staging/b` if both have an `a` too."""
-    own, other = directory.split("/"), twin.split("/")
+    """Returns whether `twin` is in another environment, as `prod/b` is to `staging/b` if both have an `a` too."""
+    own = directory.split("/")
+    other = twin.split("/")
     differing = [index for index, names in enumerate(zip(own, other, strict=False)) if names[0] != names[1]]
     if len(own) != len(other) or len(differing) != 1:
         return False
@@ -154,14 +163,16 @@ def _is_parallel(tree: Tree, directory: str, twin: str, bundles: Set[str]) -> bo
 
 
 def _mistyped_file(tree: Tree, directory: str, recipe: Recipe) -> str | None:
-    """Says which file, if any, has nearly the name of one that would decide what the bundle renders."""
+    """Returns a message if a file has nearly the name of one that would decide what the bundle renders."""
     expected: list[tuple[str, tuple[str, ...]]] = [(directory, FLEET_FILES)]
     if recipe.chart:
         expected += [(directory, KUSTOMIZATION_FILES), (recipe.chart.path, ("values.yaml",))]
     for folder, proper in expected:
         with contextlib.suppress(ReconcilerError):
             names = tree.listing(folder)
-            for name in names if names.keys().isdisjoint(proper) else ():
+            if not names.keys().isdisjoint(proper):
+                continue
+            for name in names:
                 if name.startswith(f"{proper[0]}.") or get_close_matches(name.lower(), proper, 1, _NEARLY):
                     return f"{join(folder, name)} is not read, because its name is not {proper[0]}"
     return None
@@ -173,7 +184,7 @@ def _bundle_folders(revision: Revision) -> set[str]:
 
 
 def _starts_a_bundle(name: str) -> bool:
-    """It is also true of a mistyped `fleet.yaml`."""
+    """Returns whether a file of this name makes its folder a bundle, or looks like a mistyped `fleet.yaml`."""
     return name in (CHART_FILE, *KUSTOMIZATION_FILES) or name.lower().lstrip("._").startswith("fleet.")
 
 
@@ -187,15 +198,19 @@ def _paths_read(recipe: Recipe) -> set[str]:
 
 
 def _overlays_passed_over(tree: Tree, variant: Variant) -> set[str]:
-    """Overlays are there for other clusters, unless the bundle names one that does not exist."""
+    """Returns the overlays folder, whose unread files are meant for other clusters.
+
+    The result is empty if the bundle names an overlay that does not exist, since that may be a typo.
+    """
     overlays = join(variant.bundle.directory, "overlays")
     all_exist = all(tree.resolve(join(overlays, name)) for name in variant.options.yaml.overlays)
     return {overlays} if all_exist else set()
 
 
 def _walk(tree: Tree, directory: str, wanted: Callable[[str], bool]) -> Iterator[tuple[str, TreeEntry]]:
-    """Everything below a folder, hidden names too. It follows no link, and passes over what it cannot read."""
-    folders, count = [directory], 0
+    """Yields everything below a folder, hidden names too. It follows no link, and skips what it cannot read."""
+    folders = [directory]
+    count = 0
     while folders and count < limits.BUNDLE_FILES:
         folder = folders.pop()
         with contextlib.suppress(ReconcilerError):
@@ -210,6 +225,7 @@ def _walk(tree: Tree, directory: str, wanted: Callable[[str], bool]) -> Iterator
 
 
 def _declarations(tree: Tree, files: Iterator[tuple[str, TreeEntry]], keys: Collection[Key]) -> Reasons:
+    """Returns a reason for each of the `keys` that one of the files declares."""
     paths: dict[tuple[str, str | None], str] = {}  # By kind and name. A template may compute its name.
     budget = limits.BUNDLE_BYTES
     for path, entry in files:
@@ -227,6 +243,7 @@ def _declarations(tree: Tree, files: Iterator[tuple[str, TreeEntry]], keys: Coll
 
 
 def _declared_in(path: str, data: bytes) -> Iterator[tuple[str, str | None]]:
+    """Yields the kind and name of each object in a file. The name is None where a template computes it."""
     if b"{{" in data and re.search(r"(^|/)templates?/", path):
         if posixpath.basename(path).startswith("_"):  # helm renders no object from a helper.
             return

@@ -29,8 +29,9 @@ from reconciler.render.job import Rendered
 from reconciler.render.release import finish
 from reconciler.runtime.workers import to_worker_thread
 
-HOSTING_DEPLOYER, DEPLOYER_TYPE = f"{HYBRID}/hosting-deployer", f"{HYBRID}/deployer-type"
-_BORROWS = "+"  # Ends an input that depends on another bundle's FederatedNamespace. Ledgers store it.
+HOSTING_DEPLOYER = f"{HYBRID}/hosting-deployer"
+DEPLOYER_TYPE = f"{HYBRID}/deployer-type"
+_BORROWS = "+"  # This ends an input that depends on another bundle's FederatedNamespace. Ledgers store it.
 _CLUSTER_SCOPED = {kind for _, kind in CLUSTER_SCOPED}
 
 
@@ -42,15 +43,18 @@ def depends_on_other_bundles(outcome: Entry | ReconcilerError) -> bool:
 
 
 class FederatedNamespaces(NamedTuple):
-    """Those of a whole repository."""
+    """Holds the placement of each FederatedNamespace in a repository, by the namespace's name."""
 
     placements: dict[str, Placement]
-    unread: list[str]  # The bundles that fail, and may hold more.
+    unread: list[str]  # These bundles fail to render, and may hold more.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ClusterOverrides:
-    """What one cluster changes in one bundle's release."""
+    """Makes the changes that one cluster needs in one bundle's shared release.
+
+    An input is a digest of all that a release is made from. `shared` is the input before these changes.
+    """
 
     cluster: Cluster
     config: Configuration
@@ -58,7 +62,7 @@ class ClusterOverrides:
     offer: Offer | None
     shares: Shares | None
     binding: str
-    source: str  # The file to blame.
+    source: str  # Error messages name this file.
     search: Callable[[], Awaitable[FederatedNamespaces]]
 
     async def recognises(self, input: str, shared: str) -> bool:
@@ -79,6 +83,7 @@ class ClusterOverrides:
         return await self.refit(release), input
 
     async def _borrow(self, federated: Sequence[Key]) -> Mapping[str, Placement] | None:
+        """Returns the repository's FederatedNamespaces, or None if the bundle has all those that it needs."""
         own = {key.name for key in federated if key.kind == FEDERATED_NAMESPACE}
         needed = {
             key.namespace
@@ -97,7 +102,10 @@ class ClusterOverrides:
     def _input(
         self, shared: str, *, federated: bool, elsewhere: Mapping[str, Placement] | None = None
     ) -> str:
-        """Only the totals of shares count: a chart must not draw new passwords because its replicas moved."""
+        """Returns the input of the fitted release.
+
+        Only the totals of shares count, because a chart must not draw new passwords when its replicas move.
+        """
         if not (federated or self.offer or self.shares):
             return shared
         place = [self.cluster.name, self.cluster.metadata.labels] if federated else None
@@ -107,22 +115,25 @@ class ClusterOverrides:
         return input if elsewhere is None else input + _BORROWS
 
     async def refit(self, release: Release) -> Release:
+        """Returns the release with the cluster's current share of replicas and its Deployer's marks."""
         return await to_worker_thread(self._marked, release) if self.offer or self.shares else release
 
     def _marked(self, release: Release) -> Release:
-        manifests, settings = (*release.manifests, *release.hooks), release.settings
+        manifests = (*release.manifests, *release.hooks)
+        settings = release.settings
         objects = [
             with_share(m, release, self.shares or {}, self.binding, self.interpreters) for m in manifests
         ]
         if self.offer:
             marks = {HOSTING_DEPLOYER: self.offer.key, DEPLOYER_TYPE: self.offer.spec.type}
-            for metadata in (obj["metadata"] for obj in objects):
-                metadata["annotations"] = metadata.get("annotations", {}) | marks
+            for obj in objects:
+                obj["metadata"]["annotations"] = obj["metadata"].get("annotations", {}) | marks
             if self.offer.confined_to:  # Set only now, so that a stray object is refused rather than moved.
                 settings = settings.model_copy(update={"namespace_forced": True})
         return make_release(objects, settings)
 
     def _unwrapped(self, release: Release, elsewhere: Mapping[str, Placement]) -> Release:
+        """Returns the release with each `Federated<Kind>` object replaced by what this cluster gets of it."""
         manifests = (*release.manifests, *release.hooks)
         documents = [(is_federated(*m.key.type), Document(m.parse(), self.source, 0)) for m in manifests]
         wrapped = [parse(Federated, document, []) for federated, document in documents if federated]
@@ -136,7 +147,7 @@ class ClusterOverrides:
             Document(obj, self.source, 0) for obj in unwrap(wrapped, self.cluster, cluster_scoped, elsewhere)
         ]
         settings = release.settings
-        # Being left out is not rendering nothing, unless every cluster is, which looks like a typo.
+        # A cluster that no placement selects may get an empty release. If none is selected, that looks like a typo.
         if not own and any(
             each.spec.placement.selects(cluster.name, cluster.metadata.labels)
             for cluster in self.config.clusters.values()
@@ -148,6 +159,7 @@ class ClusterOverrides:
 
 
 def workloads(release: Release, interpreters: Interpreters) -> Iterator[Workload]:
+    """Yields the release's objects whose replicas can be divided among clusters."""
     for manifest in release.manifests:
         if not manifest.is_patch and interpreters.has(manifest.api_version, manifest.key.kind, "revise"):
             obj = manifest.parse()
@@ -158,6 +170,7 @@ def workloads(release: Release, interpreters: Interpreters) -> Iterator[Workload
 
 
 def check_totals(release: Release, shares: Shares, interpreters: Interpreters) -> None:
+    """Raises TransientError if a workload's replicas differ from the total that was divided."""
     for workload in workloads(release, interpreters):
         if (divided := sum(shares.get(workload.id, {}).values())) != workload.replicas:
             raise TransientError(
@@ -169,7 +182,9 @@ def check_totals(release: Release, shares: Shares, interpreters: Interpreters) -
 def with_share(
     manifest: Manifest, release: Release, shares: Shares, binding: str, interpreters: Interpreters
 ) -> Object:
-    obj, id = manifest.parse(), _id(manifest, release)
+    """Returns the manifest's object, with the replicas and completions that the binding has been given."""
+    obj = manifest.parse()
+    id = _id(manifest, release)
     if id not in shares or manifest.is_patch or manifest.hook:
         return obj
     if id + COMPLETIONS in shares:
@@ -178,6 +193,6 @@ def with_share(
 
 
 def _id(manifest: Manifest, release: Release) -> str:
-    """Without the bundle's own namespace, which may differ between clusters."""
+    """Returns a workload's id, which omits the bundle's own namespace because that may differ between clusters."""
     key = manifest.key
     return str(key._replace(namespace="") if key.namespace == release.settings.namespace else key)

@@ -1,4 +1,4 @@
-"""`propagateDeps`: the ConfigMaps and Secrets that a workload names follow it from other bundles.
+"""Implements `propagateDeps`: the ConfigMaps and Secrets that a workload names follow it from other bundles.
 
 They form a bundle of their own, so that one copy serves all workloads and leaves with the last.
 """
@@ -28,7 +28,7 @@ def propagated_bundle(revision: Revision) -> str:
 async def propagated(
     desired: Desired, revision: Revision, ledger: Ledger, resolver: Resolver
 ) -> Entry | Unknown | None:
-    """Returns what is wanted for that bundle, given all the others."""
+    """Returns what the cluster should have of the propagated bundle, or None if it should have nothing."""
     variants = {
         name: variant
         for name in sorted(revision.propagating)
@@ -54,15 +54,14 @@ async def propagated(
         return unknown if is_present else None
     if not found:
         return None
+    first = askers[0]  # The copies are written with this bundle's rights.
     settings = Settings(
         sensitive=any(m.secret and m.key.kind != "Secret" for m in found.values()),
         create_namespace=False,
-        service_account=releases[
-            askers[0]
-        ].settings.service_account,  # They are written with the first's rights.
+        service_account=releases[first].settings.service_account,
     )
     release = make_release([manifest.parse() for manifest in found.values()], settings)
-    offer = resolver.offer(variants[askers[0]])
+    offer = resolver.offer(variants[first])
     try:
         if offer and resolver.kube:
             await check_writes(release, offer, resolver.kube)
@@ -74,6 +73,7 @@ async def propagated(
 def _missing(
     workloads: Iterable[Release], present: Iterable[Release], interpreters: Interpreters
 ) -> set[Key]:
+    """Returns the ConfigMaps and Secrets that the workloads name and no `present` release declares."""
     needed = {key for release in workloads for m in release.manifests for key in needed_by(m, interpreters)}
     declared = {manifest.key for release in present for manifest in release.manifests}
     return {key for key in needed if key.type in _FOLLOWING_KINDS} - declared
@@ -82,7 +82,10 @@ def _missing(
 async def _find(
     missing: Set[Key], bundles: Iterable[str], revision: Revision, resolver: Resolver
 ) -> tuple[dict[Key, Manifest], Unknown | None]:
-    """Renders bundles that the cluster does not get. The second result is set if one that may matter fails."""
+    """Looks for the `missing` objects by rendering bundles that the cluster does not get.
+
+    It returns the manifests that it found, and the failure of a bundle that may hold more.
+    """
     found: dict[Key, Manifest] = {}
     failure = None
     for name in sorted(bundles):

@@ -1,4 +1,4 @@
-"""One bundle's release for one cluster: taken from the ledger if its input is unchanged, or else rendered."""
+"""Makes one bundle's release for one cluster. It reuses the ledger's release if the input is unchanged."""
 
 import asyncio
 import contextlib
@@ -33,6 +33,8 @@ _DERIVING = re.compile(r"gen[A-Z]\w*|htpasswd|bcrypt|encryptAES|shuffle")
 
 
 class Result(NamedTuple):
+    """Holds a release, with what the ledger records of how it was made."""
+
     release: Release
     input: str
     capabilities: str
@@ -41,23 +43,26 @@ class Result(NamedTuple):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Rendering:
-    """Everything that a release is made from. `old` is the entry that the cluster has for the bundle."""
+    """Holds everything that one release is made from, and makes it.
+
+    `old` is the entry that the cluster has for the bundle. Throughout, `shared` is the value of `shared_input`.
+    """
 
     releases: ReleaseCache
     revision: Revision
     variant: Variant
     recipe: Recipe
     settings: Settings
-    added: list[Object] = field(repr=False)  # The objects that options declare.
+    added: list[Object] = field(repr=False)  # The bundle's options declare these objects.
     release_name: str
     values: Object = field(repr=False)
     overrides: ClusterOverrides
     old: Entry | None
-    view: GuardedView | None  # None offline, and without a chart.
+    view: GuardedView | None  # This is None offline, and for a bundle without a chart.
     mapper: RESTMapper | None
-    unstable: frozenset[str]  # The functions by which the chart is random, reads the clock or looks up.
+    unstable: frozenset[str]  # The chart calls these functions, which are random, read the clock or look up.
     repo_label: str
-    marked: Callable[[Release], Awaitable[Collection[Key]]]  # Finds the live objects with the bundle's marks.
+    marked: Callable[[Release], Awaitable[Collection[Key]]]  # It finds the objects with the bundle's marks.
     early: bool  # The bundle's dependencies are not met.
     confined: bool  # The release is for one namespace of many, and not worth keeping on disk.
     shares_output: bool  # Other clusters will put the same objects in namespaces of their own.
@@ -71,21 +76,24 @@ class Rendering:
         return self.release_name if self.recipe.uses_helm else ""
 
     def shared_input(self) -> str:
-        """A digest of what the release is made from, before it is fitted to the cluster."""
+        """Returns a digest of what the release is made from, before it is fitted to the cluster."""
         settings = self.settings.model_dump(exclude_defaults=True)
         return digest(self.recipe.digest, settings, self.added, self.helm_release_name, self.values)
 
     def content(self) -> str:
-        """A digest of what someone must edit for an object to go."""
+        """Returns a digest of what someone must edit for an object to be removed."""
         namespace = self.settings.namespace, self.settings.namespace_forced
         return digest(self.recipe.files, self.values, self.helm_release_name, namespace)
 
     def chart_content(self) -> str:
-        """A digest of what someone must edit for a generated value to change."""
+        """Returns a digest of what someone must edit for a generated value to change."""
         return digest(self.recipe.chart.digest, self.values) if self.recipe.chart else ""
 
     async def result(self, shared: str, *, unchanged: bool, upgrade: bool) -> Result:
-        """`unchanged` says that the old entry was made from this same input."""
+        """Returns the release, with the generated values that the cluster already has.
+
+        `unchanged` says that the old entry was made from this same input.
+        """
         old = self.old
         last = (old.release or old.previous) if old else None
         if old and last and unchanged and self._may_reuse(old):
@@ -113,13 +121,12 @@ class Rendering:
         return result._replace(release=release)
 
     def _needs_no_new_objects(self, old: Entry, last: Release) -> bool:
-        """Whether only options have changed, and none that makes a chart ask the cluster or DNS again."""
+        """Returns whether only options have changed, and none that makes a chart ask the cluster or DNS again."""
         if self._edited() is not False or old.origin.tailored:
             return False
         same_generation = last.settings.generation == self.settings.generation
-        return (same_generation and old.origin.recipe == self.recipe.digest) or self.unstable.isdisjoint(
-            _ASKING
-        )
+        same_recipe = old.origin.recipe == self.recipe.digest
+        return (same_generation and same_recipe) or self.unstable.isdisjoint(_ASKING)
 
     def _chart_edit(self) -> Edit:
         if self.old is None or self.old.origin.chart_content in ("", self.chart_content()):
@@ -127,7 +134,7 @@ class Rendering:
         return Edit.OPAQUE if any(map(_DERIVING.fullmatch, self.unstable)) else Edit.COMPARABLE
 
     async def unedited(self, result: Result, shared: str) -> dict[Key, str]:
-        """Of the objects that the old release has and the new one lacks, those that no edit removed."""
+        """Returns the objects that have vanished from the release although no edit removed them, with reasons."""
         old = self.old
         if old is None or old.release is None or old.release is result.release:
             return {}
@@ -152,7 +159,7 @@ class Rendering:
     async def _dropped_by(
         self, earlier: Answers, vanished: set[Key], result: Result, shared: str
     ) -> dict[Key, str]:
-        """Those of `vanished` that the chart would still render if it got the `earlier` answers."""
+        """Returns the `vanished` objects that the chart would still render if it got the `earlier` answers."""
         if not (earlier and vanished):
             return {}
         rendered = await self._rendered_with(earlier, result, shared)
@@ -161,7 +168,7 @@ class Rendering:
         return dict.fromkeys(vanished & rendered, _CLUSTER_CHANGED)
 
     async def _rendered_with(self, earlier: Answers, result: Result, shared: str) -> frozenset[Key] | None:
-        """The objects that the edited chart would have if the cluster were as it was. None if that is unknown."""
+        """Returns the objects that the chart renders with the `earlier` answers, or None if that is unknown."""
         if not answers.can_be_given_again(earlier):
             return None
         upgrade = {**result.answers, **earlier}.get(IS_UPGRADE) != answers.ABSENT
@@ -173,7 +180,7 @@ class Rendering:
             return None
 
     def _edited(self) -> bool | None:
-        """Whether the files or values differ from those of the old release. None if the ledger cannot say."""
+        """Returns whether the files or values differ from the old release's, or None if the ledger cannot say."""
         old = self.old
         if old is None or not old.origin.content:
             return None
@@ -188,12 +195,17 @@ class Rendering:
         return self.mapper.failing_groups if self.mapper else set()
 
     def _capabilities(self, given: Answers) -> str:
-        """Empty for a chart that is rendered for each cluster: a new CRD must not make it render again."""
+        """Returns a digest of the cluster's version and APIs.
+
+        It is empty for a chart that is rendered for each cluster, because a new CRD must not make that render
+        again.
+        """
         if self.view is None or self.mapper is None or self.per_cluster:
             return ""
         return digest(self.view.version, self.mapper.digest, *([given] if given else []))
 
     def _may_reuse(self, old: Entry) -> bool:
+        """Returns whether the old release still holds on this cluster, given that its input is unchanged."""
         if old.rendered_early and not self.early and self.per_cluster:
             return False
         if old.progress.failed_release or old.origin.capabilities == self._capabilities({}):
@@ -214,7 +226,7 @@ class Rendering:
         return result
 
     async def _present_answers(self, view: GuardedView, shared: str, *, upgrade: bool) -> Answers:
-        """For an entry of ledger format 1, which has none."""
+        """Returns the cluster's current answers, for an entry of ledger format 1, which recorded none."""
         if "lookup" in self.unstable:
             with contextlib.suppress(ReconcilerError):
                 return (await self._render_for_cluster(shared, {}, upgrade=upgrade)).answers

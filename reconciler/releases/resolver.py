@@ -38,7 +38,10 @@ from reconciler.sources import urls
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Resolver:
-    """Holds all that a render reads besides its bundle. With no `kube` it works offline."""
+    """Turns variants into ledger entries for one cluster, and holds all that a render reads besides its bundle.
+
+    A resolver is immutable and writes nothing to the cluster. Without `kube` it works offline.
+    """
 
     releases: ReleaseCache
     config: Configuration
@@ -55,11 +58,14 @@ class Resolver:
     read_values: Callable[[Iterable[str]], None] = lambda paths: None  # It is told what `valuesFrom` reads.
 
     def gives_the_same_as(self, other: "Resolver") -> bool:
+        """Returns whether the two resolvers have the same configuration, as far as a render can tell."""
+
         def inputs(of: Resolver) -> object:
-            secrets = of.credentials, of.own_secrets, of.config.secrets
             return (
                 of.cluster,
-                secrets,
+                of.credentials,
+                of.own_secrets,
+                of.config.secrets,
                 of.config.config_maps,
                 of.config.restrictions,
                 of.offers,
@@ -69,11 +75,13 @@ class Resolver:
         return inputs(self) == inputs(other)
 
     async def origin(self, tree: Tree, variant: Variant) -> Origin:
+        """Returns the part of the variant's origin by which a renamed bundle is recognised."""
         recipe = await self.releases.prepare(tree, variant)
         chart = _chart_name(tree, variant) if recipe.uses_helm else ""
         return Origin(directory=variant.bundle.directory, chart=chart, recipe=recipe.digest)
 
     def offer(self, variant: Variant) -> Offer | None:
+        """Returns the Deployer that the variant is deployed through, or None if no Deployer restricts it."""
         return deployers.chosen(self.offers, variant.access.repo, self.cluster.ref, variant.binding.deployer)
 
     async def cleared(self, revision: Revision, variant: Variant, old: Entry | None) -> Entry:
@@ -103,7 +111,11 @@ class Resolver:
     async def entry(
         self, revision: Revision, variant: Variant, old: Entry | None, *, former_name: str = ""
     ) -> Entry:
-        """`old` is the bundle's entry on the cluster, under its former name if it has moved."""
+        """Returns the variant's entry, without the checks of `cleared`.
+
+        `old` is the bundle's entry on the cluster, under its former name if it has moved. `former_name` is a Helm
+        release name that was found in the marks of live objects.
+        """
         bundle = variant.bundle
         repo = variant.access.repo
         offer = self.offer(variant)
@@ -236,10 +248,12 @@ class Resolver:
         )
 
     async def _is_upgrade(self, old: Entry | None, name: str, settings: Settings, recipe: Recipe) -> bool:
+        """Returns whether the bundle is installed already, so that Helm would call this release an upgrade."""
         if old:
-            return old.installed or (
+            not_yet_removed = (
                 old.release is None and old.previous is not None and not old.hooks_done("pre-delete")
             )
+            return old.installed or not_yet_removed
         # What Helm or Fleet installed is upgraded, so its install hooks do not run a second time.
         return bool(
             recipe.uses_helm and self.kube and await self.kube.has_helm_release(settings.namespace, name)
@@ -248,6 +262,7 @@ class Resolver:
     async def _chart_inputs(
         self, variant: Variant, recipe: Recipe, settings: Settings, added: list[Object]
     ) -> tuple[Object, GuardedView | None, frozenset[str]]:
+        """Returns the chart's values, its view of the cluster, and the unstable functions that it calls."""
         from reconciler.render.helm import values as helm_values
 
         helm = variant.options.helm
@@ -257,7 +272,8 @@ class Resolver:
         if helm_values.varies(helm):
             values = await to_worker_thread(helm_values.cluster_values, helm, self.cluster, path=path)
         if self.kube:
-            scope = offer.confined_to if (offer := self.offer(variant)) else ""
+            offer = self.offer(variant)
+            scope = offer.confined_to if offer else ""
             bound = self.kube.confined_to or scope or variant.access.repo.spec.target_namespace
             if variant.bundle.spec.depends_on:  # They may just have brought new APIs.
                 await self.kube.discovery.refresh()
@@ -278,7 +294,7 @@ class Resolver:
 
 
 def _chart_name(tree: Tree, variant: Variant) -> str:
-    """What stays the same when a chart is moved and edited at once."""
+    """Returns a name for the chart that stays the same when its bundle is moved and edited at once."""
     helm = variant.options.helm
     with contextlib.suppress(ReconcilerError):
         data = None if helm.repo else tree.read(f"{variant.bundle.directory}/{helm.chart}/Chart.yaml")

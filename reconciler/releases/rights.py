@@ -1,4 +1,4 @@
-"""What configuration lets a bundle do on a cluster, checked before anything is written or deleted."""
+"""Checks what configuration lets a bundle do on a cluster, before anything is written or deleted."""
 
 from collections.abc import Container, Iterator, Sequence
 
@@ -25,7 +25,7 @@ _POD_SECURITY = "pod-security.kubernetes.io/"
 
 
 class Awaited(TransientError):
-    """Something that another bundle may yet put on the cluster."""
+    """The bundle needs something that another bundle may yet put on the cluster."""
 
 
 def bounded_settings(
@@ -35,13 +35,16 @@ def bounded_settings(
     offer: Offer | None,
     restrictions: Sequence[GitRepoRestriction],
 ) -> Settings:
-    """The account that a repository names for itself counts only where configuration names none."""
+    """Returns the release's settings, within the limits of the cluster, the Deployer and the restrictions.
+
+    The account that a repository names for itself counts only where configuration names none.
+    """
     scope = offer.confined_to if offer else ""
     settings = settings_for(options, scope or cluster.spec.namespace)
     account = repo.spec.service_account or (offer and offer.spec.service_account) or options.service_account
     tenancy.check_account(account, restrictions)
     if account and "/" not in account:
-        # Never the bundle's namespace, which the repository chooses.
+        # The account is never looked for in the bundle's namespace, because the repository chooses that.
         account = f"{cluster.spec.namespace or HOME_NAMESPACE}/{account}"
     if offer and scope not in ("", settings.namespace):
         raise Forbidden(
@@ -60,8 +63,9 @@ def bounded_settings(
 
 
 def check_namespace_options(variant: Variant) -> None:
-    """A repository that is confined to a namespace may label it, but may not weaken or delete it."""
-    options, spec = variant.options, variant.access.repo.spec
+    """Raises if a repository that is confined to a namespace would weaken or delete it. Other labels are allowed."""
+    options = variant.options
+    spec = variant.access.repo.spec
     if not spec.target_namespace:
         return
     refused = [f"the label {key}" for key in options.namespace_labels if key.startswith(_POD_SECURITY)]
@@ -73,6 +77,7 @@ def check_namespace_options(variant: Variant) -> None:
 
 
 async def check_writes(release: Release, offer: Offer, kube: ClusterClient) -> None:
+    """Raises Forbidden unless the Deployer may make every write that the release needs."""
     plurals = {m.defines: dig(m.parse(), "spec", "names", "plural") for m in release.manifests if m.defines}
     for manifest in (*release.manifests, *release.hooks):
         plural = plurals.get(manifest.key.type) or _plural(manifest.key, kube.mapper)
@@ -86,12 +91,11 @@ async def check_writes(release: Release, offer: Offer, kube: ClusterClient) -> N
 
 
 def _verbs(manifest: Manifest) -> Iterator[str]:
-    yield from ("patch",) if manifest.is_patch else ("create", "patch")
-    if (
-        manifest.hook
-        or manifest.policy.recreate
-        or (manifest.is_patch and b"deletionTimestamp" in manifest.body)
-    ):
+    if not manifest.is_patch:
+        yield "create"
+    yield "patch"
+    patch_deletes = manifest.is_patch and b"deletionTimestamp" in manifest.body
+    if manifest.hook or manifest.policy.recreate or patch_deletes:
         yield "delete"
 
 
@@ -119,6 +123,7 @@ def forbidden_removals(
 
 
 def _deleted(old: Entry, declared: set[Key], *, whole: bool) -> Iterator[Key]:
+    """Yields the objects of `old` that pruning would delete. `whole` says that the bundle itself is leaving."""
     if old.release and not (whole and old.release.settings.keep_resources):
         yield from (
             m.key for m in old.release.manifests if not (m.key in declared or m.is_patch or m.policy.keep)
@@ -126,6 +131,7 @@ def _deleted(old: Entry, declared: set[Key], *, whole: bool) -> Iterator[Key]:
 
 
 async def check_operator(offer: Offer, kube: ClusterClient, interpreters: Interpreters) -> None:
+    """Raises Awaited if the Deployer names an operator that is not healthy."""
     if (ref := offer.spec.operator_ref) is None:
         return
     resource = await kube.resource(ref.api_version, ref.kind)
@@ -139,6 +145,7 @@ async def check_operator(offer: Offer, kube: ClusterClient, interpreters: Interp
 
 
 async def check_namespace(name: str, restrictions: Sequence[GitRepoRestriction], kube: ClusterClient) -> None:
+    """Raises Awaited if the restrictions select namespaces, and this one is missing or does not match."""
     if selectors := tenancy.namespace_selectors(restrictions):
         live = await kube.client.get(NAMESPACES.path(name=name))
         if live is None or not all(
@@ -154,7 +161,8 @@ def downstream_copies(
 ) -> Iterator[Object]:
     """Yields the Secrets and ConfigMaps of the configuration that `downstreamResources` sends with a bundle."""
     for wanted in variant.options.downstream_resources:
-        ref, path = (variant.access.repo.workspace, wanted.name), variant.bundle.options_path
+        ref = variant.access.repo.workspace, wanted.name
+        path = variant.bundle.options_path
         metadata = {
             "name": wanted.name,
             "namespace": namespace,
@@ -162,11 +170,10 @@ def downstream_copies(
         }
         copy = {"apiVersion": "v1", "metadata": metadata}
         if wanted.kind.lower() == "configmap" and (config_map := config.config_maps.get(ref)):
-            yield (
-                copy
-                | {"kind": "ConfigMap"}
-                | config_map.model_dump(include={"data", "binary_data"}, by_alias=True, exclude_defaults=True)
+            data = config_map.model_dump(
+                include={"data", "binary_data"}, by_alias=True, exclude_defaults=True
             )
+            yield copy | {"kind": "ConfigMap"} | data
         elif wanted.kind.lower() == "secret" and ref in own_secrets:
             problem = f"downstreamResources names Secret {wanted.name}, one of the daemon's own credentials"
             raise InputError(path, None, problem, remedy="declare a separate Secret for the cluster")

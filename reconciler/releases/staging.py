@@ -1,4 +1,4 @@
-"""What a revision wants on one cluster, before any pause or rollout has had its say.
+"""Works out what a revision wants on one cluster, before any pause or rollout holds a change back.
 
 `desired_state` works it out in one pass, for the commands that run offline. The BundleController uses the same
 steps for only the bundles that have changed.
@@ -32,11 +32,11 @@ async def desired_state(revision: Revision, ledger: Ledger, resolver: Resolver, 
 
     async def stage(name: str) -> Staged:
         old = ledger.entries.get(departures.moves.get(name, name))
-        return as_staged(
-            revision, variants[name], await resolve(revision, variants[name], old, resolver), resolver
-        )
+        outcome = await resolve(revision, variants[name], old, resolver)
+        return as_staged(revision, variants[name], outcome, resolver)
 
-    staged = {**departures.staying, **dict(zip(variants, await together(map(stage, variants)), strict=True))}
+    results = await together(map(stage, variants))
+    staged = {**departures.staying, **dict(zip(variants, results, strict=True))}
     overlay, departures = await across_bundles(revision, staged, departures, ledger, resolver)
     return departures.desired(revision, scope, *split_staged({**staged, **overlay}))
 
@@ -57,6 +57,7 @@ async def resolve(
 def as_staged(
     revision: Revision, variant: Variant, outcome: Entry | ReconcilerError, resolver: Resolver
 ) -> Staged:
+    """Returns the entry to deploy, or an Unknown if the bundle failed or is only to be diffed."""
     if isinstance(outcome, Entry):
         if resolver.writes and variant.bundle.spec.discovery == "enabled":
             return Unknown(Reason.ONLY_DIFFED, _ONLY_DIFFED, outcome.release)
@@ -89,14 +90,14 @@ async def across_bundles(
         refused = forbidden_removals(desired(), ledger, resolver.offers, resolver.kube.mapper)
         overlay |= {new: None for new, old in departures.moves.items() if old in refused}
         overlay |= refused
-        departures = replace(
-            departures, moves={n: o for n, o in departures.moves.items() if o not in refused}
-        )
+        allowed = {new: old for new, old in departures.moves.items() if old not in refused}
+        departures = replace(departures, moves=allowed)
     moves = {**moves_by_content(ledger.entries, desired()), **departures.moves}
     return overlay, replace(departures, moves=moves)
 
 
 def split_staged(staged: Mapping[str, Staged | None]) -> tuple[dict[str, Entry], dict[str, Unknown]]:
+    """Returns the wanted entries and the unknown bundles separately."""
     wanted = {name: each for name, each in staged.items() if type(each) is Entry}
     unknown = {
         name: each for name in staged.keys() - wanted.keys() if isinstance(each := staged[name], Unknown)

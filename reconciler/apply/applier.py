@@ -43,7 +43,7 @@ def is_due(tracked: TrackedObject) -> bool:
 async def apply_objects(
     cache: ClusterCache, index: ObjectIndex, objects: Iterable[TrackedObject], *, gated: bool = False
 ) -> None:
-    """Applies those that are due, and leaves each outcome in its TrackedObject. It raises only Interrupted.
+    """Applies the objects that are due, and leaves each outcome in its TrackedObject. Raises only Interrupted.
 
     While `gated`, an object is written only if it has been written from this same manifest before.
     """
@@ -64,12 +64,11 @@ async def _apply(cache: ClusterCache, index: ObjectIndex, tracked: TrackedObject
         spec_hash = tracked.spec_hash
         attempt = _Attempt(cache, index, tracked, gated)
         failure = None
-        # A Namespace is also written on behalf of other bundles, and then its own must hear of it.
+        flow = Flow(index.identity.label, tracked.key.namespace, tracked.confirmed is not None)
+        # Other bundles' steps also write a Namespace, so its own bundle must still be woken by the change.
         tracked.in_flight = tracked.key.type != NAMESPACE
         try:
-            with working_for(
-                Flow(index.identity.label, tracked.key.namespace, tracked.confirmed is not None)
-            ):
+            with working_for(flow):
                 await attempt.run()
         except Interrupted:
             raise
@@ -89,7 +88,11 @@ async def _apply(cache: ClusterCache, index: ObjectIndex, tracked: TrackedObject
 
 
 class _Attempt:
-    """Works on the manifest as it was at the start. If a commit changes it meanwhile, another attempt follows."""
+    """One attempt to apply one object, made under that object's lock.
+
+    It works on the manifest as it was at the start. If a commit changes the manifest meanwhile, the attempt
+    confirms nothing and another follows.
+    """
 
     def __init__(self, cache: ClusterCache, index: ObjectIndex, tracked: TrackedObject, gated: bool) -> None:
         self._cache = cache
@@ -124,16 +127,15 @@ class _Attempt:
         if tracked.in_sync or not (self._may_write or may_need_no_write):
             return None
         if self._drifted:
-            _yield_to_a_fight(tracked)
+            _throttle_repairs(tracked)
             if not has_landed:
                 await self._index.records.verify()  # Another process may have moved on to a newer commit.
         for races in range(_RACES):
             try:
                 return await self._decide_and_act(read=races > 0 or self._must_read())
             except ApiError as error:
-                migrated = await ownership.migrate_versions(
-                    self._kube, self._path, tracked.identity.manager, error
-                )
+                manager = tracked.identity.manager
+                migrated = await ownership.migrate_versions(self._kube, self._path, manager, error)
                 if not (migrated or writer.is_race(error)) or races == _RACES - 1:
                     raise
 
@@ -245,14 +247,13 @@ class _Attempt:
             await self._kube.ensure_namespace(tracked.key.namespace)
 
     def _wait_for_account(self) -> None:
-        """A token Secret's ServiceAccount may be in another bundle."""
+        """Raises Blocked until a token Secret's ServiceAccount exists, since another bundle may declare it."""
         account = self._manifest.account
         if account is None:
             return
         declared = self._cache.wanted(account)
-        if declared and not any(
-            each.observed or each.manifest.policy.disable_reconciliation for each in declared
-        ):
+        no_wait = any(each.observed or each.manifest.policy.disable_reconciliation for each in declared)
+        if declared and not no_wait:
             _retry_on_change(self._cache, self._tracked, account)
             attempts = self._tracked.failure.attempts if self._tracked.failure else 0
             raise Blocked(f"it waits for {account}", reconciling=attempts < _RACES)
@@ -296,7 +297,7 @@ class _Attempt:
             self._record_repair(observed, written)
 
     async def _is_already_right(self, body: Object, live: Object | None) -> bool:
-        """Lets the server say whether an apply would change anything. A dry run is not a write."""
+        """Returns whether a dry run shows that an apply would change nothing, and if so confirms the object."""
         tracked = self._tracked
         observed = tracked.observed
         if observed is None or (observed.extended and self._manifest.policy.replace):
@@ -348,7 +349,7 @@ class _Attempt:
         self._cache.confirmations.unsaved = True
 
     def _record_repair(self, drifted: Observed | None, repaired: Object) -> None:
-        """`drifted` is None for an object that had been deleted."""
+        """Counts a repair and records its fields. `drifted` is None for an object that had been deleted."""
         tracked = self._tracked
         tracked.count_repair()
         metrics.DRIFT_REPAIRS.inc()
@@ -366,7 +367,8 @@ def _namespace(key: Key) -> Key:
     return Key(*NAMESPACE, "", key.namespace)
 
 
-def _yield_to_a_fight(tracked: TrackedObject) -> None:
+def _throttle_repairs(tracked: TrackedObject) -> None:
+    """Raises Blocked while repairs are paused because another writer keeps undoing them."""
     until = tracked.next_repair_at()
     if until > clock.now():
         tracked.drift = f"{tracked.other_manager} keeps changing it, so repairs have slowed down"
@@ -397,7 +399,10 @@ def _failure(
     elif isinstance(error, Blocked):
         reconciling = error.reconciling
         request = error.request
-        retry_at = math.inf if request else error.until or retry_at
+        if request:
+            retry_at = math.inf
+        elif error.until:
+            retry_at = error.until
     return Failure(
         message=describe(error, secret=secret),
         retry_at=retry_at,
@@ -410,7 +415,7 @@ def _failure(
 
 
 def _awaits_definition(error: ReconcilerError, crd: TrackedObject, attempts: int) -> bool:
-    """The server takes a moment to serve a new CRD, or its new schema."""
+    """Returns whether the error may only mean that the server does not serve a new CRD or schema yet."""
     if isinstance(error, KindUnavailable):
         return crd.failure is None and crd.health.status != "Degraded"
     return isinstance(error, ApiError) and error.status in (404, 422, 500) and attempts < _PATIENCE

@@ -1,4 +1,4 @@
-"""From a manifest to the body that is sent: overrides, ignored fields, and the quirks of a Pod's spec."""
+"""Turns a manifest into the body that is sent: overrides, ignored fields, and the quirks of a Pod's spec."""
 
 import logging
 from collections import Counter
@@ -9,6 +9,8 @@ from reconciler.api.data import Json, Object, clone, dig, encode
 from reconciler.api.kinds import JOB, Key
 from reconciler.interpret.cel import override_expression
 from reconciler.kube import fields
+
+log = logging.getLogger(__name__)
 
 
 def apply_overrides(
@@ -28,16 +30,18 @@ def apply_overrides(
 def _is_owned(owned: Object, node: Json, path: Sequence[Step]) -> bool:
     if not path:
         return True
-    step, rest = path[0], path[1:]
+    step, *rest = path
     if isinstance(step, str):
-        below, child = owned.get(f"f:{step}"), node.get(step) if isinstance(node, dict) else None
+        below = owned.get(f"f:{step}")
+        child = node.get(step) if isinstance(node, dict) else None
         return below is not None and (not below or _is_owned(below, child, rest))
-    for index, item in enumerate(node if isinstance(node, list) else []):
+    if not isinstance(node, list):
+        return False
+    for index, item in enumerate(node):
         if not isinstance(item, dict):
             continue
-        if index == step or (
-            isinstance(step, Where) and (not step.field or item.get(step.field) == step.value)
-        ):
+        selected = isinstance(step, Where) and (not step.field or item.get(step.field) == step.value)
+        if index == step or selected:
             keys = (key for key in owned if key[0] == "k" and fields.list_key(key).items() <= item.items())
             if any(_is_owned(owned[key], item, rest) for key in keys):
                 return True
@@ -45,11 +49,14 @@ def _is_owned(owned: Object, node: Json, path: Sequence[Step]) -> bool:
 
 
 def _steps(obj: Object, pointer: str) -> tuple[tuple[Step, ...], Json]:
+    """Returns the steps of a JSON pointer through `obj`, and the value that they lead to, if any."""
     steps: list[Step] = []
     node: Json = obj
-    for part in (part.replace("~1", "/").replace("~0", "~") for part in pointer.split("/")[1:]):
+    for escaped in pointer.split("/")[1:]:
+        part = escaped.replace("~1", "/").replace("~0", "~")
         if isinstance(node, list) and part.isdecimal():
-            steps.append(index := int(part))
+            index = int(part)
+            steps.append(index)
             node = node[index] if index < len(node) else None
         else:
             steps.append(part)
@@ -62,7 +69,7 @@ def value_at(obj: Object, pointer: str) -> Json:
 
 
 def without_pointers(obj: Object, pointers: Iterable[str]) -> Object:
-    """A list item is blanked rather than removed, so that the other pointers keep their meaning."""
+    """Returns a copy without the fields at `pointers`. A list item is blanked, so that no index moves."""
     copy: Object = clone(obj)
     for pointer in pointers:
         steps, _ = _steps(copy, pointer)
@@ -80,13 +87,11 @@ def carry_over(desired: Object, live: Object, pointers: Iterable[str]) -> None:
 
 
 def _within(live: Json, declared: Json) -> Json:
-    """Labels and annotations that Git does not set stay their owners' alone."""
+    """Returns `live` with only the declared keys, so that we come to own nobody else's labels or annotations."""
     if isinstance(live, dict) and isinstance(declared, dict):
         return {key: live[key] for key in declared if key in live}
     return live
 
-
-log = logging.getLogger(__name__)
 
 _TEMPLATE = ("spec", "template", "spec")
 _PATHS: dict[tuple[str, str], tuple[str, ...]] = {
@@ -100,6 +105,7 @@ _PATHS: dict[tuple[str, str], tuple[str, ...]] = {
 
 
 def make_applicable(key: Key, body: Object) -> None:
+    """Edits a Pod's spec in `body` where server-side apply would mishandle it."""
     spec = dig(body, *_PATHS[key.type]) if key.type in _PATHS else None
     if not isinstance(spec, dict):
         return
@@ -113,10 +119,15 @@ def make_applicable(key: Key, body: Object) -> None:
 
 
 def undeclared_pull_policies(body: Object) -> Iterator[tuple[str, ...]]:
-    """As `managedFields` paths. The default follows the first tag, so defaulting it again can restart Pods."""
+    """Yields the `managedFields` path of each `imagePullPolicy` that `body` leaves to its default.
+
+    The default depends on the image's tag at the time, so defaulting the field again can restart Pods.
+    """
     path = _PATHS.get(Key.of(body).type)
-    for section, container in _containers(dig(body, *path) if path else None):
-        if path and "imagePullPolicy" not in container:
+    if path is None:
+        return
+    for section, container in _containers(dig(body, *path)):
+        if "imagePullPolicy" not in container:
             item = "k:" + encode({"name": container.get("name")}).decode()
             yield (*(f"f:{step}" for step in (*path, section)), item, "f:imagePullPolicy")
 
@@ -128,12 +139,13 @@ def _containers(spec: Object | None) -> Iterator[tuple[str, Object]]:
 
 
 def _without_repeats(key: Key, env: list[Object]) -> list[Object]:
-    """A container gets the last of several values, but an apply refuses them.
+    """Keeps only the last value of each variable. A container would get that one, but an apply refuses repeats.
 
     One that is used as `$(NAME)` before its last value cannot be dropped, and is left for the server to name.
     """
     names = [str(dig(entry, "name")) for entry in env]
-    for name in (name for name, count in Counter(names).items() if count > 1):
+    repeated = [name for name, count in Counter(names).items() if count > 1]
+    for name in repeated:
         places = [index for index, entry in enumerate(env) if str(dig(entry, "name")) == name]
         if not any(f"$({name})" in str(dig(entry, "value")) for entry in env[: places[-1] + 1]):
             log.warning("%s sets the variable %s more than once; the last value is used", key, name)

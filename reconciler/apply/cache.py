@@ -37,7 +37,7 @@ _UNJUDGED = Health("Progressing", "its health is being checked")
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Drift:
-    """One repair."""
+    """The record of one repair, for `history` and `explain`."""
 
     at: float
     repo: str
@@ -108,13 +108,13 @@ class ClusterCache:
             self.bundle_changed.emit(index.identity.label, bundle)
 
     def retry(self, tracked: TrackedObject) -> None:
-        """Has an object that failed tried again at once."""
+        """Clears an object's failure, so that it is tried again at once."""
         if tracked.failure:
             tracked.failure = None
             self.enqueue(tracked)
 
     def use_interpreters(self, interpreters: Interpreters) -> None:
-        """No body is kept, so the next list passes every object on to be judged anew."""
+        """Switches interpreters. No body is kept, so the next list passes every object on to be judged anew."""
         self.interpreters = interpreters
         self.informers.distrust(set(self.wanted_keys()))
 
@@ -194,18 +194,14 @@ class ClusterCache:
         has_expressions = tracked.manifest.policy.readiness or tracked.follows_overrides
         if not (has_expressions or self.interpreters.blocks(live["apiVersion"], live["kind"])):
             self._unjudged.pop(tracked, None)
-            tracked.health, tracked.status = assess(
-                live, tracked.manifest, tracked.settings, self.interpreters
-            )
+            verdict = assess(live, tracked.manifest, tracked.settings, self.interpreters)
+            tracked.health, tracked.status = verdict
             return
         tracked.overrides_due = None
         # An earlier verdict says nothing of another generation. Not every kind has one, so the intent counts too.
         metadata = live["metadata"]
-        generation = (
-            metadata.get("uid"),
-            metadata.get("generation"),
-            dig(metadata, "annotations", INTENT_MARK),
-        )
+        intent = dig(metadata, "annotations", INTENT_MARK)
+        generation = (metadata.get("uid"), metadata.get("generation"), intent)
         if tracked.assessed != generation:
             tracked.assessed = generation
             tracked.health = _UNJUDGED
@@ -213,7 +209,7 @@ class ClusterCache:
         self._judging.add(tracked)
 
     async def _judge_in_a_thread(self, tracked: TrackedObject) -> None:
-        """CEL and scripts may block. In a storm of updates, only the latest is judged."""
+        """Judges an object's latest state in a thread, since CEL and scripts may block."""
 
         def judge(live: Object) -> tuple[Health, Json, str | None]:
             health, status = assess(live, tracked.manifest, tracked.settings, self.interpreters)
@@ -249,14 +245,17 @@ def _observed(tracked: TrackedObject, live: Object) -> Observed:
 
 
 def _other_manager(tracked: TrackedObject, live: Object) -> str:
-    """A confined and an unconfined process keep their ledgers apart, so each shows only by its intent mark."""
+    """Returns who else last wrote the object, or "" if that is unknown.
+
+    A confined and an unconfined process keep their ledgers apart, so each shows only by its intent mark.
+    """
     intent = dig(live, "metadata", "annotations", INTENT_MARK) or tracked.intent
     rewritten = tracked.confirmed is not None and intent.partition(".")[0] != tracked.intent.partition(".")[0]
     return fields.last_other_manager(live, tracked.identity.manager) or (OTHER_WRITER if rewritten else "")
 
 
 def _has_finished(tracked: TrackedObject) -> bool:
-    """A Job that is cleaned up keeps its verdict."""
+    """Returns whether an object that may be cleaned up, such as a Job, has a final verdict to keep."""
     return tracked.manifest.may_vanish and tracked.health.status in ("Healthy", "Degraded")
 
 

@@ -1,4 +1,4 @@
-"""Who else would fight over a live object or delete it, and what to do about them."""
+"""Finds the other tools and repositories that would fight over a live object or delete it."""
 
 from reconciler.api.annotations import BUNDLE_MARK, REPO_LABEL
 from reconciler.api.data import Object, dig
@@ -35,12 +35,12 @@ async def require_handover(
         return
     if claim := await claimant(live, cache.kube, tracked.identity.label):
         request = ApprovalRequest(action="take over", key=tracked.key, reason=claim, uid=uid)
-        raise Blocked(
-            f"{claim}. To hand it over, run `reconciler approve` or `sync --approve`", request=request
-        )
+        message = f"{claim}. To hand it over, run `reconciler approve` or `sync --approve`"
+        raise Blocked(message, request=request)
 
 
 async def claimant(live: Object, kube: ClusterClient, repo: str) -> str | None:
+    """Returns who else claims the object and how to end that claim, or None if nobody does."""
     metadata = live["metadata"]
     marks = (metadata.get("annotations") or {}) | (metadata.get("labels") or {})
     owner = (metadata.get("labels") or {}).get(REPO_LABEL)
@@ -64,7 +64,7 @@ async def _flux(marks: Object, kube: ClusterClient) -> str | None:
 
 
 async def _may_exist(key: Key, kube: ClusterClient) -> bool:
-    """Where Flux is not installed, it may be deploying from another cluster."""
+    """Returns whether a Flux object may exist. Where Flux is not installed, it may deploy from elsewhere."""
     resource = kube.mapper.preferred.get(key.type)
     try:
         return resource is None or await kube.client.get(resource.path_of(key), accept=METADATA) is not None
@@ -79,12 +79,14 @@ def _argo(live: Object, marks: Object) -> str | None:
         tracking = marks.get("app.kubernetes.io/instance")
     if not tracking:
         return None
-    return f"it is managed by Argo CD's application {tracking.partition(':')[0]}; delete that with --cascade=false"
+    application = tracking.partition(":")[0]
+    return f"it is managed by Argo CD's application {application}; delete that with --cascade=false"
 
 
 async def _helm(marks: Object, kube: ClusterClient) -> str | None:
-    """Fleet deploys through Helm. Once the release has gone, neither has a hold on the object."""
-    namespace, name = (marks.get(f"meta.helm.sh/release-{part}", "") for part in ("namespace", "name"))
+    """Returns the claim of Helm, or of Fleet, which deploys through Helm. Both end with the Helm release."""
+    namespace = marks.get("meta.helm.sh/release-namespace", "")
+    name = marks.get("meta.helm.sh/release-name", "")
     if name and await kube.has_helm_release(namespace, name) is False:
         return None
     if set_id := marks.get("objectset.rio.cattle.io/id"):

@@ -15,9 +15,9 @@ from reconciler.kube.errors import ApiError
 
 
 async def create(kube: ClusterClient, path: str, body: Object, manager: str) -> Object:
-    """Raises 409 if the object exists.
+    """Creates the object, and raises an ApiError with status 409 if it exists.
 
-    `Link.create` needs one request, but relies on how kube-apiserver's storage treats `resourceVersion`.
+    `kube.create` needs one request, but relies on how kube-apiserver's storage treats `resourceVersion`.
     An aggregated server may ignore that field, or refuse it in a new object, as Calico's does with a 500.
     """
     if await kube.api_services.is_local(body["apiVersion"]):
@@ -38,7 +38,7 @@ async def create(kube: ClusterClient, path: str, body: Object, manager: str) -> 
 
 
 async def _withdraw(kube: ClusterClient, path: str, live: Object, manager: str) -> None:
-    """An empty apply removes what the manager added to someone else's object, our marks included."""
+    """Removes what the manager added to someone else's object, our marks included, by an empty apply."""
     metadata = {key: live["metadata"][key] for key in ("name", "uid")}
     empty = {"apiVersion": live["apiVersion"], "kind": live["kind"], "metadata": metadata}
     await kube.apply(path, empty, manager)
@@ -57,26 +57,34 @@ _FREED_BY_DELETION = ("already allocated", "exceeded quota")
 
 
 def immutable_fields(refusal: ApiError) -> list[str]:
-    """Empty if the refusal has any other cause."""
+    """Returns the fields that the server refused as immutable, or none if the refusal has another cause too."""
     reasons = [_QUOTED.sub("", cause.message) for cause in refusal.causes]  # A value may hold any words.
-    return sorted({cause.field for cause in refusal.causes}) if all(map(_IMMUTABLE.search, reasons)) else []
+    if not all(map(_IMMUTABLE.search, reasons)):
+        return []
+    return sorted({cause.field for cause in refusal.causes})
 
 
 def is_headless(live: Object, manager: str) -> bool:
-    """Whether we made a Service headless."""
+    """Returns whether the object is a Service that we made headless."""
     owned = fields.owned_by(live, manager).get("f:spec", ())
     return "f:clusterIP" in owned and live["kind"] == "Service" and live["spec"].get("clusterIP") == "None"
 
 
 def wants_an_address(body: Object) -> bool:
-    """The server accepts that of a headless Service, and silently leaves it headless."""
+    """Returns whether a Service's manifest asks for a cluster IP to be allocated.
+
+    The server accepts such a manifest for a headless Service, and silently leaves it headless.
+    """
     return dig(body, "spec", "clusterIP") is None and dig(body, "spec", "type") != "ExternalName"
 
 
 async def make_way(
     kube: ClusterClient, path: str, tracked: TrackedObject, body: Object, live: Object, immutable: list[str]
 ) -> None:
-    """Returns once the object has gone."""
+    """Deletes an object whose immutable fields have changed, so that it can be created again.
+
+    Raises Refused if that is unsafe or was not asked for, and Blocked until the object has gone.
+    """
     problem = f"{', '.join(immutable)}: field is immutable"
     if _may_hold_data(tracked, live) or tracked.manifest.policy.keep or asks_to_be_kept(live["metadata"]):
         raise Refused(f"{problem}; undo the change, or delete the object yourself, since it may hold data")
@@ -98,7 +106,10 @@ def _may_hold_data(tracked: TrackedObject, live: Object) -> bool:
 
 
 async def _check_replacement(kube: ClusterClient, path: str, body: Object) -> None:
-    """Rights, validation and admission all come before the server finds that the name is taken."""
+    """Raises if a dry run shows that the replacement could not be created.
+
+    Rights, validation and admission all come before the server finds that the name is taken.
+    """
     try:
         await kube.client.send("POST", path.rpartition("/")[0], body, query={"dryRun": "All"})
     except ApiError as error:

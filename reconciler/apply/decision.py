@@ -33,7 +33,10 @@ class Action(Enum):
 def decide(
     manifest: Manifest, presence: Presence, *, has_run: bool = False, only_reports: bool = False
 ) -> Action:
-    """`has_run` says that this manifest's object has existed. `only_reports` says that drift is not repaired."""
+    """Returns what to do with a manifest's object.
+
+    `has_run` says that the object has existed before. `only_reports` says that drift is not repaired.
+    """
     if manifest.policy.disable_reconciliation:
         return Action.IGNORE
     if manifest.is_patch:

@@ -13,7 +13,7 @@ from reconciler.kube import fields
 from reconciler.kube.cluster import ClusterClient
 from reconciler.kube.errors import ApiError
 
-Place = tuple[str | int, ...]
+Place = tuple[str | int, ...]  # The map keys and list indexes that lead to a field.
 
 _MOST_TRIALS = 100
 _NOT_CONTENT = ("apiVersion", "kind", "metadata", "status")
@@ -29,7 +29,7 @@ async def resolve(
     *,
     dry_run: bool = False,
 ) -> Object:
-    """Removes the excluding fields and sets ours in one patch. Raises `refusal` if no removal helps."""
+    """Removes the excluding fields and sets ours, in one patch. Raises `refusal` if no removal helps."""
     extras: list[Place] = []
     content = _merge_maps(_content(live), _content(body), _managed(live), (), extras)
     named = [re.sub(r"\[[^\[\]]*\]", "", cause.field).split(".") for cause in refusal.causes]
@@ -45,7 +45,8 @@ async def resolve(
 
     async def is_valid_without(removed: list[Place]) -> bool:
         nonlocal trials
-        if (trials := trials + 1) > _MOST_TRIALS:
+        trials += 1
+        if trials > _MOST_TRIALS:
             raise refusal
         try:
             await send(removed, dry_run=True)
@@ -62,7 +63,7 @@ async def resolve(
 
 
 def merged(live: Object, body: Object) -> Object:
-    """What applying `body` would give, if the apply removed nothing."""
+    """Returns what applying `body` would give, if the apply removed nothing."""
     return _merge_maps(live, body, _managed(live), (), [])
 
 
@@ -71,11 +72,13 @@ def _managed(live: Object) -> Object:
 
 
 async def _fewest(places: list[Place], suffice: Callable[[list[Place]], Awaitable[bool]]) -> list[Place]:
+    """Returns a subset of `places` that suffices, and from which no single place can be dropped."""
     before = None
-    while before != places:  # Again and again, since one field may be valid only beside another.
+    while before != places:  # One pass is not enough, since one field may be valid only beside another.
         before = places
         for place in before:
-            if await suffice(fewer := [other for other in places if other != place]):
+            fewer = [other for other in places if other != place]
+            if await suffice(fewer):
                 places = fewer
     return places
 
@@ -85,7 +88,7 @@ def _content(obj: Object) -> Object:
 
 
 def _merge(live: Json, ours: Json, managed: Object, at: Place, extras: list[Place]) -> Json:
-    """What applying `ours` would give. Adds to `extras` each place that only the live object has.
+    """Returns what applying `ours` would give. Adds to `extras` each place that only the live object has.
 
     The field sets stand in for the schema: a map or list with no owned parts is replaced whole.
     """
@@ -106,7 +109,8 @@ def _merge_maps(live: Object, ours: Object, managed: Object, at: Place, extras: 
 
 def _merge_lists(live: Json, ours: Json, managed: Object, at: Place, extras: list[Place]) -> list[Object]:
     owned = [(fields.list_key(step), below) for step, below in managed.items() if step[0] == "k"]
-    merged, unmatched = [], list(ours)
+    merged = []
+    unmatched = list(ours)
     for index, item in enumerate(live):
         key = {name: item.get(name) for name in owned[0][0]}
         twin = next((other for other in unmatched if fields.has_key(other, key)), None)
@@ -121,24 +125,26 @@ def _merge_lists(live: Json, ours: Json, managed: Object, at: Place, extras: lis
 
 
 def _is_remnant(place: Place, named: list[list[str]], emptied: list[list[str]]) -> bool:
-    """For a place that Git has dropped: whether the apply's way of removing it is what the server refuses.
+    """Returns whether the server refuses the way in which an apply removes a place that Git has dropped.
 
-    It leaves behind the parts that others own, and makes null of a custom resource's map that it empties.
+    An apply leaves behind the parts that others own, and turns a custom resource's emptied map into null.
+    `named` holds the paths that the server refused, and `emptied` those that it refused for being null.
     """
     return any(_starts(path, _names(place)) for path in named) or _names(place[:-1]) in emptied
 
 
 def _suspects(extras: list[Place], named: list[list[str]]) -> Iterator[list[Place]]:
-    """Ever wider sets, starting beside the fields that the server named."""
+    """Yields ever wider sets of places to remove, starting beside the fields that the server named."""
     previous = None
     for levels_up in range(1, max(map(len, named), default=0) + 1):
         near = [place for place in extras if any(_starts(_names(place), path[:-levels_up]) for path in named)]
         if near != previous:
-            yield (previous := near)
+            previous = near
+            yield near
 
 
 def _names(place: Place) -> list[str]:
-    """Without indexes, as the server's may differ from ours."""
+    """Returns the place without its list indexes, because the server's may differ from ours."""
     return [step for step in place if isinstance(step, str)]
 
 
@@ -148,7 +154,7 @@ def _starts(path: list[str], prefix: list[str]) -> bool:
 
 def _without(obj: Object, places: list[Place]) -> Object:
     result: Object = clone(obj)
-    # From the end, so that removing a list item moves none that is still to go.
+    # Places are removed from the end, so that removing a list item moves none that is still to go.
     for *parents, last in sorted(places, key=lambda place: [str(s).zfill(9) for s in place], reverse=True):
         node: Json = result
         for step in parents:

@@ -33,12 +33,12 @@ def assess(
 
 
 def _checked(live: Object, manifest: Manifest) -> Health:
-    generation, observed = live["metadata"].get("generation"), dig(live, "status", "observedGeneration")
+    generation = live["metadata"].get("generation")
+    observed = dig(live, "status", "observedGeneration")
     if isinstance(observed, int) and isinstance(generation, int) and observed < generation:
         return Health("Progressing", f"its controller has not yet seen generation {generation}")
-    failing = [
-        name for name, expression in manifest.policy.readiness if not readiness_check(expression)(live)
-    ]
+    checks = manifest.policy.readiness
+    failing = [name for name, expression in checks if not readiness_check(expression)(live)]
     return Health("Progressing", f"waiting for {', '.join(failing)}") if failing else HEALTHY
 
 
@@ -46,14 +46,14 @@ def _without_ignored_conditions(live: Object, settings: Settings) -> Object:
     conditions = dig(live, "status", "conditions")
     if not settings.ignored_conditions or not isinstance(conditions, list):
         return live
-    kept = [
-        condition
-        for condition in conditions
-        if not any(
+
+    def is_ignored(condition: Json) -> bool:
+        return any(
             pairs and all(dig(condition, key) == value for key, value in pairs.items())
             for pairs in settings.ignored_conditions
         )
-    ]
+
+    kept = [condition for condition in conditions if not is_ignored(condition)]
     return live | {"status": live["status"] | {"conditions": kept}}
 
 
@@ -66,9 +66,8 @@ _UNCLAIMED = Health("Suspended", "it is bound once a Pod uses it")
 def is_pending_claim(tracked: TrackedObject) -> bool:
     own_checks = tracked.manifest.is_patch or tracked.manifest.policy.readiness
     changed = tracked.health is not tracked.examined
-    return (
-        tracked.key.type == _CLAIM and changed and not own_checks and tracked.health.status == "Progressing"
-    )
+    pending = tracked.health.status == "Progressing"
+    return tracked.key.type == _CLAIM and pending and changed and not own_checks
 
 
 async def excuse_unused_claim(kube: ClusterClient, tracked: TrackedObject) -> None:
@@ -86,8 +85,9 @@ async def excuse_unused_claim(kube: ClusterClient, tracked: TrackedObject) -> No
 
 
 async def _awaits_consumer(kube: ClusterClient, claim: Object) -> bool | None:
-    """Returns None while the claim's StorageClass does not exist."""
-    metadata, name = claim["metadata"], dig(claim, "spec", "storageClassName")
+    """Returns whether the claim binds only once a Pod uses it, or None while its StorageClass is missing."""
+    metadata = claim["metadata"]
+    name = dig(claim, "spec", "storageClassName")
     under_way = _SIGNS_OF_PROVISIONING.intersection(metadata.get("annotations") or ())
     if not name or under_way or "deletionTimestamp" in metadata or dig(claim, "spec", "volumeName"):
         return False

@@ -60,9 +60,8 @@ class ObjectIndex:
         self.records = records
         self.objects: dict[Key, TrackedObject] = {}
         self.patches: dict[tuple[str, Manifest], TrackedObject] = {}
-        self.claims: dict[
-            Key, dict[str, Manifest]
-        ] = {}  # The manifest of each bundle that declares the object.
+        # For each object, the manifest of each bundle that declares it.
+        self.claims: dict[Key, dict[str, Manifest]] = {}
         self.approved: set[tuple[Key, str]] = set()  # Takeovers and deleting Patches, each for one UID.
         self._crds: set[Key] = set()
         self._releases: dict[str, IndexedRelease] = {}
@@ -81,9 +80,8 @@ class ObjectIndex:
 
         Only their objects are visited, unless the cluster's kinds or the interpreters have changed.
         """
-        names = {
-            name for name, new in changes.items() if _release(new) is not _release(self._releases.get(name))
-        }
+        current = self._releases
+        names = {name for name, new in changes.items() if _release(new) is not _release(current.get(name))}
         if self.is_outdated(mapper, interpreters):
             names.update(self._releases)
         touched: set[Key] = set()
@@ -153,13 +151,11 @@ class ObjectIndex:
         holder = next(name for name in (to, tracked and tracked.bundle, min(claims)) if name in claims)
         assert holder and self._interpreters
         manifest = claims[holder]
-        if (
-            key.type == NAMESPACE and len(claims) > 1
-        ):  # Bundles share a Namespace, which gets the fields of all.
+        # Bundles share a Namespace, which gets the fields of all.
+        if key.type == NAMESPACE and len(claims) > 1:
             holder = min(claims)
-            manifest = make_manifest(
-                reduce(deep_merge, _distinct(claims)), self._releases[holder].release.settings
-            )
+            merged = reduce(deep_merge, _distinct(claims))
+            manifest = make_manifest(merged, self._releases[holder].release.settings)
         retains = self._interpreters.has(manifest.api_version, key.kind, "retain") and (
             self._interpreters.blocks(manifest.api_version, key.kind)
             or self._interpreters.retains(manifest.parse())

@@ -60,7 +60,7 @@ class Blocked(ReconcilerError):
 
 
 class Refused(Blocked):
-    """Only a change in Git can help."""
+    """Something cannot be done until Git changes, so it is not retried on a timer."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -148,14 +148,16 @@ class TrackedObject:
             self.intent += "." + self._remember_ignored_values()
         spec_hash = self.intent
         if self.compares_all_fields or settings.ignored_conditions:
-            spec_hash = digest(
-                spec_hash, self.compares_all_fields, manifest.ignored, settings.ignored_conditions
-            )
+            comparison = (self.compares_all_fields, manifest.ignored, settings.ignored_conditions)
+            spec_hash = digest(spec_hash, *comparison)
         if spec_hash != self.spec_hash:
             self.spec_hash = spec_hash
             self.fresh = fresh
-            self.confirmed = self.checked_at = self.failure = None
-            self.overrides_sent = self.overrides_due = None
+            self.confirmed = None
+            self.checked_at = None
+            self.failure = None
+            self.overrides_sent = None
+            self.overrides_due = None
             self.drift = ""
 
     def _remember_ignored_values(self) -> str:
@@ -232,7 +234,8 @@ class TrackedObject:
 
     def forget(self) -> None:
         """Makes the next step read the object."""
-        self.observed = self.checked_at = None
+        self.observed = None
+        self.checked_at = None
 
     def fingerprint(self, live: Object) -> str:
         """Returns a digest that is equal for two states of the object that need the same treatment."""
@@ -241,9 +244,8 @@ class TrackedObject:
         shared = self.is_shared(live)
         if self.manifest.ignored:
             live = without_pointers(live, self.manifest.ignored)
-        values = (
-            content(live) if self.compares_all_fields else fields.owned_values(live, self.identity.manager)
-        )
+        manager = self.identity.manager
+        values = content(live) if self.compares_all_fields else fields.owned_values(live, manager)
         data = encode([self.spec_hash, uid, terminating, shared, values])
         return hashlib.blake2b(data, digest_size=10).hexdigest()
 
@@ -256,7 +258,10 @@ class TrackedObject:
         metadata["annotations"] = {**(metadata.get("annotations") or {}), **marks}
 
     def is_shared(self, live: Object | None) -> bool:
-        """Many repositories may declare a Namespace. The first keeps the marks, and each applies its own fields."""
+        """Returns whether the object is a Namespace that carries another repository's marks.
+
+        Many repositories may declare a Namespace. The first keeps the marks, and each applies its own fields.
+        """
         if self.key.type != NAMESPACE:
             return False
         return dig(live, "metadata", "labels", REPO_LABEL) not in (None, self.identity.label)
@@ -307,7 +312,7 @@ class TrackedObject:
         self.repaired_at = clock.now()
 
     def next_repair_at(self) -> float:
-        """Repairs that are undone at once, again and again, are a fight that speed cannot win."""
+        """Returns the earliest time for another repair. Repairs that keep being undone are slowed down."""
         return self.repaired_at + self._repair_pause()
 
     def _repair_pause(self) -> float:
@@ -319,7 +324,7 @@ class TrackedObject:
 
 
 def is_ready(health: Health) -> bool:
-    """An object that someone has suspended on purpose holds nothing up."""
+    """Returns whether an object lets others proceed, as one that was suspended on purpose also does."""
     return health.status in ("Healthy", "Suspended")
 
 
@@ -329,7 +334,7 @@ def intent_of(label: str, bundle: str, manifest: Manifest) -> str:
 
 
 def _ignored_digest(live: Object) -> str:
-    """After its dot, an intent has a digest of Git's values for the ignored fields."""
+    """Returns the part of the live intent mark after its dot: a digest of Git's values for ignored fields."""
     applied: str = dig(live, "metadata", "annotations", INTENT_MARK) or ""
     return applied.partition(".")[2]
 

@@ -1,6 +1,5 @@
 """The order of a release: readiness groups, and within each the waves that are sent together."""
 
-import contextlib
 from itertools import groupby
 from weakref import WeakKeyDictionary
 
@@ -17,6 +16,7 @@ _ORDERS: WeakKeyDictionary[Release, tuple[Interpreters, Groups]] = WeakKeyDictio
 
 
 async def order_of(release: Release, interpreters: Interpreters) -> Groups:
+    """Returns a release's manifests by readiness group and wave. The answer is cached for each release."""
     if release not in _ORDERS or _ORDERS[release][0] is not interpreters:
         if any(interpreters.blocks(m.api_version, m.key.kind) for m in release.manifests):
             _ORDERS[release] = interpreters, await to_worker_thread(_order, release, interpreters)
@@ -26,6 +26,7 @@ async def order_of(release: Release, interpreters: Interpreters) -> Groups:
 
 
 def _order(release: Release, interpreters: Interpreters) -> Groups:
+    """Starts from each kind's usual wave, and moves every object behind those that it needs."""
     waves = {manifest.key: wave(manifest.key) for manifest in release.manifests if not manifest.is_patch}
     needs = [(m.key, key) for m in release.manifests for key in needed_by(m, interpreters) if key in waves]
     needs += [(m.key, m.account) for m in release.manifests if m.account in waves]
@@ -39,28 +40,29 @@ def _order(release: Release, interpreters: Interpreters) -> Groups:
     last_wave = max(waves.values(), default=0) + 1
 
     def rank(manifest: Manifest) -> tuple[int, int]:
+        group = manifest.policy.readiness_group
         if manifest.is_patch:
-            return manifest.policy.readiness_group, last_wave
+            return group, last_wave
         # A Namespace or CRD with no group of its own must not wait behind the objects that need it.
-        foundation = wave(manifest.key) == 0 and manifest.policy.readiness_group == 0
-        return first if foundation and first < 0 else manifest.policy.readiness_group, waves[manifest.key]
+        if wave(manifest.key) == 0 and group == 0:
+            group = min(first, 0)
+        return group, waves[manifest.key]
 
     groups = groupby(sorted(release.manifests, key=rank), lambda manifest: rank(manifest)[0])
     return [[list(members) for _, members in groupby(group, rank)] for _, group in groups]
 
 
 def needed_by(manifest: Manifest, interpreters: Interpreters) -> list[Key]:
-    """The objects that an interpreter names as a manifest's dependencies. A failing rule names none."""
-    if not manifest.is_patch and interpreters.has(manifest.api_version, manifest.key.kind, "dependencies"):
-        with contextlib.suppress(ReconcilerError):
-            return [
-                Key(
-                    group_of(ref["apiVersion"]),
-                    ref["kind"],
-                    ref.get("namespace") or manifest.key.namespace,
-                    ref["name"],
-                )
-                for ref in interpreters.dependencies(manifest.parse())
-                if ref.get("name")
-            ]
-    return []
+    """Returns the objects that an interpreter names as a manifest's dependencies. A failing rule names none."""
+    if manifest.is_patch or not interpreters.has(manifest.api_version, manifest.key.kind, "dependencies"):
+        return []
+    try:
+        refs = interpreters.dependencies(manifest.parse())
+    except ReconcilerError:
+        return []
+    namespace = manifest.key.namespace
+    return [
+        Key(group_of(ref["apiVersion"]), ref["kind"], ref.get("namespace") or namespace, ref["name"])
+        for ref in refs
+        if ref.get("name")
+    ]

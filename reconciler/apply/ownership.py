@@ -21,6 +21,7 @@ from reconciler.kube import fields
 from reconciler.kube.cluster import ClusterClient
 from reconciler.kube.errors import ApiError
 
+log = logging.getLogger(__name__)
 LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 # The server gives this manager every field of an object that is applied while it has no `managedFields`.
 UNTRACKED = "before-first-apply"
@@ -39,10 +40,15 @@ _NEVER_INHERITED = (
     ("f:metadata", "f:ownerReferences"),
 )
 _BINDINGS = {"PersistentVolumeClaim": ("volumeName", "storageClassName"), "PersistentVolume": ("claimRef",)}
+# Any other manager may be a controller that still needs the field. A browser's requests count as "Mozilla".
+_INTERACTIVE_TOOLS = {"kubectl", "oc", "k9s", "curl", "Mozilla"}
+
+_SCHEMA_MISMATCH = re.compile(r"field not declared in schema|\.[^ ]+: expected \w+")
+_CANNOT_CONVERT = re.compile(r"to an invalid group/version|conversion webhook for")
 
 
 def predecessors(live: Object, manager: str, *, taking_over: bool) -> list[Object]:
-    """The entries of `managedFields` to make ours.
+    """Returns the entries of `managedFields` whose fields are to become ours.
 
     Once an object is ours, what someone adds with `kubectl apply` is theirs to keep. Only our own
     non-apply writes are inherited then.
@@ -59,9 +65,8 @@ async def inherit(
     kube: ClusterClient, path: str, live: Object, former_managers: list[Object], manager: str, body: Object
 ) -> Object:
     """Makes the former managers' fields ours, so that the next apply removes those that Git does not set."""
-    remaining = [
-        e for e in fields.entries(live) if e not in former_managers and not fields.is_ours(e, manager)
-    ]
+    entries = fields.entries(live)
+    remaining = [e for e in entries if e not in former_managers and not fields.is_ours(e, manager)]
     taken = [fields.owned_by(live, manager)]
     for entry in former_managers:
         part, withheld = divide(entry, body)
@@ -81,7 +86,10 @@ async def inherit(
 
 
 async def take_shared_fields(kube: ClusterClient, path: str, live: Object, manager: str) -> Object:
-    """Follows a first apply. Whoever had set the values that Git sets would otherwise keep them for ever."""
+    """Makes us the only owner of the fields that a first apply has left shared with other managers.
+
+    Whoever had set the values that Git sets would otherwise keep them for ever.
+    """
     ours = fields.owned_by(live, manager)
     entries = []
     others = [e for e in fields.others(live, manager) if not e["manager"].startswith(fields.OUR_MANAGERS)]
@@ -99,32 +107,26 @@ def divide(entry: Object, body: Object) -> tuple[Object, Object]:
     """Returns the entry's fields that become ours, and those that stay its manager's."""
     owned = fields.of(entry)
     staying: list[tuple[str, ...]] = [*_NEVER_INHERITED, *undeclared_pull_policies(body)]
-    staying += [
-        ("f:spec", f"f:{name}") for name in _BINDINGS.get(body["kind"], ()) if dig(body, "spec", name) is None
-    ]
+    bindings = _BINDINGS.get(body["kind"], ())
+    staying += [("f:spec", f"f:{name}") for name in bindings if dig(body, "spec", name) is None]
     if entry.get("manager") in _IMPERATIVE:
         for path in _KEYED_BY_HAND:
             steps = tuple(f"f:{step}" for step in path)
             declared = {f"f:{key}" for key in (*(dig(body, *path) or ()), LAST_APPLIED)}
             staying += [(*steps, key) for key in dig(owned, *steps) or () if key not in declared]
-    withheld = fields.union(
-        fields.at(path, below) for path in staying if (below := dig(owned, *path)) is not None
-    )
+    parts = [fields.at(path, below) for path in staying if (below := dig(owned, *path)) is not None]
+    withheld = fields.union(parts)
     return fields.difference(owned, withheld, containers=False), withheld
 
 
-# Any other manager may be a controller that still needs the field. A browser's requests count as "Mozilla".
-_INTERACTIVE_TOOLS = {"kubectl", "oc", "k9s", "curl", "Mozilla"}
-
-
 def shares_with_hand_edit(live: Object, manager: str) -> bool:
-    """Whether a hand edit shares a field with the manager."""
+    """Returns whether a hand edit shares a field with the manager."""
     ours = fields.owned_by(live, manager)
     return any(fields.intersection(fields.of(entry), ours) for entry in _edits(live))
 
 
 def committed_hand_edits(tracked: TrackedObject, body: Object, live: Object) -> Object:
-    """The set of fields that a hand edit shares with us because Git has set them.
+    """Returns the set of fields that a hand edit shares with us because Git has set them.
 
     We also apply values that we only copy from the cluster, such as ignored ones. Those stay shared.
     """
@@ -138,7 +140,7 @@ def committed_hand_edits(tracked: TrackedObject, body: Object, live: Object) -> 
 
 
 def without_hand_edits(entries: list[Object], taken: Object) -> list[Object]:
-    """The entries of `managedFields`, once hand edits no longer own the fields of `taken`."""
+    """Returns the entries of `managedFields`, with the fields of `taken` removed from those of hand edits."""
     remaining = []
     for entry in entries:
         shared = fields.intersection(fields.of(entry), taken) if _is_by_hand(entry) else {}
@@ -152,7 +154,10 @@ def without_hand_edits(entries: list[Object], taken: Object) -> list[Object]:
 async def take_committed_hand_edits(
     kube: ClusterClient, path: str, tracked: TrackedObject, body: Object, live: Object
 ) -> Object:
-    """Changes no value, and sends nothing unless a field is shared."""
+    """Makes us the only owner of the hand-edited fields that Git has come to set.
+
+    It changes no value, and sends nothing unless a field is shared.
+    """
     taken = committed_hand_edits(tracked, body, live)
     if not taken:
         return live
@@ -170,21 +175,16 @@ def _is_by_hand(entry: Object) -> bool:
     return interactive and entry.get("subresource") != "status"
 
 
-log = logging.getLogger(__name__)
-
-_SCHEMA_MISMATCH = re.compile(r"field not declared in schema|\.[^ ]+: expected \w+")
-_CANNOT_CONVERT = re.compile(r"to an invalid group/version|conversion webhook for")
-
-
 def is_conversion_failure(error: ApiError) -> bool:
-    """Whether an apply may have failed on an entry's version. A faulty manifest fails on a "typed" object."""
-    if error.status != 500 or error.message.startswith("failed to create typed"):
+    """Returns whether an apply may have failed on the API version of a `managedFields` entry."""
+    faulty_manifest = error.message.startswith("failed to create typed")
+    if error.status != 500 or faulty_manifest:
         return False
     return bool(_SCHEMA_MISMATCH.search(error.message) or _CANNOT_CONVERT.search(error.message))
 
 
 async def migrate_versions(kube: ClusterClient, path: str, manager: str, error: ApiError) -> bool:
-    """Moves the entries that made an apply fail with `error`. Says whether to try the apply again."""
+    """Moves the entries that caused `error` to the object's version. Returns whether to apply again."""
     if not is_conversion_failure(error):
         return False
     live = await kube.client.get(path)
@@ -193,15 +193,17 @@ async def migrate_versions(kube: ClusterClient, path: str, manager: str, error: 
     failing = await failing_versions(kube, live, error)
     if not failing:
         return False
-    await set_entries(
-        kube, path, live, with_version(fields.entries(live), failing, live["apiVersion"]), manager
-    )
+    entries = with_version(fields.entries(live), failing, live["apiVersion"])
+    await set_entries(kube, path, live, entries, manager)
     log.info("moved the managedFields of %s from %s", path, ", ".join(sorted(failing)))
     return True
 
 
 async def failing_versions(kube: ClusterClient, live: Object, error: ApiError) -> set[str]:
-    """The versions in the object's entries that explain `error`. A webhook that is down may come back."""
+    """Returns the versions in the object's entries that explain `error`.
+
+    A version that is still served is not blamed for a failed webhook, because the webhook may come back.
+    """
     if not is_conversion_failure(error):
         return set()
     versions = _other_versions(fields.entries(live), live["apiVersion"])
@@ -228,7 +230,7 @@ async def set_entries(
 
 
 def with_version(entries: list[Object], versions: set[str], target: str) -> list[Object]:
-    """The entries, with `target` in place of `versions`. Every manager keeps all of its fields.
+    """Returns the entries with `target` in place of `versions`. Every manager keeps all of its fields.
 
     A manager has one Update entry for each version that it wrote. The server would keep only one of those
     that come to share a version, so they are joined.

@@ -16,6 +16,10 @@ from reconciler.runtime import clock, metrics
 
 MANAGER = "reconciler-patch"
 
+_PATCH_ERRORS = (
+    jsonpatch.JsonPatchException, jsonpointer.JsonPointerException, TypeError, ValueError, LookupError,
+)  # fmt: skip
+
 
 async def operations(tracked: TrackedObject, live: Object | None) -> list[Object]:
     found: list[Object] = (await writer.overridden_body(tracked, live))["patch"].get("ops") or []
@@ -31,28 +35,22 @@ def guards_pass(live: Object, ops: list[Object]) -> bool:
 
 
 def patched(live: Object, ops: list[Object]) -> Object:
-    """An operation that fails makes the whole patch do nothing, so that a `test` can guard it."""
+    """Returns a patched copy, or `live` itself if an operation fails, so that a `test` can guard the patch."""
     result: Object = clone(live)
     try:
         for op in clone(ops):
             result = jsonpatch.apply_patch(result, [op], in_place=True)
             if op["op"] == "copy" and len(encode(result)) > limits.OBJECT_BYTES:  # Each may double it.
                 raise Refused("the Patch makes it larger than Kubernetes accepts; copy less")
-    except (
-        jsonpatch.JsonPatchException,
-        jsonpointer.JsonPointerException,
-        TypeError,
-        ValueError,
-        LookupError,
-    ):
-        return live  # Their messages print the object.
+    except _PATCH_ERRORS:
+        return live  # The error is not reported, because its message prints the object.
     return result if isinstance(dig(result, "metadata"), dict) else live
 
 
 async def apply_patch(
     cache: ClusterCache, index: ObjectIndex, tracked: TrackedObject, path: str, *, gated: bool
 ) -> None:
-    """While `gated`, it only recognises a Patch that has been made already."""
+    """Applies a Patch to its target. While `gated`, it only recognises a Patch that has been made already."""
     kube = cache.kube.acting_as(tracked.settings.service_account)
     live = await kube.client.get(path)
     refuse_own(live)
@@ -109,10 +107,9 @@ async def _delete(
             "a Patch asks to delete it, but it is declared in Git or asks to be kept; remove the Patch"
         )
     if (tracked.key, uid) not in index.approved:
-        request = ApprovalRequest(
-            action="delete", key=tracked.key, reason="a Patch asks to delete it", uid=uid
-        )
-        raise Blocked(request.reason, request=request)
+        reason = "a Patch asks to delete it"
+        request = ApprovalRequest(action="delete", key=tracked.key, reason=reason, uid=uid)
+        raise Blocked(reason, request=request)
     await cache.kube.acting_as(tracked.settings.service_account).delete(path, live)
     index.approved.discard((tracked.key, uid))
     metrics.PRUNES.labels("deleted").inc()

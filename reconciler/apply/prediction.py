@@ -15,15 +15,14 @@ from reconciler.kube.errors import ApiError
 async def predict(
     kube: ClusterClient, path: str, tracked: TrackedObject, body: Object, live: Object
 ) -> Object:
-    """Raises what the update would be refused with."""
+    """Returns the object as the update would leave it, or raises the error that would refuse the update."""
     manager = tracked.identity.manager
     taken, kept = _handover(tracked, body, live)
     try:
         result = await writer.apply(kube, path, tracked, body, dry_run=True)
     except ApiError as error:
-        if not (
-            writer.may_be_exclusion(tracked, error) or await ownership.failing_versions(kube, live, error)
-        ):
+        may_be_exclusion = writer.may_be_exclusion(tracked, error)
+        if not (may_be_exclusion or await ownership.failing_versions(kube, live, error)):
             raise
         result = clone(live)
         _drop_undeclared(result, fields.union([taken, fields.owned_by(live, manager)]), kept, body)
@@ -45,7 +44,7 @@ async def predict(
 
 
 def _handover(tracked: TrackedObject, body: Object, live: Object) -> tuple[Object, Object]:
-    """The fields that the update would take from other managers, and those that they would keep."""
+    """Returns the fields that the update would take from other managers, and those that they would keep."""
     former_managers = writer.former_managers(tracked, body, live)
     committed = ownership.committed_hand_edits(tracked, body, live)
     taken = [committed]

@@ -1,7 +1,8 @@
-"""Writes one object, with what it takes when a plain apply is not enough."""
+"""Writes one object, and takes the extra steps that are needed when a plain apply is not enough."""
 
 import logging
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 from reconciler.api.annotations import REPO_LABEL
 from reconciler.api.data import Object, dig, without_nulls
@@ -21,6 +22,7 @@ _REPLICA_KEEPER = "reconciler-handover"
 
 
 def must_read_first(tracked: TrackedObject) -> bool:
+    """Returns whether a write needs the whole live object, rather than what the cache keeps of it."""
     observed = tracked.observed
     return (
         observed is None
@@ -34,17 +36,15 @@ def must_read_first(tracked: TrackedObject) -> bool:
 
 
 async def create(kube: ClusterClient, path: str, tracked: TrackedObject, body: Object) -> Object:
-    return await _minding_nulls(
-        lambda sent: creation.create(kube, path, sent, tracked.identity.manager), body
-    )
+    send = partial(creation.create, kube, path, manager=tracked.identity.manager)
+    return await _retrying_without_nulls(send, body)
 
 
 async def apply(
     kube: ClusterClient, path: str, tracked: TrackedObject, body: Object, *, dry_run: bool = False
 ) -> Object:
-    return await _minding_nulls(
-        lambda sent: kube.apply(path, sent, tracked.identity.manager, dry_run=dry_run), body
-    )
+    send = partial(kube.apply, path, manager=tracked.identity.manager, dry_run=dry_run)
+    return await _retrying_without_nulls(send, body)
 
 
 async def update(
@@ -52,20 +52,20 @@ async def update(
 ) -> Object | None:
     """Returns the object as written, or None if it was deleted so that it can be made again."""
     adopting = live is not None and _takes_over(tracked, body, live)
-    guard = {"uid": uid}  # Refuses another object of the same name.
+    guard = {"uid": uid}  # The server then refuses to write another object of the same name.
     if live:
         live = await _prepare(kube, path, tracked, body, live)
         if creation.is_headless(live, tracked.identity.manager) and creation.wants_an_address(body):
             await creation.make_way(kube, path, tracked, body, live, ["spec.clusterIP"])
             return None
-        if tracked.reads_live or adopting:  # Refuses a change since the values, or the owner, that we read.
+        if tracked.reads_live or adopting:  # The values, or the owner, that we read must not have changed.
             guard["resourceVersion"] = live["metadata"]["resourceVersion"]
     try:
         written: Object | None = await apply(kube, path, tracked, _guarded(body, guard))
     except ApiError as error:
         if error.status != 422 or is_race(error):
             raise
-        written = await _overcome(kube, path, tracked, body, uid, error)
+        written = await _resolve_refusal(kube, path, tracked, body, uid, error)
     if written and adopting:
         log.info("adopted %s, which was there already", tracked.key)
         return await ownership.take_shared_fields(kube, path, written, tracked.identity.manager)
@@ -76,20 +76,20 @@ async def update(
 
 
 def is_race(error: ApiError) -> bool:
-    """Whether the object is no longer the one that we saw."""
+    """Returns whether a write failed because the object is no longer the one that we saw."""
     return error.status == 409 or any(cause.field == "metadata.uid" for cause in error.causes)
 
 
 def may_be_exclusion(tracked: TrackedObject, refusal: ApiError) -> bool:
-    """Whether to look for other managers' fields whose removal would make the server accept ours."""
+    """Returns whether removing other managers' fields may make the server accept ours."""
     if refusal.status != 422 or creation.immutable_fields(refusal):
         return False
-    # Others' fields are not ours to trade for admission.
+    # Others' fields are never removed from an object that holds data, nor to satisfy an admission policy.
     return tracked.key.type not in HOLDS_DATA and not refusal.by_policy
 
 
 def former_managers(tracked: TrackedObject, body: Object, live: Object) -> list[Object]:
-    """The entries of `managedFields` whose fields go, unless Git sets them."""
+    """Returns the entries of `managedFields` whose fields are to be removed unless Git sets them."""
     manager = tracked.identity.manager
     if _replaces(tracked):
         return list(fields.others(live, manager))
@@ -98,14 +98,18 @@ def former_managers(tracked: TrackedObject, body: Object, live: Object) -> list[
         # Our object has lost its `managedFields`, so the untracked fields include those of other managers.
         found = [entry for entry in found if entry["manager"] != ownership.UNTRACKED]
     if tracked.key.type == NAMESPACE:  # Other repositories may declare it too.
-        return [
-            e for e in found if e["manager"] == manager or not e["manager"].startswith(fields.OUR_MANAGERS)
-        ]
+        other_repos = {e["manager"] for e in found if e["manager"].startswith(fields.OUR_MANAGERS)} - {
+            manager
+        }
+        return [entry for entry in found if entry["manager"] not in other_repos]
     return found
 
 
 def replicas_to_keep(kube: ClusterClient, tracked: TrackedObject, body: Object, live: Object) -> int | None:
-    """Dropping the field as its only owner would reset it to 1, before an autoscaler could take over."""
+    """Returns the live count of replicas of a scalable object whose manifest sets none.
+
+    If the field's only owner dropped it, the count would fall to 1 before an autoscaler could take over.
+    """
     resource = kube.mapper.preferred.get(tracked.key.type)
     count = dig(live, "spec", "replicas")
     dropped = isinstance(count, int) and dig(body, "spec", "replicas") is None
@@ -125,8 +129,11 @@ def _guarded(body: Object, guard: Object) -> Object:
     return body | {"metadata": body["metadata"] | guard}
 
 
-async def _minding_nulls(send: Callable[[Object], Awaitable[Object]], body: Object) -> Object:
-    """A null is a value in a custom resource, but only where its schema allows one."""
+async def _retrying_without_nulls(send: Callable[[Object], Awaitable[Object]], body: Object) -> Object:
+    """Sends `body`, and sends it again without its nulls if the server refuses them.
+
+    A null is a value in a custom resource, but only where its schema allows one.
+    """
     try:
         return await send(body)
     except ApiError as error:
@@ -138,6 +145,7 @@ async def _minding_nulls(send: Callable[[Object], Awaitable[Object]], body: Obje
 async def _prepare(
     kube: ClusterClient, path: str, tracked: TrackedObject, body: Object, live: Object
 ) -> Object:
+    """Settles who owns which fields before an apply, and returns the object as that leaves it."""
     manager = tracked.identity.manager
     if found := former_managers(tracked, body, live):
         live = await ownership.inherit(kube, path, live, found, manager, body)
@@ -150,9 +158,13 @@ async def _prepare(
     return live
 
 
-async def _overcome(
+async def _resolve_refusal(
     kube: ClusterClient, path: str, tracked: TrackedObject, body: Object, uid: str, refusal: ApiError
 ) -> Object | None:
+    """Gets an update past an immutable or excluding field, or raises `refusal`.
+
+    Returns None if the object was deleted so that it can be made again.
+    """
     manager = tracked.identity.manager
     live = await kube.client.get(path)
     if live is None or live["metadata"]["uid"] != uid:
@@ -170,11 +182,9 @@ async def _overcome(
 
 
 async def overridden_body(tracked: TrackedObject, live: Object | None) -> Object:
-    return (
-        await to_worker_thread(tracked.body, live)
-        if tracked.manifest.policy.overrides
-        else tracked.body(live)
-    )
+    if tracked.manifest.policy.overrides:
+        return await to_worker_thread(tracked.body, live)
+    return tracked.body(live)
 
 
 async def desired_body(tracked: TrackedObject, live: Object | None, interpreters: Interpreters) -> Object:

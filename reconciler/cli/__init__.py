@@ -1,1 +1,1 @@
-"""Arguments and output. No logic of its own."""
+"""The command line, which parses arguments and prints results. Other packages do the work."""

@@ -17,7 +17,7 @@ _TRUTH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> Never:
-        """argparse quotes the arguments that it refuses, and one may be a URL with a password."""
+        """Exits with URLs redacted, because argparse quotes refused arguments and one may hold a password."""
         super().error(re.sub(r"[\w+.-]+://[^\s']+", lambda url: urls.redact(url[0]), message))
 
 
@@ -26,12 +26,16 @@ def variable(flag: str) -> str:
 
 
 class _Variable(NamedTuple):
+    """An environment variable that stands as an option's default until `read_variables` converts it."""
+
     name: str
     text: str
 
 
 def _given(flag: str) -> _Variable | None:
-    return _Variable(name, text) if (text := os.environ.get(name := variable(flag))) else None
+    name = variable(flag)
+    text = os.environ.get(name)
+    return _Variable(name, text) if text else None
 
 
 def option(group: Group, *flags: str, help: str, default: str | None = None, **details: Any) -> None:
@@ -46,10 +50,11 @@ def switch(group: Group, flag: str, *, help: str) -> None:
 
 
 def read_variables(parser: Parser, args: argparse.Namespace) -> None:
-    """Checks and converts the variables that the command line did not override. argparse would not."""
-    for ours, theirs in (("source", "config"), ("config", "source")):
-        if isinstance(getattr(args, ours, None), _Variable) and isinstance(getattr(args, theirs, None), str):
-            setattr(args, ours, None)
+    """Checks and converts the variables that the command line did not override, as argparse does not."""
+    # SOURCE and --config exclude each other, so either one on the command line cancels the other's variable.
+    for name, rival in (("source", "config"), ("config", "source")):
+        if isinstance(getattr(args, name, None), _Variable) and isinstance(getattr(args, rival, None), str):
+            setattr(args, name, None)
     for action in parser._actions:
         if isinstance(given := getattr(args, action.dest, None), _Variable):
             try:
@@ -70,7 +75,7 @@ def _convert(action: argparse.Action, text: str) -> object:
 
 
 class _Repeated(argparse.Action):
-    """Values on the command line replace those of the variable, rather than adding to them."""
+    """Collects an option's values. Those on the command line replace those of the variable."""
 
     def __call__(
         self,
@@ -84,7 +89,8 @@ class _Repeated(argparse.Action):
 
 
 def repeated(group: Group, flag: str, *, metavar: str, help: str) -> None:
-    default = tuple(filter(None, map(str.strip, os.environ.get(variable(flag), "").split(","))))
+    values = os.environ.get(variable(flag), "").split(",")
+    default = tuple(value.strip() for value in values if value.strip())
     group.add_argument(flag, action=_Repeated, default=default, metavar=metavar, help=f"{help} (repeatable)")
 
 
@@ -112,36 +118,23 @@ def _path(text: str) -> Path:
     return Path(text).expanduser().absolute()
 
 
+def _file(group: Group, flag: str, *, help: str) -> None:
+    option(group, flag, type=_path, metavar="FILE", help=help)
+
+
 def add_common(parser: Parser) -> None:
     group = parser.add_argument_group("general")
     default = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state") / "reconciler"
-    option(
-        group,
-        "--state-dir",
-        type=_path,
-        default=str(default),
-        metavar="DIR",
-        help="caches and the daemon's token",
-    )
+    help = "caches and the daemon's token"
+    option(group, "--state-dir", type=_path, default=str(default), metavar="DIR", help=help)
     option(group, "--log-format", choices=("text", "json"), default="text", help="of logs on standard error")
-    option(
-        group,
-        "--log-level",
-        choices=("debug", "info", "warning", "error"),
-        default="info",
-        help="least to log",
-    )
+    levels = ("debug", "info", "warning", "error")
+    option(group, "--log-level", choices=levels, default="info", help="least to log")
 
 
 def add_output(parser: Parser, *formats: str) -> None:
-    option(
-        parser,
-        "-o",
-        "--output",
-        choices=("text", "json", *formats),
-        default="text",
-        help="format of the result",
-    )
+    choices = ("text", "json", *formats)
+    option(parser, "-o", "--output", choices=choices, default="text", help="format of the result")
 
 
 def add_clusters(parser: Parser) -> None:
@@ -157,57 +150,43 @@ def add_clusters(parser: Parser) -> None:
     option(git, "--revision", metavar="REV", help="a commit, a tag, or a range of versions such as ^1.2")
     repeated(git, "--path", metavar="DIR", help="only this folder or glob")
     option(git, "--git-username", metavar="NAME", help="the user that goes with --git-token-file")
-    for flag, text in (
-        ("--git-token-file", "a token or password for HTTPS"),
-        ("--ssh-key-file", "a private key for SSH"),
-        ("--known-hosts", "the SSH host keys to trust"),
-        ("--ca-file", "certificates to trust for HTTPS"),
-        ("--age-key-file", "age keys for files encrypted with SOPS"),
-    ):
-        option(git, flag, type=_path, metavar="FILE", help=text)
+    _file(git, "--git-token-file", help="a token or password for HTTPS")
+    _file(git, "--ssh-key-file", help="a private key for SSH")
+    _file(git, "--known-hosts", help="the SSH host keys to trust")
+    _file(git, "--ca-file", help="certificates to trust for HTTPS")
+    _file(git, "--age-key-file", help="age keys for files encrypted with SOPS")
 
 
 def add_source(parser: Parser) -> None:
     help = "a Git URL, which is followed commit by commit, or a folder as it is on disk"
     parser.add_argument("source", nargs="?", metavar="SOURCE", default=_given("source"), help=help)
-    option(
-        parser, "--name", help="the repository's name, which starts its bundles' (default: the end of SOURCE)"
-    )
+    help = "the repository's name, which starts its bundles' (default: the end of SOURCE)"
+    option(parser, "--name", help=help)
     add_clusters(parser)
 
 
 def add_server(parser: Parser) -> None:
-    option(
-        parser, "--server", metavar="URL", help="the daemon's address, if it is not found through --state-dir"
-    )
-    option(
-        parser, "--token-file", type=_path, metavar="FILE", help="its token, if that is not in --state-dir"
-    )
+    help = "the daemon's address, if it is not found through --state-dir"
+    option(parser, "--server", metavar="URL", help=help)
+    _file(parser, "--token-file", help="its token, if that is not in --state-dir")
 
 
 def add_daemon(parser: Parser) -> None:
-    option(
-        parser, "--listen", type=host_and_port, default="127.0.0.1:8080", metavar="HOST:PORT", help="for HTTP"
-    )
+    address = "127.0.0.1:8080"
+    option(parser, "--listen", type=host_and_port, default=address, metavar="HOST:PORT", help="for HTTP")
     timed(parser, "--interval", default="15s", help="between polls of Git")
     timed(parser, "--resync", default="10m", help="between full checks of each cluster")
     timed(parser, "--watch-timeout", default="70s", help="of silence, after which a watch is renewed")
-    option(
-        parser, "--token-file", type=_path, metavar="FILE", help="the API token, instead of a generated one"
-    )
-    option(
-        parser, "--read-token-file", type=_path, metavar="FILE", help="likewise, for one that can only read"
-    )
-    option(parser, "--webhook-secret-file", type=_path, metavar="FILE", help="turns on /webhook")
+    _file(parser, "--token-file", help="the API token, instead of a generated one")
+    _file(parser, "--read-token-file", help="likewise, for one that can only read")
+    _file(parser, "--webhook-secret-file", help="turns on /webhook")
     group = parser.add_argument_group("replicas, shards and pull mode")
     option(group, "--home", metavar="NAMESPACE", help="elect a leader, and keep decisions, in this namespace")
-    option(
-        group, "--home-kubeconfig", metavar="FILE", help="if that is not in the pod's or the default cluster"
-    )
+    help = "if that is not in the pod's or the default cluster"
+    option(group, "--home-kubeconfig", metavar="FILE", help=help)
     option(group, "--home-context", metavar="NAME", help="instead of its current context")
-    option(
-        group, "--instance", metavar="NAME", default="reconciler", help="starts the names of objects there"
-    )
+    help = "starts the names of objects there"
+    option(group, "--instance", metavar="NAME", default="reconciler", help=help)
     timed(group, "--lease-duration", default="15s", help="after which a silent replica is replaced")
     option(group, "--shards", type=int, metavar="N", default="1", help="how many share the clusters")
     option(group, "--shard", metavar="INDEX", help="which this is: a number, or a StatefulSet pod's name")

@@ -19,14 +19,16 @@ def _words(action: argparse.Action) -> str:
 
 
 def _bash(commands: Commands) -> Iterator[str]:
-    """With nothing to offer it falls back on file names."""
+    """Yields the script for bash, which falls back on file names when it has no words to offer."""
     yield '_reconciler() {\n  local now="${COMP_WORDS[COMP_CWORD]}" words=""'
     yield '  case "$COMP_CWORD ${COMP_WORDS[1]} ${COMP_WORDS[COMP_CWORD-1]} $now" in'
     yield f'    "1 "*) words="{" ".join(commands)} --help --version" ;;'
     for name, parser in commands.items():
         flags = [flag for action in parser._actions for flag in action.option_strings]
         yield f'    *" {name} "*" -"*) words="{" ".join(flags)}" ;;'
-        for action in (action for action in parser._actions if action.choices):
+        for action in parser._actions:
+            if not action.choices:
+                continue
             for before in action.option_strings or [name]:
                 yield f'    *" {name} {before} "*) words="{_words(action)}" ;;'
     yield '  esac\n  COMPREPLY=($(compgen -W "$words" -- "$now"))\n}'
@@ -46,24 +48,33 @@ def _zsh(commands: Commands) -> Iterator[str]:
 
 
 def _zsh_specs(action: argparse.Action) -> Iterator[str]:
-    offer = (
-        f"({_words(action)})" if action.choices else "_files" if action.metavar in _PATHS else '_guard "^-*"'
-    )
+    if action.choices:
+        offer = f"({_words(action)})"
+    elif action.metavar in _PATHS:
+        offer = "_files"
+    else:
+        offer = '_guard "^-*"'
     value = "" if action.nargs == 0 else f":{action.dest}:{offer}"
     help = (action.help or "").replace("[", "(").replace("]", ")").replace(":", r"\:")
-    yield from [f"*{flag}[{help}]{value}" for flag in action.option_strings] or [value]
+    if not action.option_strings:
+        yield value
+    for flag in action.option_strings:
+        yield f"*{flag}[{help}]{value}"
 
 
 def _fish(commands: Commands) -> Iterator[str]:
     yield "complete -c reconciler -f"
     for name, parser in commands.items():
-        yield f"complete -c reconciler -n __fish_use_subcommand -a {name} -d {shlex.quote(parser.description or '')}"
+        description = shlex.quote(parser.description or "")
+        yield f"complete -c reconciler -n __fish_use_subcommand -a {name} -d {description}"
         for action in parser._actions:
             words = ["complete", "-c", "reconciler", "-n", f"__fish_seen_subcommand_from {name}"]
             for flag in action.option_strings:
                 words += ["-l" if flag.startswith("--") else "-s", flag.lstrip("-")]
             if action.option_strings:
-                words += ["-d", action.help or "", *(["-r"] if action.nargs != 0 else [])]
+                words += ["-d", action.help or ""]
+                if action.nargs != 0:
+                    words.append("-r")
             words += ["-F"] if action.metavar in _PATHS else ["-f", "-a", _words(action)]
             yield shlex.join(words)
 

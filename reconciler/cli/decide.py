@@ -11,9 +11,10 @@ from reconciler.runtime.logs import printable
 
 
 def approve(args: Namespace) -> int:
-    """Sends the ids of what it has shown, so that nothing held in the meantime is covered."""
+    """Shows what is held and approves it by id, so that nothing held in the meantime is covered."""
     status = ask(args, "/api/status", held=1)
-    targets, partitions = selected(args, status["targets"]), selected(args, status["approvals"])
+    targets = selected(args, status["targets"])
+    partitions = selected(args, status["approvals"])
     partitions = [p | {"clusters": [c for c in p["clusters"] if fits(c, args.cluster)]} for p in partitions]
     only = sorted({name for p in partitions for name in p["clusters"]}) if args.cluster else []
     if args.id:
@@ -48,9 +49,8 @@ def rollback(args: Namespace) -> int:
 
 
 def _decide(args: Namespace, decision: str, verb: str) -> int:
-    answer = ask(
-        args, f"/api/{decision}", {"bundle": args.bundle or "", "repos": args.repo, "clusters": args.cluster}
-    )
+    selection = {"bundle": args.bundle or "", "repos": args.repo, "clusters": args.cluster}
+    answer = ask(args, f"/api/{decision}", selection)
     if args.output == "json":
         output.print_json(answer)
     else:

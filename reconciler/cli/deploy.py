@@ -78,9 +78,8 @@ async def _show_progress(stores: Stores) -> None:
     from tqdm.contrib.logging import tqdm_logging_redirect
 
     loggers = [logging.getLogger("reconciler")]  # Their lines go above the bar, not through it.
-    with tqdm_logging_redirect(
-        total=0, unit=" objects", desc="applying", leave=False, loggers=loggers
-    ) as bar:
+    progress = tqdm_logging_redirect(total=0, unit=" objects", desc="applying", leave=False, loggers=loggers)
+    with progress as bar:
         while True:
             objects = [tracked for each in stores.all_syncs() for tracked in each.index.objects.values()]
             bar.total = len(objects)

@@ -64,7 +64,7 @@ async def _files(args: Namespace) -> dict[str, str]:
 
 
 def _write(folder: Path, files: Mapping[str, str]) -> None:
-    """`fleet.yaml` comes first, so that a folder that is being watched is never deployed without it."""
+    """Writes the files in order. `fleet.yaml` is first, so a watched folder is never deployed without it."""
     for name, text in files.items():
         try:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)

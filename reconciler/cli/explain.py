@@ -1,4 +1,4 @@
-"""`reconciler explain`."""
+"""The `explain` command, which prints why a bundle is or is not deployed on each cluster."""
 
 import json
 from argparse import Namespace
@@ -18,9 +18,9 @@ def explain(args: Namespace) -> int:
     for bundle in answer["explanations"]:
         print(printable(f"Bundle {bundle['bundle']}, of {bundle['repo']} at {bundle['commit'][:8]}"))
         for cluster in bundle["clusters"]:
-            verdict = ", ".join(
-                filter(None, ("chosen" if cluster["chosen"] else "not chosen", cluster["state"]))
-            )
+            verdict = "chosen" if cluster["chosen"] else "not chosen"
+            if cluster["state"]:
+                verdict += f", {cluster['state']}"
             print(output.paint(f"\n{printable(cluster['cluster'])}: {verdict}", output.BOLD))
             for title, lines in _sections(cluster):
                 if lines:

@@ -1,4 +1,4 @@
-"""From parsed arguments to the pipeline's inputs, and the event loop that runs it."""
+"""Turns parsed arguments into the controllers' inputs, and runs a command in an event loop."""
 
 import contextlib
 import gc
@@ -47,6 +47,7 @@ def inputs_from(args: Namespace) -> Inputs:
 
 
 def execute(work: Coroutine[Any, Any, T]) -> T:
+    """Tunes the process's limits and garbage collector, and runs `work` to its end."""
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # Each watch is a connection.

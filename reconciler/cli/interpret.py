@@ -13,7 +13,7 @@ from reconciler.interpret.operations import InterpreterError
 
 
 def run(operation: str, file: Path, interpreters: Sequence[Path]) -> int:
-    """Prints a line for each document, and gives 1 if any is an error. Raises UsageError for a bad file."""
+    """Prints a line for each document, and returns 1 if any is an error. Raises UsageError for a bad file."""
     try:
         data = sys.stdin.buffer.read() if str(file) == "-" else read_file(file)
         documents = read_documents(data, str(file))
@@ -26,7 +26,8 @@ def run(operation: str, file: Path, interpreters: Sequence[Path]) -> int:
             try:
                 answer = _answer(loaded, operation, document.value)
             except InterpreterError as error:
-                answer, failed = {"error": str(error)}, True
+                answer = {"error": str(error)}
+                failed = True
             print(encode(answer).decode(), flush=True)
     return int(failed)
 

@@ -29,105 +29,78 @@ def build_parser() -> Parser:
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
 
     def command(name: str, function: str, summary: str, *examples: str, failure: int = 1) -> Parser:
+        lines = [f"  reconciler {name} {example}".rstrip() for example in examples]
         sub = commands.add_parser(
             name,
             help=summary,
             description=f"{summary[0].upper()}{summary[1:]}.",
-            epilog="examples:\n"
-            + "\n".join(f"  reconciler {name} {example}".rstrip() for example in examples),
+            epilog="examples:\n" + "\n".join(lines),
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
         )
         sub.set_defaults(function=function, failure=failure, parser=sub)
         return sub
 
-    run = command(
-        "run", "deploy:run", "follow Git, and repair drift, until stopped", _EXAMPLE, "--config fleet/"
-    )
+    summary = "follow Git, and repair drift, until stopped"
+    run = command("run", "deploy:run", summary, _EXAMPLE, "--config fleet/")
     arguments.add_daemon(run)
 
     sync = command("sync", "deploy:sync", "apply once", _EXAMPLE, ". --namespace shop --wait")
     switch(sync, "--wait", help="return only once everything is ready")
     switch(sync, "--approve", help="also release held removals, takeovers and partitions")
 
-    render = command(
-        "render", "preview:render", "print one cluster's manifests, offline", ". --label env=prod"
-    )
+    summary = "print one cluster's manifests, offline"
+    render = command("render", "preview:render", summary, ". --label env=prod")
+
     diff = command("diff", "preview:diff", "compare clusters with Git, writing nothing", ".", failure=2)
-    plan = command(
-        "plan",
-        "review:plan",
-        "show what a change would do to the fleet, offline",
-        ". --base HEAD --label env=prod",
-        "--config fleet/ --base origin/main -o markdown",
-        failure=2,
-    )
-    option(
-        plan, "--base", metavar="REV", required=True, help="what the clusters have now, such as origin/main"
-    )
-    option(
-        plan, "--head", metavar="REV", help="what they would get, instead of the working tree or a URL's head"
-    )
+
+    summary = "show what a change would do to the fleet, offline"
+    examples = (". --base HEAD --label env=prod", "--config fleet/ --base origin/main -o markdown")
+    plan = command("plan", "review:plan", summary, *examples, failure=2)
+    help = "what the clusters have now, such as origin/main"
+    option(plan, "--base", metavar="REV", required=True, help=help)
+    help = "what they would get, instead of the working tree or a URL's head"
+    option(plan, "--head", metavar="REV", help=help)
     arguments.add_output(plan, "markdown")
-    validate = command(
-        "validate",
-        "review:validate",
-        "list every problem in configuration and bundles",
-        ".",
-        "--config fleet/",
-    )
+
+    summary = "list every problem in configuration and bundles"
+    validate = command("validate", "review:validate", summary, ".", "--config fleet/")
     switch(validate, "--strict", help="fail on warnings too")
     for sub in (run, sync, render, diff, plan, validate):
         arguments.add_source(sub)
 
-    status = command(
-        "status",
-        "status:status",
-        "show what the running daemon sees",
-        "",
-        "'shop-*' --watch",
-        "--state ErrApplied -o json",
-    )
+    summary = "show what the running daemon sees"
+    status = command("status", "status:status", summary, "", "'shop-*' --watch", "--state ErrApplied -o json")
     switch(status, "--watch", help="show it again whenever it changes, until interrupted")
-    explain = command(
-        "explain", "explain:explain", "say why a bundle is or is not deployed", "shop-web --cluster ams-1"
-    )
+
+    summary = "say why a bundle is or is not deployed"
+    explain = command("explain", "explain:explain", summary, "shop-web --cluster ams-1")
     explain.add_argument("bundle", metavar="BUNDLE", help="its name, as status shows it")
     option(explain, "--cluster", metavar="NAME", help="only this cluster")
     arguments.add_server(explain)
-    approve = command(
-        "approve",
-        "decide:approve",
-        "release held removals, takeovers and partitions",
-        "",
-        "shop-db --cluster ams-1",
-    )
+
+    summary = "release held removals, takeovers and partitions"
+    approve = command("approve", "decide:approve", summary, "", "shop-db --cluster ams-1")
     repeated(approve, "--id", metavar="ID", help="only the held object that status shows with this id")
-    pause = command(
-        "pause",
-        "decide:pause",
-        "hold back new commits; drift is still repaired",
-        "shop-web",
-        "--cluster ams-1",
-    )
+
+    summary = "hold back new commits; drift is still repaired"
+    pause = command("pause", "decide:pause", summary, "shop-web", "--cluster ams-1")
     resume = command("resume", "decide:resume", "undo a pause", "shop-web")
-    rollback = command(
-        "rollback", "decide:rollback", "go back to a bundle's last healthy release", "shop-web"
-    )
+
+    summary = "go back to a bundle's last healthy release"
+    rollback = command("rollback", "decide:rollback", summary, "shop-web")
     history = command("history", "status:history", "list releases, decisions and repairs", "shop-web")
     asking = (status, history, approve, pause, resume, rollback)
     for sub in asking:
-        sub.add_argument(
-            "bundle", nargs="?", metavar="BUNDLE", help="only this bundle; * and ? are wildcards"
-        )
+        help = "only this bundle; * and ? are wildcards"
+        sub.add_argument("bundle", nargs="?", metavar="BUNDLE", help=help)
         repeated(sub, "--cluster", metavar="NAME", help="only this cluster")
         repeated(sub, "--repo", metavar="NAME", help="only this repository")
         arguments.add_server(sub)
     repeated(status, "--state", metavar="STATE", help="only targets in this state")
 
-    uninstall = command(
-        "uninstall", "deploy:uninstall", "delete what a repository deployed", "platform", _EXAMPLE
-    )
+    summary = "delete what a repository deployed"
+    uninstall = command("uninstall", "deploy:uninstall", summary, "platform", _EXAMPLE)
     uninstall.add_argument("repo", metavar="REPO", help="its name, URL or folder")
     switch(uninstall, "--approve", help="also delete what holds data, such as volume claims")
     arguments.add_clusters(uninstall)
@@ -139,13 +112,11 @@ def build_parser() -> Parser:
         arguments.add_output(sub)
 
     summary = "write live objects out as a bundle"
-    discover.add_arguments(
-        command("discover", "discover:discover", summary, "shop/ --namespace shop -l app=web")
-    )
+    export = command("discover", "discover:discover", summary, "shop/ --namespace shop -l app=web")
+    discover.add_arguments(export)
 
-    interpret = command(
-        "interpret", "local:interpret", "try interpreters on objects in a file", "health web.yaml"
-    )
+    summary = "try interpreters on objects in a file"
+    interpret = command("interpret", "local:interpret", summary, "health web.yaml")
     interpret.add_argument("operation", choices=OPERATIONS, metavar="OPERATION", help=", ".join(OPERATIONS))
     interpret.add_argument("file", type=Path, metavar="FILE", help="objects, or - for standard input")
     repeated(interpret, "--interpreters", metavar="PATH", help="a file or folder of your own")

@@ -36,7 +36,7 @@ def print_json(value: Any) -> None:
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """The last column may be long, or have several lines."""
+    """Prints aligned columns. A cell of the last column may be long, or have several lines."""
     lines = [list(header), *([printable(cell, "") for cell in row] for row in rows)]
     widths = [max(len(line[column]) for line in lines) for column in range(len(header) - 1)]
     indent = " " * (sum(widths) + 2 * len(widths))
@@ -49,52 +49,46 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 
 def some(names: Sequence[str], count: int | None = None) -> str:
+    """Returns the first three names, and how many more there are. `count` is the total, if `names` is cut."""
     more = (len(names) if count is None else count) - len(names[:3])
     return ",".join(names[:3]) + (f" and {more} more" if more else "")
 
 
 def name_of(obj: dict[str, Any]) -> str:
-    return (
-        f"{obj['kind']} {obj['namespace']}/{obj['name']}"
-        if obj["namespace"]
-        else f"{obj['kind']} {obj['name']}"
-    )
+    if obj["namespace"]:
+        return f"{obj['kind']} {obj['namespace']}/{obj['name']}"
+    return f"{obj['kind']} {obj['name']}"
 
 
 def print_targets(
     targets: Sequence[dict[str, Any]], *, everything: bool, counts: Mapping[str, int] | None = None
 ) -> None:
-    """Unless `everything` is asked for, a long list shows only what needs attention.
+    """Prints a table of targets, and their totals by state.
 
-    `counts` is by state, and may cover more than `targets`.
+    Unless `everything` is set, a long list shows only the targets that need attention. `counts` gives the
+    totals, and may cover more than `targets`.
     """
-    quiet = ("Ready",) if everything else ("Ready", "NotReady")
-    shown = (
-        targets
-        if everything or len(targets) <= _MOST_ROWS
-        else [t for t in targets if t["state"] not in quiet or t["held"]]
-    )
+    shown = targets
+    if not everything and len(targets) > _MOST_ROWS:
+        shown = [t for t in targets if t["state"] not in ("Ready", "NotReady") or t["held"]]
     if shown:
-        rows = (
-            (
-                t["bundle"],
-                t["cluster"],
-                "Offline" if t["offline"] else t["state"],
-                t["commit"][:8],
-                t["message"],
-            )
-            for t in shown
-        )
-        print_table(("BUNDLE", "CLUSTER", "STATE", "COMMIT", "MESSAGE"), rows)
+        print_table(("BUNDLE", "CLUSTER", "STATE", "COMMIT", "MESSAGE"), map(_target_row, shown))
     counts = counts or Counter(target["state"] for target in targets)
     if (total := sum(counts.values())) != 1:
         print(f"{total} targets" + "".join(f", {count} {state}" for state, count in sorted(counts.items())))
 
 
+def _target_row(target: dict[str, Any]) -> Sequence[str]:
+    state = "Offline" if target["offline"] else target["state"]
+    return target["bundle"], target["cluster"], state, target["commit"][:8], target["message"]
+
+
 def print_held(targets: Sequence[dict[str, Any]], partitions: Sequence[dict[str, Any]]) -> list[str]:
-    """Returns the ids shown."""
+    """Prints the actions and partitions that wait for approval, and returns their ids."""
     rows = [
-        (h["id"], t["cluster"], h["action"], name_of(h), h["message"]) for t in targets for h in t["held"]
+        (held["id"], target["cluster"], held["action"], name_of(held), held["message"])
+        for target in targets
+        for held in target["held"]
     ]
     for waiting in partitions:
         reason = f"commit {waiting['commit'][:8]} has reached partition {waiting['partition']}"
@@ -109,7 +103,7 @@ def print_held(targets: Sequence[dict[str, Any]], partitions: Sequence[dict[str,
 
 
 def complain(problems: Iterable[str]) -> bool:
-    """Whether there were any."""
+    """Prints each problem as an error, and returns whether there were any."""
     found = list(problems)
     for problem in found:
         print(f"error: {printable(problem, '       ')}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""A forecast in words: as text, and as Markdown for a pull request."""
+"""Puts a plan into words: as text, and as Markdown for a pull request."""
 
 import difflib
 import json
@@ -24,15 +24,13 @@ def headline(plan: Object) -> str:
         return "The plan is incomplete." if plan["errors"] else "No object changes on any cluster."
     actions = ", ".join(f"{count:,} to {action}" for action, count in summary["actions"].items())
     scope = f"{counted(summary['bundles'], 'bundle')} on {counted(summary['clusters'], 'cluster')}"
-    return (
-        f"{scope}: {actions}.".replace("to hold", "held").replace("to hook", "to run")
-        if actions
-        else f"{scope}."
-    )
+    if not actions:
+        return f"{scope}."
+    return f"{scope}: {actions}.".replace("to hold", "held").replace("to hook", "to run")
 
 
 def bundle_lines(bundle: Object, *, fields: bool = True) -> Iterator[str]:
-    """The first character of each says what it is, as in a diff."""
+    """Yields a bundle's part of the plan. The first character of a line says what it is, as in a diff."""
     yield f"# bundle {bundle['bundle']}, of {bundle['repo']}"
     for group in bundle["groups"]:
         verb = {"added": "added to", "removed": "removed from", "": "on"}[group["placement"]]
@@ -43,10 +41,13 @@ def bundle_lines(bundle: Object, *, fields: bool = True) -> Iterator[str]:
         for change in sorted(group["changes"], key=lambda change: _URGENCY.get(change["action"], 1)):
             title = f"{_SIGNS.get(change['action'], '~')} {change['action']} {name_of(change)}"
             yield f"{title}: {change['note']}" if change["note"] else title
-            yield from (line for field in change["fields"] for line in _field_lines(field) if fields)
+            if fields:
+                for field in change["fields"]:
+                    yield from _field_lines(field)
         if group["options"]:
             yield "~ options"
-            yield from (line for field in group["options"] for line in _field_lines(field))
+            for field in group["options"]:
+                yield from _field_lines(field)
     if bundle["paused"]:
         yield f"! paused, so not yet on {counted(len(bundle['paused']), 'cluster')}: {some(bundle['paused'])}"
     if bundle["rollout"]:
@@ -65,79 +66,89 @@ def _partition(stage: Object) -> str:
 
 
 def _field_lines(field: Object) -> Iterator[str]:
-    path, sides = (
-        field["path"],
-        {sign: field[key] for sign, key in (("-", "before"), ("+", "after")) if key in field},
-    )
+    path = field["path"]
+    sides = {sign: field[key] for sign, key in (("-", "before"), ("+", "after")) if key in field}
+    mark = next(iter(sides)) if len(sides) == 1 else " "
     blocks = {sign: _block(value) for sign, value in sides.items()}
     if list(sides.values()) == [HIDDEN, HIDDEN]:
         yield f"      {path}: changed {HIDDEN}"
     elif not any(blocks.values()):
         shown = " -> ".join(v if v == HIDDEN else json.dumps(v, ensure_ascii=False) for v in sides.values())
-        yield f"{next(iter(sides)) if len(sides) == 1 else ' '}     {path}: {shown}"
+        yield f"{mark}     {path}: {shown}"
     else:
-        old, new = (blocks[sign] or [json.dumps(sides[sign])] if sign in sides else [] for sign in "-+")
-        yield f"{next(iter(sides)) if len(sides) == 1 else ' '}     {path}:"
+        lines = {sign: blocks[sign] or [json.dumps(value)] for sign, value in sides.items()}
+        old = lines.get("-", [])
+        new = lines.get("+", [])
+        yield f"{mark}     {path}:"
         for line in list(difflib.unified_diff(old, new, n=2, lineterm=""))[3:]:
             yield "        ..." if line.startswith("@@") else f"{line[0]}       {line[1:]}"
 
 
 def _block(value: Json) -> list[str]:
-    """Empty for what fits on the line of its path."""
+    """Returns the lines of a value, or none if the value fits on the line of its path."""
     if isinstance(value, str):
         return value.split("\n") if "\n" in value else []
-    return (
-        write_documents([value]).rstrip("\n").split("\n") if value and isinstance(value, dict | list) else []
-    )
+    if value and isinstance(value, dict | list):
+        return write_documents([value]).rstrip("\n").split("\n")
+    return []
 
 
 def note_lines(plan: Object) -> list[str]:
-    more = len(plan["notes"]) - _MOST_NOTES
-    return [*plan["notes"][:_MOST_NOTES], *([f"and {more:,} more"] if more > 0 else [])]
+    lines = list(plan["notes"][:_MOST_NOTES])
+    if more := len(plan["notes"]) - len(lines):
+        lines.append(f"and {more:,} more")
+    return lines
 
 
 def markdown(plan: Object, limit: int = COMMENT_BYTES) -> str:
-    """Only our own words stand outside a code block, so no name or value can format, link or mention."""
+    """Returns the plan as a comment that is shortened to fit in `limit` bytes.
+
+    Only our own words stand outside a code block, so no name or value can format, link or mention.
+    """
     parts = [f"### reconciler plan\n\n{headline(plan)}\n"]
     errors = [line for error in plan["errors"] for line in error.splitlines()]
     for title, lines in (("Errors", errors), ("Configuration", note_lines(plan))):
-        parts += [f"**{title}**\n\n{_fenced(lines, limit // 8)}"] if lines else []
+        if lines:
+            parts.append(f"**{title}**\n\n{_fenced(lines, limit // 8)}")
     room = limit - sum(len(part.encode()) + 1 for part in parts) - 200
     bundles = sorted(plan["bundles"], key=_urgency)
     sections = [_fenced(list(bundle_lines(bundle)), limit * 2) for bundle in bundles]
     abridged = sum(len(section.encode()) + 1 for section in sections) > room
     if abridged:
         share = max(limit // 30, room // len(bundles) - 1)
-        sections = [
-            whole
-            if len(whole.encode()) <= share
-            else _fenced(list(bundle_lines(bundle, fields=False)), share)
-            for bundle, whole in zip(bundles, sections, strict=True)
-        ]
-    shown = [section for section in sections if (room := room - len(section.encode()) - 1) >= 0]
+        for index, bundle in enumerate(bundles):
+            if len(sections[index].encode()) > share:
+                sections[index] = _fenced(list(bundle_lines(bundle, fields=False)), share)
+    shown = []
+    for section in sections:
+        room -= len(section.encode()) + 1
+        if room < 0:
+            break
+        shown.append(section)
     if abridged:
-        left_out = f" {counted(len(bundles) - len(shown), 'bundle')} left out." * (len(shown) < len(bundles))
+        omitted = len(bundles) - len(shown)
+        left_out = f" {counted(omitted, 'bundle')} left out." if omitted else ""
         shown.append(f"Shortened to fit a comment.{left_out} Run `reconciler plan` for all of it.\n")
     return "\n".join([*parts, *shown])
 
 
 def _urgency(bundle: Object) -> int:
-    """What deletes comes first, so it is never what is left out."""
-    return min(
-        (_URGENCY.get(c["action"], 1) for group in bundle["groups"] for c in group["changes"]), default=1
-    )
+    """Returns a sort key that puts the bundles that delete first, so that they are the last to be left out."""
+    actions = [change["action"] for group in bundle["groups"] for change in group["changes"]]
+    return min((_URGENCY.get(action, 1) for action in actions), default=1)
 
 
 def _fenced(lines: Sequence[str], limit: int) -> str:
-    """In at most `limit` bytes. A fence ends only at a line of backticks, and no line here is one."""
+    """Returns a code block of at most `limit` bytes, in which no line can close the fence."""
     kept: list[str] = []
     room = limit - 60
     for line in lines:
-        line = printable(line if len(line) <= _LINE_LENGTH else f"{line[:_LINE_LENGTH]}...").replace(
-            "\n", "\\n"
-        )
+        if len(line) > _LINE_LENGTH:
+            line = f"{line[:_LINE_LENGTH]}..."
+        line = printable(line).replace("\n", "\\n")
         line = re.sub(r"^(?=\s*`)", "> ", line)
-        if (room := room - len(line.encode()) - 1) < 0:
+        room -= len(line.encode()) + 1
+        if room < 0:
             kept.append(f"... and {counted(len(lines) - len(kept), 'more line')}")
             break
         kept.append(line)

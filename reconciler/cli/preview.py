@@ -37,9 +37,8 @@ async def _render(args: Namespace) -> int:
         for label in stores.config.repos_for(clusters[0].ref):
             if revision := stores.repos[label].revision:
                 desired = await desired_state(revision, Ledger(), stores.resolver(clusters[0]), "")
-                errors += [
-                    f"bundle {name}: {unknown.message}" for name, unknown in sorted(desired.unknown.items())
-                ]
+                for name, unknown in sorted(desired.unknown.items()):
+                    errors.append(f"bundle {name}: {unknown.message}")
                 for name in sorted(desired.wanted):
                     _print_release(desired.wanted[name].release)
         return int(output.complain([*stores.problems(), *errors]))

@@ -9,7 +9,7 @@ from reconciler.api.errors import ReconcilerError, UsageError
 
 
 def stream_for_details(args: Namespace) -> TextIO:
-    """Where to list what a question is about, so that the person who answers sees the list."""
+    """Returns the stream on which to list what a question is about, so that whoever answers sees it."""
     will_ask = not args.yes and sys.stdin.isatty()
     if args.output == "json" or (will_ask and not sys.stdout.isatty()):
         return sys.stderr
@@ -17,7 +17,7 @@ def stream_for_details(args: Namespace) -> TextIO:
 
 
 def confirm(question: str, args: Namespace) -> None:
-    """Returns only if the answer is yes."""
+    """Asks the question, and raises unless the answer is yes."""
     if args.yes:
         return
     if not sys.stdin.isatty():
@@ -27,7 +27,7 @@ def confirm(question: str, args: Namespace) -> None:
 
 
 def _answer(question: str) -> bytes:
-    """The line that is typed, which is empty at the end of input."""
+    """Returns the line that is typed, which is empty at the end of input."""
     # An event loop only notes Ctrl-C for its next turn, which would leave the question waiting.
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:

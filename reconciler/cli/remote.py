@@ -1,4 +1,4 @@
-"""Asks the running daemon. Only the standard library, so that these commands start quickly."""
+"""Asks the running daemon. It uses only the standard library, so that its commands start quickly."""
 
 import contextlib
 import http.client
@@ -13,7 +13,9 @@ _SECONDS = 60
 
 
 def ask(args: Namespace, path: str, body: Any = None, **query: Any) -> Any:
-    path += f"?{urlencode(query, doseq=True)}" if query else ""
+    """Returns the daemon's JSON answer to a GET, or to a POST if there is a `body`."""
+    if query:
+        path += f"?{urlencode(query, doseq=True)}"
     url = _address(args)
     token_file = args.token_file or args.state_dir / "token"
     try:
@@ -26,9 +28,8 @@ def ask(args: Namespace, path: str, body: Any = None, **query: Any) -> Any:
     try:
         connection = connect(url.netloc, timeout=_SECONDS)
         data = None if body is None else json.dumps(body)
-        connection.request(
-            "POST" if data else "GET", url.path.rstrip("/") + path, data, {"Authorization": f"Bearer {token}"}
-        )
+        headers = {"Authorization": f"Bearer {token}"}
+        connection.request("POST" if data else "GET", url.path.rstrip("/") + path, data, headers)
         response = connection.getresponse()
         content = response.read()
         if response.status == 200:
@@ -60,6 +61,7 @@ def _given(server: str) -> SplitResult:
         raise UsageError("--server takes no user or password; pass the token with --token-file")
     with contextlib.suppress(ValueError):
         url = urlsplit(server if "://" in server else f"http://{server}")
-        if url.scheme in ("http", "https") and url.hostname and url.port != 0:  # Reading it checks its range.
+        # Reading `port` raises ValueError if it is out of range.
+        if url.scheme in ("http", "https") and url.hostname and url.port != 0:
             return url
     raise UsageError("--server should be an address such as http://127.0.0.1:8080")

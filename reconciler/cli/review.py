@@ -27,7 +27,9 @@ def plan(args: Namespace) -> int:
         for line in map(printable, chain.from_iterable([*lines, ""] for lines in sections if lines)):
             print(output.paint(line, _COLOURS[line[0]]) if line[:1] in _COLOURS else line)
         print(plan_text.headline(found))
-    return 2 if output.complain(found["errors"]) else int(bool(found["bundles"]))
+    if output.complain(found["errors"]):
+        return 2
+    return 1 if found["bundles"] else 0
 
 
 def validate(args: Namespace) -> int:
@@ -39,16 +41,16 @@ def validate(args: Namespace) -> int:
     else:
         for problem in problems:
             where = location(problem["file"], problem["line"]) or problem["repo"]
-            severity = output.paint(
-                problem["severity"], output.RED if problem["severity"] == "error" else output.YELLOW
-            )
-            print(f"{where and printable(where) + ': '}{severity}: {printable(problem['message'])}")
+            prefix = f"{printable(where)}: " if where else ""
+            colour = output.RED if problem["severity"] == "error" else output.YELLOW
+            severity = output.paint(problem["severity"], colour)
+            print(f"{prefix}{severity}: {printable(problem['message'])}")
         print(f"{output.counted(errors, 'error')}, {output.counted(len(problems) - errors, 'warning')}.")
     return int(bool(errors or (args.strict and problems)))
 
 
 def _quieten(args: Namespace) -> None:
-    """The result says what the pipeline would log, and says it once. A bug still gets its traceback."""
+    """Drops the log records that the result would repeat. A bug still gets its traceback."""
     if args.log_level != "debug":
         for handler in logging.getLogger("reconciler").handlers:
             handler.addFilter(lambda record: bool(record.exc_info))

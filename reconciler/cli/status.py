@@ -19,17 +19,17 @@ _CLEAR = "\x1b[H\x1b[2J"
 
 
 def selected(args: Namespace, entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """An entry that says nothing about a filter's subject passes it."""
+    """Returns the entries that pass the command's filters. A filter passes an entry that lacks its field."""
     filters = _filters(args) | {"clusters": args.cluster, "bundles": [args.bundle] if args.bundle else ()}
     return [e for e in entries if all(fits(e.get(key), patterns) for key, patterns in filters.items())]
 
 
 def fits(value: Any, patterns: Sequence[str]) -> bool:
-    """Whether a name, or any of a list of names, matches. No name and no pattern match anything."""
+    """Returns whether a name, or any of a list of names, matches. It is true if either side is empty."""
     names = [name for name in (value if isinstance(value, list) else [value]) if name]
-    return not (names and patterns) or any(
-        fnmatchcase(name.lower(), pattern.lower()) for name in names for pattern in patterns
-    )
+    if not names or not patterns:
+        return True
+    return any(fnmatchcase(name.lower(), pattern.lower()) for name in names for pattern in patterns)
 
 
 def history(args: Namespace) -> int:
@@ -65,7 +65,8 @@ def status(args: Namespace) -> int:
         except ReconcilerError as error:  # The daemon may only be restarting.
             latest = {"error": str(error)}
         if _essence(latest) != _essence(answer):
-            _show(args, answer := latest)
+            answer = latest
+            _show(args, answer)
     return 0
 
 
@@ -79,7 +80,7 @@ def _status(args: Namespace) -> Any:
 
 
 def _essence(answer: dict[str, Any]) -> object:
-    """The times and scores of placements move on by themselves."""
+    """Returns the answer without the times and scores of placements, which change by themselves."""
     return answer | {"placements": list(map(_placement, answer.get("placements", ())))}
 
 
@@ -105,7 +106,9 @@ def _print_status(answer: dict[str, Any]) -> None:
             print(printable(f"{output.name_of(obj)}: {obj['summary']} on {clusters}"))
     for placement in answer["placements"]:
         print(printable(_placement(placement)))
-    for rollout in (rollout for rollout in answer["rollouts"] if not rollout["finished"]):
+    for rollout in answer["rollouts"]:
+        if rollout["finished"]:
+            continue
         steps = " > ".join(f"{p['name']} {p['upToDate']}/{p['count']}" for p in rollout["partitions"])
         print(printable(f"Rollout of {rollout['bundle']}: {steps}. {rollout['message']}".rstrip()))
     if output.print_held(answer["targets"], answer["approvals"]):
@@ -115,17 +118,17 @@ def _print_status(answer: dict[str, Any]) -> None:
 
 
 def _placement(placement: dict[str, Any]) -> str:
-    def names(seats: Iterable[str]) -> str:
-        return output.some([seat.removeprefix(f"{placement['workspace']}/") for seat in seats])
+    def names(clusters: Iterable[str]) -> str:
+        return output.some([cluster.removeprefix(f"{placement['workspace']}/") for cluster in clusters])
 
     parts = [names(placement["decisions"]) or "nowhere"]
     for workload, counts in placement["replicas"].items():
-        parts.append(f"{workload} as {names(f'{seat}={count}' for seat, count in counts.items())}")
+        parts.append(f"{workload} as {names(f'{cluster}={count}' for cluster, count in counts.items())}")
     if placement["shortfall"]:
         parts.append(f"{placement['shortfall']} fewer than asked for")
     if placement["leaving"]:
         parts.append(f"leaving {names(placement['leaving'])}")
-    rule = placement["rule"] and f" by rule {placement['rule']}"
+    rule = f" by rule {placement['rule']}" if placement["rule"] else ""
     return f"Placement of {output.some(placement['bundles'])}{rule}: {'; '.join(parts)}."
 
 
@@ -133,6 +136,6 @@ def _problems(answer: dict[str, Any]) -> Iterator[str]:
     if answer["configError"]:
         yield f"configuration: {answer['configError']}"
     for section, word in (("repos", "repository"), ("clusters", "cluster")):
-        yield from (
-            f"{word} {entry['name']}: {entry['error']}" for entry in answer[section] if entry["error"]
-        )
+        for entry in answer[section]:
+            if entry["error"]:
+                yield f"{word} {entry['name']}: {entry['error']}"

@@ -41,9 +41,8 @@ def advance(
     entries = dict(before)
     for name in names:
         if new := desired.wanted.get(name):
-            if (
-                new.early and name in desired.moves
-            ):  # Its objects are in use, so it must not be rendered again.
+            # The objects of a bundle that has moved are in use, so it must not be rendered again.
+            if new.early and name in desired.moves:
                 new = replace(new, early=False)
             healthy = was_healthy(desired.moves.get(name, name))
             entries[name] = succeed(before.get(name), new, desired.commit, now, healthy)
@@ -85,21 +84,23 @@ def _follow_moves(entries: Entries, moves: Mapping[str, str]) -> Entries:
 
 
 def _from_other_source(entry: Entry) -> Entry:
-    """The mark lasts until the bundle is rendered from the new source, and a rollback brings it back."""
+    """Marks an entry as rendered from a former origin, branch or scope.
+
+    The mark lasts until the bundle is rendered from the new source, and a rollback brings it back.
+    """
     previous = replace(entry.previous_origin or Origin(), other_source=True) if entry.previous else None
     return replace(entry, origin=replace(entry.origin, other_source=True), previous_origin=previous)
 
 
 def _departed(entry: Entry, desired: Desired) -> Entry:
+    """Returns the next entry of a bundle that is to leave the cluster."""
     if entry.release is None:
         # The bundle has left Git, so no commit can mend a failed hook. The failure shows until the next one.
         failed_at = entry.progress.post_delete_failed_at
         if failed_at and (desired.uninstall or failed_at != desired.commit):
             failures = {k: v for k, v in entry.progress.hook_failures.items() if k != "post-delete"}
-            progress = replace(
-                entry.progress, finalizing=None, hook_failures=failures, post_delete_failed_at=""
-            )
-            return replace(entry, progress=progress)
+            reset = replace(entry.progress, finalizing=None, hook_failures=failures, post_delete_failed_at="")
+            return replace(entry, progress=reset)
         return entry
     events = {event for manifest in entry.release.hooks if manifest.hook for event in manifest.hook.events}
     if events & {"pre-delete", "post-delete"}:
@@ -159,13 +160,11 @@ def _buried(
 
 
 def _lives_on(change: holds.Change, tombstones: list[Tombstone], leaving: Mapping[Key, Tombstone]) -> bool:
-    """Whether the objects of a bundle that has left are not about to go."""
+    """Returns whether the objects of a bundle that has left are going to stay."""
     if not tombstones:  # It has only hooks, so there is nothing that could be held in their place.
         return holds.doubt(change) is not None
     # Bundles share a Namespace, so it is no sign that this one lives on.
-    handed_over = any(
-        tombstone.key not in leaving and tombstone.key.type != NAMESPACE for tombstone in tombstones
-    )
+    handed_over = any(each.key not in leaving and each.key.type != NAMESPACE for each in tombstones)
     return handed_over or all(tombstone.keep for tombstone in leaving.values())
 
 
@@ -205,14 +204,17 @@ def _with_tombstones(entry: Entry, tombstones: Mapping[Key, Tombstone]) -> Entry
 
 
 def _weighed(entry: Entry, *, hold: bool, final: bool) -> Entry:
-    """A change whose bundles arrive one by one is weighed again with each, and as a whole."""
+    """Applies the verdict of the guard against mass removal to an entry's new tombstones.
+
+    A change whose bundles arrive one by one is weighed again with each, until the verdict is `final`.
+    """
 
     def weigh(tombstone: Tombstone) -> Tombstone:
         if tombstone.weighed:
             return tombstone
-        return replace(
-            tombstone, hold="many" if hold and tombstone.unopposed else tombstone.hold, weighed=final
-        )
+        if hold and tombstone.unopposed:
+            return replace(tombstone, hold="many", weighed=final)
+        return replace(tombstone, weighed=final)
 
     return _with_tombstones(entry, {key: weigh(tombstone) for key, tombstone in entry.tombstones.items()})
 
@@ -240,6 +242,9 @@ def _size(entries: Entries) -> int:
 
 
 def _size_before(ledger: Ledger) -> int:
-    """A change whose bundles arrive one by one must not dilute its removals with its additions."""
+    """Returns how many objects there were before the change that is being weighed.
+
+    A change whose bundles arrive one by one must not dilute its removals with its additions.
+    """
     present = _size(ledger.entries) + _unweighed(ledger.entries.values())
     return min(ledger.size, present) if ledger.size else present

@@ -42,7 +42,10 @@ Chunks = dict[str, Sequence[Manifest]]  # By a digest of their content.
 
 
 class _Stored(BaseModel):
-    """Checks types as it reads, so that damage is found at once. A default is what format 1 implies."""
+    """A stored record, whose types are checked as it is read so that damage is found at once.
+
+    A field's default is the value that format 1 implies.
+    """
 
     model_config = ConfigDict(frozen=True, defer_build=True)
 
@@ -55,6 +58,8 @@ class Blob(_Stored):
 
 
 class Head(_Stored):
+    """The content of the one Secret that changes. It names the pages and chunks, and holds small entries."""
+
     format: int
     repo: Identity
     commit: str
@@ -112,7 +117,7 @@ class Contents:
 
 
 def read_head(data: bytes) -> Head:
-    """Raises one of UNREADABLE, or ReconcilerError if the format is too new."""
+    """Parses a head. Raises one of UNREADABLE, or ReconcilerError if the format is too new."""
     stored = expand(data)
     if stored["format"] > FORMAT:
         raise ReconcilerError(f"has format {stored['format']}; upgrade reconciler to read it")
@@ -120,7 +125,10 @@ def read_head(data: bytes) -> Head:
 
 
 def decode(head: Head, slices: Mapping[str, bytes]) -> Contents:
-    """Leaves out each entry that cannot be read. Raises one of UNREADABLE if the head itself is damaged."""
+    """Rebuilds a ledger, without the entries that cannot be read.
+
+    Raises one of UNREADABLE if the head itself is damaged.
+    """
 
     def read(blob: Blob) -> Json:
         data = b"".join(slices[name] for name in blob.slices)
@@ -191,7 +199,7 @@ def encode_head(
 
 
 def encode_entry(entry: Entry, chunks: Chunks) -> bytes:
-    """Adds to `chunks` those that the result names."""
+    """Returns an entry's stored form, and adds to `chunks` the chunks that it names."""
     stored = {
         "release": entry.release and _encode_release(entry.release, chunks),
         "previous": entry.previous and _encode_release(entry.previous, chunks),
@@ -241,12 +249,14 @@ def split(manifests: Iterable[Manifest]) -> Iterator[list[Manifest]]:
     for manifest in manifests:
         if chunk and size + len(manifest.body) > CHUNK_BYTES:
             yield chunk
-            chunk, size = [], 0
+            chunk = []
+            size = 0
         chunk.append(manifest)
         size += len(manifest.body)
         if int(digest(manifest.key.id)[:8], 16) % (CHUNK_BYTES // 2) < len(manifest.body):
             yield chunk
-            chunk, size = [], 0
+            chunk = []
+            size = 0
     if chunk:
         yield chunk
 
@@ -256,7 +266,7 @@ def encode_chunk(manifests: Iterable[Manifest]) -> bytes:
 
 
 def decode_entry(value: Json, read_chunk: Callable[[str], list[Object]], used: set[str]) -> Entry:
-    """Adds to `used` the chunks that the entry names. Raises one of UNREADABLE."""
+    """Rebuilds an entry, and adds to `used` the chunks that it names. Raises one of UNREADABLE."""
 
     def release_from(release: Object | None) -> Release | None:
         if release is None:
@@ -309,7 +319,10 @@ _NOTES = {
     "failed_release": "failed",
     "failure": "failure",
 }
-_FINALIZING, _WAS_SENSITIVE, _ONCE, _HOOK_FAILED = "farewell", "was-sensitive", "once:", ":failed"
+_FINALIZING = "farewell"
+_WAS_SENSITIVE = "was-sensitive"
+_ONCE = "once:"
+_HOOK_FAILED = ":failed"
 
 
 def _encode_progress(progress: Progress) -> dict[str, str]:
@@ -327,7 +340,9 @@ def _encode_progress(progress: Progress) -> dict[str, str]:
 def _decode_progress(notes: Mapping[str, str]) -> Progress:
     if not notes:
         return NO_PROGRESS
-    hooks_done, hook_failures, once = {}, {}, {}
+    hooks_done = {}
+    hook_failures = {}
+    once = {}
     for note, value in notes.items():
         if note.startswith(_ONCE):
             once[note.removeprefix(_ONCE)] = value
@@ -354,7 +369,10 @@ _ADOPTED_IN_FORMAT_1 = "adopted:"  # The start of a note that an atomic rollback
 def _provenance_in_format_1(
     release: Release | None, previous: Release | None, notes: Mapping[str, str]
 ) -> dict[Key, Provenance]:
-    """Format 1 does not say which objects a release created, so a rollback may delete none unasked."""
+    """Returns a cautious provenance for the objects that a release added.
+
+    Format 1 does not say which objects a release created, so a rollback may delete none without approval.
+    """
     if release is None or not (previous or release.settings.atomic):
         return {}
     added = release.declared - (previous.declared if previous else frozenset())
@@ -380,7 +398,7 @@ def cut(data: bytes) -> list[bytes]:
 def lay_out(
     changed_pages: Iterable[Mapping[str, bytes]], loose: Mapping[str, bytes]
 ) -> tuple[list[Mapping[str, bytes]], Mapping[str, bytes]]:
-    """The pages to write, and the entries to keep in the head.
+    """Returns the pages to write, and the entries to keep in the head.
 
     Entries keep their page until it has doubled or almost emptied, so that one change rewrites one page.
     """
@@ -391,7 +409,9 @@ def lay_out(
             pages.append(page)
         else:
             pool |= page
-    return (pages, pool) if _size(pool) <= INLINE_BYTES else ([*pages, *_pack(pool)], {})
+    if _size(pool) <= INLINE_BYTES:
+        return pages, pool
+    return [*pages, *_pack(pool)], {}
 
 
 def _size(page: Mapping[str, bytes]) -> int:
@@ -404,7 +424,8 @@ def _pack(entries: Mapping[str, bytes]) -> Iterator[Mapping[str, bytes]]:
     for name in sorted(entries):
         if page and size + len(entries[name]) > PAGE_BYTES:
             yield page
-            page, size = {}, 0
+            page = {}
+            size = 0
         page[name] = entries[name]
         size += len(entries[name])
     yield page

@@ -20,6 +20,8 @@ from reconciler.runtime import clock
 from reconciler.runtime.files import write_atomically
 from reconciler.runtime.signals import Signal
 
+log = logging.getLogger(__name__)
+
 
 class Subject(NamedTuple):
     """What a decision is about. An empty part means all."""
@@ -46,8 +48,6 @@ def stored(facts: Facts) -> list[Json]:
 def restored(rows: Iterable[Json]) -> dict[Subject, Decision]:
     return {Subject(*subject): Decision(value, float(at)) for subject, value, at in rows}
 
-
-log = logging.getLogger(__name__)
 
 FORMAT = 1
 
@@ -82,9 +82,8 @@ def later(known: Facts, others: Facts) -> dict[Subject, Decision]:
 
 def latest_pause(facts: Facts, bundle: str) -> Decision | None:
     """Returns the pause or resumption that counts for a bundle, among the decisions that bind one ledger."""
-    covering = (
-        made for subject, made in facts.items() if subject.kind == PAUSE and subject.bundle in ("", bundle)
-    )
+    pauses = ((subject, made) for subject, made in facts.items() if subject.kind == PAUSE)
+    covering = (made for subject, made in pauses if subject.bundle in ("", bundle))
     return max(covering, key=lambda made: made.at, default=None)
 
 
@@ -146,7 +145,11 @@ class FileStorage:
 
 
 class Decisions:
-    """The store of decisions. `changed` announces each new one, and `save` makes them durable."""
+    """Owns this process's copy of the record of decisions.
+
+    It runs only when called. A new decision is in force and announced by `changed` at once, and stays in
+    `unsaved` until `save` has made it durable.
+    """
 
     def __init__(self, storage: DecisionStorage) -> None:
         self.storage = storage
@@ -158,7 +161,8 @@ class Decisions:
         self.changed = Signal[Subject]()
 
     def get(self, subject: Subject) -> Json:
-        return decision.value if (decision := self._facts.get(subject)) else None
+        decision = self._facts.get(subject)
+        return decision.value if decision else None
 
     def set(self, subject: Subject, value: Json) -> None:
         """Makes a decision, or withdraws it if `value` is None."""
@@ -193,10 +197,8 @@ class Decisions:
         return {s: d for s, d in facts if s.repo in ("", repo) and (not s.bundle or s.bundle in bundles)}
 
     def follow_move(self, repo: str, old: str, new: str) -> None:
-        moved = {
-            s._replace(bundle=new): d for s, d in self._facts.items() if (s.repo, s.bundle) == (repo, old)
-        }
-        self.merge(moved)
+        moved = [subject for subject in self._facts if (subject.repo, subject.bundle) == (repo, old)]
+        self.merge({subject._replace(bundle=new): self._facts[subject] for subject in moved})
 
     async def load(self) -> None:
         self.merge(await self.storage.load(), saved=True)
@@ -212,9 +214,8 @@ class Decisions:
             except BaseException:  # A save that is cancelled is made up for at the stop.
                 self.unsaved |= changed
                 raise
-            self._facts = worth_keeping(self._facts, self.storage.withdrawn_seconds) | self.facts(
-                self.unsaved
-            )
+            kept = worth_keeping(self._facts, self.storage.withdrawn_seconds)
+            self._facts = kept | self.facts(self.unsaved)
 
     def note_loss(self) -> None:
         """Makes the next save write everything, because some of the stored record has gone."""

@@ -117,9 +117,8 @@ class Progress:
 
     healthy_in: str = ""
     applied_in: str = ""  # It is recorded only for a bundle whose drift is not repaired.
-    rendered_early_in: str = (
-        ""  # The chart was rendered before its dependencies were met, and is not applied.
-    )
+    # The chart was rendered before its dependencies were met, and is not applied.
+    rendered_early_in: str = ""
     hooks_done_in: Mapping[str, str] = field(default_factory=dict)  # By event, or by one hook's mark.
     hook_failures: Mapping[str, str] = field(default_factory=dict)  # The message, by event.
     post_delete_failed_at: str = ""  # The commit at which that hook failed.
@@ -223,7 +222,8 @@ class Ledger:
         """Changes an entry if it is still there, and drops it once nothing is left to do for it."""
         if name not in self.entries:
             return self
-        entries = {**self.entries, name: (entry := change(self.entries[name]))}
+        entry = change(self.entries[name])
+        entries = {**self.entries, name: entry}
         if entry.finished:
             del entries[name]
         return replace(self, entries=entries)

@@ -40,17 +40,17 @@ def too_many(removed: int, objects: int) -> bool:
 
 
 def same_source(ledger: Ledger, desired: Desired) -> bool:
-    """Whether the commit continues the history that the ledger followed, so that a difference is an edit."""
+    """Returns whether the commit continues the ledger's history, so that a difference counts as an edit."""
     return ledger.scope == desired.scope and _continues(ledger.lineage, desired.lineage)
 
 
 def _continues(old: Lineage, new: Lineage) -> bool:
-    """A tag, a commit and a detached checkout are on no branch, and so contradict none."""
+    """Returns whether two lineages agree. A tag, a commit and a detached checkout contradict no branch."""
     return old.origin in ("", new.origin) and (not new.branch or old.branch in ("", new.branch))
 
 
 def doubt(change: Change, key: Key | None = None) -> Doubt | None:
-    """Why it is not certain that someone removed the object, or with no `key`, the bundle as a whole.
+    """Returns why it is not certain that someone removed the object, or with no `key`, the bundle as a whole.
 
     Only an edit deletes. This function is the one place that decides what counts as an edit.
     """
@@ -104,7 +104,7 @@ def new_tombstones(change: Change) -> Iterator[Tombstone]:
 
 
 def reconsidered(tombstone: Tombstone, entry: Entry) -> Tombstone:
-    """An opt-in that reaches Git later releases what it would have let through."""
+    """Returns the tombstone without a hold that an opt-in, added to Git since, would have prevented."""
     if entry.release is None:
         return tombstone
     settings = entry.release.settings
@@ -130,7 +130,10 @@ def _is_kept(manifest: Manifest, old: Release, new: Release | None) -> bool:
 
 
 def _is_disposable(manifest: Manifest) -> bool:
-    """On a kind that holds data the annotation lifts only that guard, so a typo still cannot cost the data."""
+    """Returns whether the object's `allow-deletion` annotation lifts the guards on the size of a change.
+
+    On a kind that holds data it lifts only the guard on data, so that a typo still cannot cost the data.
+    """
     return manifest.policy.allow_deletion is True and manifest.key.type not in HOLDS_DATA
 
 

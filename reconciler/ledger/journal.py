@@ -62,16 +62,20 @@ class Journal:
 
     async def record_progress(self, bundle: str, entry: Entry, **progress: Any) -> None:
         """Records what has been done for `entry`, unless another release has taken its place."""
+
+        def change(now: Entry) -> Entry:
+            return now.with_progress(**progress) if now.run == entry.run else now
+
         if entry.with_progress(**progress) is not entry:
-            await self.amend(
-                bundle, lambda now: now.with_progress(**progress) if now.run == entry.run else now
-            )
+            await self.amend(bundle, change)
 
     async def record_provenance(self, bundle: str, keys: Mapping[Key, Provenance]) -> None:
         """Records that the bundle's release did not create these objects, if a rollback would delete them."""
         entry = self.ledger.entries.get(bundle)
-        unrecorded = keys.keys() - entry.provenance.keys() if entry else set()
-        if not (entry and unrecorded):
+        if entry is None:
+            return
+        unrecorded = keys.keys() - entry.provenance.keys()
+        if not unrecorded:
             return
         found = {key: keys[key] for key in unrecorded & added_since_fallback(entry)}
 

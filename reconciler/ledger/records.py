@@ -62,7 +62,10 @@ class LedgerRecords:
         return unknown is not None and unknown.withheld and key not in unknown.declared
 
     def gives_up(self, key: Key, to: "LedgerRecords") -> bool:
-        """An object that is held goes unasked only to a repository that follows the same commits."""
+        """Returns whether an object has left this repository, and may go to `to` without approval.
+
+        A held object may do so only if both repositories follow the same commits.
+        """
         tombstone = self.tombstones.get(key)
         if tombstone is None or to is self:
             return False

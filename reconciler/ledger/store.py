@@ -50,7 +50,8 @@ class _UnwritableForNow(Unwritable, TransientError):
 class LedgerStore:
     """Reads and writes the Secrets of one ledger. A save is atomic, because only the head is ever changed.
 
-    It is not safe for concurrent calls: its Journal makes one at a time.
+    The store owns the ledger as last saved, its layout, and the names of the slices that are left to delete.
+    It runs only when called, and is not safe for concurrent calls: its Journal makes one at a time.
     """
 
     def __init__(
@@ -68,13 +69,17 @@ class LedgerStore:
         self._saved = Ledger()
         self._version: str | None = None  # The head's resourceVersion.
         self._layout = codec.Layout()
-        self._litter: set[str] = set()  # Slices that no head can name once we have switched it.
-        self._garbage: set[str] = set()  # Slices that no head can name.
+        self._litter: set[str] = set()  # Slices that become garbage unless the next head names them.
+        self._garbage: set[str] = set()  # Slices that no head can name, which `sweep` deletes.
         self._stale = False  # The cluster may not hold what `_saved` says.
         self.condition: Literal["missing", "damaged", "whole"] = "missing"  # As the last load found it.
 
     async def load(self) -> Ledger:
-        """What cannot be read is unknown: it is rendered again, and nothing of it is ever pruned unasked."""
+        """Reads the ledger, and sets `condition`.
+
+        An entry that cannot be read is left out. Its bundle is rendered again, and none of its objects is
+        pruned without approval.
+        """
         query = {"labelSelector": f"{LEDGER_LABEL}={self._identity.label}"}
         listed = await self._client.list(SECRETS.path(self._namespace), query)
         found = {secret["metadata"]["name"]: secret for secret in listed}
@@ -83,18 +88,21 @@ class LedgerStore:
         contents = await self._read(head, found) if head else None
         if contents:
             self._layout = contents.layout
-            self._saved = replace(
-                contents.ledger, challenger=dig(head, "metadata", "labels", CHALLENGER_LABEL) or ""
-            )
+            challenger = dig(head, "metadata", "labels", CHALLENGER_LABEL) or ""
+            self._saved = replace(contents.ledger, challenger=challenger)
         else:
             self._layout = codec.Layout()
             self._saved = Ledger()
         self._version = dig(head, "metadata", "resourceVersion")
-        self.condition = "missing" if head is None else "whole" if contents and contents.whole else "damaged"
-        if self.condition == "damaged":
+        if head is None:
+            self.condition = "missing"
+        elif contents and contents.whole:
+            self.condition = "whole"
+        else:
+            self.condition = "damaged"
             log.warning("the ledger %s is damaged; what is lost will be rebuilt from Git", self.head_name)
         self._stale = self.condition == "damaged" or (head is not None and self.head_name not in found)
-        # Someone's backup of a Secret has the label too.
+        # Slices are told by their names, because someone's backup of a Secret has the label too.
         self._litter = {name for name in found if _SLICE_SUFFIX.fullmatch(name.removeprefix(self.head_name))}
         self._litter -= self._layout.slices()
         return self._saved
@@ -107,20 +115,22 @@ class LedgerStore:
         return (await list_ledgers(self._client, self._namespace)).versions
 
     def matches(self, versions: Mapping[str, str]) -> bool:
+        """Returns whether `versions` lists the head as we last saw it, and all of its slices."""
         return versions.get(self.head_name) == self._version and self._layout.slices() <= versions.keys()
 
     def superseded_by(self, version: str | None) -> bool:
         return version not in (None, self._version)
 
     def note_survivors(self, names: Collection[str]) -> None:
-        """Whatever someone has deleted is written again by the next save."""
+        """Forgets the Secrets that are not among `names`, so that the next save writes them again."""
 
         def survives(blob: Blob) -> bool:
             return all(name in names for name in blob.slices)
 
         if self.head_name not in names:
             self._version = None
-        layout, before = self._layout, self._layout.slices()
+        layout = self._layout
+        before = layout.slices()
         layout.pages = [(blob, bundles) for blob, bundles in layout.pages if survives(blob)]
         layout.chunks = {id: blob for id, blob in layout.chunks.items() if survives(blob)}
         lost = before - layout.slices()
@@ -128,7 +138,10 @@ class LedgerStore:
         self._stale = self._stale or bool(lost) or self._version is None
 
     async def save(self, ledger: Ledger) -> None:
-        """Atomic, and free when nothing that matters has changed. Raises Superseded or Unwritable."""
+        """Stores the ledger atomically, or sends nothing if no change matters.
+
+        Raises Superseded or Unwritable.
+        """
         changed = _changed_bundles(self._saved, ledger)
         stale = self._stale
         self._stale = True  # A write whose answer is lost may have landed.
@@ -146,7 +159,7 @@ class LedgerStore:
         self._stale = False
 
     async def sweep(self) -> None:
-        """Separate from `save`, so that applies need not wait for it."""
+        """Deletes unused slices. This is apart from `save`, so that applies need not wait for it."""
         with contextlib.suppress(ReconcilerError):  # The next sweep carries on.
             for name in sorted(self._garbage):
                 reply = await self._client.exchange("DELETE", SECRETS.path(self._namespace, name))
@@ -163,10 +176,8 @@ class LedgerStore:
             return None
         names = {name for blob in (*head.pages, *head.chunks.values()) for name in blob.slices}
         unlisted = await together(self._get(name) for name in names - found.keys())
-        slices = {
-            secret["metadata"]["name"]: _content(secret)
-            for secret in (*found.values(), *filter(None, unlisted))
-        }
+        readable = (*found.values(), *filter(None, unlisted))
+        slices = {secret["metadata"]["name"]: _content(secret) for secret in readable}
         try:
             return await asyncio.to_thread(codec.decode, head, slices)
         except codec.UNREADABLE:
@@ -195,7 +206,7 @@ class LedgerStore:
         self._switch(written["metadata"]["resourceVersion"], layout)
 
     def _encode(self, ledger: Ledger, changed: set[str]) -> tuple[codec.Layout, dict[str, bytes], bytes]:
-        """The next layout, the slices that it adds, and the head that names it."""
+        """Returns the next layout, the slices that it adds, and the head that names it."""
         old = self._layout
         slices: dict[str, bytes] = {}
 
@@ -206,9 +217,8 @@ class LedgerStore:
             return Blob(slices=list(pieces), digest=digest_bytes(data))
 
         changed = changed | {name for name, ids in old.chunks_of.items() if not ids <= old.chunks.keys()}
-        new = codec.Layout(
-            pages=[(blob, bundles) for blob, bundles in old.pages if bundles.isdisjoint(changed)]
-        )
+        untouched = [(blob, bundles) for blob, bundles in old.pages if bundles.isdisjoint(changed)]
+        new = codec.Layout(pages=untouched)
         placed = frozenset[str]().union(*(bundles for _, bundles in new.pages))
         for name in placed & old.chunks_of.keys():
             new.chunks_of[name] = old.chunks_of[name]
@@ -281,7 +291,7 @@ async def list_ledgers(client: Client, namespace: str) -> LedgerList:
 
 
 def read_head(secret: Object) -> codec.Head:
-    """Raises one of `codec.UNREADABLE`, or ReconcilerError if the format is too new."""
+    """Parses a head's Secret. Raises one of `codec.UNREADABLE`, or ReconcilerError for too new a format."""
     try:
         return codec.read_head(_content(secret))
     except ReconcilerError as error:
@@ -289,7 +299,7 @@ def read_head(secret: Object) -> codec.Head:
 
 
 def differs(old: Ledger, new: Ledger) -> bool:
-    """Whether going from one to the other takes a write."""
+    """Returns whether going from `old` to `new` takes a write."""
     return _summary(old) != _summary(new) or bool(_changed_bundles(old, new))
 
 
@@ -298,19 +308,21 @@ def _content(secret: Object) -> bytes:
 
 
 def _summary(ledger: Ledger) -> object:
-    """The parts of the head that are worth a write. The commit and the writer's process are not."""
+    """Returns the parts of the head that are worth a write. The commit and the writer's process are not."""
     writer = ledger.writer and ledger.writer.settings
     return ledger.scope, ledger.lineage, writer, ledger.challenger, ledger.size, ledger.decisions
 
 
 def _changed_bundles(old: Ledger, new: Ledger) -> set[str]:
-    return {
-        name for name in changed_entries(old, new) if _matters(old.entries.get(name), new.entries.get(name))
-    }
+    changed = changed_entries(old, new)
+    return {name for name in changed if _matters(old.entries.get(name), new.entries.get(name))}
 
 
 def _matters(old: Entry | None, new: Entry | None) -> bool:
-    """Other input with the same output is worth a write only for a chart, whose next render could differ."""
+    """Returns whether a change to an entry is worth a write.
+
+    New input that gave the same output is worth one only for a chart, whose next render could differ.
+    """
     if old is None or new is None:
         return True
     origin = replace(new.origin, folder=old.origin.folder)

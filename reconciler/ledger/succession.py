@@ -58,9 +58,8 @@ def _begun(entry: Entry) -> Entry:
 def _lasting_progress(old: Entry, release: Release, was_healthy: bool | None) -> Progress:
     objects = {manifest.key.id for manifest in release.manifests}
     once = {key: value for key, value in old.progress.once.items() if key.partition("#")[0] in objects}
-    replaced_in_full = (
-        was_healthy and not old.tombstones and old.release and not old.release.settings.sensitive
-    )
+    old_is_plain = old.release is not None and not old.release.settings.sensitive
+    replaced_in_full = was_healthy and not old.tombstones and old_is_plain
     was_sensitive = old.sensitive and not replaced_in_full and not release.settings.sensitive
     return Progress(once=once, was_sensitive=was_sensitive) if once or was_sensitive else NO_PROGRESS
 
@@ -73,7 +72,7 @@ def fallback_of(entry: Entry) -> Release | None:
 
 
 def is_rolled_back(entry: Entry) -> bool:
-    """Whether Git still asks for a release that has been undone."""
+    """Returns whether Git still asks for a release that has been undone."""
     return entry.event == "rollback" and (bool(entry.progress.failed_release) or not entry.origin.input)
 
 
@@ -109,7 +108,10 @@ def _next_event(old: Entry, new: Entry) -> Literal["install", "upgrade", "rollba
 
 
 def _reinstated(entry: Entry) -> Entry:
-    """A bundle that is back before its removal has got far is not installed a second time."""
+    """Restores the release of a bundle that is back before its pre-delete hooks have finished.
+
+    Such a bundle is not installed a second time.
+    """
     if entry.release or entry.previous is None or entry.hooks_done("pre-delete"):
         return entry
     return replace(entry.with_progress(finalizing=None), release=entry.previous, previous=None)

@@ -69,9 +69,8 @@ def describe_writer(spec: GitRepoSpec, cluster: Cluster, before: Writer | None) 
     )
     # Each connection has an id of its own, since one process may reach one cluster under two names.
     process = before.process if before else f"{_PROCESS}/{secrets.token_hex(4)}"
-    return Writer(
-        process=process, host=socket.gethostname(), cluster=cluster.name, ref=ref, settings=settings[:20]
-    )
+    host = socket.gethostname()
+    return Writer(process=process, host=host, cluster=cluster.name, ref=ref, settings=settings[:20])
 
 
 def _in_one_process(one: Writer | None, other: Writer) -> bool:
@@ -93,7 +92,8 @@ class WriterLock:
         self._token = ""  # Of this process's last challenge.
         self._backoff = Backoff(5, _LONGEST_PAUSE_SECONDS)
         self._overwritten_at = ""  # The commit that was on offer when another process last wrote.
-        self._undone = "", 0  # A commit, and how often offering it has overwritten another process's write.
+        self._undoing_commit = ""
+        self._undoings = 0  # How often offering that commit has overwritten another process's write.
 
     async def acquire(self, advanced: Callable[[Ledger], Ledger], commit: str) -> bool:
         """Returns whether to sign the write that `advanced` makes for `commit`. Raises Contested."""
@@ -150,15 +150,18 @@ class WriterLock:
     def _undoes_too_often(
         self, ledger: Ledger, advanced: Callable[[Ledger], Ledger], commit: str, me: Writer
     ) -> bool:
-        """Writers with equal settings can still disagree, as when one path is another folder on each host."""
+        """Returns whether offering `commit` keeps overwriting what another process wrote.
+
+        Writers with equal settings can still disagree, as when one path is another folder on each host.
+        """
         if ledger.offer is None and ledger.writer and ledger.writer.process != me.process:
             self._overwritten_at = commit  # The first offer afterwards may still withhold what differs.
         if self._overwritten_at != commit or not differs(ledger, advanced(ledger)):
             return False
         self._overwritten_at = ""
-        count = self._undone[1] + 1 if self._undone[0] == commit else 1
-        self._undone = commit, count
-        return count > _MOST_UNDOINGS
+        self._undoings = self._undoings + 1 if self._undoing_commit == commit else 1
+        self._undoing_commit = commit
+        return self._undoings > _MOST_UNDOINGS
 
     def _refuse(self, me: Writer, seconds: float) -> Contested:
         self._held = None

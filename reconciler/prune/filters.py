@@ -24,7 +24,7 @@ class PruneHold(ReconcilerError):
 
 
 class PruneFilters:
-    """Serves one pass over a bundle's tombstones, which share its lists."""
+    """Checks removals against the cluster. It serves one pass over a bundle, whose checks share their lists."""
 
     def __init__(
         self, cache: ClusterCache, sync: RepoSync, wake_on: Callable[[Key], None] = lambda key: None
@@ -36,7 +36,7 @@ class PruneFilters:
         self._dependents = Dependents(cache)
 
     async def check(self, tombstone: Tombstone, key: Key, live: Object) -> None:
-        """Raises Objection, or Blocked if waiting can help."""
+        """Raises PruneHold if the object must not be deleted, or Blocked if waiting can help."""
         if tombstone.approved_uid is None:
             allowed = read_policy(live["metadata"]).allow_deletion
             if allowed is False:
@@ -48,18 +48,17 @@ class PruneFilters:
             await self._check_contents(tombstone, key, live)
 
     async def _check_owners(self, live: Object) -> None:
-        """An object often leaves Git because a controller or another tool has taken it over."""
+        """Holds an object that a controller or another tool has taken over, which is often why it left Git."""
         identity = self._sync.identity
         metadata = live["metadata"]
         ours = dig(fields.owned_by(live, identity.manager), "f:metadata") or {}
-        theirs = {"managedFields": list(fields.others(live, identity.manager))} | {
-            section: {
+        theirs: Object = {"managedFields": list(fields.others(live, identity.manager))}
+        for section in ("labels", "annotations"):
+            theirs[section] = {
                 key: value
                 for key, value in (metadata.get(section) or {}).items()
                 if key != REPO_LABEL and dig(ours, f"f:{section}", f"f:{key}") is None
             }
-            for section in ("labels", "annotations")
-        }
         owners = None if "f:ownerReferences" in ours else metadata.get("ownerReferences")
         as_they_see_it = live | {"metadata": metadata | theirs | {"ownerReferences": owners}}
         if claim := await claimant(as_they_see_it, self._kube, identity.label):
@@ -73,7 +72,7 @@ class PruneFilters:
             raise PruneHold(f"deleting it also deletes {dependent}")
 
     async def _check_contents(self, tombstone: Tombstone, key: Key, live: Object) -> None:
-        """Deleting a Namespace or a CRD deletes all that it holds, so the guards apply to each of those too."""
+        """Applies the guards to all that a Namespace or a CRD holds, since that is deleted with it."""
         kind = (dig(live, "spec", "group"), dig(live, "spec", "names", "kind"))
         namespace = key.name if key.type == NAMESPACE else ""
         cache = self._cache
@@ -96,9 +95,8 @@ class PruneFilters:
                 if cache.wanted(inside):
                     raise _still_in_git(tombstone, inside)
                 self._check_inside(inside, metadata, tombstones.get(inside))
-                if tombstone.approved_uid is None and await listed_holds_data(
-                    cache, resource, inside, metadata
-                ):
+                unapproved = tombstone.approved_uid is None
+                if unapproved and await listed_holds_data(cache, resource, inside, metadata):
                     raise PruneHold(f"it still holds {inside}, which holds data and is not in Git")
 
     def _check_inside(self, key: Key, metadata: Object, own: Tombstone | None) -> None:
@@ -114,7 +112,11 @@ class PruneFilters:
 
 
 def _still_in_git(container: Tombstone, inside: Key) -> ReconcilerError:
-    """An approval must not lie in wait until, much later, the last object leaves."""
+    """Returns the error for a Namespace or CRD that holds a declared object.
+
+    An approved removal is held anew, or its approval would take effect much later, when the last object
+    leaves.
+    """
     refusal = PruneHold if container.approved_uid else Blocked
     return refusal(f"it still holds {inside}, which is in Git")
 
@@ -132,7 +134,7 @@ async def list_metadata(cache: ClusterCache, resource: Resource, namespace: str)
 
 
 async def holds_data(cache: ClusterCache, live: Object) -> bool:
-    """Whether deleting the object destroys what Git cannot bring back."""
+    """Returns whether deleting the object destroys what Git cannot bring back."""
     key = Key.of(live)
     interpreters = cache.interpreters
     if key.type in HOLDS_DATA:
@@ -147,9 +149,8 @@ async def listed_holds_data(cache: ClusterCache, resource: Resource, key: Key, m
     if cache.interpreters.has(resource.api_version, resource.kind, "holdsData"):
         live = await cache.kube.client.get(resource.path_of(key))
         return live is not None and await holds_data(cache, live)
-    return await holds_data(
-        cache, {"apiVersion": resource.api_version, "kind": key.kind, "metadata": metadata}
-    )
+    partial = {"apiVersion": resource.api_version, "kind": key.kind, "metadata": metadata}
+    return await holds_data(cache, partial)
 
 
 class Dependents:
@@ -175,23 +176,25 @@ class Dependents:
                         continue
                     if not await self._descends(metadata, other.namespace, uid):
                         continue
-                    if other.type == SECRET or await listed_holds_data(
-                        self._cache, resource, other, metadata
-                    ):
+                    is_secret = other.type == SECRET
+                    if is_secret or await listed_holds_data(self._cache, resource, other, metadata):
                         return other
         return None
 
     def _protected_kinds(self, owner: Key) -> list[Resource]:
-        """A cluster may have hundreds of kinds that hold data. Only operators make those, for custom resources."""
+        """Returns the kinds among which to look for an owner's dependents.
+
+        A cluster may have hundreds of custom kinds that hold data. Only operators make objects of those, so
+        they are listed only if the owner is a custom resource.
+        """
         preferred = self._kube.mapper.preferred
         interpreters = self._cache.interpreters
         resources = [preferred[kind] for kind in sorted(HOLDS_DATA)]
         if owner.group not in BUILT_IN_GROUPS or owner.kind == "StatefulSet":
             resources.append(preferred[SECRET])
         if owner.group not in BUILT_IN_GROUPS:
-            resources += [
-                r for r in preferred.values() if interpreters.has(r.api_version, r.kind, "holdsData")
-            ]
+            kinds = preferred.values()
+            resources += [r for r in kinds if interpreters.has(r.api_version, r.kind, "holdsData")]
         return [r for r in resources if r.listable and (r.namespaced or not owner.namespace)]
 
     async def _list_owned(self, resource: Resource, namespace: str) -> Listed:
@@ -232,6 +235,7 @@ class Dependents:
             except ApiError as error:
                 if error.status != 403:
                     raise
-            is_the_one = dig(owner, "metadata", "uid") == uid
-            self._owners_of[uid] = dig(owner, "metadata", "ownerReferences") or [] if is_the_one else []
+            if dig(owner, "metadata", "uid") != uid:
+                owner = None  # The object of that name is not the one that the reference means.
+            self._owners_of[uid] = dig(owner, "metadata", "ownerReferences") or []
         return self._owners_of[uid]

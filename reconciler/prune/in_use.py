@@ -52,13 +52,15 @@ class InUse:
         # An operator needs its account, roles and webhooks too. A deletion group states an order of its own.
         if tombstone.group is None and tombstone.key.group in BUILT_IN_GROUPS and self._custom_resources:
             return _waiting_for(self._custom_resources[0])
-        return await self._mount_of(tombstone) if tombstone.key.type in MOUNTED and not approved else None
+        if tombstone.key.type in MOUNTED and not approved:
+            return await self._mount_of(tombstone)
+        return None
 
     def use_of_bundle(self, *, approved: bool) -> Use | None:
         return next((use for use in self._dependants if not (use.lasting and approved)), None)
 
     def use_as_operator(self) -> Use | None:
-        """Whether another bundle's resources, which have yet to go, still need this bundle's operator."""
+        """Returns a use if another bundle's resources, which have yet to go, need this bundle's operator."""
         others = (key for key in self._custom_resources if key not in self._entry.tombstones)
         return next(map(_waiting_for, others), None)
 
@@ -122,9 +124,9 @@ class InUse:
         for sync in self._cluster.in_workspace_of(own):
             for name in sorted(sync.dependants):
                 needs = sync.ledger.entries[name].depends_on
-                if (sync, name) != node and any(
-                    depends_on_bundle(each, bundle, entry.labels) for each in needs
-                ):
+                if (sync, name) == node:
+                    continue
+                if any(depends_on_bundle(each, bundle, entry.labels) for each in needs):
                     yield sync, name
 
     async def _mount_of(self, tombstone: Tombstone) -> Use | None:
@@ -138,7 +140,7 @@ class InUse:
             return None  # Their Pods go with them.
         interpreters = cache.interpreters
         moving_on = [
-            tracked for tracked in workloads if tombstone.key not in needed_by(tracked.manifest, interpreters)
+            each for each in workloads if tombstone.key not in needed_by(each.manifest, interpreters)
         ]
         # A copy that `propagateDeps` made has no files, and waits only for the Pods that really mount it.
         is_copy = not self._entry.origin.recipe
@@ -153,7 +155,7 @@ class InUse:
         return None
 
     async def _goes_with_its_owner(self, pod: Object) -> bool:
-        """Whether an object that owns the Pod, such as an operator's resource, is leaving or has gone."""
+        """Returns whether an owner of the Pod, such as an operator's resource, is leaving or has gone."""
         metadata = pod
         for _ in range(_MOST_OWNERS):
             if not (owners := metadata.get("ownerReferences")):
@@ -183,9 +185,8 @@ class InUse:
         kube = self._cluster.kube
         if (resource := kube.mapper.preferred.get(key.type)) is None:
             return None
-        metadata: Object | None = dig(
-            await kube.client.get(resource.path_of(key), accept=METADATA), "metadata"
-        )
+        found = await kube.client.get(resource.path_of(key), accept=METADATA)
+        metadata: Object | None = dig(found, "metadata")
         return metadata if metadata and "deletionTimestamp" not in metadata else None
 
     async def _mounts_in(self, namespace: str) -> dict[Key, Object]:
@@ -214,8 +215,9 @@ def _waiting_for(user: Key) -> Use:
 
 
 def _still_leaving(name: str, dependant: Entry) -> list[Use]:
-    """A volume that is held needs nothing of the dependency. A custom resource that is held may.
+    """Returns the use, if any, that a departing bundle still makes of a bundle that it depends on.
 
+    A held volume needs nothing of the dependency, but a held custom resource may.
     A Namespace or a CRD may contain the dependency's objects, and then waits for them.
     """
     for key, tombstone in dependant.tombstones.items():
@@ -223,8 +225,7 @@ def _still_leaving(name: str, dependant: Entry) -> list[Use]:
             continue
         if tombstone.hold is None or key.group not in BUILT_IN_GROUPS:
             return [Use(f"waiting for {key} to go, since its bundle {name} depends on this one", user=key)]
-    if dependant.progress.finalizing and not (
-        dependant.tombstones or dependant.progress.post_delete_failed_at
-    ):
+    progress = dependant.progress
+    if progress.finalizing and not (dependant.tombstones or progress.post_delete_failed_at):
         return [Use(f"waiting for the delete hooks of bundle {name}, which depends on this one")]
     return []

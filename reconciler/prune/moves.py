@@ -17,7 +17,7 @@ class PendingMoves:
     """Says, for one pass, whether an object that has left a bundle may yet turn up in another."""
 
     def __init__(self, cluster: ManagedCluster, sync: RepoSync, offer: Desired | None = None) -> None:
-        """`offer` takes the place of the last one that the ledger has recorded."""
+        """Takes the unknown bundles from `offer` if it is given, or else from the ledger's last offer."""
         self._offer = offer or sync.offer
         self._commit = offer.commit if offer else sync.commit
         self._siblings = cluster.siblings(sync)
@@ -65,9 +65,9 @@ def invite_claimants(cluster: ManagedCluster, sync: RepoSync, tombstone: Tombsto
 
 
 async def blocks_its_successor(kube: ClusterClient, path: str, refused: list[TrackedObject]) -> bool:
-    """A renamed Service with a fixed port or address cannot be created until the old one has gone.
+    """Returns whether a bundle fails only on taken addresses, and the Service at `path` has one of them.
 
-    This returns whether taken addresses are all that is wrong with a bundle, and the Service at `path` has one.
+    A renamed Service with a fixed port or address cannot be created until the old one has gone.
     """
     if not all(tracked.failure and "already allocated" in tracked.failure.message for tracked in refused):
         return False
@@ -84,20 +84,18 @@ async def blocks_its_successor(kube: ClusterClient, path: str, refused: list[Tra
 def _addresses(service: Object | None) -> set[object]:
     spec = dig(service, "spec") or {}
     ports = (port.get("nodePort") for port in spec.get("ports") or [])
-    return {*ports, *map(spec.get, _SINGLE_ADDRESSES), *(spec.get("clusterIPs") or [])} - {
-        None,
-        0,
-        "",
-        "None",
-    }
+    addresses = {*ports, *map(spec.get, _SINGLE_ADDRESSES), *(spec.get("clusterIPs") or [])}
+    return addresses - {None, 0, "", "None"}
 
 
 async def _try_without_addresses(kube: ClusterClient, tracked: TrackedObject) -> None:
-    """The server allocates before it validates, so its refusal may hide another."""
+    """Raises if the server would refuse the Service even without its fixed addresses.
+
+    The server allocates before it validates, so a taken address may hide another fault.
+    """
     body = tracked.manifest.parse()
-    spec = {
-        key: value for key, value in body["spec"].items() if key not in (*_SINGLE_ADDRESSES, "clusterIPs")
-    }
+    fixed = (*_SINGLE_ADDRESSES, "clusterIPs")
+    spec = {key: value for key, value in body["spec"].items() if key not in fixed}
     spec["ports"] = [port | {"nodePort": 0} for port in spec.get("ports") or []]
     path = kube.mapper.preferred[SERVICE].path_of(tracked.key)
     await kube.apply(path, body | {"spec": spec}, tracked.identity.manager, dry_run=True)

@@ -53,7 +53,10 @@ class Pruner:
         self._changes: dict[Tombstone, Tombstone | None] = {}  # None for one that is done with.
 
     async def run(self, unsafe: str | None, pre_delete: Callable[[], Awaitable[None]] | None) -> Pruning:
-        """`unsafe` says why only approved removals may happen now. `pre_delete` runs the bundle's hooks."""
+        """Makes the pass, and returns where each tombstone stands.
+
+        `unsafe` says why only approved removals may happen now. `pre_delete` runs the bundle's hooks.
+        """
         tombstones = list(self._entry.tombstones.values())
         verdicts = await together(self._is_due(tombstone, unsafe) for tombstone in tombstones)
         due = {tombstone for tombstone, is_due in zip(tombstones, verdicts, strict=True) if is_due}
@@ -66,14 +69,11 @@ class Pruner:
         return self._outcome
 
     def _refused(self) -> list[TrackedObject]:
-        return [
-            tracked
-            for tracked in self._sync.index.objects.values()
-            if tracked.failure and tracked.failure.refused
-        ]
+        objects = self._sync.index.objects.values()
+        return [tracked for tracked in objects if tracked.failure and tracked.failure.refused]
 
     def _retry_refused(self, unsafe: str | None) -> None:
-        """What has gone may have held the port, host name or quota for which another object was refused."""
+        """Retries refused objects, since what has gone may have held their port, host name or quota."""
         gone = {tombstone.key.type for tombstone, left in self._changes.items() if left is None}
         if (gone and unsafe) or SERVICE in gone:
             for tracked in self._refused():
@@ -105,18 +105,14 @@ class Pruner:
         if moving := self._moves.known_move(tombstone.key):
             self._outcome.pending[tombstone.key] = moving  # No approval is meant for this.
             return False
-        if (
-            seen
-            and seen.repo == self._sync.identity.label
-            and invite_claimants(self._cluster, self._sync, tombstone)
-        ):
+        is_ours = seen is not None and seen.repo == self._sync.identity.label
+        if is_ours and invite_claimants(self._cluster, self._sync, tombstone):
             self._wait_while(Use("it moves to another repository", unwatched=True), [tombstone])
             return False
         if unsafe and tombstone.key.type == SERVICE:
             refused = [tracked for tracked in self._refused() if tracked.bundle == self._bundle]
-            if await blocks_its_successor(
-                self._cache.kube, informer.resource.path_of(tombstone.key), refused
-            ):
+            path = informer.resource.path_of(tombstone.key)
+            if await blocks_its_successor(self._cache.kube, path, refused):
                 unsafe = None
         delay = self._moves.delay
         doubt = unsafe or self._moves.possible_move(tombstone.key)
@@ -131,14 +127,15 @@ class Pruner:
         return False
 
     def _out_of_sight(self, tombstone: Tombstone, error: Unlistable) -> None:
-        """It may never have been applied, for want of the same right. Only an operator can tell."""
+        """Holds an object whose kind may not be listed, or forgets it once that is approved.
+
+        It may never have been applied, for want of the same right. Only an operator can tell.
+        """
         if tombstone.approved_uid == _UNSEEN:
             self._changes[tombstone] = None
         else:
             reason = f"it cannot be looked for: {error}, or approve to stop tracking it"
-            self._outcome.held.append(
-                ApprovalRequest(action="delete", key=tombstone.key, reason=reason, uid=_UNSEEN)
-            )
+            self._ask_approval(tombstone, reason, _UNSEEN)
             self._outcome.retry = True
 
     def _seen(self, tombstone: Tombstone) -> CachedObject | None:
@@ -148,7 +145,10 @@ class Pruner:
         return seen is not None and not seen.terminating and seen.repo == self._sync.identity.label
 
     def _watch(self, tombstone: Tombstone, seen: CachedObject | None) -> None:
-        """Our own reads show the object too. Waking on those would retry a refused deletion without pause."""
+        """Wakes the bundle once the object differs from `seen`.
+
+        Our own reads show the object too, and waking on those would retry a refused deletion without pause.
+        """
 
         def shown(_: object) -> None:
             if self._seen(tombstone) == seen:
@@ -161,17 +161,17 @@ class Pruner:
         self._cache.on_change(key, shown, slot=(self._sync, self._bundle))
 
     def _wake_on(self, key: Key) -> None:
-        """Has the bundle stepped again when another bundle's object changes, which one of this bundle waits for."""
+        """Wakes the bundle at the next change to another bundle's object, for which a removal waits."""
         if key not in self._watched:
-            self._cache.on_change(
-                key, lambda _: self._sync.enqueue(self._bundle), slot=(self._sync, self._bundle)
-            )
+            slot = (self._sync, self._bundle)
+            self._cache.on_change(key, lambda _: self._sync.enqueue(self._bundle), slot=slot)
 
     def _hold(self, tombstone: Tombstone, reason: str) -> None:
         if seen := self._seen(tombstone):
-            self._outcome.held.append(
-                ApprovalRequest(action="delete", key=tombstone.key, reason=reason, uid=seen.uid)
-            )
+            self._ask_approval(tombstone, reason, seen.uid)
+
+    def _ask_approval(self, tombstone: Tombstone, reason: str, uid: str) -> None:
+        self._outcome.held.append(ApprovalRequest(action="delete", key=tombstone.key, reason=reason, uid=uid))
 
     async def _use_of(self, tombstone: Tombstone) -> Use | None:
         if tombstone.keep or not self._is_live_and_ours(self._seen(tombstone)):
@@ -202,15 +202,13 @@ class Pruner:
                 self._outcome.pending[tombstone.key] = use.reason
 
     async def _decide_on_hooks(self, due: set[Tombstone]) -> Literal["run", "skip", "wait"]:
-        """Delete hooks run only if the release's objects are really about to go."""
+        """Decides on the delete hooks, which run only if the release's objects are really about to go."""
         fates = set()
         for tombstone in due:
+            if tombstone.keep:
+                continue
             try:
-                fates.add(
-                    "kept"
-                    if tombstone.keep
-                    else await self._remover.foresee(tombstone, self._informers[tombstone.key])
-                )
+                fates.add(await self._remover.foresee(tombstone, self._informers[tombstone.key]))
             except PruneHold as objection:
                 self._object_to(tombstone, objection)
         if "moves" in fates:
@@ -230,7 +228,9 @@ class Pruner:
         if use := self._in_use.use_of_bundle(approved=approved) or self._in_use.use_as_operator():
             self._wait_while(use, going)
             return "wait"
-        for tombstone in (tombstone for tombstone in going if tombstone.key.type in MOUNTED):
+        for tombstone in going:
+            if tombstone.key.type not in MOUNTED:
+                continue
             if (use := await self._use_of(tombstone)) and use.lasting:
                 self._wait_while(use, [tombstone])
                 self._wait_for_hooks(tombstone, [other for other in going if other is not tombstone])
@@ -260,13 +260,14 @@ class Pruner:
             self._outcome.reconciling = True
             return set()
         except ReconcilerError as error:
-            for tombstone in (tombstone for tombstone in due if tombstone.unopposed):
-                self._hold(tombstone, str(error))
+            for tombstone in due:
+                if tombstone.unopposed:
+                    self._hold(tombstone, str(error))
             return {tombstone for tombstone in due if not tombstone.unopposed}
         return due
 
     async def _remove_in_order(self, tombstones: Collection[Tombstone], due: set[Tombstone]) -> None:
-        """Each deletion group waits until the one before has gone. Within one, waves run in reverse."""
+        """Removes what is due. Each deletion group waits for the one before, and its waves run in reverse."""
         blocker: Tombstone | None = None
         for _, members in groupby(sorted(tombstones, key=_rank), _rank):
             batch = list(members)
@@ -274,12 +275,9 @@ class Pruner:
                 self._wait_for(blocker, due.intersection(batch))
                 continue
             await together(self._remove_unless_in_use(tombstone) for tombstone in batch if tombstone in due)
-            for tombstone in (
-                tombstone
-                for tombstone in batch
-                if self._changes.get(tombstone, tombstone) and not tombstone.keep
-            ):
-                if tombstone.group is not None:
+            for tombstone in batch:
+                remains = self._changes.get(tombstone, tombstone) is not None
+                if remains and not tombstone.keep and tombstone.group is not None:
                     blocker = tombstone
 
     def _wait_for(self, blocker: Tombstone, waiting: Collection[Tombstone]) -> None:
@@ -293,17 +291,15 @@ class Pruner:
         result = "terminating"
         try:
             if not (seen and seen.terminating):
-                result = await self._remover.remove(
-                    tombstone, self._informers[tombstone.key], may_delete=may_delete
-                )
+                informer = self._informers[tombstone.key]
+                result = await self._remover.remove(tombstone, informer, may_delete=may_delete)
         except Interrupted:
             raise
         except PruneHold as objection:
             return self._object_to(tombstone, objection)
         except Claimed as claim:
-            if (
-                not tombstone.claimed
-            ):  # An approval that was given for another reason does not cover this one.
+            # An approval that was given for another reason does not cover this one.
+            if not tombstone.claimed:
                 self._changes[tombstone] = replace(tombstone, claimed=True, approved_uid=None)
             return self._wait_while(Use(str(claim), lasting=True), [tombstone])
         except ReconcilerError as error:

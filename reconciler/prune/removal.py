@@ -78,9 +78,8 @@ async def informer_for(cache: ClusterCache, tombstone: Tombstone) -> Informer | 
         await kube.discovery.refresh()
     if kube.confined_to and kube.mapper.identify(key).namespace != kube.confined_to:
         return None  # It was never ours to write.
-    resource = kube.mapper.served.get((tombstone.api_version, key.kind)) or kube.mapper.preferred.get(
-        key.type
-    )
+    as_applied = kube.mapper.served.get((tombstone.api_version, key.kind))
+    resource = as_applied or kube.mapper.preferred.get(key.type)
     if resource is None:
         if key.group in kube.mapper.failing_groups:
             raise Blocked(f"the API {tombstone.api_version} is failing, so nothing is known of the object")
@@ -99,7 +98,10 @@ async def informer_for(cache: ClusterCache, tombstone: Tombstone) -> Informer | 
 
 
 async def _is_defined(kube: ClusterClient, key: Key) -> bool:
-    """Discovery also lacks a kind while its server starts, and while its CRD serves no version."""
+    """Returns whether a CRD defines the kind.
+
+    Discovery cannot tell: it also lacks a kind while its server starts, and while its CRD serves no version.
+    """
     if key.group in BUILT_IN_GROUPS:
         return False
     crds = kube.mapper.preferred[CRD]
@@ -117,7 +119,7 @@ async def _is_defined(kube: ClusterClient, key: Key) -> bool:
 
 
 class Remover:
-    """Serves one pass. It deletes nothing once the offer that the pass began with has been replaced."""
+    """Removes objects for one pass. It deletes nothing once the pass's offer has been replaced."""
 
     def __init__(self, cache: ClusterCache, sync: RepoSync, wake_on: Callable[[Key], None]) -> None:
         self._cache = cache
@@ -127,7 +129,7 @@ class Remover:
         self._filters = PruneFilters(cache, sync, wake_on)
 
     async def remove(self, tombstone: Tombstone, informer: Informer, *, may_delete: bool) -> Result:
-        """Raises PruneHold if the object is to be held after all."""
+        """Deletes or releases one object, under its lock. Raises PruneHold if it is to be held after all."""
         key = self._kube.mapper.identify(tombstone.key)
         async with self._kube.locks.hold(key):
             for _ in range(_RACES):
@@ -188,7 +190,10 @@ class Remover:
         return "terminating" if remaining else "done"
 
     async def _read(self, key: Key, informer: Informer) -> Object | None:
-        """Reads with the daemon's own rights: what an account could never write needs no right to be forgotten."""
+        """Reads the object with the daemon's own rights.
+
+        An object that its ServiceAccount could never write can then still be found absent, and forgotten.
+        """
         live = None
         try:
             live = await self._kube.client.send("GET", informer.resource.path_of(key))

@@ -47,7 +47,7 @@ def _ledger_was_lost(sync: RepoSync) -> bool:
 
 
 async def _watch_every_marked_kind(cache: ClusterCache, label: str) -> None:
-    """A lost ledger may have held kinds that Git no longer mentions, and that nothing watches."""
+    """Watches every kind that has a marked object, since a lost ledger may have held kinds that left Git."""
     kube = cache.kube
     watched = {(resource.group, resource.kind) for resource in cache.informers.by_resource}
     query = {"labelSelector": f"{REPO_LABEL}={label}"}
@@ -70,9 +70,9 @@ def _among_watched(cache: ClusterCache, sync: RepoSync) -> Iterator[tuple[str, T
     for informer in list(cache.informers.by_resource.values()):
         for key, seen in informer.objects.items():
             if key not in sync.index.objects and key not in buried and _was_ours_to_track(sync, seen):
-                api_version = informer.resource.api_version
+                version = informer.resource.api_version
                 tombstone = Tombstone(
-                    key=key, api_version=api_version, commit=sync.commit, hold="stray", weighed=True
+                    key=key, api_version=version, commit=sync.commit, hold="stray", weighed=True
                 )
                 yield seen.bundle, tombstone
 

@@ -108,8 +108,10 @@ def _pause(candidate: GateInput, policy: ClusterPolicy) -> str:
 
 
 def _undone(entry: Entry) -> Entry:
-    """The result has no input, so that the bad release's input is not taken to give these manifests."""
+    """Returns the entry with its previous release restored.
+
+    The result has no input, so that the bad release's input is not taken to give these manifests.
+    """
     origin = replace(origin_after_rollback(entry), input="")
-    return replace(
-        entry, release=entry.previous, origin=origin, commit=entry.previous_commit, event="rollback"
-    )
+    commit = entry.previous_commit
+    return replace(entry, release=entry.previous, origin=origin, commit=commit, event="rollback")

@@ -11,6 +11,7 @@ from reconciler.rollout.targets import RolloutStatus
 
 DEFAULT_STRATEGY = Strategy()
 _NO_RULES = Partition()
+_NAMED = 5
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
@@ -35,7 +36,7 @@ class Partitioning:
 
 
 def limit(count: int, *amounts: int | str | None) -> int:
-    """Fleet's arithmetic, on the first amount that is given. Raises ValueError."""
+    """Returns the first given amount as a number out of `count`, as Fleet computes it. Raises ValueError."""
     amount = next((amount for amount in amounts if amount is not None), "100%")
     if count == 0:
         return 1
@@ -49,12 +50,12 @@ def limit(count: int, *amounts: int | str | None) -> int:
 
 
 def in_order(clusters: Set[Ref]) -> list[Ref]:
-    """By name, and only then by workspace."""
+    """Sorts clusters by name, and only then by workspace."""
     return sorted(clusters, key=lambda ref: (ref[1], ref[0]))
 
 
 def is_staged(strategy: Strategy | None, count: int) -> bool:
-    """Whether one cluster's turn can depend on the others."""
+    """Returns whether one cluster's turn can depend on the others."""
     if strategy is None:
         strategy = DEFAULT_STRATEGY
     explicit = strategy.partitions or strategy.max_unavailable is not None or strategy.progress_deadline
@@ -74,9 +75,9 @@ def lay_out(
         )
 
     if strategy.partitions:
-        listed = enumerate(strategy.partitions, 1)
         partitions = [
-            partition(p.name or f"Partition {number}", members & matching(p), p) for number, p in listed
+            partition(rules.name or f"Partition {number}", members & matching(rules), rules)
+            for number, rules in enumerate(strategy.partitions, 1)
         ]
         if rest := members.difference(*(each.members for each in partitions)):
             partitions.append(partition("Others", rest))
@@ -84,10 +85,10 @@ def lay_out(
         partitions = [partition("All", members)]
     else:
         ordered = in_order(members)
-        chunks = ((start, ordered[start : start + size]) for start in range(0, len(ordered), size))
-        partitions = [
-            partition(f"Partition {at} - {at + len(chunk)}", frozenset(chunk)) for at, chunk in chunks
-        ]
+        partitions = []
+        for start in range(0, len(ordered), size):
+            chunk = ordered[start : start + size]
+            partitions.append(partition(f"Partition {start} - {start + len(chunk)}", frozenset(chunk)))
     return Partitioning(
         strategy=strategy,
         members=members,
@@ -101,9 +102,6 @@ def _chunk_size(strategy: Strategy, count: int) -> int:
     if not 0 < strategy.auto_partition_threshold <= count:
         return count
     return limit(count, strategy.auto_partition_size, "25%") or count
-
-
-_NAMED = 5
 
 
 @dataclass(slots=True, kw_only=True)
@@ -124,12 +122,13 @@ def next_pass(
     approved: Callable[[Ref], bool] = lambda cluster: False,
     unproven: Callable[[ClusterPartition], str] = lambda partition: "",
 ) -> Pass:
-    """`unproven` says why a healthy partition must still hold its gate, such as for a soak."""
+    """Goes through the partitions in order, and returns which clusters may take the release now.
+
+    `unproven` says why a healthy partition must still keep its gate shut, such as for a soak.
+    """
     outcome = Pass()
     budgets = _Budgets(layout, status)
-    guarded = frozenset[Ref]().union(
-        *(partition.members for partition in layout.partitions if partition.rules.approval)
-    )
+    guarded = frozenset[Ref]().union(*(each.members for each in layout.partitions if each.rules.approval))
     for partition in layout.partitions:
         outcome.reached += 1
         candidates = (status.releasable & partition.members).difference(outcome.releases)
@@ -137,9 +136,8 @@ def next_pass(
             outcome.unapproved[partition.name] = in_order(waiting)
         outcome.releases += budgets.spend(partition, candidates - waiting)
         if budgets.ran_out:
-            outcome.crowded[partition.name] = (
-                f"its turn comes once {name_clusters(budgets.down, status)} is healthy"
-            )
+            down = name_clusters(budgets.down, status)
+            outcome.crowded[partition.name] = f"its turn comes once {down} is healthy"
 
         behind = status.behind & partition.members
         if len(behind) > partition.tolerance:
@@ -165,7 +163,10 @@ class _Budgets:
         self.ran_out = False
 
     def spend(self, partition: ClusterPartition, candidates: Set[Ref]) -> list[Ref]:
-        """A cluster that is new, or already down, costs nothing, so that a fix can always reach it."""
+        """Returns the candidates that the budgets allow, and charges for them.
+
+        A cluster that is new, or already down, costs nothing, so that a fix can always reach it.
+        """
         self.down |= self._status.down & partition.members
         new = in_order(candidates & self._status.new)[: self._new_installs]
         self._new_installs -= len(new)
@@ -176,7 +177,7 @@ class _Budgets:
         return in_order({*new, *free, *taken})
 
     def _afford(self, partition: ClusterPartition, healthy: Set[Ref]) -> Iterator[Ref]:
-        """A cluster in several partitions must fit the budget of each."""
+        """Yields the healthy clusters that fit the budget of every partition that they are in."""
         partitions = self._layout.partitions if self._layout.strategy.partitions else (partition,)
         spare = {each: max(1, each.budget) - len(self.down & each.members) for each in partitions}
         for cluster in partition.order:
@@ -191,7 +192,7 @@ class _Budgets:
 
 
 def name_clusters(clusters: Set[Ref], status: RolloutStatus) -> str:
-    """Those that cannot come right by themselves are named first."""
+    """Names a few of the clusters, preferring those that cannot come right by themselves."""
     troubled = clusters - status.promising - status.releasable
     chosen: Iterable[Ref] = in_order(set(islice(troubled or clusters, _NAMED)))
     names = [f"{ref[1]} (offline)" if status.targets[ref].offline else ref[1] for ref in chosen]

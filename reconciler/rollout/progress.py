@@ -81,9 +81,8 @@ class Rollout:
         for partition in self._partitions[: self.last.reached]:
             if cluster in partition.members:
                 if cluster in self.last.unapproved.get(partition.name, ()):
-                    return (
-                        f"partition {partition.name} needs approval; run `reconciler approve {self.bundle}`"
-                    )
+                    remedy = f"run `reconciler approve {self.bundle}`"
+                    return f"partition {partition.name} needs approval; {remedy}"
                 return self.last.crowded.get(partition.name, "its turn is coming")
         return "; ".join(self.last.closed) or "its turn is coming"
 
@@ -124,10 +123,9 @@ class Evaluation:
         rollout.overdue = None
         self._check_deadline()
         self._reset_soaks()
-        rollout.last = next_pass(
-            self._layout, self._status, approved=self._is_approved, unproven=self._unproven
-        )
-        return rollout.last.releases if self._leads and not rollout.overdue else []
+        outcome = next_pass(self._layout, self._status, approved=self._is_approved, unproven=self._unproven)
+        rollout.last = outcome
+        return outcome.releases if self._leads and not rollout.overdue else []
 
     def _wake_by(self, timestamp: float) -> None:
         self._rollout.wake_at = min(self._rollout.wake_at, timestamp)
@@ -164,9 +162,7 @@ class Evaluation:
     def _reset_soaks(self) -> None:
         for partition in self._layout.partitions:
             if partition.rules.soak:
-                behind = (
-                    self._status.targets[cluster] for cluster in self._status.behind & partition.members
-                )
+                behind = (self._status.targets[each] for each in self._status.behind & partition.members)
                 if sum(target.staged is not None for target in behind) > partition.tolerance:
                     self._begin_soak(partition, None)
 
@@ -175,15 +171,15 @@ class Evaluation:
         rules = partition.rules
         if not (rules.soak or rules.query):
             return ""
-        changed_at = max(
-            (self._status.targets[cluster].released_at for cluster in partition.members), default=0
-        )
+        changed_at = max((self._status.targets[each].released_at for each in partition.members), default=0)
         if rules.soak and (self._soak_began(partition) or 0) <= changed_at:
             self._begin_soak(partition, max(self._now, changed_at + 1e-3))
         later = self._layout.partitions[self._layout.partitions.index(partition) + 1 :]
         if not any(self._status.pending & each.members for each in later):
             return ""
-        ends_at = (self._soak_began(partition) or self._now) + rules.soak if rules.soak else changed_at
+        ends_at = changed_at
+        if rules.soak:
+            ends_at = (self._soak_began(partition) or self._now) + rules.soak
         not_before = ends_at if ends_at <= self._now else changed_at
         if rules.query and (objection := self._objection(partition, changed_at, not_before)):
             return objection
@@ -222,8 +218,8 @@ def rollback_decisions(
         return "", {}
     newest = max(taken.values(), key=lambda target: target.released_at)
     undone = {
-        c
-        for c, target in taken.items()
+        cluster
+        for cluster, target in taken.items()
         if target.commit == newest.commit or target.released == newest.released
     }
     waiting = targets.keys() - taken.keys()

@@ -18,30 +18,28 @@ _MOST_QUOTED = 300
 
 
 async def query_objection(query: str, server: Prometheus | None, secrets: Mapping[str, SecretData]) -> str:
-    """Empty if the query gives a complete answer, with samples that are all finite and not 0.
+    """Returns why the query does not hold, or "" if it does.
 
-    Doubt is an objection.
+    It holds only if the answer is complete, and its samples are all finite and not 0. Any doubt is an
+    objection.
     """
     if server is None:
         return "the GitRepo names no Prometheus; set spec.prometheus.url"
     if server.secret_name and server.secret_name not in secrets:
         return f"there is no Secret {server.secret_name} for Prometheus; declare it"
-    secret = {
-        key: value.decode(errors="replace").strip()
-        for key, value in secrets.get(server.secret_name, {}).items()
-    }
+    stored = secrets.get(server.secret_name, {})
+    secret = {key: value.decode(errors="replace").strip() for key, value in stored.items()}
     headers = {}
     if "token" in secret:
         headers["Authorization"] = f"Bearer {secret['token']}"
     elif "username" in secret:
         headers["Authorization"] = aiohttp.encode_basic_auth(secret["username"], secret.get("password", ""))
     url = f"{server.url.rstrip('/')}/api/v1/query"
+    form = {"query": query}
     try:
         async with (
             http.Session() as session,
-            session.request(
-                "POST", URL(url), data={"query": query}, headers=headers, timeout=_TIMEOUT
-            ) as response,
+            session.request("POST", URL(url), data=form, headers=headers, timeout=_TIMEOUT) as response,
         ):
             if response.status not in (200, 400, 422):
                 return f"Prometheus answered {response.status}"

@@ -9,7 +9,7 @@ from reconciler.api.rollout import parse_cron
 
 
 def closure(schedules: Sequence[Schedule], now: float) -> tuple[str, float]:
-    """Why nothing may change now ("" if it may), and when that answer can next differ."""
+    """Returns why nothing may change now ("" if it may), and when that answer can next differ."""
     states = [(schedule, *_window(schedule, now)) for schedule in schedules]
     changes_at = min((edge for _, _, edge in states), default=math.inf)
     for schedule, inside, edge in states:
@@ -23,18 +23,18 @@ def closure(schedules: Sequence[Schedule], now: float) -> tuple[str, float]:
 
 
 def _window(schedule: Schedule, now: float) -> tuple[bool, float]:
-    """Whether `now` is inside a window, and when that one ends or the next starts."""
+    """Returns whether `now` is inside a window, and when that one ends or the next starts."""
     spec = schedule.spec
     earliest = datetime.fromtimestamp(now - spec.duration + 1e-3, UTC)
     start = parse_cron(spec.schedule, spec.location).get_next_fire_time(None, earliest)
     if start is None:
         return False, math.inf
-    return (
-        (True, start.timestamp() + spec.duration) if start.timestamp() <= now else (False, start.timestamp())
-    )
+    if start.timestamp() <= now:
+        return True, start.timestamp() + spec.duration
+    return False, start.timestamp()
 
 
 def _clock(time: float) -> str:
-    return (
-        "never" if time == math.inf else datetime.fromtimestamp(time, UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
-    )
+    if time == math.inf:
+        return "never"
+    return datetime.fromtimestamp(time, UTC).strftime("%Y-%m-%d %H:%M:%S UTC")

@@ -10,19 +10,21 @@ from pathlib import Path
 from reconciler.api.errors import UsageError
 from reconciler.runtime.files import write_atomically
 
-TOKEN_FILE, READ_TOKEN_FILE, SERVER_FILE = "token", "read-token", "server.json"
+TOKEN_FILE = "token"
+READ_TOKEN_FILE = "read-token"
+SERVER_FILE = "server.json"
 
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Tokens:
     full: str
-    read: str  # May look, and decide nothing.
+    read: str  # This token allows only GET and HEAD.
     generated: Mapping[str, str]  # By the name of their file in the state directory.
-    host: str  # That the daemon listens on.
+    host: str  # The address that the daemon listens on.
 
 
 def load_tokens(state_dir: Path, given: Path | None, read_given: Path | None, host: str) -> Tokens:
-    """Each is generated into the state directory unless given."""
+    """Reads each token from its given file, or else from the state directory, or else generates it."""
     sources = {TOKEN_FILE: given, READ_TOKEN_FILE: read_given}
     tokens = {name: _load(path or state_dir / name, given=bool(path)) for name, path in sources.items()}
     if tokens[TOKEN_FILE] == tokens[READ_TOKEN_FILE]:
@@ -47,7 +49,10 @@ def _load(path: Path, *, given: bool) -> str:
 
 
 def publish(state_dir: Path, url: str, tokens: Tokens) -> None:
-    """Called again now and then, so that a state directory that was emptied or full recovers."""
+    """Writes the daemon's URL and generated tokens to the state directory, unless they are there.
+
+    Housekeeping repeats the call, so that a state directory that was emptied or full recovers.
+    """
     for name, text in {**tokens.generated, SERVER_FILE: json.dumps({"url": url})}.items():
         path = state_dir / name
         with contextlib.suppress(OSError):

@@ -22,7 +22,7 @@ _Counts = Counter[tuple[str, ...]]
 
 
 async def gauges(service: Service) -> list[GaugeMetricFamily]:
-    """Targets and clusters are this process's own, so that the series of shards add up."""
+    """Returns the gauges. They count only this process's clusters, so that the series of shards add up."""
     stores = service.stores
     clusters = await service.status.local()
     refused = {(): bool(stores.config_error)}
@@ -53,9 +53,10 @@ def _repositories(stores: Stores) -> Iterator[GaugeMetricFamily]:
     failing = _Counts()
     rollouts = _Counts()
     for repository in stores.repos.values():  # Two workspaces may use one name.
-        metrics.FETCHES.labels(repository.identity.name, "failed")  # The first failure must be an increase.
-        failing[(repository.identity.name,)] |= bool(repository.problems())
-        rollouts.update({(repository.identity.name, phase): 0 for phase in _PHASES})
+        name = repository.identity.name
+        metrics.FETCHES.labels(name, "failed")  # A series that starts at 0 shows the first failure as a rise.
+        failing[(name,)] |= bool(repository.problems())
+        rollouts.update({(name, phase): 0 for phase in _PHASES})
     for rollout in stores.rollouts.all():
         if rollout.status.behind and rollout.repo in stores.repos:
             rollouts[stores.repos[rollout.repo].identity.name, _phase(rollout)] += 1
@@ -76,12 +77,8 @@ def _clusters(clusters: Sequence[ClusterRows]) -> Iterator[GaugeMetricFamily]:
     counts = {("reachable",): len(clusters) - len(down), ("unreachable",): len(down)}
     yield _gauge("clusters", "Clusters, by whether they answer.", ["state"], counts)
     named = {(name,): 1 for name in islice(down, _NAMED_CLUSTERS)}
-    yield _gauge(
-        "cluster_unreachable",
-        f"1 for each of up to {_NAMED_CLUSTERS} clusters that fail.",
-        ["cluster"],
-        named,
-    )
+    text = f"1 for each of up to {_NAMED_CLUSTERS} clusters that fail."
+    yield _gauge("cluster_unreachable", text, ["cluster"], named)
 
 
 def _gauge(name: str, text: str, labels: list[str], values: Mapping[Any, float]) -> GaugeMetricFamily:

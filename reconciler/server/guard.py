@@ -1,4 +1,4 @@
-"""Who may ask what.
+"""Checks the token, host and origin of each HTTP request.
 
 There is no cookie, so a browser attaches no credential by itself, and another site has none to borrow.
 """
@@ -31,7 +31,7 @@ def guard(tokens: Tokens) -> Middleware:
 
     @web.middleware
     async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
-        if private and request.path != "/webhook":  # That is signed, and often arrives through a tunnel.
+        if private and request.path != "/webhook":  # A webhook is signed, and often arrives through a tunnel.
             _check_host(request)
         if request.path not in _OPEN:
             _check_token(request, tokens)
@@ -57,9 +57,8 @@ def _check_token(request: web.Request, tokens: Tokens) -> None:
     full = offers(request, tokens.full)
     if not (full or offers(request, tokens.read)):
         if request.path == "/":
-            raise web.HTTPUnauthorized(
-                text=pages.sign_in(), content_type="text/html", headers=_CHALLENGE | pages.headers()
-            )
+            headers = _CHALLENGE | pages.headers()
+            raise web.HTTPUnauthorized(text=pages.sign_in(), content_type="text/html", headers=headers)
         raise web.HTTPUnauthorized(text="this needs the daemon's token\n", headers=_CHALLENGE)
     if request.method in ("GET", "HEAD"):
         return
@@ -71,15 +70,15 @@ def _check_token(request: web.Request, tokens: Tokens) -> None:
 
 
 def _foreign_origin(request: web.Request) -> bool:
-    """For plain HTTP, to which browsers send no Sec-Fetch-Site."""
+    """Returns whether Origin names another site. Over plain HTTP, browsers send no Sec-Fetch-Site."""
     origin = request.headers.get("Origin")
-    return bool(
-        origin and "Sec-Fetch-Site" not in request.headers and origin.partition("://")[2] != request.host
-    )
+    if not origin or "Sec-Fetch-Site" in request.headers:
+        return False
+    return origin.partition("://")[2] != request.host
 
 
 def _check_host(request: web.Request) -> None:
-    """A site whose name has been pointed at this machine (DNS rebinding) still sends that name."""
+    """Refuses a foreign Host header, which is what a site sends after DNS rebinding to this machine."""
     host = request.host.lower()
     name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
     if name not in ("localhost", socket.gethostname().lower()) and _address(name) is None:
@@ -89,7 +88,8 @@ def _check_host(request: web.Request) -> None:
 
 
 def _is_loopback(host: str) -> bool:
-    return address.is_loopback if (address := _address(host)) else host == "localhost"
+    address = _address(host)
+    return address.is_loopback if address else host == "localhost"
 
 
 def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:

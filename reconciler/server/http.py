@@ -59,9 +59,8 @@ async def _approve(service: Service, request: web.Request) -> web.Response:
     try:
         approval = TypeAdapter(operations.Approval).validate_json(await request.read())
     except ValidationError:
-        raise web.HTTPBadRequest(
-            text='send {"ids": [...]}, with ids from the held entries of /api/status\n'
-        ) from None
+        usage = 'send {"ids": [...]}, with ids from the held entries of /api/status\n'
+        raise web.HTTPBadRequest(text=usage) from None
     return as_json({"approved": await service.approve(approval.ids, approval.clusters)})
 
 

@@ -1,7 +1,8 @@
-"""An outcome as a request to Slack, a webhook, GitHub or GitLab."""
+"""Turns a commit's outcome into a request to Slack, a webhook, GitHub or GitLab."""
 
 import base64
 import binascii
+import contextlib
 import hmac
 import time
 from collections.abc import Mapping
@@ -26,7 +27,9 @@ _STATES: Mapping[Kind, Mapping[str, str]] = {
     "rolledBack": {"github": "failure", "gitlab": "failed"},
     "superseded": {"github": "error", "gitlab": "canceled"},
 }
-_MOST_DESCRIPTION = 140  # GitHub's limit, which is the lower.
+_MOST_DESCRIPTION = 140  # GitHub's limit, which is lower than GitLab's.
+# Slack reads <...> as mentions and links. Mattermost and Discord read a bare @name, and Markdown links.
+_CHAT_ESCAPES = {"&": "&amp;", "<": "&lt;", ">": "&gt;", "@": "@\u200b", "](": "]\u200b("}
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -39,7 +42,10 @@ class Message:
 def compose(
     notification: Notification, secret: Mapping[str, bytes], repo: Identity, outcome: Outcome, ref: str = ""
 ) -> Message | None:
-    """None if the repository is not on the notification's Git host. `ref` is the commit's branch or tag."""
+    """Returns the request, or None for a status of a repository that is not on the notification's Git host.
+
+    `ref` is the commit's branch or tag.
+    """
     spec = notification.spec
 
     def value(key: str, default: str = "") -> str:
@@ -58,15 +64,16 @@ def compose(
         id = "msg_" + digest(notification.ref, repo.label, outcome.commit, outcome.key)
         return Message(url, _signed(id, body, value("secret")), body)
     project = spec.project or _project(repo, url)
-    return _status(notification, url, project, value("token"), repo, outcome, ref) if project else None
+    if not project:
+        return None
+    return _status(notification, url, project, value("token"), repo, outcome, ref)
 
 
 def _url(text: str, secret_name: str) -> URL:
-    try:
-        if (url := URL(text)).scheme in ("http", "https") and url.host:
+    with contextlib.suppress(ValueError):
+        url = URL(text)
+        if url.scheme in ("http", "https") and url.host:
             return url
-    except ValueError:
-        pass
     raise ReconcilerError(f"the url in Secret {secret_name} should start with https:// or http://")
 
 
@@ -76,14 +83,7 @@ def _headline(repo: Identity, outcome: Outcome) -> str:
 
 def _slack(repo: Identity, outcome: Outcome) -> Object:
     text = "\n".join((_headline(repo, outcome), *outcome.reasons))
-    # Slack reads <...> as mentions and links. Mattermost and Discord read a bare @name, and Markdown links.
-    for special, plain in (
-        ("&", "&amp;"),
-        ("<", "&lt;"),
-        (">", "&gt;"),
-        ("@", "@\u200b"),
-        ("](", "]\u200b("),
-    ):
+    for special, plain in _CHAT_ESCAPES.items():
         text = text.replace(special, plain)
     return {"text": text, "mrkdwn": False, "unfurl_links": False, "unfurl_media": False}
 
@@ -103,7 +103,7 @@ def _payload(repo: Identity, outcome: Outcome) -> Object:
 
 
 def _signed(id: str, body: bytes, secret: str) -> dict[str, str]:
-    """As in the Standard Webhooks specification."""
+    """Returns the headers that sign `body`, as the Standard Webhooks specification defines them."""
     try:
         key = base64.b64decode(secret[6:] + "==") if secret.startswith("whsec_") else secret.encode()
     except binascii.Error:
@@ -133,7 +133,8 @@ def _status(
         path = f"repos/{quote(project)}"
         headers = {"Authorization": f"Bearer {token}", "Accept": "application/vnd.github+json"}
     else:
-        path, headers = f"projects/{quote(project, safe='')}", {"PRIVATE-TOKEN": token}
+        path = f"projects/{quote(project, safe='')}"
+        headers = {"PRIVATE-TOKEN": token}
         if ref:  # Without it, GitLab files the status under any branch that holds the commit.
             facts["ref"] = ref
     url = URL(f"{str(api).rstrip('/')}/{path}/statuses/{outcome.commit}", encoded=True)

@@ -1,4 +1,4 @@
-"""Announces outcomes. It works from how the fleet stands, so a restart loses none and repeats none."""
+"""Announces the outcomes of commits. It works from the fleet's state, so a restart loses and repeats none."""
 
 import asyncio
 import contextlib
@@ -30,21 +30,26 @@ _LOOK_SECONDS = 0.5
 # How long an outcome must last. That passes over brief errors, and gathers clusters into one message.
 _SETTLE_SECONDS = {"deployed": 0, "failed": 5}
 _USUAL_SETTLE_SECONDS = 1
-_ATTEMPTS, _LONGEST_WAIT_SECONDS = 15, 300
+_ATTEMPTS = 15
+_LONGEST_WAIT_SECONDS = 300
 _ALREADY_SET = b"Cannot transition status"  # GitLab refuses a status that the commit has already.
 _TIMEOUT = aiohttp.ClientTimeout(total=15)
 
 
 class Refusal(TransientError):
+    """The receiver answered with an error. `seconds` is the wait that it asked for, up to an hour."""
+
     def __init__(self, problem: str, retry_after: str) -> None:
         super().__init__(problem)
         self.seconds = min(int(retry_after), 3600) if retry_after.isdecimal() and len(retry_after) < 10 else 0
 
 
 class Notifier:
-    """Looks at the fleet's rows while this process leads, and sends each outcome that has lasted and is news.
+    """Sends each outcome that has lasted and has not been announced.
 
-    What has been sent is kept in the record of decisions.
+    It owns the deliveries in flight, and the time at which each outcome was first seen. A timer wakes it, and
+    it acts only while this process leads. A notification has at most one delivery in flight for each
+    repository. What has been sent is kept in the record of decisions.
     """
 
     def __init__(self, stores: Stores, status: StatusCache, tasks: Tasks) -> None:
@@ -66,11 +71,10 @@ class Notifier:
         config = self._stores.config
         self._sending = {subject: task for subject, task in self._sending.items() if not task.done()}
         if config.documents.clusters.keys() - config.excluded - {cluster.ref for cluster in clusters}:
-            return  # Some have yet to be heard of, and any of them may be failing.
+            return  # Some clusters have not reported yet, and any of them may be failing.
         for repo in list(self._stores.repos.values()):
-            wanted = [
-                each for each in config.documents.notifications.values() if _covers(each, repo.identity)
-            ]
+            notifications = config.documents.notifications.values()
+            wanted = [each for each in notifications if _covers(each, repo.identity)]
             ref = _followed_ref(repo)
             if wanted and (evidence := await self._gather(repo, clusters)):
                 for notification in wanted:
@@ -97,7 +101,8 @@ class Notifier:
         told: Object = self._stores.decisions.get(subject) or {}
         outcome = judge(evidence, told.get("releases", {}))
         now = clock.now()
-        if self._seen.get(subject, ("", 0))[0] != (name := outcome.commit + outcome.key):
+        name = outcome.commit + outcome.key
+        if subject not in self._seen or self._seen[subject][0] != name:
             self._seen[subject] = name, now
         settled_at = self._seen[subject][1] + _SETTLE_SECONDS.get(outcome.kind, _USUAL_SETTLE_SECONDS)
         if subject in self._sending or now < settled_at:
@@ -119,7 +124,11 @@ class Notifier:
         self._sending[subject] = self._tasks.start(announce(), f"notify {notification.name}")
 
     async def _deliver(self, notification: Notification, repo: Identity, outcome: Outcome, ref: str) -> bool:
-        """Returns whether the outcome is dealt with. A new leader or configuration considers it afresh."""
+        """Sends an outcome, with retries. Returns whether it is dealt with: sent, unwanted or dropped.
+
+        It returns False if the leader or the configuration changes, and the outcome is then considered
+        afresh.
+        """
         spec = notification.spec
         backoff = Backoff(1, _LONGEST_WAIT_SECONDS)
         if spec.events and outcome.kind not in spec.events:
@@ -143,17 +152,14 @@ class Notifier:
             while not last and clock.now() < due:
                 await asyncio.sleep(_LOOK_SECONDS)
                 configured = self._stores.config.documents.notifications.get(notification.ref)
-                if not self._stores.role.leads() or (configured, self._secret(notification)) != (
-                    notification,
-                    secret,
-                ):
+                reconfigured = configured != notification or self._secret(notification) != secret
+                if reconfigured or not self._stores.role.leads():
                     return False
         return True
 
     def _secret(self, notification: Notification) -> dict[str, bytes] | None:
-        secret = self._stores.config.documents.secrets.get(
-            (notification.workspace, notification.spec.secret_name)
-        )
+        ref = (notification.workspace, notification.spec.secret_name)
+        secret = self._stores.config.documents.secrets.get(ref)
         return dict(secret.values) if secret else None
 
 
@@ -163,7 +169,7 @@ def _covers(notification: Notification, repo: Identity) -> bool:
 
 
 def _followed_ref(repository: Repository) -> str:
-    """The name of the branch or tag that the present commit came from. A commit's id or a range has none."""
+    """Returns the branch or tag that the present commit came from, or "" for a commit's id or a range."""
     if repository.revision is None:
         return ""
     if branch := repository.revision.snapshot.lineage.branch:
@@ -175,14 +181,13 @@ def _followed_ref(repository: Repository) -> str:
 
 
 async def _post(message: Message) -> None:
-    """Its errors quote nothing of the request or the answer, since the URL is a credential."""
+    """Sends the message. Errors quote neither the request nor the answer, since the URL is a credential."""
     headers = {"Content-Type": "application/json", **message.headers}
+    url = message.url
     try:
         async with (
             http.Session() as session,
-            session.request(
-                "POST", message.url, data=message.body, headers=headers, timeout=_TIMEOUT
-            ) as response,
+            session.request("POST", url, data=message.body, headers=headers, timeout=_TIMEOUT) as response,
         ):
             complaint = await response.content.read(4096) if response.status == 400 else b""
             if response.status >= 300 and _ALREADY_SET not in complaint:

@@ -17,7 +17,7 @@ def page() -> str:
 
 
 def headers() -> dict[str, str]:
-    """One policy for both, because the sign-in page turns into the other."""
+    """Returns one security policy for both pages, because the sign-in page turns into the main one."""
     policy = (
         "default-src 'none'",
         f"script-src {_hash(_read('sign-in.js'))} {_hash(_read(*_SCRIPTS))}",

@@ -27,6 +27,7 @@ def as_json(value: Json) -> web.Response:
 
 
 async def status(service: Service, request: web.Request) -> web.StreamResponse:
+    """Streams the status as JSON in pieces, so that a large fleet's report does not hold up the event loop."""
     query = _query(request)
     found = StatusReport(service.stores, query)
     async for cluster in paced(await service.status.clusters()):
@@ -52,9 +53,8 @@ async def status(service: Service, request: web.Request) -> web.StreamResponse:
 
 async def fleet(service: Service, tokens: Tokens, request: web.Request) -> web.Response:
     found = await matrix(service.stores, await service.status.clusters())
-    body = orjson.dumps(
-        found | {"configError": service.stores.config_error, "readOnly": not offers(request, tokens.full)}
-    )
+    read_only = not offers(request, tokens.full)
+    body = orjson.dumps(found | {"configError": service.stores.config_error, "readOnly": read_only})
     headers = {"ETag": f'"{digest_bytes(body)}"'}
     if request.headers.get("If-None-Match") == headers["ETag"]:
         return web.Response(status=304, headers=headers)
@@ -70,9 +70,8 @@ async def diff(service: Service, request: web.Request) -> web.Response:
 
 
 async def explanation(service: Service, request: web.Request) -> web.Response:
-    return as_json(
-        explain(service.stores, service.status, _needed(request, "bundle"), request.query.get("cluster", ""))
-    )
+    bundle = _needed(request, "bundle")
+    return as_json(explain(service.stores, service.status, bundle, request.query.get("cluster", "")))
 
 
 async def history(service: Service, request: web.Request) -> web.Response:
@@ -85,8 +84,12 @@ async def history(service: Service, request: web.Request) -> web.Response:
 
 def _repair(cluster: str, drift: Drift) -> Object:
     fields = f": {', '.join(drift.fields)}" if drift.fields else ""
-    event = {"time": drift.at, "event": "repaired", "repo": drift.repo, "bundle": drift.bundle, "commit": ""}
-    return event | {
+    return {
+        "time": drift.at,
+        "event": "repaired",
+        "repo": drift.repo,
+        "bundle": drift.bundle,
+        "commit": "",
         "clusters": [cluster],
         "count": 1,
         "message": f"{drift.key}, which was {drift.cause}{fields}",

@@ -63,10 +63,9 @@ async def _serve(inputs: Inputs, options: DaemonOptions) -> None:
         peer = await stack.enter_async_context(_peer(options.replicas))
 
         def controllers(stores: Stores) -> list[Controller]:
-            return [
-                *serving(stores, options.watch_timeout),
-                *(peer.controllers(stores) if peer else [LocalFleet(stores)]),
-            ]
+            local = serving(stores, options.watch_timeout)
+            fleet = peer.controllers(stores) if peer else [LocalFleet(stores)]
+            return [*local, *fleet]
 
         stores, config = await stack.enter_async_context(
             running(
@@ -79,9 +78,8 @@ async def _serve(inputs: Inputs, options: DaemonOptions) -> None:
         )
         metrics.QUEUE_DEPTH.set_function(lambda: stores.activity.count)
         host, port = listener.getsockname()[:2]
-        url = str(
-            URL.build(scheme="http", host={"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port=port)
-        )
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)  # Commands cannot connect to a wildcard.
+        url = str(URL.build(scheme="http", host=host, port=port))
         announce = partial(publish, inputs.state_dir, url, tokens)
         status = peer.status_cache(stores) if peer else StatusCache(stores)
         service = Service(stores, status, interval=options.interval, resync=options.resync, announce=announce)
@@ -102,7 +100,7 @@ async def _serve(inputs: Inputs, options: DaemonOptions) -> None:
 
 @contextlib.asynccontextmanager
 async def _peer(options: ReplicaOptions) -> AsyncIterator["Replica | Pull | None"]:
-    """Gives None for a process on its own, which loads nothing of `sharding`."""
+    """Yields this process's part among replicas, or None if it runs alone and need not import that code."""
     if options.pull:
         from reconciler.sharding.replica import Pull
 
@@ -122,6 +120,5 @@ def _bind(host: str, port: int) -> socket.socket:
     try:
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
-        raise UsageError(
-            f"cannot listen on {host}:{port}: {os.strerror(error.errno or 0)}; pass another --listen"
-        ) from None
+        cause = os.strerror(error.errno or 0)
+        raise UsageError(f"cannot listen on {host}:{port}: {cause}; pass another --listen") from None

@@ -22,7 +22,11 @@ _RESYNCS_PER_SECOND = 20
 
 
 class Service(Controller):
-    """Owns the daemon's timetable. Its jobs only ask controllers for work, so none overlaps itself."""
+    """Owns the daemon's timetable and its Notifier.
+
+    Timers wake it, as do a change of configuration and a push that another replica has recorded. Its jobs
+    only ask controllers for work, so none overlaps itself.
+    """
 
     def __init__(
         self,
@@ -71,12 +75,16 @@ class Service(Controller):
         return self._ready
 
     def pushed(self, repo: Repository) -> None:
+        """Polls a repository now, and records the push so that the other shards poll too."""
         self.stores.poll_requested.emit(repo)
         if not self.stores.role.serves_all:
             self.stores.decisions.set(Subject(PUSH, repo.label), clock.timestamp())
 
     async def approve(self, ids: Set[str], clusters: Set[str]) -> list[str]:
-        """Approves held actions, and waiting partitions, which `clusters` narrows. Returns the ids that were found."""
+        """Approves held actions and waiting partitions, and returns the ids that were found.
+
+        `clusters` narrows the approval of a partition.
+        """
         approved = await approve_held(self.stores, with_ids(ids))
         approved += await approve_elsewhere(self.stores, self.status.remote(), ids)
         return approved + await approve_partitions(self.stores, ids, clusters)
@@ -95,7 +103,9 @@ class Service(Controller):
     def _schedule_polls(self) -> None:
         specs = {label: repo.access.repo.spec for label, repo in self.stores.config.repos.items()}
         polls = {
-            label: s.polling_interval or self._interval for label, s in specs.items() if not s.disable_polling
+            label: spec.polling_interval or self._interval
+            for label, spec in specs.items()
+            if not spec.disable_polling
         }
         for label in self._polls.keys() - polls.keys():
             self._scheduler.remove_job(f"poll:{label}")
@@ -108,19 +118,18 @@ class Service(Controller):
             self.stores.poll_requested.emit(repo)
 
     def _poll_unread(self) -> None:
-        """A repository that is not polled must still get its first commit."""
+        """Retries the failed repositories that are not polled, which must still get their first commit."""
         for label, repo in self.stores.repos.items():
             if label not in self._polls and repo.error:
                 self.stores.poll_requested.emit(repo)
 
     def _resync_all(self) -> None:
-        """The clusters are spread out, so that a large fleet's lists do not crowd out repairs."""
+        """Asks for a resync of each cluster, spread out so that the lists do not crowd out repairs."""
         stores = self.stores
         spread = min(self._resync / 2, (len(stores.clusters) - 1) / _RESYNCS_PER_SECOND)
         for cluster in stores.clusters.values():
-            asyncio.get_running_loop().call_later(
-                random.uniform(0, spread), stores.resync_requested.emit, cluster
-            )
+            delay = random.uniform(0, spread)
+            asyncio.get_running_loop().call_later(delay, stores.resync_requested.emit, cluster)
         self.tasks.start(stores.releases.collect(self._resync), "collect the store")
         stores.re_resolve_requested.emit()
 

@@ -34,7 +34,8 @@ async def _filled(client: Client, path: str) -> dict[str, str]:
     while True:
         secret = await client.send("GET", path)
         data: dict[str, str] = secret.setdefault("data", {})
-        if not (missing := [key for key in _KEYS if not data.get(key)]):
+        missing = [key for key in _KEYS if not data.get(key)]
+        if not missing:
             return data
         data |= {key: base64.b64encode(secrets.token_urlsafe(32).encode()).decode() for key in missing}
         try:

@@ -1,4 +1,4 @@
-"""`/webhook`: a push is only ever a reason to poll."""
+"""Serves `/webhook`. A verified push only causes a poll; nothing in its body is deployed."""
 
 import asyncio
 from collections.abc import Mapping
@@ -26,12 +26,12 @@ async def receive(service: Service, request: web.Request) -> web.Response:
     if not proven:
         metrics.WEBHOOKS.labels("refused").inc()
         raise web.HTTPUnauthorized(text="the signature is wrong, or no webhook secret is configured\n")
-    concerned = [
-        each for each in accepts if push and proven & accepts[each] and push.concerns(each.config.access.repo)
-    ]
-    for repository in concerned:
-        service.pushed(repository)
+    concerned = []
     if push:
+        authorised = [each for each in accepts if proven & accepts[each]]
+        concerned = [each for each in authorised if push.concerns(each.config.access.repo)]
+        for repository in concerned:
+            service.pushed(repository)
         service.stores.reload_requested.emit()  # The configuration may be in that repository too.
     metrics.WEBHOOKS.labels("triggered" if concerned else "ignored").inc()
     return web.json_response({"triggered": [repository.identity.name for repository in concerned]})
@@ -57,6 +57,10 @@ async def _body(request: web.Request) -> bytes:
 def _examine(
     headers: Mapping[str, str], body: bytes, secrets: Mapping[Ref, SecretData]
 ) -> tuple[set[Ref], webhooks.Push | None]:
-    """The Secrets that the sender knows, and what it says if it knows any. Hashes the body once for each."""
+    """Returns the Secrets that the sender has proved to know, and the push if there are any.
+
+    It may hash the body once for each Secret, so it is run in a thread.
+    """
     proven = {ref for ref, secret in secrets.items() if webhooks.verify(headers, body, secret)}
-    return proven, webhooks.pushed(headers, body) if proven else None
+    push = webhooks.pushed(headers, body) if proven else None
+    return proven, push

@@ -36,7 +36,11 @@ class _Kept(NamedTuple):
 
 
 class StatusCache:
-    """Keeps the rows of each RepoSync, and builds them again only when its `version` has changed."""
+    """Owns the rows of each RepoSync that this process serves, and adds those that `remote` reports.
+
+    It runs only when asked. It builds a RepoSync's rows again only if its `version`, its commit or its
+    cluster's state has changed.
+    """
 
     def __init__(
         self,
@@ -44,7 +48,6 @@ class StatusCache:
         remote: Callable[[], Iterable[ClusterRows]] = tuple,
         why_waiting: WhyWaiting | None = None,
     ) -> None:
-        """`remote` gives the clusters that other processes serve."""
         self._stores = stores
         self._remote = remote
         self._why_waiting = why_waiting or stores.rollouts.why_waiting
@@ -65,7 +68,7 @@ class StatusCache:
         return self._explained(self.unexplained(cluster))
 
     def unexplained(self, cluster: ManagedCluster) -> ClusterRows:
-        """Leaves out why a target waits for its turn. That changes with each move of another cluster."""
+        """Returns a cluster's rows without why a target waits for its turn, which other clusters change."""
         repos = (self._stores.repos.get(label) for label in cluster.repos)
         return ClusterRows(
             workspace=cluster.document.workspace,
@@ -126,7 +129,7 @@ def request_id(sync: RepoSync, bundle: str, request: ApprovalRequest) -> str:
 
 
 def target_state(own: State, *, held_back: bool) -> State:
-    """Trouble with the release that a cluster has outranks its waiting for the next."""
+    """Returns a target's state. Trouble with its present release outranks its waiting for the next."""
     return "OutOfSync" if held_back and own in ("Ready", "Modified", "Pending") else own
 
 
@@ -141,7 +144,8 @@ def _row(repo: Repository, sync: RepoSync, name: str, outage: str, may_be_behind
     status = deployment.status
     unknown = sync.offer.unknown.get(name) if sync.offer else None
     state: State = status.phase if entry else "Pending"
-    lines = [status.message, _note(repo, sync, name)]
+    message = status.message
+    notes = [_note(repo, sync, name)]
     commit = entry.commit if entry else ""
     released = commit if sync.offer else ""
     withheld = None
@@ -149,24 +153,29 @@ def _row(repo: Repository, sync: RepoSync, name: str, outage: str, may_be_behind
         withheld = unknown.reason
         state = target_state(state, held_back=True)
         if state == "OutOfSync":
-            lines[0] = ""
-        lines.append(unknown.message)
+            message = ""
+        notes.append(unknown.message)
+    elif unknown and unknown.failed:
+        state = "ErrApplied"
+        message = unknown.message
     elif unknown:
-        state, lines[0] = ("ErrApplied", unknown.message) if unknown.failed else ("Pending", "rendering")
+        state = "Pending"
+        message = "rendering"
     elif sync.error:
-        state, lines[0] = "ErrApplied", str(sync.error)
+        state = "ErrApplied"
+        message = str(sync.error)
     elif entry:
         commit = _LEDGERS_COMMIT
         if state == "Ready" and (status.held or status.removing or name in sync.removing):
-            state, lines[0] = "Modified", _removals(status)
+            state = "Modified"
+            message = _removals(status)
         elif state == "Ready" and may_be_behind:
             state = "WaitApplied"
+    message = "\n".join(filter(None, (message, *notes)))
     if outage and state != "ErrApplied":
-        lines = [outage]
+        message = outage
         withheld = None
-    row = _plain_row(
-        name, state, commit, "\n".join(filter(None, lines)), released, status.degraded, withheld=withheld
-    )
+    row = _plain_row(name, state, commit, message, released, status.degraded, withheld=withheld)
     if not (status.modified or status.removing or status.non_ready or status.held):
         return row
     leaving = {request.key: request.reason for request in status.held if request.action == "delete"}

@@ -9,7 +9,7 @@ from reconciler.api.data import Object
 from reconciler.api.diff import unified
 from reconciler.api.errors import ReconcilerError
 from reconciler.api.kinds import Key
-from reconciler.api.release import Release
+from reconciler.api.release import Manifest, Release
 from reconciler.apply.objects import TrackedObject, is_ready
 from reconciler.interpret.interpreters import Interpreters
 from reconciler.ledger.entries import Entry
@@ -24,7 +24,7 @@ _MOST_LINES = 2000
 
 
 async def describe_target(stores: Stores, cache: StatusCache, label: str, bundle: str, ref: Ref) -> Object:
-    """In the result, `objects` is None if another process serves the cluster."""
+    """Returns a target's row and objects. `objects` is None if another process serves the cluster."""
     local = stores.clusters.get(ref)
     clusters = [cache.of(local)] if local else [each for each in cache.remote() if each.ref == ref]
     rows = ((c, repo, row) for c in clusters for repo in c.repos if repo.label == label for row in repo.rows)
@@ -39,10 +39,8 @@ async def describe_target(stores: Stores, cache: StatusCache, label: str, bundle
 
 def _object(tracked: TrackedObject) -> Object:
     trouble = tracked.failure.message if tracked.failure else tracked.drift
-    return tracked.key._asdict() | {
-        "health": tracked.health.status,
-        "message": trouble or tracked.health.message,
-    }
+    message = trouble or tracked.health.message
+    return tracked.key._asdict() | {"health": tracked.health.status, "message": message}
 
 
 async def describe_diffs(stores: Stores, label: str, bundle: str, ref: Ref) -> Object:
@@ -67,10 +65,15 @@ async def describe_diffs(stores: Stores, label: str, bundle: str, ref: Ref) -> O
     return await asyncio.to_thread(compare) | ({"live": None} if offline else {})
 
 
+def _by_key(release: Release | None) -> dict[Key, Manifest]:
+    if release is None:
+        return {}
+    return {manifest.key: manifest for manifest in (*release.manifests, *release.hooks)}
+
+
 def _between(before: Release | None, after: Release | None) -> Iterable[Object]:
-    old, new = (
-        {m.key: m for m in (*each.manifests, *each.hooks)} if each else {} for each in (before, after)
-    )
+    old = _by_key(before)
+    new = _by_key(after)
     for key in sorted(old.keys() | new.keys()):
         was = old.get(key)
         will_be = new.get(key)
@@ -78,7 +81,10 @@ def _between(before: Release | None, after: Release | None) -> Iterable[Object]:
             continue
         secret = any(manifest.secret for manifest in (was, will_be) if manifest)
         lines = unified(was.parse() if was else None, will_be.parse() if will_be else None, secret=secret)
-        yield _change(key, "update" if was and will_be else "delete" if was else "create", lines)
+        if was is None:
+            yield _change(key, "create", lines)
+        else:
+            yield _change(key, "update" if will_be else "delete", lines)
 
 
 def _change(key: Key, action: str, lines: list[str], note: str = "") -> Object:
@@ -98,14 +104,13 @@ async def summarise_objects(stores: Stores, chosen: Iterable[tuple[ClusterRows, 
         sync = stores.sync(repo.label, cluster.ref)
         if sync is None:
             continue
-        confined = stores.clusters[
-            cluster.ref
-        ].kube.confined_to  # It has the object in a namespace of its own.
+        # A confined cluster has the object in a namespace of its own.
+        confined = stores.clusters[cluster.ref].kube.confined_to
         for tracked in dict.fromkeys(each for row in repo.rows for each in sync.index.of_bundle(row.bundle)):
             manifest = tracked.manifest
-            if not manifest.is_patch and interpreters.has(
-                manifest.api_version, tracked.key.kind, "aggregate"
-            ):
+            if manifest.is_patch:
+                continue
+            if interpreters.has(manifest.api_version, tracked.key.kind, "aggregate"):
                 key = tracked.key._replace(namespace="") if confined else tracked.key
                 copies[repo.repo, tracked.bundle, key].append((cluster.name, tracked))
     return await to_worker_thread(_summarise, copies, interpreters)
@@ -124,7 +129,6 @@ def _summarise(copies: _Copies, interpreters: Interpreters) -> list[Object]:
             for cluster, item in items
         ]
         if summary := interpreters.summarise(items[0][1].manifest.parse(), statuses):
-            found.append(
-                {"repo": repo, "bundle": bundle, **key._asdict(), "summary": summary, "clusters": len(items)}
-            )
+            subject = {"repo": repo, "bundle": bundle, **key._asdict()}
+            found.append(subject | {"summary": summary, "clusters": len(items)})
     return found

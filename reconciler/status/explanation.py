@@ -22,7 +22,10 @@ _MOST_CLUSTERS = 10
 
 
 def explain(stores: Stores, cache: StatusCache, bundle: str, cluster: str) -> Object:
-    """With no `cluster`, it covers a few: first those that are not ready, and last those that do not get it."""
+    """Explains a bundle on one cluster, or with no `cluster`, on a few.
+
+    Those that are not ready come first, and those that do not get the bundle come last.
+    """
     known = {repo: bundles_of(repo) for repo in stores.repos.values()}
     holders = [repo for repo, names in known.items() if bundle in names]
     if not holders:
@@ -42,9 +45,7 @@ def bundles_of(repo: Repository) -> set[str]:
 def _no_bundle(bundle: str, repos: Collection[Repository], names: set[str]) -> ReconcilerError:
     close = sorted(name for name in names if bundle in name) or difflib.get_close_matches(bundle, names)
     remedy = f"did you mean {' or '.join(close[:3])}?" if close else "see `reconciler status`"
-    unread = [
-        f"\nrepository {repo.identity.name}: {problem}" for repo in repos for problem in repo.problems()
-    ]
+    unread = [f"\nrepository {repo.identity.name}: {each}" for repo in repos for each in repo.problems()]
     return ReconcilerError(f"there is no bundle named {bundle}; {remedy}{''.join(unread)}")
 
 
@@ -58,9 +59,8 @@ def _explain(
         if deployment is None or deployment.entry is None:
             return 0 if ref in placed else 2, ref[1]
         status = deployment.status
-        calm = (
-            isinstance(deployment.release, Entry) and status.reason is StatusReason.SYNCED and not status.held
-        )
+        is_released = isinstance(deployment.release, Entry)
+        calm = is_released and status.reason is StatusReason.SYNCED and not status.held
         return int(calm), ref[1]
 
     shown = heapq.nsmallest(_MOST_CLUSTERS, refs, key=interest)
@@ -79,9 +79,8 @@ def _on_cluster(
     revision = repo.revision
     variant = revision.variant(bundle, ref) if revision else None
     repos = cache.of(cluster).repos if cluster else ()
-    row = next(
-        (row for each in repos if each.label == repo.label for row in each.rows if row.bundle == bundle), None
-    )
+    rows = (row for each in repos if each.label == repo.label for row in each.rows)
+    row = next((row for row in rows if row.bundle == bundle), None)
     waits = [f"the repository cannot be read: {repo.error}"] if repo.error else []
     if variant and not cluster:
         waits.append("this process does not serve the cluster")
@@ -89,9 +88,8 @@ def _on_cluster(
         waits += _waits(row, connected=cluster.connected)
     values = []
     if variant:
-        values = reasons.provenance(
-            variant.bundle, variant.customizations, variant.options, variant.access.repo
-        )
+        document = variant.access.repo
+        values = reasons.provenance(variant.bundle, variant.customizations, variant.options, document)
     return {
         "cluster": ref[1],
         "chosen": variant is not None,
@@ -133,14 +131,13 @@ def _placement(repo: Repository, revision: Revision, name: str, ref: Ref) -> Ite
         elif any(binding.cluster == ref for binding in request.allowed):
             objections = repo.scheduled[key].result.reasons if key in repo.scheduled else {}
             why = "; ".join(reason for binding, reason in objections.items() if binding.cluster == ref)
-            yield f"{key} did not choose it" + (why and f": {why}")
+            yield f"{key} did not choose it" + (f": {why}" if why else "")
 
 
 def _waits(row: Row, *, connected: bool) -> Iterator[str]:
     held = {each.key for each in row.held}
-    yield from (
-        f"approval to {each.action} {each.key}, because {each.message} (id {each.id})" for each in row.held
-    )
+    for each in row.held:
+        yield f"approval to {each.action} {each.key}, because {each.message} (id {each.id})"
     objects = {key: message for key, message in (*row.modified, *row.non_ready) if key not in held}
     yield from (f"{key}: {message}" for key, message in objects.items())
     # The message lists the first few objects, besides what holds back the bundle as a whole.

@@ -56,12 +56,13 @@ async def matrix(stores: Stores, clusters: Sequence[ClusterRows]) -> Object:
 
 def _cells(cluster: ClusterRows, columns: Mapping[str, Sequence[str]]) -> str:
     letters = {repo.label: {row.bundle: LETTERS[row.state] for row in repo.rows} for repo in cluster.repos}
-    return "".join(
-        "".join([letters[label].get(name, _NO_TARGET) for name in names])
-        if label in letters
-        else _NO_TARGET * len(names)
-        for label, names in columns.items()
-    )
+    cells = []
+    for label, names in columns.items():
+        if label in letters:
+            cells += [letters[label].get(name, _NO_TARGET) for name in names]
+        else:
+            cells.append(_NO_TARGET * len(names))
+    return "".join(cells)
 
 
 def _held(repos: Sequence[tuple[ClusterRows, RepoRows]]) -> Object:

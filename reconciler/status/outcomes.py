@@ -33,7 +33,7 @@ class Outcome:
 
     @property
     def substance(self) -> str:
-        """Equal for a commit that changes nothing, such as an edit of the README."""
+        """A digest that stays equal across a commit that changes nothing, such as an edit of the README."""
         return digest(self.key, self.releases, () if self.kind == "deployed" else self.reasons)[:12]
 
 
@@ -62,7 +62,7 @@ class Evidence:
 
 
 def judge(evidence: Evidence, deployed_before: Mapping[str, str]) -> Outcome:
-    """Offline clusters are counted but not waited for: some of a large fleet always are."""
+    """Returns the commit's outcome. Offline clusters are not waited for, as a large fleet always has some."""
     rows = evidence.rows
     counts = Counter[str]()
     for row, count in rows.items():
@@ -99,7 +99,11 @@ def judge(evidence: Evidence, deployed_before: Mapping[str, str]) -> Outcome:
 
 
 def _has_landed(row: Row, commit: str) -> bool:
-    """Reported drift is no fault of the commit's. After a restart, a paused target looks Ready until compared."""
+    """Returns whether a target has the commit.
+
+    Reported drift is no fault of the commit's. `released` is required because, after a restart, a paused
+    target looks Ready until it is compared with Git.
+    """
     return row.state in ("Ready", "Modified") and row.commit == commit and bool(row.released)
 
 
@@ -108,9 +112,8 @@ def _deployed(evidence: Evidence, counts: Mapping[str, int], before: Mapping[str
     for row in evidence.rows:
         commits.setdefault(row.bundle, set()).add(row.released)
     releases = {bundle: digest(sorted(each))[:8] for bundle, each in commits.items()}
-    changed = sorted(
-        name for name in releases.keys() | before.keys() if releases.get(name) != before.get(name)
-    )
+    names = releases.keys() | before.keys()
+    changed = sorted(name for name in names if releases.get(name) != before.get(name))
     offline = f" ({evidence.offline} more offline)" if evidence.offline else ""
     more = f" and {len(changed) - _NAMED} more" if len(changed) > _NAMED else ""
     return Outcome(
@@ -142,14 +145,16 @@ def _many(count: int, noun: str) -> str:
 
 
 def is_news(outcome: Outcome, told: Object, *, per_commit: bool) -> bool:
-    """`told` is the result of `remember`. With `per_commit`, even a commit that changes nothing is news."""
+    """Returns whether an outcome should be announced, given what `remember` last returned as `told`.
+
+    With `per_commit`, even a commit that changes nothing is news.
+    """
     keys = told.get("keys", []) if told.get("commit") == outcome.commit else []
     if outcome.key in keys:
         return False
     if per_commit:  # A restart or a repair must not turn a finished commit back into a pending one.
-        return outcome.kind == "rolledBack" or not (
-            "deployed:" in keys or (keys and outcome.kind == "pending")
-        )
+        goes_backwards = "deployed:" in keys or (bool(keys) and outcome.kind == "pending")
+        return outcome.kind == "rolledBack" or not goes_backwards
     return outcome.kind != "pending" and outcome.substance != told.get("substance")
 
 

@@ -57,7 +57,7 @@ class Query:
                 yield repo if self._every_row else repo._replace(rows=tuple(filter(self._fits, repo.rows)))
 
     def entries(self, entries: Iterable[Object]) -> list[Object]:
-        """An entry that says nothing about a filter's subject passes it."""
+        """Returns the entries that pass the filters. A filter passes an entry that lacks its field."""
         return [
             entry
             for entry in entries
@@ -83,7 +83,7 @@ def _matcher(patterns: Sequence[str]) -> Callable[[str], bool]:
 
 
 class StatusReport:
-    """Takes one cluster at a time, so that its caller can do other work in between."""
+    """Gathers the answer to one query. It takes one cluster at a time, so that its caller can pause."""
 
     def __init__(self, stores: Stores, query: Query) -> None:
         self._stores = stores
@@ -126,13 +126,12 @@ class StatusReport:
 
     def surroundings(self) -> Object:
         """Returns everything but the targets and the rollouts."""
+        approvals = (waiting.described for waiting in awaiting_approval(self._stores))
         return {
             "counts": dict(self.counts),
             "omitted": self._omitted,
             "summaries": self.summary.summaries(),
-            "approvals": self._query.entries(
-                waiting.described for waiting in awaiting_approval(self._stores)
-            ),
+            "approvals": self._query.entries(approvals),
             "placements": list(_placements(self._stores)),
             "repos": describe_repos(self._stores),
             "clusters": [describe_cluster(cluster) for cluster in self._clusters],
@@ -180,9 +179,8 @@ def awaiting_approval(stores: Stores) -> Iterator[WaitingPartition]:
 
 
 def describe_cluster(cluster: ClusterRows) -> Object:
-    return {
-        key: getattr(cluster, key) for key in ("name", "workspace", "labels", "reachable", "offline", "error")
-    }
+    keys = ("name", "workspace", "labels", "reachable", "offline", "error")
+    return {key: getattr(cluster, key) for key in keys}
 
 
 def describe_repos(stores: Stores) -> list[Object]:

@@ -20,7 +20,7 @@ def count_states(repo: RepoRows) -> Counter[str]:
 
 
 def summarise(states: Iterable[str]) -> Object:
-    """Uses Fleet's counters and ranking, but over every target rather than the first ten."""
+    """Returns Fleet's counters and worst state, but over every target rather than the first ten."""
     counts = +Counter(states)  # A Counter of a Counter is a copy, so the targets are not walked again.
     counters = {state[0].lower() + state[1:]: count for state, count in counts.items()}
     return {
@@ -31,7 +31,10 @@ def summarise(states: Iterable[str]) -> Object:
 
 
 class StatusSummary:
-    """Takes one cluster at a time. Clusters with equal rows are counted together, since most of a fleet is alike."""
+    """Owns the counts for one report, to which clusters are added one at a time.
+
+    Clusters with equal rows are counted together, since most of a fleet is alike.
+    """
 
     def __init__(self, stores: Stores) -> None:
         self._stores = stores
@@ -51,13 +54,11 @@ class StatusSummary:
             self._on_cluster[cluster.ref].update(count_states(repo))
 
     def summaries(self) -> Object:
-        by: dict[str, _Counts] = {
-            level: defaultdict(Counter) for level in ("repos", "bundles", "clusters", "groups")
-        }
+        levels = ("repos", "bundles", "clusters", "groups")
+        by: dict[str, _Counts] = {level: defaultdict(Counter) for level in levels}
         for repo, clusters in self._alike.items():
-            by["repos"][repo.repo].update(
-                {state: n * len(clusters) for state, n in count_states(repo).items()}
-            )
+            for state, count in count_states(repo).items():
+                by["repos"][repo.repo][state] += count * len(clusters)
         for (_, bundle), rows in self._rows.items():
             counts = by["bundles"][bundle]
             for row, clusters in rows:

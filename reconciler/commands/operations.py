@@ -142,7 +142,7 @@ async def approve_partitions(stores: Stores, ids: Collection[str], only: Collect
     """
     approved = []
     for rollout, waiting, described in list(awaiting_approval(stores)):
-        clusters = [ref for ref in waiting if not only or ref[1] in only]
+        clusters = [ref for ref in waiting if not only or ref[1] in only or cluster_name(ref) in only]
         if described["id"] not in ids or not clusters:
             continue
         for cluster in clusters:

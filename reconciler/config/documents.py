@@ -121,7 +121,7 @@ class _Reader:
         self.warnings: list[str] = []
 
     def read(self, path: str, data: bytes) -> None:
-        if path.endswith(".lua"):
+        if path.lower().endswith(".lua"):
             self.scripts[path] = data
             return
         documents = read_documents(data, path)

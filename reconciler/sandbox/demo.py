@@ -269,7 +269,10 @@ class Repository:
         self.folder = folder
         self.url = folder.as_uri()
         files = [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]
-        Repo.init(folder, default_branch=b"main").close()
+        with Repo.init(folder, default_branch=b"main") as repo:
+            config = repo.get_config()
+            config.set("gc", "auto", "0")  # dulwich would repack a large repository after every commit.
+            config.write_to_path()
         self.commit("Add the first files", *files)
 
     def commit(self, message: str, *paths: str) -> str:

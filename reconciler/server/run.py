@@ -120,5 +120,6 @@ def _bind(host: str, port: int) -> socket.socket:
     try:
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
-        cause = os.strerror(error.errno or 0)
+        # The resolver's error numbers are negative, and are not the system's.
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "the address is not known"
         raise UsageError(f"cannot listen on {host}:{port}: {cause}; pass another --listen") from None

@@ -42,6 +42,8 @@ class Query:
     ) -> None:
         self._bundle = _matcher(bundle)
         self._cluster = _matcher(cluster)
+        # An entry of the history names its clusters without their workspace.
+        self._cluster_in_any_workspace = _matcher([each.rpartition("/")[2] for each in cluster])
         self._repo = _matcher(repo)
         self._state = _matcher(state)
         self._held = held
@@ -68,7 +70,9 @@ class Query:
 
     def _may_concern_cluster(self, entry: Object) -> bool:
         named = entry.get("clusters")
-        return not named or any(map(self._cluster, named)) or entry.get("count", 0) > len(named)
+        return (
+            not named or any(map(self._cluster_in_any_workspace, named)) or entry.get("count", 0) > len(named)
+        )
 
     def _fits(self, row: Row) -> bool:
         return self._bundle(row.bundle) and self._state(row.state) and bool(row.held or not self._held)

@@ -148,7 +148,7 @@ class _LocalRemote:
             if id not in cache and (found := packs.read_object(repo.object_store, id)):
                 if cache.add(*found) != id:
                     raise ValueError(f"object {id} is damaged")
-                yield from children(*found)
+                yield from [child for child in children(*found) if child not in cache]
 
         with self._open() as repo:
             if ObjectID(tip.encode()) not in repo.object_store:

@@ -220,7 +220,7 @@ def read_commit(cache: Cache, tip: str) -> Commit:
 def children(kind: str, data: bytes) -> Iterator[str]:
     """Yields the objects that a checkout of this one needs, which are neither parents nor submodules."""
     if kind == "tree":
-        yield from (id for _, mode, id in _parse_tree(data) if not S_ISGITLINK(mode))
+        yield from [id.decode() for _, mode, id in _parse_tree(data) if not S_ISGITLINK(mode)]
     elif kind != "blob":
         yield _first_id(data)
 
@@ -282,16 +282,17 @@ def _first_id(data: bytes) -> str:
     return data.partition(b"\n")[0].partition(b" ")[2].decode(errors="replace")
 
 
-def _parse_tree(data: bytes) -> list[tuple[bytes, int, str]]:
+def _parse_tree(data: bytes) -> list[tuple[bytes, int, bytes]]:
     """Returns the name, mode and id of each entry."""
     try:
-        return [(name, mode, id.decode()) for name, mode, id in parse_tree(data, 20)]
+        return list(parse_tree(data, 20))
     except (ObjectFormatException, ValueError):
         raise _malformed(object_id("tree", data)) from None
 
 
 def _parse_listing(data: bytes) -> Listing:
-    return {name: _tree_entry(mode, id) for raw, mode, id in _parse_tree(data) if (name := safe_name(raw))}
+    entries = _parse_tree(data)
+    return {name: _tree_entry(mode, id.decode()) for raw, mode, id in entries if (name := safe_name(raw))}
 
 
 def _tree_entry(mode: int, id: str) -> TreeEntry:

@@ -1,0 +1,126 @@
+"""A daemon follows what a chart reads from the cluster, for as long as the chart reads it."""
+
+import json
+
+import pytest
+
+from tests.support import objects as o
+from tests.support.bundles import chart, raw, until_message
+from tests.support.charts import config_map_if, finds
+from tests.support.fleets import Fleet, gated
+from tests.support.wait import until
+
+RESULT = o.config_map("result", colour="{{ .Values.colour }}")
+
+
+def reading(name):
+    return {"helm": {"valuesFrom": [{"configMapKeyRef": {"name": name}}]}}
+
+
+def watched(server, namespace):
+    """The ConfigMaps on which a watch by name is open."""
+    lines = (server.folder / "audit.log").read_text().split("\n")[:-1]
+    latest = {event["auditID"]: event for event in (json.loads(line) for line in lines if namespace in line)}
+    return {
+        event["objectRef"]["name"]
+        for event in latest.values()
+        if event["verb"] == "watch" and event["stage"] != "ResponseComplete" and "name" in event["objectRef"]
+    }
+
+
+@pytest.mark.parametrize(
+    ("change", "left"),
+    [
+        ({"app/fleet.yaml": {"helm": {"values": {"colour": "green"}}}}, set()),
+        ({"app/fleet.yaml": reading("second")}, {"second"}),
+        ({"app": None}, set()),
+        (
+            {
+                "app/fleet.yaml": reading("first")
+                | {"targetCustomizations": [{"clusterSelector": {}, "doNotDeploy": True}]}
+            },
+            set(),
+        ),
+        (None, set()),
+    ],
+    ids=["inline values", "another source", "bundle removed", "not deployed", "no longer targeted"],
+)
+def test_the_watch_on_values_ends_with_their_use(change, left, daemon, repo, server, tmp_path, tools):
+    fleet = Fleet(server, tmp_path, repo, {"a": {}})
+    namespace = fleet.namespaces["a"]
+    for name in ("first", "second"):
+        server.create(o.config_map(name, namespace, data={"values.yaml": f"colour: {name}"}))
+    repo.commit(chart("app", {"map": RESULT}, fleet=reading("first")) | raw("other", o.config_map("other")))
+    running = daemon("--config", fleet.path, "--resync", "1h")
+    running.until_state("app", "Ready")
+    until(lambda: watched(server, namespace) == {"first"})
+
+    if change:
+        repo.commit(change)
+    else:
+        fleet.repo_spec["targets"] = [{"clusterName": "none"}]
+        fleet.write()
+
+    until(lambda: watched(server, namespace) == left, describe=lambda: watched(server, namespace))
+    assert "Traceback" not in running.log
+
+
+def test_values_are_still_followed_for_the_bundle_that_goes_on_reading_them(app, server, namespace, tools):
+    server.create(o.config_map("shared", namespace, data={"values.yaml": "colour: red"}))
+    leaving = chart("leaving", {"map": o.config_map("leaving")}, fleet=reading("shared"))
+    app.repo.commit(chart("app", {"map": RESULT}, fleet=reading("shared")) | leaving)
+    app.run("--resync", "1h")
+
+    app.repo.commit({"leaving/fleet.yaml": "{}"})
+    app.until("Ready")
+    app.repo.move("app", "renamed")
+    app.daemon.until_state("renamed", "Ready")
+    app.patch("ConfigMap", "shared", {"data": {"values.yaml": "colour: blue"}})
+
+    app.until_data("result", {"colour": "blue"})
+
+
+@pytest.mark.parametrize("meanwhile", ["nothing", "restart", "commit", "pause"])
+def test_a_chart_that_waited_sees_what_its_dependency_brought(meanwhile, app, cli, server, namespace, tools):
+    templates = {
+        name: config_map_if(f"{word} {finds('ConfigMap', 'brought')}", name)
+        for name, word in (("with", ""), ("without", "not"))
+    }
+    waiting = chart("app", templates, fleet={"dependsOn": [{"name": "repo-base"}]})
+    app.repo.commit(raw("base", gated("1", "base")) | waiting)
+    mark = server.audit_mark()
+    running = app.start("--resync", "1h")
+    until_message(running, "app", "depends on bundle repo-base, which is NotReady")
+
+    if meanwhile == "restart":
+        running.kill()
+    elif meanwhile == "commit":
+        running.until_state("other", "Ready", app.repo.commit(raw("other", o.config_map("other"))))
+    elif meanwhile == "pause":
+        assert cli("pause", "repo-app").returncode == 0
+    server.create(o.config_map("brought", namespace))  # As the dependency's operator would.
+    app.patch("ConfigMap", "base", {"data": {"healthy": "1"}})
+    if meanwhile == "restart":
+        running.start()
+    elif meanwhile == "pause":
+        running.until_state("base", "Ready")
+        assert cli("resume", "repo-app").returncode == 0
+
+    app.until("Ready")
+    assert app.get("ConfigMap", "with")
+    assert "without" not in {write.name for write in server.writes(mark) if write.namespace == namespace}
+
+
+def test_a_chart_that_fails_without_its_dependency_is_rendered_again(app, server, namespace, tools):
+    template = f'{{{{ if not {finds("ConfigMap", "brought")} }}}}{{{{ fail "too early" }}}}{{{{ end }}}}\n'
+    templates = {"check": template, "map": o.config_map("result")}
+    waiting = chart("app", templates, fleet={"dependsOn": [{"name": "repo-base"}]})
+    app.repo.commit(raw("base", gated("1", "base")) | waiting)
+    app.start("--resync", "1h").until_state("base", "NotReady")
+    until(lambda: 'renderer="helm"' in app.daemon.metrics(), describe=app.daemon.metrics)
+
+    server.create(o.config_map("brought", namespace))
+    app.patch("ConfigMap", "base", {"data": {"healthy": "1"}})
+
+    app.until("Ready")
+    assert app.get("ConfigMap", "result")

@@ -8,7 +8,8 @@ from functools import partial
 from reconciler.api.config import Ref
 from reconciler.api.errors import Interrupted, ReconcilerError
 from reconciler.api.kinds import CRD, NAMESPACE
-from reconciler.apply.objects import Blocked, intent_of
+from reconciler.apply.objects import Blocked
+from reconciler.deploy.old_ledgers import is_behind_cluster
 from reconciler.deploy.step import Step, Unconfirmed
 from reconciler.ledger.entries import Entry, Reason
 from reconciler.runtime import clock
@@ -131,7 +132,7 @@ class DeploymentController(Controller):
 
     async def _reconcile(self, cluster: ManagedCluster, node: Node) -> Requeue | None:
         sync, name = node
-        is_behind = await _is_behind_cluster(cluster, sync, name)
+        is_behind = await is_behind_cluster(cluster.cache, sync, name)
         entry = sync.ledger.entries.get(name)
         if entry is None or not sync.active:
             return None
@@ -186,27 +187,6 @@ class DeploymentController(Controller):
         return repo is not None and not (repo.error and repo.last_poll >= sync.required_poll)
 
 
-async def _is_behind_cluster(cluster: ManagedCluster, sync: RepoSync, name: str) -> bool:
-    """Returns whether a live object was written from the release that is being withheld."""
-    withheld = sync.offer.unknown.get(name) if sync.offer else None
-    entry = sync.ledger.entries.get(name)
-    if not (withheld and withheld.release and entry and entry.release):
-        return False
-    if sync.deployments[name].recorded_here or entry.event == "rollback":
-        return False
-    recorded = {manifest.digest for manifest in entry.release.manifests}
-    mapper = cluster.kube.mapper
-    for manifest in withheld.release.manifests:
-        resource = mapper.served.get((manifest.api_version, manifest.key.kind))
-        if resource is None or manifest.digest in recorded or manifest.key not in entry.release.declared:
-            continue
-        with contextlib.suppress(ReconcilerError):  # The step reports it.
-            seen = (await cluster.cache.informers.get(resource)).objects.get(mapper.identify(manifest.key))
-            if seen and seen.intent.startswith(intent_of(sync.label, name, manifest)):
-                return True
-    return False
-
-
 def _publish(sync: RepoSync, name: str, entry: Entry, status: Status) -> bool:
     """Sets the status, unless the ledger has moved on from the entry that it is about."""
     current = sync.ledger.entries.get(name)
@@ -220,9 +200,8 @@ def _flow(sync: RepoSync, entry: Entry) -> Flow:
     release = entry.release or entry.previous
     if release is None:
         return Flow(sync.label)
-    return Flow(
-        sync.label, release.manifests[0].key.namespace if release.manifests else release.settings.namespace
-    )
+    namespaces = (manifest.key.namespace for manifest in release.manifests)
+    return Flow(sync.label, next(filter(None, namespaces), release.settings.namespace))
 
 
 def _first_step_flow(node: Node) -> Flow | None:

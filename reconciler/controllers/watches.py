@@ -75,7 +75,7 @@ class WatchController(Controller):
         self.watch(stores.cluster_changed, self._cluster_changed)
         self.watch(stores.resynced, self._resynced)
         self.watch(stores.syncs.added, self._added)
-        self.watch(stores.syncs.removed, self._defences.cancel)
+        self.watch(stores.syncs.removed, self._removed)
         self.watch(stores.syncs.staged, lambda sync: self._watch_values(self._clusters[sync.cluster]))
 
     def _watch_sources(self, _: Config) -> None:
@@ -99,6 +99,10 @@ class WatchController(Controller):
         sync.lock.answers_challenges = True
         sync.activate()
         self._watch_challenges(self._clusters[sync.cluster])
+
+    def _removed(self, sync: RepoSync) -> None:
+        self._defences.cancel(sync)
+        self._watch_values(self._clusters[sync.cluster])
 
     def _resynced(self, cluster: ManagedCluster) -> None:
         watches = self._clusters[cluster.ref]

@@ -79,17 +79,19 @@ def test_objects_that_keep_moving_between_bundles_are_never_recreated(
     assert {version for name in NAMES for version in fleet.versions(name).values()} == {str(ROUNDS)}
 
 
-def test_clusters_that_leave_in_the_middle_of_a_commit_lose_nothing(
+def test_clusters_and_repositories_that_leave_in_the_middle_of_a_commit_lose_nothing(
     daemon, repo, make_repo, server, tmp_path, tools
 ):
-    def configure(clusters):
+    def configure(clusters, *, with_second):
         """Commits again and again until the edit is in force."""
         fleet.labels = {name: {} for name in clusters}
+        fleet.extra = [second_document] if with_second else []
         fleet.write()
-        until(lambda: commit() and in_force() == set(clusters), describe=running.status)
+        until(lambda: commit() and in_force() == (set(clusters), 1 + with_second), describe=running.status)
 
     def in_force():
-        return {cluster["name"] for cluster in running.status()["clusters"]}
+        status = running.status()
+        return {cluster["name"] for cluster in status["clusters"]}, len(status["repos"])
 
     def commit():
         version = next(versions)
@@ -111,9 +113,9 @@ def test_clusters_that_leave_in_the_middle_of_a_commit_lose_nothing(
         running.until_state("", "Ready")
         mark = server.audit_mark()
 
-        for _ in range(5):
-            configure(sorted(chance.sample("abc", chance.randint(1, 3))))
-        configure("abc")
+        for _ in range(ROUNDS // 3):
+            configure(sorted(chance.sample("abc", chance.randint(1, 3))), with_second=chance.random() < 0.5)
+        configure("abc", with_second=True)
         last = commit()
 
         names = [prefix + name for prefix in ("", "second-") for name in NAMES]

@@ -5,9 +5,10 @@ import json
 import pytest
 
 from tests.support import objects as o
-from tests.support.bundles import chart, raw, until_message
+from tests.support.bundles import chart, document, raw, until_message
 from tests.support.charts import config_map_if, finds
 from tests.support.fleets import Fleet, gated
+from tests.support.repo import write_files
 from tests.support.wait import until
 
 RESULT = o.config_map("result", colour="{{ .Values.colour }}")
@@ -124,3 +125,18 @@ def test_a_chart_that_fails_without_its_dependency_is_rendered_again(app, server
 
     app.until("Ready")
     assert app.get("ConfigMap", "result")
+
+
+def test_the_watch_on_values_ends_with_its_gitrepo(daemon, make_repo, server, namespace, tmp_path, tools):
+    reader, other = make_repo("reader"), make_repo("other")
+    server.create(o.config_map("first", namespace, data={"values.yaml": "colour: red"}))
+    reader.commit(chart("app", {"map": RESULT}, fleet=reading("first")))
+    other.commit(raw("other", o.config_map("other")))
+    config = [document("GitRepo", "other", repo=other.url), document("GitRepo", "reader", repo=reader.url)]
+    write_files(tmp_path, {"config.yaml": config})
+    daemon("--config", tmp_path / "config.yaml", "--namespace", namespace)
+    until(lambda: watched(server, namespace) == {"first"})
+
+    write_files(tmp_path, {"config.yaml": config[:1]})
+
+    until(lambda: not watched(server, namespace))

@@ -178,3 +178,51 @@ def test_clusters_that_wait_for_their_turn_again_keep_what_they_run(restart, ser
     until(lambda: all(fleet.writes(mark, cluster) for cluster in "abc"), describe=running.status)
     running.until_state("app", "Ready", repo.head)
     assert object_writes(server, mark, *fleet.namespaces.values()) == []
+
+
+ONLY_REMOVES = raw("web", o.config_map("web", version="1"), o.config_map("stays"))
+THIRD = raw("web", o.config_map("web", version="3"), o.config_map("added"), o.config_map("stays"))
+
+
+@running_or_restarted
+@pytest.mark.parametrize(
+    ("second", "third", "state"),
+    [
+        (SECOND, THIRD, "OutOfSync"),
+        (ONLY_REMOVES, None, "Ready"),
+        (SECOND, {"web/x.yaml": "kind: [\n"}, "ErrApplied"),
+    ],
+    ids=["a further commit waits", "the last commit only removed", "it no longer renders"],
+)
+def test_a_bundle_that_git_cannot_bring_up_to_date_stays_as_it_is(
+    restart, second, third, state, app, cli, server, namespace
+):
+    backup = back_up_and_move_on(app, "--resync", "1s", second=second)
+    assert cli("pause", "repo-web").returncode == 0
+    if third:
+        app.repo.commit(third)
+        app.daemon.until_state("web", state)
+
+    mark = restore(app, backup, restart=restart)
+    app.after_full_checks()
+
+    assert object_writes(server, mark, namespace) == []
+    app.repo.commit(THIRD | {"web/x.yaml": o.config_map("x")})
+    assert cli("resume", "repo-web").returncode == 0
+    app.until("Ready")
+
+
+def test_a_paused_bundle_with_a_current_ledger_is_repaired_after_a_restart(app, cli):
+    app.repo.commit(FIRST)
+    app.run()
+    assert cli("pause", "repo-web").returncode == 0
+    app.repo.commit(SECOND)
+    app.daemon.until_state("web", "OutOfSync")
+    app.daemon.stop()
+    app.patch("ConfigMap", "web", {"data": {"version": "edited"}})
+    app.delete("ConfigMap", "stays")
+
+    app.daemon.start()
+
+    app.until_data("web", {"version": "1"})
+    until(lambda: app.get("ConfigMap", "stays"))

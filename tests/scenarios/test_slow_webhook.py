@@ -45,12 +45,24 @@ def one_large_bundle(namespace):
     return raw("stuck", *(o.config_map(f"stuck-{n}", namespace) for n in range(2 * SLOTS)))
 
 
-@pytest.mark.parametrize("stuck", [many_bundles, one_large_bundle])
+def role(name):
+    return o.manifest("rbac.authorization.k8s.io/v1", "ClusterRole", name)
+
+
+def bundles_that_begin_with_a_cluster_role(namespace):
+    files = {}
+    for number in range(2 * SLOTS):
+        name = f"stuck-{number}"
+        files |= raw(name, role(f"{namespace}-{name}"), o.config_map(name, namespace))
+    return files
+
+
+@pytest.mark.parametrize("stuck", [many_bundles, one_large_bundle, bundles_that_begin_with_a_cluster_role])
 def test_commits_and_repairs_land_while_every_slot_hangs(
     stuck, daemon, make_repo, server, namespace, tmp_path
 ):
     def web(name, version):
-        return raw("web", o.config_map(name, quick.name, version=version))
+        return raw("web", role(f"{namespace}-{name}"), o.config_map(name, quick.name, version=version))
 
     def until_versions(version):
         until(

@@ -116,7 +116,10 @@ class Pruner:
                 unsafe = None
         delay = self._moves.delay
         doubt = unsafe or self._moves.possible_move(tombstone.key)
-        if tombstone.approved_uid or not (tombstone.hold or delay or doubt):
+        # An approval answers a hold or a doubt. It does not cover the part of a commit that has yet to arrive.
+        if tombstone.approved_uid and not (delay and self._sync.offer):
+            return True
+        if not (tombstone.hold or delay or doubt):
             return True
         if not self._is_live_and_ours(seen):
             await self._remove(tombstone, may_delete=False)  # There may be nothing left to hold.

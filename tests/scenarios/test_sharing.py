@@ -2,7 +2,7 @@
 
 from tests.support import objects as o
 from tests.support.app import OURS
-from tests.support.bundles import raw
+from tests.support.bundles import raw, until_message
 from tests.support.fleets import Fleet, document
 from tests.support.removals import alive, held, synced, waiting, with_metadata
 from tests.support.wait import until
@@ -108,3 +108,28 @@ def test_an_object_that_moves_between_two_gitrepos_of_one_url_is_handed_over(dae
     metadata = fleet.get("east", "moving")["metadata"]
     assert (metadata["uid"], metadata["annotations"][OURS + "bundle"]) == (uid, "slow-b")
     assert fleet.get("east", "old") is None
+
+
+def test_an_approval_does_not_delete_what_a_slower_gitrepo_is_about_to_take(
+    cli, daemon, repo, server, tmp_path
+):
+    fleet = Fleet(server, tmp_path, repo, {"east": {}})
+    slow = {"repo": repo.url, "paths": ["b"], "targets": [{"clusterSelector": {}}]}
+    fleet.repo_spec = {"paths": ["a"]}
+    fleet.extra = [document("GitRepo", "slow", disablePolling=True, **slow)]
+    fleet.write()
+    a, b, moving = map(o.config_map, ("a", "b", "moving"))
+    repo.commit(raw("a/first", a) | raw("a/moving", moving) | raw("b/other", b))
+    running = daemon("--config", fleet.path)
+    running.until_state("", "Ready", repo.head)
+    uid = fleet.get("east", "moving")["metadata"]["uid"]
+    repo.commit({"a/moving": None} | raw("b/moving", moving))
+    until(lambda: any(target["held"] for target in running.targets()))
+
+    assert cli("approve", "--yes").returncode == 0
+
+    until_message(running, "a-moving", "is not at this commit yet")
+    fleet.extra = [document("GitRepo", "slow", **slow)]
+    fleet.write()
+    running.until_state("", "Ready", repo.head)
+    assert fleet.get("east", "moving")["metadata"]["uid"] == uid

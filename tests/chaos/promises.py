@@ -75,7 +75,7 @@ class Promises:
         ]
 
     def _approve(self, held):
-        if ids := [each["id"] for each in held if each["message"].startswith(_EXPECTED_HOLDS)]:
+        if ids := [each["id"] for each in held if _is_safe_to_approve(each["message"])]:
             self._world.approve(ids)
             self.approved += len(ids)
 
@@ -107,6 +107,11 @@ class Promises:
         status = self._world.daemon.status()
         troubled = [target for target in status["targets"] if target["message"]]
         return self._differences()[:10], status["repos"], status["clusters"], troubled[:5]
+
+
+def _is_safe_to_approve(message):
+    """No operator would approve a removal which warns that the object may only have moved."""
+    return message.startswith(_EXPECTED_HOLDS) and "may have moved" not in message
 
 
 def _holds(live, wanted):

@@ -156,6 +156,7 @@ class Decisions:
         self._facts: dict[Subject, Decision] = {}
         self._binding: defaultdict[str, set[Subject]] = defaultdict(set)  # By cluster, or "" for any.
         self._in_force: defaultdict[str, set[Subject]] = defaultdict(set)  # By kind.
+        self._last_pause: Decision | None = None  # The latest pause or resumption, of whatever subject.
         self._saving = asyncio.Lock()
         self.unsaved: set[Subject] = set()
         self.changed = Signal[Subject]()
@@ -172,11 +173,8 @@ class Decisions:
 
     def _time_after_rivals(self, subject: Subject) -> float:
         """Returns a time that beats the decisions which this one replaces, even if the clock has gone back."""
-        rivals = [subject]
-        if subject.kind == PAUSE:
-            rivals = [other for other in self._facts if other.kind == PAUSE]
-        times = (self._facts[rival].at + 1e-3 for rival in rivals if rival in self._facts)
-        return max(clock.timestamp(), *times, 0.0)
+        rival = self._last_pause if subject.kind == PAUSE else self._facts.get(subject)
+        return max(clock.timestamp(), rival.at + 1e-3 if rival else 0.0)
 
     def about(self, kind: str) -> list[Subject]:
         return sorted(self._in_force[kind])
@@ -229,6 +227,8 @@ class Decisions:
             self._in_force[subject.kind].discard(subject)
         else:
             self._in_force[subject.kind].add(subject)
+        if subject.kind == PAUSE and (self._last_pause is None or self._last_pause.at < decision.at):
+            self._last_pause = decision
         if subject.kind in BINDING:
             self._binding[subject.cluster].add(subject)
         self.changed.emit(subject)

@@ -110,7 +110,6 @@ class LedgerController(Controller):
             raise
         self._races.pop(sync, None)
         sync.recorded_generation = generation
-        sync.commit = revision.commit
         sync.activate()
 
     def _finish(self, sync: RepoSync, error: ReconcilerError | None) -> Requeue | None:

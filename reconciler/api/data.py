@@ -2,12 +2,15 @@
 
 import hashlib
 from collections.abc import Iterator, Mapping
-from typing import Any
+from itertools import compress
+from operator import is_not
+from typing import Any, TypeVar
 
 import orjson
 
 Json = Any
 Object = dict[str, Any]
+K = TypeVar("K")
 
 
 def encode(value: Json) -> bytes:
@@ -30,6 +33,16 @@ def digest(*parts: Json) -> str:
 
 def clone(value: Json) -> Json:
     return orjson.loads(orjson.dumps(value))
+
+
+def changed_keys(old: Mapping[K, object], new: Mapping[K, object]) -> list[K]:
+    """Returns the keys that have another object in `new`, in its order, and then those that it lacks."""
+    if old is new:
+        return []
+    if list(old) == list(new):  # This is true of a copy in which values were replaced, and saves the lookups.
+        return list(compress(new, map(is_not, old.values(), new.values())))
+    changed = [key for key, value in new.items() if key not in old or old[key] is not value]
+    return changed + [key for key in old if key not in new]
 
 
 def dig(value: Json, *path: str) -> Json:

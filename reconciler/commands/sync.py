@@ -5,7 +5,6 @@ import contextlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import partial
-from operator import attrgetter
 
 from reconciler.api.errors import ReconcilerError, is_mistake
 from reconciler.apply.objects import ApprovalRequest
@@ -165,7 +164,7 @@ async def run_diff(stores: Stores) -> tuple[list[tuple[str, Difference]], list[s
     for each in stores.all_syncs():
         revision = stores.repos[each.label].revision
         if revision and each.is_staged:
-            desired = each.desired(revision, attrgetter("staged"))
+            desired = each.staged(revision)
             each.journal.preview(partial(each.advanced, desired=desired))
             previewed.append(each)
             errors |= {

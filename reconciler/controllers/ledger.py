@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import replace
-from operator import attrgetter
 
 from reconciler.api.errors import ReconcilerError
 from reconciler.config.current import Config
@@ -98,7 +97,7 @@ class LedgerController(Controller):
 
     async def _record(self, sync: RepoSync, revision: Revision) -> None:
         generation = sync.generation
-        desired = sync.desired(revision, attrgetter("release"))
+        desired = sync.released(revision)
         facts = self._stores.decisions.binding(sync.label, sync.cluster, sync.deployments)
         desired = replace(desired, decisions=facts)
         self._introduce(sync)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import replace
 from functools import cache
 
+from reconciler.api.data import changed_keys
 from reconciler.api.kinds import MOUNTED, NAMESPACE, Key
 from reconciler.api.release import Manifest
 from reconciler.api.tree import Lineage
@@ -72,8 +73,8 @@ def advance(
 
 def _may_differ(entries: Entries, last: Desired | None, desired: Desired) -> list[str]:
     """Returns all bundles but those that are wanted exactly as `last` wanted them, and have nothing left to do."""
-    wanted_before = last.wanted if last else {}
-    names = {name for name, new in desired.wanted.items() if wanted_before.get(name) is not new}
+    changed = changed_keys(last.wanted if last else {}, desired.wanted)
+    names = {name for name in changed if name in desired.wanted}
     names.update([name for name, old in entries.items() if old.tombstones or old.progress.failed_release])
     return sorted(names | (entries.keys() ^ desired.wanted.keys()))
 

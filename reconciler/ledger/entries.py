@@ -229,17 +229,6 @@ class Ledger:
         return replace(self, entries=entries)
 
 
-def changed_entries(old: Ledger, new: Ledger) -> list[str]:
-    """Returns the bundles that have been added, replaced or removed."""
-    if old.entries is new.entries:
-        return []
-    before = old.entries
-    changed = [name for name, entry in new.entries.items() if before.get(name) is not entry]
-    if len(before) + sum(name not in before for name in changed) > len(new.entries):
-        changed += before.keys() - new.entries.keys()
-    return changed
-
-
 class Reason(Enum):
     """Why a bundle stays as it is on a cluster. With any but the first two, it is withheld."""
 

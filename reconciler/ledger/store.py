@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from reconciler.api.annotations import CHALLENGER_LABEL, LEDGER_LABEL
-from reconciler.api.data import Object, dig, digest_bytes
+from reconciler.api.data import Object, changed_keys, dig, digest_bytes
 from reconciler.api.errors import Interrupted, ReconcilerError, TransientError
 from reconciler.api.identity import Identity
 from reconciler.kube.client import METADATA, METADATA_LIST, Client
@@ -21,7 +21,7 @@ from reconciler.kube.errors import ApiError
 from reconciler.kube.informer import as_version
 from reconciler.ledger import codec
 from reconciler.ledger.codec import Blob
-from reconciler.ledger.entries import Entry, Ledger, changed_entries
+from reconciler.ledger.entries import Entry, Ledger
 from reconciler.runtime.tasks import together
 
 log = logging.getLogger(__name__)
@@ -314,7 +314,7 @@ def _summary(ledger: Ledger) -> object:
 
 
 def _changed_bundles(old: Ledger, new: Ledger) -> set[str]:
-    changed = changed_entries(old, new)
+    changed = changed_keys(old.entries, new.entries)
     return {name for name in changed if _matters(old.entries.get(name), new.entries.get(name))}
 
 

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from reconciler.api.config import Ref
-from reconciler.api.data import digest
+from reconciler.api.data import changed_keys, digest
 from reconciler.api.errors import ReconcilerError
 from reconciler.api.fleet import Bundle, Customization, Options
 from reconciler.api.identity import normalised_paths
@@ -121,6 +121,8 @@ class Revision:
     former_folders: Mapping[str, str]
     # The bundles that may differ from the revision before, which are all of them if there was none.
     touched: frozenset[str]
+    # The bundles that were targeted anew. Every other one reads nothing outside its own folder.
+    retargeted: Sequence[str]
 
     @property
     def commit(self) -> str:
@@ -209,9 +211,10 @@ def revise(
     `recall` gives the recorded placement decisions. With `re_resolve`, floating references are followed anew.
     """
     reusable = last if last and last.access is access else None
-    names = _to_target(reusable, scan, workspace)
+    changed = changed_keys(reusable.scanned.bundles if reusable else {}, scan.bundles)
+    names = _to_target(reusable, scan, workspace, changed)
     targeted = dict(reusable.targeted) if reusable else {}
-    touched = set(targeted.keys() - scan.bundles.keys())
+    touched = {name for name in changed if name not in scan.bundles}
     for name in touched:
         del targeted[name]
     for name in names:
@@ -248,17 +251,16 @@ def revise(
         troubles={key: trouble for key, trouble in troubles.items() if key in repo_placement.requests},
         former_folders=_former_folders(last, scan, touched),
         touched=frozenset(touched),
+        retargeted=names,
     )
 
 
-def _to_target(last: Revision | None, scan: Scan, workspace: Workspace) -> Iterable[str]:
+def _to_target(last: Revision | None, scan: Scan, workspace: Workspace, changed: Iterable[str]) -> list[str]:
     """Returns the bundles whose variants may not hold. The scan keeps a Bundle only while its folder is unchanged."""
     if last is None or last.workspace is not workspace:
-        return scan.bundles
-    before = last.scanned.bundles
-    names = {name for name, bundle in scan.bundles.items() if before.get(name) is not bundle}
-    names.update([name for name, placed in last.targeted.items() for v, _ in placed if not v.self_contained])
-    return names & scan.bundles.keys()
+        return list(scan.bundles)
+    reaching = {name for name in last.retargeted for v, _ in last.targeted[name] if not v.self_contained}
+    return [name for name in reaching.union(changed) if name in scan.bundles]
 
 
 def _target(

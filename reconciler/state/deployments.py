@@ -10,13 +10,13 @@ A change travels through the parts of a BundleDeployment in order, and each part
 
 import contextlib
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple, TypeVar
 
 from reconciler.api.config import Ref
-from reconciler.api.data import digest
+from reconciler.api.data import changed_keys, digest
 from reconciler.api.errors import ReconcilerError
 from reconciler.api.fleet import State
 from reconciler.api.identity import Identity
@@ -28,7 +28,7 @@ from reconciler.apply.index import IndexedRelease, ObjectIndex
 from reconciler.apply.objects import ApprovalRequest
 from reconciler.apply.order import needed_by
 from reconciler.ledger.advance import advance
-from reconciler.ledger.entries import RENDERING, Desired, Entry, Ledger, Unknown, changed_entries
+from reconciler.ledger.entries import RENDERING, Desired, Entry, Ledger, Unknown
 from reconciler.ledger.journal import Journal
 from reconciler.ledger.records import LedgerRecords
 from reconciler.ledger.writer_lock import WriterLock
@@ -198,6 +198,9 @@ class RepoSync:
         # The ReleaseController writes these. Anyone may add a bundle whose gate has to be decided again.
         self.ungated: set[str] = set()
         self.released_generation = 0
+        # These are all releases as `released` last gathered them, and the bundles that have had another since.
+        self._gathered: tuple[Mapping[str, Entry], Mapping[str, Unknown]] = ({}, {})
+        self._newly_released: set[str] = set()
 
         # The LedgerController writes these.
         self.unrecorded = False  # What is released may differ from what the ledger has.
@@ -290,6 +293,7 @@ class RepoSync:
             release is deployment.release or (isinstance(release, Unknown) and release == deployment.release)
         ):
             deployment.release = release
+            self._newly_released.add(name)
             self.unrecorded = True
         deployment.gated = deployment.staged
         deployment.in_rollout = in_rollout
@@ -359,11 +363,33 @@ class RepoSync:
             commit=entry.commit,
         )
 
-    def desired(self, revision: Revision, part: Callable[[BundleDeployment], Staged | None]) -> Desired:
-        """Gathers one part of every deployment, such as its release, into the whole change."""
-        parts = dict(zip(self.deployments, map(part, self.deployments.values()), strict=True))
-        scope = digest(revision.scope, self.cluster[1])
-        return self.departures.desired(revision, scope, *split_staged(parts))
+    def staged(self, revision: Revision) -> Desired:
+        """Gathers what is staged for every deployment into the whole change."""
+        staged = {name: deployment.staged for name, deployment in self.deployments.items()}
+        return self._desired(revision, *split_staged(staged))
+
+    def released(self, revision: Revision) -> Desired:
+        """Gathers the release of every deployment into the whole change. It visits only those that changed."""
+        wanted = dict(self._gathered[0])
+        unknown = dict(self._gathered[1])
+        for name in self._newly_released:
+            release = self.deployments[name].release if name in self.deployments else None
+            if isinstance(release, Entry):
+                wanted[name] = release
+            else:
+                wanted.pop(name, None)
+            if isinstance(release, Unknown):
+                unknown[name] = release
+            else:
+                unknown.pop(name, None)
+        self._gathered = wanted, unknown
+        self._newly_released = set()
+        return self._desired(revision, wanted, unknown)
+
+    def _desired(
+        self, revision: Revision, wanted: Mapping[str, Entry], unknown: Mapping[str, Unknown]
+    ) -> Desired:
+        return self.departures.desired(revision, digest(revision.scope, self.cluster[1]), wanted, unknown)
 
     def advanced(self, ledger: Ledger, desired: Desired) -> Ledger:
         """Returns the ledger that records `desired`, given what is known of this cluster."""
@@ -405,7 +431,7 @@ class RepoSync:
     def _ledger_changed(self, before: Ledger, loaded: bool) -> None:
         if self.offer and self.offer is not before.offer:
             self.commit = self.offer.commit
-        changed = changed_entries(before, self.ledger)
+        changed = changed_keys(before.entries, self.ledger.entries)
         restarted, affected = self._follow_ledger(changed, loaded=loaded)
         for name, status in restarted.items():
             self._signals.status_changed.emit(self, name, status)

@@ -2,12 +2,12 @@
 
 import asyncio
 import posixpath
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from reconciler.api import quota
-from reconciler.api.data import deep_merge, encode
+from reconciler.api.data import changed_keys, deep_merge, encode
 from reconciler.api.errors import InputError, InputErrors, ReconcilerError
 from reconciler.api.fleet import Bundle, Customization, FleetFile, Options, release_name
 from reconciler.api.schema import parse
@@ -97,11 +97,28 @@ class _Candidate:
         return self.id == id and lasting and (self.elsewhere is None or self.elsewhere.is_current(tree))
 
 
+class _Root(NamedTuple):
+    """One folder that `paths` names, with the folders at and below it that have a fleet.yaml."""
+
+    subtree: search.Subtree
+    directories: Mapping[str, None]
+    candidates: Mapping[_Location, _Candidate]
+
+
+_NO_ROOT = _Root(search.NOTHING, {}, {})
+
+
 @dataclass(slots=True)
 class _Findings:
-    """What a scan has found so far."""
+    """What a scan has found so far. Nothing changes it once the scan has ended."""
 
+    roots: dict[str, _Root] = field(default_factory=dict)
     candidates: dict[_Location, _Candidate] = field(default_factory=dict)
+    # These candidates have warnings or an error, or read outside their folder, so every scan visits them.
+    irregular: set[_Location] = field(default_factory=set)
+    by_name: dict[str, tuple[_Location, ...]] = field(default_factory=dict)
+    bundles: dict[str, Bundle] = field(default_factory=dict)
+    failures: dict[str, Failure] = field(default_factory=dict)
     errors: list[ReconcilerError] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -117,19 +134,24 @@ class Scanner:
         self._repo = access.repo
         self._keys = SopsKeys(access)
         self._quota = access.quota
-        self._subtrees: dict[str, search.Subtree] = {}
-        self._candidates: dict[_Location, _Candidate] = {}
+        self._last = _Findings()
 
     async def scan(self, tree: Tree) -> Scan:
         found = await asyncio.to_thread(self._read_all, tree)
-        self._quota.keep_only({directory for directory, _ in found.candidates})
-        await asyncio.gather(*(self._decrypt(each) for each in found.candidates.values() if each.unmerged))
-        self._candidates = found.candidates
-        return await asyncio.to_thread(_collect, found)
+        changed = changed_keys(self._last.candidates, found.candidates)
+        fresh = [found.candidates[location] for location in changed if location in found.candidates]
+        if len(fresh) < len(changed):
+            self._quota.keep_only({directory for directory, _ in found.candidates})
+        await asyncio.gather(*(self._decrypt(each) for each in fresh if each.unmerged))
+        await asyncio.to_thread(_name_bundles, self._last, found, changed)
+        self._last = found
+        warnings = [
+            warning for each in sorted(found.irregular) for warning in found.candidates[each].warnings
+        ]
+        return Scan(found.bundles, found.failures, found.errors, found.warnings + warnings)
 
     def _read_all(self, tree: Tree) -> _Findings:
         found = _Findings()
-        subtrees: dict[str, search.Subtree] = {}
         searching = search.Search(tree.objects)
         listed = [(entry.base, entry.options) for entry in self._repo.spec.bundles]
         for path, options in listed or [(path, "") for path in self._repo.spec.paths or [""]]:
@@ -146,18 +168,34 @@ class Scanner:
                 if listed:
                     found.candidates[root, options] = self._read_candidate(tree, (root, options), id)
                 else:
-                    subtrees[root] = searching.subtree(id, self._subtrees.get(root))
-                    self._read_below(tree, root, subtrees[root], found)
-        self._subtrees = subtrees
+                    before = self._last.roots.get(root)
+                    subtree = searching.subtree(id, before.subtree if before else None)
+                    self._read_below(tree, root, subtree, found)
         return found
 
     def _read_below(self, tree: Tree, root: str, subtree: search.Subtree, found: _Findings) -> None:
+        before = self._last.roots.get(root, _NO_ROOT)
+        directories = dict(before.directories)
+        candidates = dict(before.candidates)
         prefix = root and root + "/"
-        nested = {prefix + path if path else root: id for path, id in subtree.bundles.items()}
-        for directory, id in nested.items():
-            found.candidates[directory, ""] = self._read_candidate(tree, (directory, ""), id)
-        if root not in nested:
-            found.candidates[root, ""] = self._read_candidate(tree, (root, ""), subtree.id, nested)
+        irregular = sorted(before.candidates.keys() & self._last.irregular)
+        paths = ["" if directory == root else directory.removeprefix(prefix) for directory, _ in irregular]
+        for path in dict.fromkeys(changed_keys(before.subtree.bundles, subtree.bundles) + paths):
+            directory = prefix + path if path else root
+            if path in subtree.bundles:
+                directories[directory] = None
+                id = subtree.bundles[path]
+                shared = found.candidates.get((directory, ""))  # Entries of `paths` may overlap.
+                if not (shared and shared.id == id):
+                    shared = self._read_candidate(tree, (directory, ""), id)
+                candidates[directory, ""] = shared
+            else:
+                directories.pop(directory, None)
+                candidates.pop((directory, ""), None)
+        found.roots[root] = _Root(subtree, directories, candidates)
+        found.candidates |= candidates
+        if root not in directories:
+            found.candidates[root, ""] = self._read_candidate(tree, (root, ""), subtree.id, directories)
         for path, error in subtree.unreadable.items():
             folder = join(root, path)
             self._fail_below(folder, ReconcilerError(f"{folder or '.'} cannot be read: {error}"), found)
@@ -165,15 +203,15 @@ class Scanner:
     def _fail_below(self, directory: str, error: ReconcilerError, found: _Findings) -> None:
         """Records that a folder cannot be read, and fails the bundles that were last seen below it."""
         found.errors.append(error)
-        for location, was in self._candidates.items():
+        for location, was in self._last.candidates.items():
             if within(directory, location[0]) and (was.bundle or was.error):
                 found.candidates.setdefault(location, _Candidate("", was.name, error=error))
 
     def _read_candidate(
-        self, tree: Tree, location: _Location, id: str, nested: Mapping[str, str] | None = None
+        self, tree: Tree, location: _Location, id: str, nested: Collection[str] | None = None
     ) -> _Candidate:
         """Reads a location. With `nested`, it is a bundle only if it has manifests outside those bundles."""
-        before = self._candidates.get(location)
+        before = self._last.candidates.get(location)
         if before and before.is_current(id, tree):
             return before
         directory, options = location
@@ -218,23 +256,40 @@ def _load(candidate: _Candidate, reads: Reads, options: str, derived: str) -> No
         candidate.bundle = unmerged.finish({})
 
 
-def _collect(found: _Findings) -> Scan:
-    """Names the bundles. Two with one name both fail."""
-    bundles: dict[str, Bundle] = {}
-    failures: dict[str, Failure] = {}
-    first: dict[str, _Location] = {}
-    for location, candidate in found.candidates.items():
-        found.warnings += candidate.warnings
-        if not (candidate.bundle or candidate.error):
+def _name_bundles(last: _Findings, found: _Findings, changed: Sequence[_Location]) -> None:
+    """Fills in the bundles by name, from those of the last scan. Two bundles with one name both fail."""
+    found.irregular = last.irregular.difference(changed)
+    found.by_name = dict(last.by_name)
+    found.bundles = dict(last.bundles)
+    found.failures = dict(last.failures)
+    affected: dict[str, set[_Location]] = {}
+
+    def locations_of(name: str) -> set[_Location]:
+        if name not in affected:
+            affected[name] = set(last.by_name.get(name, ()))
+        return affected[name]
+
+    for location in changed:
+        if old := last.candidates.get(location):
+            locations_of(old.name).discard(location)
+        if new := found.candidates.get(location):
+            if new.error or new.elsewhere or new.warnings:
+                found.irregular.add(location)
+            if new.error or new.bundle:
+                locations_of(new.name).add(location)
+    for name, locations in affected.items():
+        if not locations:
+            for names in (found.by_name, found.bundles, found.failures):
+                names.pop(name, None)
             continue
-        if (other := first.setdefault(candidate.name, location)) != location:
-            bundles.pop(candidate.name, None)
-            failures[candidate.name] = Failure(other[0], _duplicate_error(candidate.name, other, location))
-        elif candidate.error:
-            failures[candidate.name] = Failure(location[0], candidate.error)
+        first, *others = found.by_name[name] = tuple(sorted(locations))
+        candidate = found.candidates[first]
+        if error := _duplicate_error(name, first, others[0]) if others else candidate.error:
+            found.bundles.pop(name, None)
+            found.failures[name] = Failure(first[0], error)
         elif candidate.bundle:
-            bundles[candidate.name] = candidate.bundle
-    return Scan(bundles, failures, found.errors, found.warnings)
+            found.failures.pop(name, None)
+            found.bundles[name] = candidate.bundle
 
 
 def _duplicate_error(name: str, one: _Location, other: _Location) -> InputError:

@@ -1,11 +1,12 @@
 """Finds the folders of a repository that are bundles."""
 
 import posixpath
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from reconciler.api import limits
+from reconciler.api.data import changed_keys
 from reconciler.api.errors import InputError, ReconcilerError
 from reconciler.api.tree import Objects, Tree, TreeEntry, broken_link, may_be_folder
 from reconciler.render.folders import (
@@ -19,6 +20,7 @@ from reconciler.render.folders import (
 from reconciler.render.objects import may_be_manifest
 
 _MOST_BUNDLES = 200_000
+_WIDE = 16
 _NO_SUCH_FOLDER = "there is no such folder in the repository"
 
 
@@ -30,6 +32,10 @@ class Subtree:
     bundles: Mapping[str, str]  # The ids of the folders that have a fleet.yaml.
     unreadable: Mapping[str, ReconcilerError]
     children: Mapping[str, "Subtree"]
+    wide_listing: Mapping[str, TreeEntry] | None = None  # Only a wide folder is searched by difference.
+
+
+NOTHING = Subtree("", {}, {}, {})
 
 
 class Expansion(NamedTuple):
@@ -50,29 +56,43 @@ class Search:
             return before
         if id not in self._by_id:
             try:
-                self._by_id[id] = self._list(id, before.children if before else {}, depth)
+                self._by_id[id] = self._list(id, before, depth)
             except ReconcilerError as error:
                 self._by_id[id] = Subtree(id, {}, {"": error}, {})
         return self._by_id[id]
 
-    def _list(self, id: str, before: Mapping[str, Subtree], depth: int) -> Subtree:
+    def _list(self, id: str, before: Subtree | None, depth: int) -> Subtree:
         if depth > limits.NESTING:
             raise ReconcilerError(f"folders nest more than {limits.NESTING} deep; flatten them")
         listing = self._objects.listing(id)
-        bundles = {"": id} if any(name in listing for name in FLEET_FILES) else {}
-        children = {}
+        base = before if before and before.wide_listing and not before.unreadable else NOTHING
+        bundles = dict(base.bundles)
+        children = dict(base.children)
         unreadable = {}
-        for name, entry in listing.items():
-            if entry.kind != "dir":
-                continue
-            child = children[name] = self.subtree(entry.id, before.get(name), depth + 1)
+        if any(name in listing for name in FLEET_FILES):
+            bundles[""] = id
+        else:
+            bundles.pop("", None)
+        for name in changed_keys(base.wide_listing or {}, listing):
+            child = NOTHING
+            if name in listing and listing[name].kind == "dir":
+                earlier = before.children.get(name) if before else None
+                child = children[name] = self.subtree(listing[name].id, earlier, depth + 1)
+            else:
+                children.pop(name, None)
+            for path in base.children.get(name, NOTHING).bundles.keys() - child.bundles.keys():
+                del bundles[_below(name, path)]
             for path, found in child.bundles.items():
-                bundles[f"{name}/{path}" if path else name] = found
+                bundles[_below(name, path)] = found
             for path, error in child.unreadable.items():
                 unreadable[join(name, path)] = error
             if len(bundles) + len(unreadable) > _MOST_BUNDLES:
                 raise ReconcilerError(f"there are more than {_MOST_BUNDLES:,} bundles; split the repository")
-        return Subtree(id, bundles, unreadable, children)
+        return Subtree(id, bundles, unreadable, children, listing if len(children) > _WIDE else None)
+
+
+def _below(name: str, path: str) -> str:
+    return f"{name}/{path}" if path else name
 
 
 def expand(tree: Tree, pattern: str, *, literally: bool) -> Expansion:
@@ -115,7 +135,7 @@ def _folder_id(tree: Tree, path: str, entry: TreeEntry) -> str | None:
     return entry.id if entry.kind == "dir" else None
 
 
-def is_bundle(reads: Reads, nested: Mapping[str, str]) -> bool:
+def is_bundle(reads: Reads, nested: Collection[str]) -> bool:
     """Whether a folder without a fleet.yaml has anything of its own to deploy, or may have had."""
     walker = Walker(reads)
     root = walker.open(reads.directory)

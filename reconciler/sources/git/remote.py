@@ -148,7 +148,7 @@ class _LocalRemote:
             if id not in cache and (found := packs.read_object(repo.object_store, id)):
                 if cache.add(*found) != id:
                     raise ValueError(f"object {id} is damaged")
-                yield from [child for child in children(*found) if child not in cache]
+                yield from cache.missing(children(*found))
 
         with self._open() as repo:
             if ObjectID(tip.encode()) not in repo.object_store:
@@ -202,14 +202,17 @@ class _NetworkRemote:
 
 
 def _is_complete(tip: str, cache: Cache) -> bool:
-    def visit(id: str) -> Iterator[str]:
-        return children(*cache.read(id)) if cache.is_new(id) else iter(())
+    """Tells whether all that `tip` needs is here. The objects of earlier fetches are known to be complete."""
+    fetched = cache.fetched()
+    missing = cache.missing([tip])
 
-    try:
-        walk(tip, visit)
-    except KeyError:
-        return False
-    return True
+    def visit(id: str) -> set[str]:
+        needed = children(*cache.read(id)) if id in fetched else []
+        missing.extend(cache.missing(needed))
+        return fetched.intersection(needed)
+
+    walk(tip, visit)
+    return not missing
 
 
 @contextlib.contextmanager

@@ -8,17 +8,20 @@ nameless one. A Git repository on disk gives none of this: its collector deletes
 import contextlib
 import fcntl
 import os
+import re
 import shutil
 import struct
 import tempfile
 import time
 import weakref
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import chain, filterfalse
 from pathlib import Path
 from stat import S_ISDIR, S_ISLNK
+from typing import NamedTuple
 
 from dulwich.errors import ObjectFormatException
 from dulwich.objects import S_ISGITLINK, parse_tree
@@ -38,6 +41,9 @@ _HEADER = struct.Struct(">B20sI")  # Kind, id, length.
 _PREFIX = _CHECKSUM.size + _HEADER.size
 SUBMODULE = "submodule-"  # Followed by a commit id, this is the id of a submodule's folder.
 _MOST_LISTINGS = 100_000
+# A block is up to 128 entries, each a mode and name, a zero byte and an id. Anything else takes the whole rest.
+_BLOCK = re.compile(rb"(?:[^\0]++\0.{20}){1,128}+|.+", re.DOTALL)
+_CACHED_BLOCK_BYTES = range(2048, 32768)
 Listing = Mapping[str, TreeEntry]
 
 
@@ -62,9 +68,12 @@ class Cache:
     def __contains__(self, id: str) -> bool:
         return id in self._offsets
 
-    def is_new(self, id: str) -> bool:
-        """Tells whether the fetch in progress added an object. Raises KeyError if it is not here."""
-        return self._offsets[id][0] >= self._committed_size
+    def missing(self, ids: Iterable[str]) -> list[str]:
+        return list(filterfalse(self._offsets.__contains__, ids))
+
+    def fetched(self) -> set[str]:
+        """Returns the objects that the fetch in progress has added."""
+        return set(self._pending)
 
     @property
     def needs_compaction(self) -> bool:
@@ -79,7 +88,8 @@ class Cache:
     def add(self, kind: str, data: bytes) -> str:
         id = object_id(kind, data)
         if id not in self._offsets:
-            self._append(id, _encode_record(kind, id, zlib.compress(data, 1)))
+            level = 0 if kind == "tree" else 1  # A tree is mostly hashes, which do not compress.
+            self._append(id, _encode_record(kind, id, zlib.compress(data, level)))
         return id
 
     def copy(self, id: str, other: "Cache") -> None:
@@ -217,15 +227,14 @@ def read_commit(cache: Cache, tip: str) -> Commit:
     return Commit(cache, id, _first_id(raw), float(seconds[:18]) if seconds.isdigit() else None, raw)
 
 
-def children(kind: str, data: bytes) -> Iterator[str]:
-    """Yields the objects that a checkout of this one needs, which are neither parents nor submodules."""
+def children(kind: str, data: bytes) -> list[str]:
+    """Returns the objects that a checkout of this one needs, which are neither parents nor submodules."""
     if kind == "tree":
-        yield from [id.decode() for _, mode, id in _parse_tree(data) if not S_ISGITLINK(mode)]
-    elif kind != "blob":
-        yield _first_id(data)
+        return list(chain.from_iterable(block.children for block in _parse_tree(data)))
+    return [] if kind == "blob" else [_first_id(data)]
 
 
-def walk(tip: str, visit: Callable[[str], Iterator[str]]) -> None:
+def walk(tip: str, visit: Callable[[str], Iterable[str]]) -> None:
     """Visits each object once. `visit` gives the ones to go on to."""
     seen = {tip}
     waiting = [tip]
@@ -282,17 +291,40 @@ def _first_id(data: bytes) -> str:
     return data.partition(b"\n")[0].partition(b" ")[2].decode(errors="replace")
 
 
-def _parse_tree(data: bytes) -> list[tuple[bytes, int, bytes]]:
-    """Returns the name, mode and id of each entry."""
+class _Block(NamedTuple):
+    """Consecutive entries of a tree."""
+
+    listing: Listing
+    children: list[str]
+
+
+def _parse_tree(data: bytes) -> list[_Block]:
+    """Parses a tree in blocks, so that an edit below a wide folder costs one block and not the whole tree."""
     try:
-        return list(parse_tree(data, 20))
+        return [
+            _parse_block_once(block) if len(block) in _CACHED_BLOCK_BYTES else _parse_block(block)
+            for block in _BLOCK.findall(data)
+        ]
     except (ObjectFormatException, ValueError):
         raise _malformed(object_id("tree", data)) from None
 
 
+def _parse_block(data: bytes) -> _Block:
+    entries = [(name, mode, id.decode()) for name, mode, id in parse_tree(data, 20)]
+    return _Block(
+        {name: _tree_entry(mode, id) for raw, mode, id in entries if (name := safe_name(raw))},
+        [id for _, mode, id in entries if not S_ISGITLINK(mode)],
+    )
+
+
+_parse_block_once = lru_cache(maxsize=256)(_parse_block)
+
+
 def _parse_listing(data: bytes) -> Listing:
-    entries = _parse_tree(data)
-    return {name: _tree_entry(mode, id.decode()) for raw, mode, id in entries if (name := safe_name(raw))}
+    listing: dict[str, TreeEntry] = {}
+    for block in _parse_tree(data):
+        listing |= block.listing
+    return listing
 
 
 def _tree_entry(mode: int, id: str) -> TreeEntry:

@@ -1,9 +1,12 @@
+import random
+
 import pytest
 
 from reconciler.api import limits
 from reconciler.api.errors import ReconcilerError
 from reconciler.api.tree import Tree, TreeEntry
 from reconciler.formats.fleet import search
+from reconciler.formats.fleet.scan import Scanner
 from tests.support.objects import config_map
 
 MAP = config_map("a")
@@ -172,3 +175,31 @@ def test_warnings_last_as_long_as_their_cause(shop):
     assert first[0].startswith("a/fleet.yaml:2: this entry matches no cluster")
     assert shop.scan({"README": ""}).warnings == first
     assert shop.scan({"a/fleet.yaml": ""}).warnings == []
+
+
+def outcome(scan):
+    """Returns what a scan found. A failure is known by its folder, since it keeps the name that it last had."""
+    bundles = {name: (bundle.directory, bundle.spec.helm.values) for name, bundle in scan.bundles.items()}
+    failures = {(failure.directory, str(failure.error)) for failure in scan.failures.values()}
+    return bundles, failures, sorted(scan.warnings), [str(error) for error in scan.errors]
+
+
+@pytest.mark.parametrize("paths", [[], ["apps"], ["", "apps/*"]])
+def test_a_scan_that_follows_others_finds_what_a_first_scan_finds(shop, paths):
+    chance = random.Random(len(paths))
+    contents = [
+        "",
+        "name: twin",
+        "helm: {valuesFiles: [../../values.yaml]}",
+        "targetCustomizations: [{name: all}]",
+        "name: broken\npaused: perhaps",
+    ]
+    shop.configure(paths=paths)
+    shop.scan({f"apps/{index}/fleet.yaml": "" for index in range(140)} | {"values.yaml": "round: 0"})
+    for round in range(40):
+        folder = chance.choice(["apps/1", "apps/2", "apps/99", "apps/1/inner", "apps/new", "apps"])
+        path = f"{folder}/fleet.yaml"
+        removed = (shop.repo.path / path).exists() and chance.random() < 0.4
+        files = {path: None if removed else chance.choice(contents), "values.yaml": f"round: {round // 3}"}
+        following = shop.scan(files | {"README": str(round)})
+        assert outcome(following) == outcome(shop.run(Scanner(shop.access).scan(shop.tree))), round

@@ -352,7 +352,9 @@ def _former_folders(last: Revision | None, scan: Scan, touched: Set[str]) -> Map
     if last is None:
         return {}
     folders = dict(last.former_folders)
-    for name in (touched & last.scanned.bundles.keys()) - scan.bundles.keys():
+    for name in touched:
+        if name in scan.bundles or name not in last.scanned.bundles:
+            continue
         directory = last.scanned.bundles[name].directory
         with contextlib.suppress(ReconcilerError):
             if found := last.snapshot.tree.resolve(directory):

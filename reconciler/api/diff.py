@@ -10,47 +10,49 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from reconciler.api.data import Json, Object, encode, leaves
-from reconciler.api.secrecy import HIDDEN, shown_keys
+from reconciler.api.secrecy import HIDDEN, Secrecy, Shape
 from reconciler.api.yaml_writer import write_documents
 
 _ABSENT = object()
 UNKNOWN = "(unknown)"  # Stands for a value that differs from one render to the next.
 
 
-def unified(
-    before: Object | None, after: Object | None, *, secret: bool, public: Object | None = None
-) -> list[str]:
-    """Returns the lines of a unified diff.
-
-    If `secret`, the lines say which values differ but not what they are, except for the values of `public`, a
-    manifest that is known to hold no secret.
-    """
-    if secret:
-        known = set(leaves(public or {}))
-        before, after = _masked(before, after, "old", known), _masked(after, before, "new", known)
-    old, new = (write_documents([obj]).splitlines() if obj else [] for obj in (before, after))
-    return list(difflib.unified_diff(old, new, lineterm=""))[2:]
+def unified(before: Object | None, after: Object | None, secrecy: Secrecy) -> list[str]:
+    """Returns the lines of a unified diff. Of secret values, they say which differ but not what they are."""
+    if secrecy.hides_anything:
+        old = before and _masked(before, after or _ABSENT, (), secrecy, "old")
+        after = after and _masked(after, before or _ABSENT, (), secrecy, "new")
+        before = old
+    lines = (write_documents([obj]).splitlines() if obj else [] for obj in (before, after))
+    return list(difflib.unified_diff(*lines, lineterm=""))[2:]
 
 
-def _masked(obj: Object | None, other: Object | None, side: str, known: set[Json]) -> Object | None:
-    def mask(value: Json, counterpart: Json) -> Json:
-        if isinstance(value, dict):
-            counterparts = counterpart if isinstance(counterpart, dict) else {}
-            names = shown_keys(value, counterparts)
-            return {names[key]: mask(item, counterparts.get(key, _ABSENT)) for key, item in value.items()}
-        if isinstance(value, list):
-            by_index = dict(enumerate(counterpart)) if isinstance(counterpart, list) else {}
-            return [mask(item, by_index.get(index, _ABSENT)) for index, item in enumerate(value)]
-        if value in known:
-            return value
-        return HIDDEN if value == counterpart or counterpart is _ABSENT else f"(hidden, {side} value)"
+def _masked(value: Json, counterpart: Json, shape: Shape, secrecy: Secrecy, side: str) -> Json:
+    """Returns one side of a change with its secrets replaced. `counterpart` is the other side."""
+    if isinstance(value, dict):
+        others = counterpart if isinstance(counterpart, dict) else {}
+        names = secrecy.keys(shape, value, others)
+        return {
+            names[key]: _masked(item, others.get(key, _ABSENT), (*shape, key), secrecy, side)
+            for key, item in value.items()
+        }
+    if isinstance(value, list):
+        pairs = zip(value, _counterparts(value, counterpart), strict=True)
+        return [_masked(item, other, (*shape, None), secrecy, side) for item, other in pairs]
+    if value is _ABSENT or value == UNKNOWN or secrecy.shows(shape, value):
+        return value
+    return HIDDEN if value == counterpart or counterpart is _ABSENT else f"(hidden, {side} value)"
 
-    if obj is None:
-        return None
-    masked: Object = mask(obj, other or _ABSENT)
-    for key in obj["metadata"].keys() & {"name", "namespace"}:
-        masked["metadata"][key] = obj["metadata"][key]
-    return masked | {key: obj[key] for key in ("apiVersion", "kind")}
+
+def _counterparts(items: list[Json], others: Json) -> list[Json]:
+    """Returns the member of `others` that corresponds to each item: by its name, or else by its index."""
+    if not isinstance(others, list):
+        return [_ABSENT] * len(items)
+    names = _by_name(items)
+    named = _by_name(others)
+    if names and named and (len(items) != len(others) or list(names) == list(named)):
+        return [named.get(name, _ABSENT) for name in names]
+    return [others[index] if index < len(others) else _ABSENT for index in range(len(items))]
 
 
 class FieldChange(NamedTuple):
@@ -63,23 +65,45 @@ class FieldChange(NamedTuple):
         return {key: value for key, value in self._asdict().items() if value is not _ABSENT}
 
 
+class _Field(NamedTuple):
+    """One place in two versions of an object."""
+
+    path: str
+    shape: Shape
+    before: Json
+    after: Json
+
+
 def path_to(parent: str, key: str) -> str:
     if re.fullmatch(r"[\w-]+|\(hidden key( \d+)?\)", key):
         return f"{parent}.{key}" if parent else key
     return f"{parent}[{encode(key).decode()}]"
 
 
-def field_changes(before: Json, after: Json, *, secret: bool, path: str = "") -> Iterator[FieldChange]:
-    """Yields each field that differs. If `secret`, a change has no value and no key that must be hidden."""
+def field_changes(before: Json, after: Json, secrecy: Secrecy) -> Iterator[FieldChange]:
+    """Yields each field that differs, without any value or key that must be hidden."""
+    return _changes(_Field("", (), before, after), secrecy)
+
+
+def _changes(field: _Field, secrecy: Secrecy) -> Iterator[FieldChange]:
+    path, shape, before, after = field
     if before is not _ABSENT and after is not _ABSENT and encode(before) == encode(after):
         return
-    if parts := _parts(before, after, path, secret):
-        for below, old, new in parts:
-            yield from field_changes(old, new, secret=secret, path=below)
-    elif secret:
-        yield FieldChange(path, _hidden(before), _hidden(after))
+    if parts := _parts(field, secrecy):
+        for part in parts:
+            yield from _changes(part, secrecy)
+    elif secrecy.hides_anything:
+        old = _masked(before, after, shape, secrecy, "old")
+        new = _masked(after, before, shape, secrecy, "new")
+        yield FieldChange(path, _collapsed(old), _collapsed(new))
     else:
         yield FieldChange(path, before, after)
+
+
+def _collapsed(masked: Json) -> Json:
+    """Returns HIDDEN for a masked value of which nothing is left to see."""
+    values = set(leaves(masked))
+    return HIDDEN if values and values <= {HIDDEN, "(hidden, old value)", "(hidden, new value)"} else masked
 
 
 def blurred(one: Json, other: Json) -> Json:
@@ -91,39 +115,45 @@ def blurred(one: Json, other: Json) -> Json:
     return one if one == other else UNKNOWN
 
 
-def unknown_paths(value: Json, path: str = "") -> Iterator[str]:
-    if value == UNKNOWN:
-        yield path
-    for below, item, _ in _parts(value, value, path, secret=True):
-        yield from unknown_paths(item, below)
+def unknown_paths(value: Json, secrecy: Secrecy) -> Iterator[str]:
+    waiting = [_Field("", (), value, value)]
+    while waiting:
+        field = waiting.pop()
+        if field.before == UNKNOWN:
+            yield field.path
+        waiting += _parts(field, secrecy)
 
 
-def _hidden(value: Json) -> Json:
-    return value if value is _ABSENT or value == UNKNOWN else HIDDEN
-
-
-def _parts(before: Json, after: Json, path: str, secret: bool) -> list[tuple[str, Json, Json]]:
-    """Pairs the children of two maps or lists as (path, old, new). Values that cannot be paired have none."""
-    if secret and _ABSENT in (before, after):
+def _parts(field: _Field, secrecy: Secrecy) -> list[_Field]:
+    """Pairs the children of two maps or lists. Values that cannot be paired have none."""
+    path, shape, before, after = field
+    if secrecy.hides_anything and _ABSENT in (before, after) and _has_secret(field, secrecy):
         before, after = ({} if side is _ABSENT else side for side in (before, after))
     if isinstance(before, dict) and isinstance(after, dict):
-        names = shown_keys(before, after) if secret else {key: key for key in sorted(before | after)}
         return [
-            (path_to(path, name), before.get(key, _ABSENT), after.get(key, _ABSENT))
-            for key, name in names.items()
+            _Field(path_to(path, name), (*shape, key), before.get(key, _ABSENT), after.get(key, _ABSENT))
+            for key, name in secrecy.keys(shape, before, after).items()
         ]
     if not (isinstance(before, list) and isinstance(after, list)):
         return []
-    old, new = _by_name(before), _by_name(after)
+    old = _by_name(before)
+    new = _by_name(after)
+    below = (*shape, None)
     # Order can matter, as among init containers.
     same_order = [name for name in old if name in new] == [name for name in new if name in old]
-    if old and new and same_order and not secret:  # A name is a value, and so may be secret.
+    if old and new and same_order and all(secrecy.shows((*below, "name"), name) for name in old | new):
         return [
-            (f"{path}[name={name}]", old.get(name, _ABSENT), new.get(name, _ABSENT)) for name in old | new
+            _Field(f"{path}[name={name}]", below, old.get(name, _ABSENT), new.get(name, _ABSENT))
+            for name in old | new
         ]
     if len(before) != len(after):
         return []
-    return [(f"{path}[{index}]", item, after[index]) for index, item in enumerate(before)]
+    return [_Field(f"{path}[{index}]", below, item, after[index]) for index, item in enumerate(before)]
+
+
+def _has_secret(field: _Field, secrecy: Secrecy) -> bool:
+    value = field.after if field.before is _ABSENT else field.before
+    return bool(_masked(value, _ABSENT, field.shape, secrecy, "") != value)
 
 
 def _by_name(items: list[Json]) -> Object:

@@ -3,8 +3,8 @@
 import hashlib
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Annotated, ClassVar, Literal, Self
+from dataclasses import dataclass, field
+from typing import Annotated, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
@@ -178,6 +178,16 @@ class FleetFile(Options):
     discovery: Literal["enabled", "completed"] | None = None
 
 
+class Place(NamedTuple):
+    """A value in a file, or with an empty pointer the whole file."""
+
+    path: str
+    pointer: str
+
+    def __str__(self) -> str:
+        return f"{self.pointer} in {self.path}" if self.pointer else self.path
+
+
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class Bundle:
     """A Bundle is a folder with its options. Bundles compare by identity: a scan reuses unchanged ones."""
@@ -186,7 +196,14 @@ class Bundle:
     directory: str  # From the repository's root, which is "".
     options_path: str  # From the root too. It is "" if there is no options file.
     spec: FleetFile
-    sensitive: bool = False  # Its values hold decrypted text.
+    # Its Helm values that come from encrypted files, each with its JSON pointer.
+    secret_values: frozenset[tuple[str, Json]] = field(default=frozenset(), repr=False)
+    # Without a key: a digest of each encrypted value whose stand-in does not follow it.
+    unreadable: Mapping[Place, str] = field(default_factory=dict)
+
+    @property
+    def sensitive(self) -> bool:
+        return bool(self.secret_values)
 
 
 def release_name(text: str) -> str:

@@ -9,6 +9,7 @@ from functools import cached_property
 from weakref import WeakValueDictionary
 
 import orjson
+from pydantic import Field
 
 from reconciler.api import limits
 from reconciler.api.annotations import AnnotationError, Hook, Policy, read_hook, read_policy
@@ -16,7 +17,7 @@ from reconciler.api.data import Object, dig, digest, digest_bytes, encode_to_kee
 from reconciler.api.fleet import ComparePatch
 from reconciler.api.kinds import CRD, JOB, SECRET, Key, group_of
 from reconciler.api.schema import Spec
-from reconciler.api.secrecy import holds_secret
+from reconciler.api.secrecy import EVERY_FIELD, Secrecy, holds_secret
 from reconciler.api.selectors import compile_pattern
 
 PATCH_TYPES = {("reconciler.gitops", "Patch"), ("eno.azure.io", "Patch")}
@@ -44,7 +45,9 @@ class Settings(Spec):
     generation: int = 0
     compare_patches: list[ComparePatch] = []
     ignored_conditions: list[dict[str, str]] = []
-    sensitive: bool = False  # Secret values may stand in any object, not only in Secrets.
+    sensitive: bool = False  # It was rendered from a secret input.
+    # The fields that such an input flows into, by kind and name. Any field of an object that is not listed may be one.
+    secret_fields: dict[str, list[str]] = Field(default={}, repr=False)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
@@ -58,7 +61,8 @@ class Manifest:
     is_patch: bool = False
     ignored: tuple[str, ...] = ()  # JSON pointers at which the cluster may differ.
     may_vanish: bool = False  # Created once, and not missed afterwards.
-    secret: bool = False
+    secret: bool = False  # It is a Secret, or has secret fields.
+    secret_fields: Sequence[str] = field(default=(), repr=False)
     defines: tuple[str, str] | None = None  # For a CRD, the group and kind.
     account: Key | None = None  # For a token Secret. Kubernetes deletes one whose ServiceAccount is missing.
 
@@ -100,7 +104,12 @@ class Release:
 
     @property
     def secret(self) -> bool:
-        return any(manifest.secret for manifest in (*self.manifests, *self.hooks))
+        return self.settings.sensitive or any(manifest.secret for manifest in (*self.manifests, *self.hooks))
+
+    def has_objects_of(self, other: "Release") -> bool:
+        return {m.digest for m in (*self.manifests, *self.hooks)} == {
+            m.digest for m in (*other.manifests, *other.hooks)
+        }
 
 
 _RELEASES: WeakValueDictionary[str, Release] = WeakValueDictionary()
@@ -149,6 +158,7 @@ def make_manifest(obj: Object, settings: Settings) -> Manifest:
     expires = key.type == JOB and dig(obj, "spec", "ttlSecondsAfterFinished") is not None
     account = dig(obj, "metadata", "annotations", "kubernetes.io/service-account.name")
     policy, hook = _read_annotations(obj["metadata"])
+    hidden = settings.secret_fields.get(kind_and_name(key), EVERY_FIELD) if settings.sensitive else ()
     return Manifest(
         key=key,
         api_version=api_version,
@@ -159,10 +169,25 @@ def make_manifest(obj: Object, settings: Settings) -> Manifest:
         is_patch=is_patch,
         ignored=tuple(filter(None, pointers)),
         may_vanish=expires or any(operation.op == "ignore" for operation in operations),
-        secret=settings.sensitive or holds_secret(obj["patch"] if is_patch else obj),
+        secret=bool(hidden) or holds_secret(obj["patch"] if is_patch else obj),
+        secret_fields=hidden,
         defines=(dig(obj, "spec", "group"), dig(obj, "spec", "names", "kind")) if key.type == CRD else None,
         account=Key("", "ServiceAccount", key.namespace, account) if account and key.type == SECRET else None,
     )
+
+
+def kind_and_name(key: Key) -> str:
+    """Names an object in `Settings.secret_fields`. It leaves out the namespace, which a cluster may change."""
+    return f"{key.kind}/{key.name}"
+
+
+def secrecy_of(*manifests: Manifest | None) -> Secrecy:
+    """Returns what may be shown of these versions of one object."""
+    secrecy = Secrecy()
+    for manifest in filter(None, manifests):
+        whole = manifest.is_patch and manifest.secret
+        secrecy.add(manifest.parse(), EVERY_FIELD if whole else manifest.secret_fields)
+    return secrecy
 
 
 def _read_annotations(metadata: Object) -> tuple[Policy, Hook | None]:

@@ -1,14 +1,22 @@
 """The rule for what may be shown of anything that may hold a secret. Every output applies it from here.
 
-No value is shown. A key is shown only if it is an ordinary name and has a value, because a slip turns a value
+A Secret's data is hidden, and so is each field that a secret input flows into. Those fields are found by rendering
+a second time with decoys in place of the secrets: what the two renders agree on does not depend on a secret,
+however a template has cut, hashed or encoded it.
+
+Within a hidden field, a key is shown only if it is an ordinary name and has a value, because a slip turns a value
 into a key: `{pw:VALUE}` and `{pw=VALUE}` give a key that is no name, and `{pw, VALUE}` one that has no value.
 Not even the start of such a key is shown, since a value may itself hold `:` or `=`.
 """
 
+import base64
+import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 
-from reconciler.api.data import Json, Object, encode
+from jsonpointer import escape
+
+from reconciler.api.data import Json, Object, digest, encode, leaves
 
 HIDDEN = "(hidden)"
 HIDDEN_KEY = "(hidden key)"
@@ -16,6 +24,15 @@ HIDDEN_KEY = "(hidden key)"
 _NAME = re.compile(r"[-\w./$~]{1,253}", re.ASCII)
 # A line of padded base64 in an env file is read as a key whose value is "=", which a Secret holds as "PQ==".
 _NO_VALUE = (None, "", "=", "PQ==")
+
+# A secret field is named by its JSON pointer. With this prefix, its own key is secret as well.
+_SECRET_KEY = "#"
+EVERY_FIELD = ("",)
+
+# A Shape is a path with None for each list index, since admission webhooks add to lists and shift their items.
+Shape = tuple[str | None, ...]
+_IDENTITY = {("apiVersion",), ("kind",), ("metadata", "name"), ("metadata", "namespace")}
+_SHORTEST_COPY = 4  # A shorter text turns up inside others by chance.
 
 
 def holds_secret(obj: Object) -> bool:
@@ -41,19 +58,6 @@ def shown_key(key: str, value: Json) -> str:
     return key if may_show_key(key, value) else HIDDEN_KEY
 
 
-def shown_keys(*versions: Object) -> dict[str, str]:
-    """Maps each key of several versions of one map to what is shown. Hidden keys are numbered."""
-    shown = {}
-    hidden = 0
-    for key in sorted({key for version in versions for key in version}):
-        if any(may_show_key(key, version.get(key)) for version in versions):
-            shown[key] = key
-        else:
-            hidden += 1
-            shown[key] = HIDDEN_KEY if hidden == 1 else f"(hidden key {hidden})"
-    return shown
-
-
 def hidden_keys(value: Json) -> set[str]:
     """Returns the keys, at any depth, that must not be shown."""
     return {key for part in _maps_in(value) for key, item in part.items() if not may_show_key(key, item)}
@@ -66,6 +70,185 @@ def shown_path(path: str, value: Json) -> str:
         before = path[: found.start()]
         return f"{before}.{HIDDEN_KEY}" if before else HIDDEN_KEY
     return path
+
+
+def stand_in(seed: str) -> str:
+    """Returns a text that takes the place of a secret. It is base64 of plain text, so that it fits anywhere."""
+    return base64.b64encode(f"hidden{digest(seed)[:12]}".encode()).decode()
+
+
+def leaves_by_pointer(value: Json, pointer: str = "") -> Iterator[tuple[str, Json]]:
+    if isinstance(value, dict | list):
+        for step, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from leaves_by_pointer(item, _below(pointer, step))
+    else:
+        yield pointer, value
+
+
+def with_decoys(value: Json, is_secret: Callable[[str, Json], bool], pointer: str = "") -> Json:
+    """Returns a chart's values with a decoy for each secret text and number. `is_secret` gets a pointer and a value.
+
+    Booleans, zeros and empty values stay. They decide what a chart renders, so they cannot be hidden anyway.
+    """
+    if isinstance(value, dict):
+        return {key: with_decoys(item, is_secret, _below(pointer, key)) for key, item in value.items()}
+    if isinstance(value, list):
+        return [with_decoys(item, is_secret, _below(pointer, index)) for index, item in enumerate(value)]
+    if not value or value is True or not is_secret(pointer, value):
+        return value
+    if isinstance(value, str):
+        return stand_in(pointer)
+    return 3 if value == 2 else 2  # A chart may loop over a number, so it stays small.
+
+
+def secret_fields(real: Json, decoy: Json, pointer: str = "") -> Iterator[str]:
+    """Yields the fields of an object that are different, or absent, when it is rendered from decoys."""
+    if real == decoy:
+        return
+    if isinstance(real, dict) and isinstance(decoy, dict):
+        for key, item in real.items():
+            if key in decoy:
+                yield from secret_fields(item, decoy[key], _below(pointer, key))
+            else:
+                yield _SECRET_KEY + _below(pointer, key)
+    elif isinstance(real, list) and isinstance(decoy, list) and len(real) == len(decoy):
+        for index, item in enumerate(real):
+            yield from secret_fields(item, decoy[index], _below(pointer, index))
+    else:
+        yield pointer
+
+
+class Secrecy:
+    """Says which values and keys may be shown of any version of one object, also of the live one.
+
+    It learns from the manifests that it is given. A new instance hides nothing.
+    """
+
+    def __init__(self) -> None:
+        self._secret_shapes: set[Shape] = set()
+        self._maps_with_secret_keys: set[Shape] = set()
+        self._secret: set[tuple[Shape, Json]] = set()
+        self._secret_values: set[Json] = set()
+        self._public: set[tuple[Shape, Json]] = set()
+        self._public_keys: set[Shape] = set()
+        self._public_anywhere: set[Json] = set()
+
+    @property
+    def hides_anything(self) -> bool:
+        return bool(self._secret_shapes or self._maps_with_secret_keys)
+
+    def add(self, manifest: Object, fields: Collection[str]) -> None:
+        """Learns from a manifest, in which a secret input flows into `fields`."""
+        is_secret = (manifest.get("apiVersion"), manifest.get("kind")) == ("v1", "Secret")
+        if is_secret and "" not in fields:
+            self.hide_unknown()
+            self._learn(manifest, {*fields, *_fields_of_secret(manifest)}, "", (), secret=False)
+        elif "" in fields or holds_secret(manifest):
+            self.hide_unknown()
+        else:
+            self._learn(manifest, set(fields), "", (), secret=False)
+
+    def add_public_values(self, value: Json) -> None:
+        """Learns values that are no secret and may stand anywhere, such as those of a Patch."""
+        self._public_anywhere.update(leaves(value))
+
+    def hide_unknown(self) -> None:
+        """Hides every value that no manifest has shown to be public."""
+        self._secret_shapes.add(())
+
+    def shows(self, shape: Shape, value: Json) -> bool:
+        """Says whether a value that is neither a map nor a list may be shown at that place."""
+        if shape in _IDENTITY or not self.hides_anything:
+            return True
+        if (shape, value) in self._secret:
+            return False
+        if (shape, value) in self._public or value in self._public_anywhere:
+            return True
+        return not (self._is_in_secret_field(shape) or self._is_copy(value))
+
+    def keys(self, shape: Shape, *versions: Object) -> dict[str, str]:
+        """Maps each key of several versions of one map to what is shown. Hidden keys are numbered."""
+        shown = {}
+        hidden = 0
+        for key in sorted({key for version in versions for key in version}):
+            if self._shows_key(shape, key, versions):
+                shown[key] = key
+            else:
+                hidden += 1
+                shown[key] = HIDDEN_KEY if hidden == 1 else f"(hidden key {hidden})"
+        return shown
+
+    def _shows_key(self, shape: Shape, key: str, versions: Collection[Object]) -> bool:
+        if (*shape, key) in self._public_keys or not self.hides_anything:
+            return True
+        if shape in self._maps_with_secret_keys or self._is_copy(key):
+            return False
+        if self._is_in_secret_field(shape):
+            return any(may_show_key(key, version.get(key)) for version in versions)
+        return True
+
+    def _is_in_secret_field(self, shape: Shape) -> bool:
+        for length in range(len(shape) + 1):
+            above = shape[:length]
+            if above in self._secret_shapes:
+                return True
+            if above and above[:-1] in self._maps_with_secret_keys and above not in self._public_keys:
+                return True
+        return False
+
+    def _is_copy(self, value: Json) -> bool:
+        """The server copies some fields to others, such as `serviceAccountName` to `serviceAccount`."""
+        if value in self._secret_values:
+            return True
+        return isinstance(value, str) and _quotes(value, self._secret_values)
+
+    def _learn(self, value: Json, fields: set[str], pointer: str, shape: Shape, *, secret: bool) -> None:
+        if pointer in fields:
+            self._secret_shapes.add(shape)
+            secret = True
+        if isinstance(value, dict):
+            for key, item in value.items():
+                below = _below(pointer, key)
+                secret_key = _SECRET_KEY + below in fields
+                if secret_key:
+                    self._maps_with_secret_keys.add(shape)
+                    self._secret_values.add(key)
+                elif not secret and (below not in fields or may_show_key(key, item)):
+                    self._public_keys.add((*shape, key))
+                self._learn(item, fields, below, (*shape, key), secret=secret or secret_key)
+        elif isinstance(value, list):
+            for index, item in enumerate(value):
+                self._learn(item, fields, _below(pointer, index), (*shape, None), secret=secret)
+        elif secret:
+            self._secret.add((shape, value))
+            self._secret_values.add(value)
+        else:
+            self._public.add((shape, value))
+
+
+def _fields_of_secret(secret: Object) -> Iterator[str]:
+    """Yields all fields of a Secret but its type, and the labels and annotations that do not quote its data."""
+    yield from (_below("", key) for key in secret.keys() - {"apiVersion", "kind", "metadata", "type"})
+    texts = {text for text in leaves([secret.get("data"), secret.get("stringData")]) if isinstance(text, str)}
+    for text in list(texts):
+        with contextlib.suppress(ValueError):
+            texts.add(base64.b64decode(text).decode().strip())
+    for section, entries in secret["metadata"].items():
+        pointer = _below("/metadata", section)
+        if section not in ("labels", "annotations") or not isinstance(entries, dict):
+            yield pointer
+            continue
+        for key, text in entries.items():
+            if not may_show_key(key, text) or _quotes(str(text), texts) or "{" in str(text):
+                yield _below(pointer, key)
+
+
+def _quotes(text: str, secrets: Collection[Json]) -> bool:
+    return any(isinstance(each, str) and len(each) >= _SHORTEST_COPY and each in text for each in secrets)
+
+
+def _below(pointer: str, step: str | int) -> str:
+    return f"{pointer}/{escape(str(step))}"
 
 
 def _is_secret_with_data(part: Object) -> bool:

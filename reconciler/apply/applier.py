@@ -75,7 +75,7 @@ async def _apply(cache: ClusterCache, index: ObjectIndex, tracked: TrackedObject
         except ReconcilerError as error:
             if crd := cache.crd_for(tracked.key):
                 _retry_on_change(cache, tracked, crd.key)
-            secret = tracked.manifest.secret or index.records.is_sensitive(tracked.bundle)
+            secret = tracked.manifest.secret or index.records.was_sensitive(tracked.bundle)
             failure = _failure(tracked, error, crd, wrote=attempt.wrote, secret=secret)
             if attempt.wrote and not failure.reconciling:
                 metrics.APPLIES.labels("failed").inc()

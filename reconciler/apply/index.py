@@ -19,7 +19,7 @@ class Records(Protocol):
     The applier knows nothing of ledgers or Git beyond this.
     """
 
-    def is_sensitive(self, bundle: str) -> bool:
+    def was_sensitive(self, bundle: str) -> bool:
         """Returns whether the bundle's live objects may hold secret values."""
 
     def was_applied(self, bundle: str) -> bool:

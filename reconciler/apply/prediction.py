@@ -24,9 +24,7 @@ async def predict(
         may_be_exclusion = writer.may_be_exclusion(tracked, error)
         if not (may_be_exclusion or await ownership.failing_versions(kube, live, error)):
             raise
-        result = clone(live)
-        _drop_undeclared(result, fields.union([taken, fields.owned_by(live, manager)]), kept, body)
-        result = exclusion.merged(result, body)
+        result = estimate(tracked, body, live)
     else:
         if not taken:
             return result
@@ -41,6 +39,16 @@ async def predict(
         refused = result | {"metadata": live["metadata"]}
         resolved = await exclusion.resolve(kube, path, refused, body, manager, error, dry_run=True)
         return resolved | {"metadata": result["metadata"]}
+
+
+def estimate(tracked: TrackedObject, body: Object, live: Object) -> Object:
+    """Returns what the update would leave if the server accepted it, without asking the server."""
+    taken, kept = _handover(tracked, body, live)
+    result: Object = clone(live)
+    _drop_undeclared(
+        result, fields.union([taken, fields.owned_by(live, tracked.identity.manager)]), kept, body
+    )
+    return exclusion.merged(result, body)
 
 
 def _handover(tracked: TrackedObject, body: Object, live: Object) -> tuple[Object, Object]:

@@ -92,6 +92,7 @@ class Role:
     contacts_clusters: bool = True
     writes: bool = True
     follows_repos: bool = True
+    needs_keys: bool = True  # Otherwise a repository that has no key gets stand-ins for its encrypted values.
     serves_all: bool = True  # It serves every cluster that its decisions concern.
     fence: Fence | None = None  # It is checked before each write to a cluster.
 
@@ -136,7 +137,7 @@ async def derive_config(
     except (InputError, InputErrors) as error:
         raise UsageError(str(error)) from None
     declared = documents.repos.values() if role.follows_repos else ()
-    repos = [_repo(each, documents, workspaces, before, open_source) for each in declared]
+    repos = [_repo(each, documents, workspaces, before, role, open_source) for each in declared]
     return Config(
         documents=documents,
         interpreters=interpreters,
@@ -197,12 +198,13 @@ def _repo(
     documents: Configuration,
     workspaces: Mapping[str, Workspace],
     before: Config,
+    role: Role,
     open_source: SourceOpener,
 ) -> RepoConfig:
     restrictions = tenancy.restrictions_on(documents, declared.workspace)
     repo = tenancy.with_defaults(declared, restrictions)
     identity = identify(repo, urls.normalise(repo.spec.repo), with_paths=documents.paths_identify)
-    access = Access(repo, documents.secrets_of(repo.workspace))
+    access = Access(repo, documents.secrets_of(repo.workspace), needs_keys=role.needs_keys)
     known = before.repos.get(identity.label)
     same_source = known and _source_fields(known.access.repo) == _source_fields(repo)
     return RepoConfig(

@@ -4,6 +4,7 @@ import asyncio
 import base64
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from reconciler.api.config import Cluster, Configuration, GitRepo, Secret
@@ -49,7 +50,12 @@ class Inputs:
     kubeconfig: str = ""
     context: str = ""
     clusters: tuple[str, ...] = ()  # These names narrow a fleet.
+    bundles: tuple[str, ...] = ()  # These patterns narrow a preview.
     opener: Callable[..., Source] = open_source  # A preview reads other revisions through it.
+
+    def chooses(self, bundle: str) -> bool:
+        """Returns whether a preview covers the bundle of that name."""
+        return not self.bundles or any(fnmatchcase(bundle.lower(), each.lower()) for each in self.bundles)
 
 
 class ConfigLoader:

@@ -125,5 +125,5 @@ async def running(
         await stores.save()
 
 
-def offline(inputs: Inputs) -> contextlib.AbstractAsyncContextManager[Manager]:
-    return running(inputs, Role(contacts_clusters=False, writes=False), reading_git)
+def offline(inputs: Inputs, *, needs_keys: bool = True) -> contextlib.AbstractAsyncContextManager[Manager]:
+    return running(inputs, Role(contacts_clusters=False, writes=False, needs_keys=needs_keys), reading_git)

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+from collections.abc import Iterable
 
 from reconciler.api.annotations import is_the_daemons
 from reconciler.api.data import Object, dig
@@ -53,7 +54,7 @@ class ClusterClient:
         self.api_services = ApiServices(client, readable=not confined_to)
         self.locks = KeyLocks()  # At most one request at a time writes any object.
         self._namespaces: set[str] | None = None
-        self._helm_releases: dict[str, tuple[float, set[str] | None]] = {}
+        self._helm_releases: dict[str, tuple[float, dict[str, int] | None]] = {}
         self._list_rights: dict[Resource, tuple[float, bool]] = {}
         self._version = ""
         self._accounts: dict[str, ClusterClient] = {}
@@ -167,14 +168,19 @@ class ClusterClient:
 
     async def has_helm_release(self, namespace: str, name: str) -> bool | None:
         """Returns whether Helm has the release, or None if the daemon may not look."""
+        revision = await self.helm_revision(namespace, name)
+        return None if revision is None else revision > 0
+
+    async def helm_revision(self, namespace: str, name: str) -> int | None:
+        """Returns the revision of Helm's release, 0 if there is none, or None if the daemon may not look."""
         async with self.locks.hold(("helm", namespace)):
-            read_at, names = self._helm_releases.get(namespace, (float("-inf"), None))
+            read_at, revisions = self._helm_releases.get(namespace, (float("-inf"), None))
             if clock.now() - read_at > _HELM_CACHE_SECONDS:
                 query = {"labelSelector": "owner=helm,status!=uninstalled,status!=superseded"}
                 found = await self._list_if_allowed(SECRETS.path(namespace), query)
-                names = None if found is None else {s["metadata"]["labels"].get("name") for s in found}
-                self._helm_releases[namespace] = clock.now(), names
-        return None if names is None else name in names
+                revisions = None if found is None else _latest_revisions(found)
+                self._helm_releases[namespace] = clock.now(), revisions
+        return None if revisions is None else revisions.get(name, 0)
 
     async def version(self) -> str:
         async with self.locks.hold("version"):
@@ -244,3 +250,14 @@ class ApiServices:
             return
         if api_service:  # A new CRD gets its APIService a moment after it is served.
             self._local[api_version] = dig(api_service, "spec", "service") is None
+
+
+def _latest_revisions(secrets: Iterable[Object]) -> dict[str, int]:
+    """Returns the highest revision of each release among Helm's Secrets."""
+    latest: dict[str, int] = {}
+    for secret in secrets:
+        labels = secret["metadata"]["labels"]
+        version = labels.get("version", "")
+        name = labels.get("name", "")
+        latest[name] = max(latest.get(name, 1), int(version) if version.isdecimal() else 1)
+    return latest

@@ -94,6 +94,7 @@ class Origin:
     recipe: str = ""  # A digest of the files and the options that affect a render.
     content: str = ""  # A digest of the files, values, release name and namespace, without any other option.
     chart_content: str = ""  # A digest of the chart's own files and values.
+    helm_revision: int = 0  # The `.Release.Revision` that the chart was given, if it reads that.
     other_source: bool = False  # The ledger has moved to another origin, branch or scope since.
     tailored: bool = False  # Placement or federation has fitted the release to this cluster.
     input: str = ""  # A digest of all that the release is made from, apart from the cluster's answers.
@@ -127,7 +128,7 @@ class Progress:
     finalizing: Finalizing | None = None
     # The Jobs that have run and the Patches that have been made, by their object's id. These outlive a release.
     once: Mapping[str, str] = field(default_factory=dict)
-    was_sensitive: bool = False  # Live objects may still hold an earlier release's secret values.
+    was_sensitive: bool = False  # Live objects may still hold secret values that this release does not have.
 
 
 NO_PROGRESS = Progress()

@@ -35,9 +35,10 @@ class LedgerRecords:
     def follows_same_commits(self, other: "LedgerRecords") -> bool:
         return bool(self.follows) and other is not self and other.follows == self.follows
 
-    def is_sensitive(self, bundle: str) -> bool:
+    def was_sensitive(self, bundle: str) -> bool:
+        """Returns whether the bundle's live objects may hold secret values that its manifests do not have."""
         entry = self._journal.ledger.entries.get(bundle)
-        return entry is None or entry.sensitive
+        return entry is None or entry.progress.was_sensitive
 
     def was_applied(self, bundle: str) -> bool:
         entry = self._journal.ledger.entries.get(bundle)

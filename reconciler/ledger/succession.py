@@ -4,12 +4,12 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Literal
 
-from reconciler.api.kinds import Key
+from reconciler.api.kinds import SECRET, Key
 from reconciler.api.release import Release, make_release
 from reconciler.ledger.entries import NO_PROGRESS, Entry, Origin, Progress
 
 _FACTS = ("origin", "labels", "depends_on", "clusters", "strategy", "paused")  # They change with no release.
-_RENDERED_FROM = ("style", "content", "chart_content", "other_source", "tailored", "answers")
+_RENDERED_FROM = ("style", "content", "chart_content", "other_source", "tailored", "answers", "helm_revision")
 
 
 def succeed(old: Entry | None, new: Entry, commit: str, now: float, was_healthy: bool | None) -> Entry:
@@ -58,10 +58,26 @@ def _begun(entry: Entry) -> Entry:
 def _lasting_progress(old: Entry, release: Release, was_healthy: bool | None) -> Progress:
     objects = {manifest.key.id for manifest in release.manifests}
     once = {key: value for key, value in old.progress.once.items() if key.partition("#")[0] in objects}
-    old_is_plain = old.release is not None and not old.release.settings.sensitive
-    replaced_in_full = was_healthy and not old.tombstones and old_is_plain
-    was_sensitive = old.sensitive and not replaced_in_full and not release.settings.sensitive
+    replaced_in_full = was_healthy and not old.tombstones and old.release is not None
+    from_earlier = old.progress.was_sensitive and not replaced_in_full
+    was_sensitive = from_earlier or _drops_secret_fields(old.release or old.previous, release)
     return Progress(once=once, was_sensitive=was_sensitive) if once or was_sensitive else NO_PROGRESS
+
+
+def _drops_secret_fields(old: Release | None, new: Release) -> bool:
+    """Returns whether an object has secret fields in `old`, and is not treated as secret in `new`."""
+    if old is None or not old.settings.sensitive:
+        return False
+    still_secret = {manifest.key for manifest in new.manifests if manifest.secret}
+    return any(m.secret_fields and m.key.type != SECRET and m.key not in still_secret for m in old.manifests)
+
+
+def next_helm_revision(entry: Entry) -> int:
+    """Returns the `.Release.Revision` of the release that follows. As under Helm, a rollback counts as one."""
+    present = entry.origin.helm_revision or 1
+    if entry.rendered_early:
+        return present  # That release never began.
+    return max(present + (3 if entry.event == "rollback" else 1), entry.serial + 2)
 
 
 def fallback_of(entry: Entry) -> Release | None:
@@ -125,9 +141,12 @@ def _with_facts(old: Entry, new: Entry) -> Entry:
 def _rolled_back(entry: Entry) -> Entry:
     if entry.event == "rollback":
         return entry
+    fallback = fallback_of(entry) or entry.release
+    if fallback and _drops_secret_fields(entry.release, fallback):
+        entry = entry.with_progress(was_sensitive=True)
     return replace(
         entry,
-        release=fallback_of(entry) or entry.release,
+        release=fallback,
         origin=origin_after_rollback(entry) if entry.previous else entry.origin,
         commit=entry.previous_commit or entry.commit,
         previous=None,

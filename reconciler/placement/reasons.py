@@ -6,7 +6,7 @@ from reconciler.api.config import GitRepo, Ref
 from reconciler.api.data import Json, Object
 from reconciler.api.diff import path_to
 from reconciler.api.fleet import Bundle, Customization, Options
-from reconciler.api.secrecy import shown_keys
+from reconciler.api.secrecy import Secrecy
 from reconciler.api.selectors import Criteria, Selector
 from reconciler.placement.targets import DEFAULT_TARGETS, Workspace, follows_repo
 from reconciler.placement.tenancy import labels_of
@@ -112,7 +112,9 @@ def _dump(block: Options, *, exclude_unset: bool = False, exclude_defaults: bool
 
 
 def _leaves(block: Object, path: str = "") -> Iterator[tuple[str, Json]]:
-    names = shown_keys(block) if f"{path}.".startswith(_UNSHOWN) else {}
+    secrecy = Secrecy()
+    secrecy.hide_unknown()
+    names = secrecy.keys((), block) if f"{path}.".startswith(_UNSHOWN) else {}
     for key, value in sorted(block.items()):
         below = path_to(path, names.get(key, key))
         if isinstance(value, dict):

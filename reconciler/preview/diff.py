@@ -1,27 +1,25 @@
 """Compares live objects with desired ones, as the server sees them. It makes only reads and dry runs."""
 
-from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from typing import Literal
 
-from reconciler.api.annotations import BUNDLE_MARK, INTENT_MARK, MARKS, REPO_LABEL
-from reconciler.api.data import Object, deep_merge, dig
+from reconciler.api.annotations import MARKS, REPO_LABEL
+from reconciler.api.data import Object, deep_merge
 from reconciler.api.diff import unified
 from reconciler.api.errors import ReconcilerError
 from reconciler.api.kinds import NAMESPACE, Key
-from reconciler.api.release import Manifest
-from reconciler.api.secrecy import holds_secret
+from reconciler.api.secrecy import Secrecy
 from reconciler.apply import claimants, creation, ownership, patches, prediction, writer
 from reconciler.apply.cache import ClusterCache
 from reconciler.apply.decision import Action, Presence, decide
-from reconciler.apply.objects import TrackedObject, content, intent_of
-from reconciler.kube import fields
+from reconciler.apply.objects import TrackedObject, content
 from reconciler.kube.cluster import ClusterClient, KindUnavailable
 from reconciler.kube.errors import ApiError, describe
 from reconciler.kube.informer import Unlistable
 from reconciler.ledger.entries import Ledger, Tombstone
+from reconciler.preview.live_secrets import LiveSecrets
 from reconciler.prune.filters import PruneFilters, PruneHold
 from reconciler.prune.removal import Removal, decide_removal, informer_for, is_ours
 from reconciler.runtime.tasks import together
@@ -42,12 +40,10 @@ class Difference:
     before: Object | None = field(default=None, repr=False)
     after: Object | None = field(default=None, repr=False)
     note: str = ""
-    secret: bool = False
-    # If only the live object is secret, this is the manifest, whose values may be shown.
-    public: Object | None = field(default=None, repr=False)
+    secrecy: Secrecy = field(default_factory=Secrecy, repr=False)
 
     def lines(self) -> list[str]:
-        return unified(self.before, self.after, secret=self.secret, public=self.public)
+        return unified(self.before, self.after, self.secrecy)
 
 
 async def differences(
@@ -81,7 +77,7 @@ class _Comparison:
     It makes the same decisions as a deployment's step does, and makes dry runs where a step would write.
     """
 
-    def __init__(self, cache: ClusterCache, sync: RepoSync, secrets: "LiveSecrets") -> None:
+    def __init__(self, cache: ClusterCache, sync: RepoSync, secrets: LiveSecrets) -> None:
         self._cache = cache
         self._sync = sync
         self._secrets = secrets
@@ -98,7 +94,6 @@ class _Comparison:
         after = after and _shown(after, tracked)
         if before == after and not note:
             return None
-        only_live_is_secret = not manifest.secret and self._secrets.may_be_in(live)
         return Difference(
             bundle=tracked.bundle,
             key=tracked.key,
@@ -106,8 +101,7 @@ class _Comparison:
             before=before,
             after=after,
             note=note,
-            secret=manifest.secret or only_live_is_secret,
-            public=manifest.parse() if only_live_is_secret else None,
+            secrecy=self._secrets.secrecy(live, manifest),
         )
 
     async def _states(self, tracked: TrackedObject) -> _States:
@@ -179,7 +173,8 @@ class _Comparison:
         body = await writer.desired_body(tracked, live, self._cache.interpreters)
         tracked.mark_or_share(body, live)
         if creation.is_headless(live, tracked.identity.manager) and creation.wants_an_address(body):
-            return deep_merge(live, body), "it would no longer be headless, but spec.clusterIP is immutable"
+            note = "it would no longer be headless, but spec.clusterIP is immutable"
+            return prediction.estimate(tracked, body, live), note
         if (count := writer.replicas_to_keep(kube, tracked, body, live)) is not None:
             body = deep_merge(body, {"spec": {"replicas": count}})
         try:
@@ -187,7 +182,8 @@ class _Comparison:
         except ApiError as error:
             if error.status != 422 and not (error.permanent and self._cache.crd_for(tracked.key)):
                 raise
-            return deep_merge(live, body), f"a plain apply would be refused: {describe(error, secret=secret)}"
+            note = f"a plain apply would be refused: {describe(error, secret=secret)}"
+            return prediction.estimate(tracked, body, live), note
 
     async def of_tombstone(self, bundle: str, tombstone: Tombstone) -> Difference | None:
         """Returns what would happen to an object that is no longer wanted.
@@ -229,46 +225,3 @@ def _shown(obj: Object, tracked: TrackedObject) -> Object:
         if values := {key: text for key, text in present.items() if key not in hidden}:
             shown["metadata"][section] = values
     return shown
-
-
-def may_hold_secret(live: Object, manifests: Collection[Manifest]) -> bool:
-    """Returns whether a live object may hold a secret value.
-
-    `manifests` are those that ledgers have for the object. A write that none of them explains counts as secret.
-    """
-    applied = [manifest for manifest in manifests if not manifest.is_patch]
-    patching = [manifest for manifest in manifests if manifest.is_patch]
-    if holds_secret(live):
-        return True
-    patched = any(entry.get("manager") == patches.MANAGER for entry in fields.entries(live))
-    if patched and (not patching or any(manifest.secret for manifest in patching)):
-        return True
-    mark = dig(live, "metadata", "annotations", INTENT_MARK)
-    if mark is None:
-        return False
-    label = dig(live, "metadata", "labels", REPO_LABEL)
-    bundle = dig(live, "metadata", "annotations", BUNDLE_MARK)
-    public = [intent_of(label, bundle, manifest) for manifest in applied if not manifest.secret]
-    return mark.partition(".")[0] not in public
-
-
-class LiveSecrets:
-    """Says whether a live object may hold a secret value, which depends on what wrote it and not on Git."""
-
-    def __init__(self, ledgers: Collection[Ledger]) -> None:
-        self._ledgers = ledgers
-
-    def may_be_in(self, live: Object | None) -> bool:
-        if live is None:
-            return False
-        return may_hold_secret(live, self._manifests.get((live["kind"], live["metadata"]["name"]), set()))
-
-    @cached_property
-    def _manifests(self) -> dict[tuple[str, str], set[Manifest]]:
-        entries = [entry for ledger in self._ledgers for entry in ledger.entries.values()]
-        releases = {release for entry in entries for release in (entry.release, entry.previous) if release}
-        found: defaultdict[tuple[str, str], set[Manifest]] = defaultdict(set)
-        for release in releases:
-            for manifest in (*release.manifests, *release.hooks):
-                found[manifest.key.kind, manifest.key.name].add(manifest)
-        return found

@@ -8,12 +8,15 @@ from reconciler.api.data import Object, dig
 from reconciler.api.diff import UNKNOWN, blurred, field_changes, unknown_paths
 from reconciler.api.errors import ReconcilerError
 from reconciler.api.kinds import Key
-from reconciler.api.release import Manifest, Release
+from reconciler.api.release import Manifest, Release, secrecy_of
+from reconciler.api.secrecy import Secrecy
 from reconciler.apply.decision import Action, Presence, decide
 from reconciler.interpret.interpreters import Interpreters
 from reconciler.ledger.entries import DESTROYS_DATA, Desired, Entry, Ledger, Tombstone
-from reconciler.preview.side import Side, blind_spots, is_unstable, needs_cluster
+from reconciler.preview.side import Side, blind_spots, doubts_about, is_unstable, unreadable_changes
 from reconciler.releases.installed import unpinned_note
+
+_NOT_OPTIONS = {"added_objects", "sensitive", "secret_fields"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +82,12 @@ async def _outcome(transition: Transition, name: str) -> Outcome:
         outcome.notes.append(unpinned_note(new.origin.release_name, variant.bundle))
     was = old.release if old else None
     now = new.release if new else None
+    if (
+        variant
+        and transition.base
+        and (earlier := transition.base.revision.variant(former, transition.cluster))
+    ):
+        outcome.unknown += unreadable_changes(earlier, variant)
     if was is now:
         return outcome
     if doubt := transition.head.doubts.get(name):
@@ -111,8 +120,8 @@ def _explain_unknown(transition: Transition, outcome: Outcome, *, present: bool)
     if not unknown.failed:
         if present and unknown.withheld:
             outcome.notes.append(f"it stays as it is: {unknown.message}")
-    elif variant and needs_cluster(variant, unknown.message):
-        outcome.unknown += [*blind_spots(variant), f"it cannot be rendered without that: {unknown.message}"]
+    elif variant and (doubts := doubts_about(variant, unknown.message)):
+        outcome.unknown += [*doubts, f"it cannot be rendered without that: {unknown.message}"]
     elif outcome.bundle not in transition.head.revision.scan.failures:
         # A failure of the scan is reported elsewhere, once for all clusters.
         outcome.error = unknown.message
@@ -152,11 +161,11 @@ def _compare(
     """Adds to the outcome the options and objects that differ between the two releases."""
     if variant := transition.head.revision.variant(outcome.bundle, transition.cluster):
         outcome.unknown += blind_spots(variant)
+    if was and transition.desired.wanted[outcome.bundle].origin.helm_revision:
+        outcome.unknown.append("the chart reads .Release.Revision, which each cluster counts for itself")
     if was:
-        settings = (
-            r.settings.model_dump(by_alias=True, exclude={"added_objects", "sensitive"}) for r in (was, now)
-        )
-        outcome.options = [change.described() for change in field_changes(*settings, secret=False)]
+        before, after = (r.settings.model_dump(by_alias=True, exclude=_NOT_OPTIONS) for r in (was, now))
+        outcome.options = [change.described() for change in field_changes(before, after, Secrecy())]
     own = {_slot(m): m for m in (*was.manifests, *was.hooks)} if was else {}
     elsewhere = dict(_declared(transition.before)) if outcome.gains else {}
     for manifest in (*now.manifests, *now.hooks):
@@ -197,10 +206,11 @@ def _change(
     if old is None or old.digest != new.digest:
         after = bodies.get(new) or new.parse()
         before = (bodies.get(old) or old.parse()) if old else _identity(after)
-        found = field_changes(before, after, secret=new.secret or bool(old and old.secret))
+        secrecy = secrecy_of(old, new) if new.secret or (old and old.secret) else Secrecy()
+        found = field_changes(before, after, secrecy)
         blurry = old is not None and (old in bodies or new in bodies)
         fields = [each.described() for each in found if not (blurry and UNKNOWN in (each.before, each.after))]
-        if blurry and (vague := sorted({*unknown_paths(before), *unknown_paths(after)})):
+        if blurry and (vague := sorted({*unknown_paths(before, secrecy), *unknown_paths(after, secrecy)})):
             outcome.unknown.append(f"{new.key}: {', '.join(vague)} may change, being random or a time")
     if new.hook:
         events = [e for e in sorted(new.hook.events) if e.endswith("upgrade" if installed else "install")]

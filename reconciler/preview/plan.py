@@ -34,7 +34,7 @@ async def plan(inputs: Inputs, base: str, head: str) -> Object:
         documents = Configuration()
         unread = {}
         try:
-            manager = await stack.enter_async_context(offline(whole))
+            manager = await stack.enter_async_context(offline(whole, needs_keys=False))
             before = await read_sides(manager.stores)
             documents = manager.stores.config.documents
             unread = {label: repo.error for label, repo in manager.stores.repos.items() if repo.error}
@@ -43,7 +43,7 @@ async def plan(inputs: Inputs, base: str, head: str) -> Object:
                 raise UsageError(f"at {base}: {error}") from None
         base_commit = await revisions.commit()
         revisions.at_head = True
-        manager = manager or await stack.enter_async_context(offline(whole))
+        manager = manager or await stack.enter_async_context(offline(whole, needs_keys=False))
         stores = manager.stores
         after = {label: side for label, side in (await _read_again(manager)).items() if label not in unread}
         chosen = frozenset(choose_clusters(stores.config.documents, inputs.clusters, stores.role))

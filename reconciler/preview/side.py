@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from reconciler.api.config import Ref
 from reconciler.api.data import digest
 from reconciler.api.errors import ReconcilerError
+from reconciler.api.fleet import Place
 from reconciler.api.placement import is_federated
 from reconciler.ledger.entries import Desired, Ledger
 from reconciler.releases.resolver import Resolver
@@ -146,9 +147,28 @@ def blind_spots(variant: Variant) -> list[str]:
         found.append("the chart calls `lookup`, which finds nothing without a cluster")
     if chart and variant.options.helm.values_from:
         found.append("helm.valuesFrom is on the cluster, and may override any value")
+    paths = sorted({place.path for place in _unreadable(variant) if not place.pointer})
+    found += [
+        f"{path} is encrypted as a whole, so without its key its objects are left out" for path in paths
+    ]
     return found
 
 
-def needs_cluster(variant: Variant, error: str) -> bool:
-    """Returns whether a render may have failed only because no cluster is contacted."""
-    return bool(blind_spots(variant)) and "parse error" not in error
+def _unreadable(variant: Variant) -> dict[Place, str]:
+    return {**variant.bundle.unreadable, **(variant.recipe.unreadable if variant.recipe else {})}
+
+
+def unreadable_changes(base: Variant, head: Variant) -> list[str]:
+    """Returns a sentence for each change to an encrypted value whose stand-in cannot show that change."""
+    changed = {place for place, _ in _unreadable(base).items() ^ _unreadable(head).items()}
+    return [f"{place} has changed, with an effect that only its key would show" for place in sorted(changed)]
+
+
+def doubts_about(variant: Variant, error: str) -> list[str]:
+    """Returns the reasons why a render that failed here might succeed in the daemon."""
+    if "parse error" in error:
+        return []
+    doubts = blind_spots(variant)
+    if variant.recipe and variant.recipe.uses_stand_ins:
+        doubts.append("encrypted values have stand-ins, since there is no key")
+    return doubts

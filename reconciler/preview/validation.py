@@ -17,7 +17,7 @@ from reconciler.placement.options import options_for
 from reconciler.preview.comparison import split
 from reconciler.preview.crosschecks import Copy, double_claims, unmet_dependencies
 from reconciler.preview.revisions import working_tree_opener
-from reconciler.preview.side import Side, blind_spots, is_templated, needs_cluster, read_sides
+from reconciler.preview.side import Side, doubts_about, is_templated, read_sides
 from reconciler.releases.revision import Variant
 from reconciler.runtime.tasks import together
 from reconciler.state.stores import Stores
@@ -49,7 +49,7 @@ async def find_problems(inputs: Inputs) -> list[Object]:
     whole = replace(inputs, opener=working_tree_opener(inputs.config))
     async with contextlib.AsyncExitStack() as stack:
         try:
-            stores = (await stack.enter_async_context(offline(whole))).stores
+            stores = (await stack.enter_async_context(offline(whole, needs_keys=False))).stores
         except UsageError as error:
             cause = error.__context__
             if not (inputs.config and isinstance(cause, InputError | InputErrors)):
@@ -152,7 +152,7 @@ async def _render(
     except ReconcilerError as error:
         # A template may need a label or value that only a real cluster's document has.
         guessed = (not refs or resolver.config.implied_cluster) and f"cluster {cluster.name}" in str(error)
-        doubt = "; ".join(blind_spots(variant)) if needs_cluster(variant, str(error)) else ""
+        doubt = "; ".join(doubts_about(variant, str(error)))
         if not doubt and guessed:
             doubt = "no such cluster is configured"
         suffix = f" (but {doubt})" if doubt else ""

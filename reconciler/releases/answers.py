@@ -60,7 +60,7 @@ class AnsweringView:
     async def get(self, path_and_query: str, accept: str = JSON) -> Answer:
         given = self._given.get(path_and_query, "")
         if given == ABSENT:
-            return _NOT_FOUND
+            return NOT_FOUND
         if _is_copy(given):
             return Answer(HTTPStatus.OK, JSON, given.encode())
         answer = await self._cluster.get(path_and_query, accept)
@@ -87,7 +87,7 @@ class AnsweringView:
         return answers
 
 
-_NOT_FOUND = Answer(
+NOT_FOUND = Answer(
     HTTPStatus.NOT_FOUND,
     JSON,
     orjson.dumps(
@@ -120,7 +120,7 @@ def _recorded_form(answer: Answer, room: int) -> str:
     is_secret = body.get("kind") in ("Secret", "SecretList")
     is_list = "items" in body
     items = (body["items"] or []) if is_list else [body]
-    objects = [_lasting_part(obj, is_secret) for obj in items]
+    objects = [lasting_part(obj, is_secret=is_secret) for obj in items]
     copy = encode(body | {"metadata": {}, "items": objects} if is_list else objects[0])
     if len(copy) <= room:
         return copy.decode()
@@ -131,7 +131,7 @@ def _recorded_form(answer: Answer, room: int) -> str:
     return digest([(obj.get("spec"), obj.get("data"), dig(obj, "metadata", "labels")) for obj in foreign])
 
 
-def _lasting_part(obj: Object, is_secret: bool) -> Object:
+def lasting_part(obj: Object, *, is_secret: bool) -> Object:
     """Returns the object without the server's bookkeeping and, if it is a Secret, without its values."""
     metadata = {k: v for k, v in obj["metadata"].items() if k not in ("managedFields", "resourceVersion")}
     if annotations := metadata.get("annotations"):

@@ -78,7 +78,7 @@ class ReleaseCache:
         `shared` keeps the output for a moment, for other clusters that will put it in namespaces of their own.
         """
         render = partial(self._render, tree, recipe, context)
-        return await (self._rendering.get(recipe, render) if shared else render())
+        return await (self._rendering.get((recipe, context.decoys), render) if shared else render())
 
     async def federated_namespaces(self, revision: Revision) -> FederatedNamespaces:
         """Returns every FederatedNamespace of the repository, for the bundles that lack one of their own."""

@@ -4,12 +4,12 @@ import asyncio
 import contextlib
 import re
 from collections.abc import Awaitable, Callable, Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
 from reconciler.api.data import Object, digest
-from reconciler.api.errors import ReconcilerError, TransientError
+from reconciler.api.errors import InputError, ReconcilerError, TransientError
 from reconciler.api.kinds import SECRET, Key
 from reconciler.api.release import Release, Settings
 from reconciler.kube.discovery import RESTMapper
@@ -17,10 +17,12 @@ from reconciler.ledger.entries import Entry
 from reconciler.releases import answers
 from reconciler.releases.answers import AnsweringView, Answers
 from reconciler.releases.cache import ReleaseCache
+from reconciler.releases.chart_inputs import ChartInputs
 from reconciler.releases.cluster_view import GuardedView
 from reconciler.releases.generated import Edit, keep_generated, live_objects, with_objects_of
 from reconciler.releases.overrides import ClusterOverrides
 from reconciler.releases.revision import Revision, Variant
+from reconciler.releases.secret_fields import Render, differs_only_in_secret_fields, with_secret_fields
 from reconciler.render.job import IS_UPGRADE, Context
 from reconciler.render.release import finish_without_blocking
 from reconciler.render.renderer import Recipe
@@ -55,12 +57,11 @@ class Rendering:
     settings: Settings
     added: list[Object] = field(repr=False)  # The bundle's options declare these objects.
     release_name: str
-    values: Object = field(repr=False)
+    inputs: ChartInputs
+    helm_revision: int  # This is 0 unless the chart reads it.
     overrides: ClusterOverrides
     old: Entry | None
-    view: GuardedView | None  # This is None offline, and for a bundle without a chart.
     mapper: RESTMapper | None
-    unstable: frozenset[str]  # The chart calls these functions, which are random, read the clock or look up.
     repo_label: str
     marked: Callable[[Release], Awaitable[Collection[Key]]]  # It finds the objects with the bundle's marks.
     early: bool  # The bundle's dependencies are not met.
@@ -69,7 +70,7 @@ class Rendering:
 
     @property
     def per_cluster(self) -> bool:
-        return bool(self.unstable)
+        return bool(self.inputs.unstable)
 
     @property
     def helm_release_name(self) -> str:
@@ -78,16 +79,16 @@ class Rendering:
     def shared_input(self) -> str:
         """Returns a digest of what the release is made from, before it is fitted to the cluster."""
         settings = self.settings.model_dump(exclude_defaults=True)
-        return digest(self.recipe.digest, settings, self.added, self.helm_release_name, self.values)
+        return digest(self.recipe.digest, settings, self.added, self.helm_release_name, self.inputs.values)
 
     def content(self) -> str:
         """Returns a digest of what someone must edit for an object to be removed."""
         namespace = self.settings.namespace, self.settings.namespace_forced
-        return digest(self.recipe.files, self.values, self.helm_release_name, namespace)
+        return digest(self.recipe.files, self.inputs.values, self.helm_release_name, namespace)
 
     def chart_content(self) -> str:
         """Returns a digest of what someone must edit for a generated value to change."""
-        return digest(self.recipe.chart.digest, self.values) if self.recipe.chart else ""
+        return digest(self.recipe.chart.digest, self.inputs.values) if self.recipe.chart else ""
 
     async def result(self, shared: str, *, unchanged: bool, upgrade: bool) -> Result:
         """Returns the release, with the generated values that the cluster already has.
@@ -101,8 +102,34 @@ class Rendering:
         given = answers.last_known(old.origin.answers, self._failing_groups) if old else {}
         render = partial(self._render_for_cluster, shared, given, upgrade=upgrade)
         result = await render()
-        if not self.per_cluster:
-            return result
+        if self.per_cluster:
+            result = await self._with_generated_values(result, render, shared)
+        if old and old.release and differs_only_in_secret_fields(old.release, result.release):
+            return result._replace(release=old.release)
+        if self.per_cluster and result.release.settings.sensitive:
+
+            async def render_fitted(context: Context) -> Release:
+                return (await self.overrides.fit(await self._finished(context), shared))[0]
+
+            context = self._context(given, upgrade=upgrade)
+            return result._replace(release=await self._traced(result.release, context, render_fitted))
+        return result
+
+    def needs_next_revision(self, result: Result, *, unchanged: bool) -> bool:
+        """Returns whether the result, made with the present `.Release.Revision`, is a new release even so."""
+        old = self.old
+        if not (self.helm_revision and old and old.release):
+            return False
+        if unchanged and (old.progress.failed_release or result.capabilities == old.origin.capabilities):
+            return False
+        forced = old.release.settings.generation != self.settings.generation
+        return forced or not old.release.has_objects_of(result.release)
+
+    async def _with_generated_values(
+        self, result: Result, render: Callable[[], Awaitable[Result]], shared: str
+    ) -> Result:
+        old = self.old
+        last = (old.release or old.previous) if old else None
         if old is None or old.rendered_early:
             last = None  # Nothing that the ledger knows of has been applied.
         elif old.abandoned:
@@ -114,7 +141,7 @@ class Rendering:
         async def render_again() -> Release:
             return (await render()).release
 
-        live = partial(live_objects, self.view, self.repo_label)
+        live = partial(live_objects, self.inputs.view, self.repo_label)
         marked = () if last else await self.marked(result.release)
         edit = self._chart_edit()
         release = await keep_generated(result.release, render_again, last, live, marked, edit=edit)
@@ -125,13 +152,15 @@ class Rendering:
         if self._edited() is not False or old.origin.tailored:
             return False
         same_generation = last.settings.generation == self.settings.generation
+        if self.helm_revision > (old.origin.helm_revision or 1):
+            return False
         same_recipe = old.origin.recipe == self.recipe.digest
-        return (same_generation and same_recipe) or self.unstable.isdisjoint(_ASKING)
+        return (same_generation and same_recipe) or self.inputs.unstable.isdisjoint(_ASKING)
 
     def _chart_edit(self) -> Edit:
         if self.old is None or self.old.origin.chart_content in ("", self.chart_content()):
             return Edit.NONE
-        return Edit.OPAQUE if any(map(_DERIVING.fullmatch, self.unstable)) else Edit.COMPARABLE
+        return Edit.OPAQUE if any(map(_DERIVING.fullmatch, self.inputs.unstable)) else Edit.COMPARABLE
 
     async def unedited(self, result: Result, shared: str) -> dict[Key, str]:
         """Returns the objects that have vanished from the release although no edit removed them, with reasons."""
@@ -200,9 +229,9 @@ class Rendering:
         It is empty for a chart that is rendered for each cluster, because a new CRD must not make that render
         again.
         """
-        if self.view is None or self.mapper is None or self.per_cluster:
+        if self.inputs.view is None or self.mapper is None or self.per_cluster:
             return ""
-        return digest(self.view.version, self.mapper.digest, *([given] if given else []))
+        return digest(self.inputs.view.version, self.mapper.digest, *([given] if given else []))
 
     def _may_reuse(self, old: Entry) -> bool:
         """Returns whether the old release still holds on this cluster, given that its input is unchanged."""
@@ -221,45 +250,70 @@ class Rendering:
             return result
         if origin.input == shared and not self.per_cluster:
             self.releases.note_use(self._cache_key(shared, {}, upgrade=upgrade), result.release)
-        if self.view and not origin.content:
-            return result._replace(answers=await self._present_answers(self.view, shared, upgrade=upgrade))
+        if self.inputs.view and not origin.content:
+            return result._replace(
+                answers=await self._present_answers(self.inputs.view, shared, upgrade=upgrade)
+            )
         return result
 
     async def _present_answers(self, view: GuardedView, shared: str, *, upgrade: bool) -> Answers:
         """Returns the cluster's current answers, for an entry of ledger format 1, which recorded none."""
-        if "lookup" in self.unstable:
+        if "lookup" in self.inputs.unstable:
             with contextlib.suppress(ReconcilerError):
                 return (await self._render_for_cluster(shared, {}, upgrade=upgrade)).answers
         return AnsweringView(view, {}).answers(self._questions, upgrade=upgrade)
 
     def _cache_key(self, shared: str, given: Answers, *, upgrade: bool) -> object:
-        return shared, self._capabilities(given), upgrade and self.recipe.uses_helm
+        return shared, self._capabilities(given), upgrade and self.recipe.uses_helm, self.helm_revision
 
-    async def _render_for_cluster(self, shared: str, given: Answers, *, upgrade: bool) -> Result:
-        view = AnsweringView(self.view, given) if self.view else None
-        context = Context(
+    def _context(self, given: Answers, *, upgrade: bool) -> Context:
+        return Context(
             release_name=self.release_name,
             namespace=self.settings.namespace,
-            values=self.values,
+            values=self.inputs.values,
             upgrade=upgrade,
-            cluster=view,
+            helm_revision=self.helm_revision or 1,
+            cluster=AnsweringView(self.inputs.view, given) if self.inputs.view else None,
         )
+
+    async def _render_for_cluster(self, shared: str, given: Answers, *, upgrade: bool) -> Result:
+        context = self._context(given, upgrade=upgrade)
+        view = context.cluster
         if self.per_cluster:
-            rendered = await self._render(context)
+            rendered = await self._render_own(context)
         else:
             stored = not self.confined and (self.recipe.uses_helm or self.recipe.kustomization is not None)
             key = self._cache_key(shared, given, upgrade=upgrade)
-            rendered = await self.releases.get(key, partial(self._render, context), stored=stored)
+            rendered = await self.releases.get(key, partial(self._render_shared, context), stored=stored)
         release, input = await self.overrides.fit(rendered, shared)
         self.variant.shared_release = None if input == shared else rendered
-        asked = view.answers(self._questions, upgrade=upgrade) if view else {}
+        asked = view.answers(self._questions, upgrade=upgrade) if isinstance(view, AnsweringView) else {}
         return Result(release, input, self._capabilities(given), asked)
 
-    async def _render(self, context: Context) -> Release:
+    async def _render_own(self, context: Context) -> Release:
+        """Renders for one cluster. The secret fields are found later, once generated values are in place."""
+        try:
+            return await self._finished(context)
+        except InputError:
+            if not (context.upgrade and context.cluster is None and "lookup" in self.inputs.unstable):
+                raise
+        # Offline, `lookup` finds nothing, and many charts refuse an upgrade if they cannot find their password.
+        return await self._finished(replace(context, upgrade=False))
+
+    async def _render_shared(self, context: Context) -> Release:
+        release = await self._finished(context)
+        return await self._traced(release, context, self._finished) if release.settings.sensitive else release
+
+    async def _traced(self, release: Release, context: Context, render: Render) -> Release:
+        values = partial(self.inputs.decoy_values, self.variant, self.overrides.cluster)
+        return await with_secret_fields(release, context, values, render)
+
+    async def _finished(self, context: Context) -> Release:
         tree = self.revision.snapshot.tree
         rendered = await self.releases.rendered(tree, self.recipe, context, shared=self.shares_output)
         source = self.variant.bundle.options_path
         release, warnings = await finish_without_blocking(rendered, self.added, self.settings, source)
-        for warning in warnings:
-            self.releases.warn(warning)
+        if not context.decoys:
+            for warning in warnings:
+                self.releases.warn(warning)
         return release

@@ -18,13 +18,14 @@ from reconciler.interpret.interpreters import Interpreters
 from reconciler.kube.cluster import ClusterClient
 from reconciler.kube.informer import CachedObject, Informers
 from reconciler.ledger.entries import Entry, Origin
-from reconciler.ledger.succession import approximate
+from reconciler.ledger.succession import approximate, next_helm_revision
 from reconciler.placement import deployers
 from reconciler.placement.deployers import Forbidden, Offer
 from reconciler.placement.federation import FederationError
 from reconciler.placement.tenancy import BUNDLE_NAME_LABEL, REPO_NAME_LABEL, Restricted, restrictions_on
 from reconciler.releases import installed, rights
 from reconciler.releases.cache import ReleaseCache
+from reconciler.releases.chart_inputs import ChartInputs, chart_inputs
 from reconciler.releases.cluster_view import GuardedView
 from reconciler.releases.export import check_unchanged
 from reconciler.releases.overrides import HOSTING_DEPLOYER, ClusterOverrides
@@ -32,7 +33,6 @@ from reconciler.releases.rendering import Rendering
 from reconciler.releases.revision import Revision, Variant
 from reconciler.render.release import declared_namespace
 from reconciler.render.renderer import Recipe
-from reconciler.runtime.workers import to_worker_thread
 from reconciler.sources import urls
 
 
@@ -133,6 +133,11 @@ class Resolver:
         else:
             upgrade = await self._is_upgrade(old, name, settings, recipe)
         result = await rendering.result(shared, unchanged=unchanged, upgrade=upgrade)
+        # This is judged before the revision moves on, since an object that is named after it goes with an edit.
+        unedited = await rendering.unedited(result, shared)
+        if old and rendering.needs_next_revision(result, unchanged=unchanged):
+            rendering = replace(rendering, helm_revision=next_helm_revision(old))
+            result = await rendering.result(shared, unchanged=False, upgrade=old.installed or upgrade)
         release = result.release
 
         if old is None and (recipe.uses_helm or release.hooks):
@@ -155,6 +160,7 @@ class Resolver:
                 folder=folder[1].id if folder else "",
                 content=rendering.content(),
                 chart_content=rendering.chart_content(),
+                helm_revision=rendering.helm_revision,
                 tailored=result.input != shared,
                 input=result.input,
                 capabilities=result.capabilities,
@@ -174,7 +180,7 @@ class Resolver:
             commit=revision.commit,
             early=self.early and recipe.uses_helm,
             event="upgrade" if upgrade else "install",
-            unedited=await rendering.unedited(result, shared),
+            unedited=unedited,
         )
 
     async def _rendering(
@@ -193,14 +199,15 @@ class Resolver:
             rights.check_namespace_options(variant)
             added = declared_namespace(options, settings)
         added += rights.downstream_copies(variant, settings.namespace, self.config, self.own_secrets)
-        values: Object = {}
-        view = None
-        unstable = frozenset[str]()
+        inputs = ChartInputs()
         if recipe.uses_helm:
             with recipe.quota.for_bundle(variant.bundle.directory, "values"):
-                values, view, unstable = await self._chart_inputs(variant, recipe, settings, added)
+                inputs = await self._chart_inputs(revision, variant, old, name, settings, added)
             if any(source.secret_key_ref for source in options.helm.values_from):
                 settings = settings.model_copy(update={"sensitive": True})
+        helm_revision = (
+            await self._present_helm_revision(old, name, settings) if inputs.counts_revisions else 0
+        )
         in_namespaces = bool(self.cluster.spec.namespace) and len(self.config.clusters) > 1
         return Rendering(
             releases=self.releases,
@@ -210,14 +217,13 @@ class Resolver:
             settings=settings,
             added=added,
             release_name=name,
-            values=values,
+            inputs=inputs,
+            helm_revision=helm_revision,
             overrides=self._overrides(revision, variant, offer),
             old=old,
-            view=view,
             mapper=self.kube.mapper if self.kube else None,
-            unstable=unstable,
             marked=partial(self._marked_objects, revision, variant),
-            repo_label=self._repo_label(revision) if unstable else "",
+            repo_label=self._repo_label(revision) if inputs.unstable else "",
             early=self.early,
             confined=confined,
             shares_output=in_namespaces and not recipe.uses_helm,  # Only a chart can tell its namespace.
@@ -260,37 +266,47 @@ class Resolver:
         )
 
     async def _chart_inputs(
-        self, variant: Variant, recipe: Recipe, settings: Settings, added: list[Object]
-    ) -> tuple[Object, GuardedView | None, frozenset[str]]:
-        """Returns the chart's values, its view of the cluster, and the unstable functions that it calls."""
-        from reconciler.render.helm import values as helm_values
-
-        helm = variant.options.helm
-        values = helm.values
-        path = variant.bundle.options_path
-        view = None
-        if helm_values.varies(helm):
-            values = await to_worker_thread(helm_values.cluster_values, helm, self.cluster, path=path)
-        if self.kube:
-            offer = self.offer(variant)
-            scope = offer.confined_to if offer else ""
-            bound = self.kube.confined_to or scope or variant.access.repo.spec.target_namespace
-            if variant.bundle.spec.depends_on:  # They may just have brought new APIs.
-                await self.kube.discovery.refresh()
-            view = GuardedView(
-                self.kube.acting_as(settings.service_account),
-                await self.kube.version(),
-                bound,
-                self.credentials,
+        self,
+        revision: Revision,
+        variant: Variant,
+        old: Entry | None,
+        name: str,
+        settings: Settings,
+        added: list[Object],
+    ) -> ChartInputs:
+        view = await self._view(self.kube, variant, settings) if self.kube else None
+        try:
+            return await chart_inputs(
+                self.releases,
+                revision.snapshot.tree,
+                variant,
+                self.cluster,
+                settings=settings,
+                release_name=name,
+                view=view,
+                added=added,
+                deployed=old.release.declared if old and old.release else frozenset(),
             )
-            try:
-                values = await helm_values.values_from(values, helm, settings.namespace, view, added)
-            finally:
+        finally:
+            if view:
                 self.read_values(view.paths)
-        elif helm.values_from:
-            self.releases.warn(f"{path}: helm.valuesFrom is left out, because no cluster is contacted")
-        assert recipe.chart
-        return values, view, recipe.chart.unstable | helm_values.unstable_in(values)
+
+    async def _view(self, kube: ClusterClient, variant: Variant, settings: Settings) -> GuardedView:
+        offer = self.offer(variant)
+        scope = offer.confined_to if offer else ""
+        bound = kube.confined_to or scope or variant.access.repo.spec.target_namespace
+        if variant.bundle.spec.depends_on:  # They may just have brought new APIs.
+            await kube.discovery.refresh()
+        return GuardedView(
+            kube.acting_as(settings.service_account), await kube.version(), bound, self.credentials
+        )
+
+    async def _present_helm_revision(self, old: Entry | None, name: str, settings: Settings) -> int:
+        """Returns the `.Release.Revision` that the bundle has now, or that its first release gets."""
+        if old:
+            return old.origin.helm_revision or 1
+        taken_over = await self.kube.helm_revision(settings.namespace, name) if self.kube else None
+        return (taken_over or 0) + 1
 
 
 def _chart_name(tree: Tree, variant: Variant) -> str:

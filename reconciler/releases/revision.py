@@ -85,6 +85,7 @@ class Variant:
             self.binding,
             self.shares,
             self.bundle.directory,
+            self.bundle.unreadable,
             (spec.labels, spec.depends_on, spec.discovery, spec.rollout_strategy, spec.paused),
         )
 

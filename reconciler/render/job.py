@@ -26,6 +26,7 @@ class Access:
     repo: GitRepo
     secrets: Mapping[str, SecretData] = field(repr=False)  # Those of its workspace, by name.
     quota: RepositoryQuota = field(default_factory=RepositoryQuota, repr=False, compare=False)
+    needs_keys: bool = True  # Otherwise encrypted values get stand-ins if there is no key.
 
 
 class Answer(NamedTuple):
@@ -57,6 +58,9 @@ class Context:
     namespace: str
     values: Object = field(repr=False)  # Final: merged, templated, and with `valuesFrom` laid over.
     upgrade: bool = False
+    helm_revision: int = 1
+    leaves_out_chart: bool = False  # Only the bundle's other objects are wanted.
+    decoys: bool = False  # Secrets are replaced by decoys, to find the fields that they flow into.
     cluster: ClusterView | None = None  # None when rendering offline.
 
 
@@ -67,7 +71,7 @@ class Rendered:
     objects: Sequence[Document]
     chart_crds: Sequence[Document] = ()  # From `crds/`, which Helm creates but never changes or deletes.
     warnings: Sequence[str] = ()
-    sensitive: bool = False  # Decrypted or looked-up values may stand anywhere in it.
+    sensitive: bool = False  # Decrypted or looked-up values have gone into it.
 
 
 def blocks_of(spec: FleetFile) -> Iterator[tuple[Path, Options]]:

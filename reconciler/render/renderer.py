@@ -6,8 +6,6 @@ bundle needs it.
 """
 
 import asyncio
-import posixpath
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -17,22 +15,21 @@ from typing import TYPE_CHECKING
 from reconciler.api import limits
 from reconciler.api.data import digest
 from reconciler.api.errors import InputError, ReconcilerError
-from reconciler.api.fleet import Bundle, Helm, Options
+from reconciler.api.fleet import Bundle, Helm, Options, Place
 from reconciler.api.quota import RepositoryQuota
-from reconciler.api.tree import Tree, refuse_link_as_text, refuse_placeholder
-from reconciler.render.folders import FLEET_FILES, ByteBudget, Folder, Footprint, Reads, Walker, join
-from reconciler.render.job import Access, Context, Rendered, options_error, values_paths
+from reconciler.api.tree import Tree
+from reconciler.render.folders import Folder, Footprint, Reads, Walker, join
+from reconciler.render.helm.local import ChartFiles, find_chart
+from reconciler.render.job import Access, Context, Rendered, options_error
 from reconciler.render.kustomize import build as kustomize
 from reconciler.render.kustomize.remote import Remotes
 from reconciler.render.raw import RawFiles, gather_files, split_chart
 from reconciler.render.scratch import Scratch
-from reconciler.render.sops import SopsKeys, refuse_ciphertext, sops_format
+from reconciler.render.sops import SopsKeys, refuse_ciphertext
 
 if TYPE_CHECKING:
     from reconciler.render.helm.chart import Chart
     from reconciler.render.helm.command import Charts
-
-_REMOTE_CHART = re.compile(r"\w+::|[\w+]+://|[\w.-]+@[\w.-]+:|(github\.com|gitlab\.com|bitbucket\.org)/")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
@@ -49,6 +46,7 @@ class Recipe:
     keys: SopsKeys = field(repr=False)
     encrypted_manifests: bool
     encrypted_values: bool
+    unreadable: Mapping[Place, str]  # See `Bundle.unreadable`.
     warnings: Sequence[str]
     directory: str
     quota: RepositoryQuota = field(repr=False)
@@ -57,6 +55,14 @@ class Recipe:
     def uses_helm(self) -> bool:
         """Whether the output depends on values and capabilities."""
         return self.chart is not None
+
+    @property
+    def uses_stand_ins(self) -> bool:
+        """Whether it has encrypted inputs, which a preview reads without their key."""
+        in_kustomization = self.kustomization is not None and self.kustomization.encrypted
+        return self.keys.uses_stand_ins and (
+            self.encrypted_manifests or self.encrypted_values or in_kustomization
+        )
 
     @property
     def style(self) -> str:
@@ -83,19 +89,14 @@ class Recipe:
 
 
 @dataclass(frozen=True, slots=True)
-class _ChartFiles:
-    directory: str
-    files: dict[str, bytes] | None = field(repr=False)  # None for a remote chart.
-
-
-@dataclass(frozen=True, slots=True)
 class _Inputs:
     """What a bundle is rendered from. Raw files never come with a kustomization."""
 
-    chart: _ChartFiles | None
+    chart: ChartFiles | None
     kustomization: str | None  # Its folder.
     manifests: RawFiles | None = None
-    encrypted: bool = False  # Whether raw files need decrypting. With no key, the render refuses them.
+    # The raw files that need decrypting. With no key this is empty, and the render refuses them.
+    encrypted: Mapping[str, bytes] = field(default_factory=dict, repr=False)
 
 
 class Renderer:
@@ -145,6 +146,11 @@ class Renderer:
         # A DNS name that a chart resolves can carry data out, so only the configuration can allow that.
         resolves_names = chart is not None and access.repo.spec.helm_enable_dns and not helm.disable_dns
         dns = ["dns"] if resolves_names else []
+        if chart:
+            # A stand-in need not fit the chart's schema.
+            skips_schema = helm.skip_schema_validation or (bundle.sensitive and keys.uses_stand_ins)
+            helm = helm.model_copy(update={"skip_schema_validation": skips_schema})
+        unreadable = kustomization.unreadable if kustomization else keys.unreadable(inputs.encrypted)
         return Recipe(
             digest=digest(
                 manifests,
@@ -160,7 +166,8 @@ class Renderer:
             kustomization=kustomization,
             helm=helm.model_copy(update={"disable_dns": not resolves_names}) if chart else helm,
             keys=keys,
-            encrypted_manifests=inputs.encrypted,
+            encrypted_manifests=bool(inputs.encrypted),
+            unreadable=unreadable,
             encrypted_values=bundle.sensitive and chart is not None,
             warnings=tuple(dict.fromkeys(walker.warnings)),
             directory=bundle.directory,
@@ -174,14 +181,17 @@ class Renderer:
 
     async def _render(self, tree: Tree, recipe: Recipe, context: Context) -> Rendered:
         rendered = None
-        if recipe.chart:
+        keys = recipe.keys.giving_decoys() if context.decoys else recipe.keys
+        if recipe.chart and context.leaves_out_chart:
+            rendered = Rendered(objects=())
+        elif recipe.chart:
             rendered = await self._charts.template(recipe.chart, recipe.helm, context)
         if recipe.kustomization:
-            rendered = await kustomize.build(tree, recipe.kustomization, rendered, self._scratch, recipe.keys)
+            rendered = await kustomize.build(tree, recipe.kustomization, rendered, self._scratch, keys)
         decrypted = {}
         if recipe.manifests and recipe.encrypted_manifests:
             encrypted = await asyncio.to_thread(recipe.manifests.encrypted, tree.objects)
-            decrypted = await recipe.keys.decrypt_all(encrypted)
+            decrypted = await keys.decrypt_all(encrypted)
         return await asyncio.to_thread(_complete, tree, recipe, rendered or Rendered(objects=()), decrypted)
 
 
@@ -190,7 +200,7 @@ def _find_inputs(walker: Walker, bundle: Bundle, options: Options, keys: SopsKey
     root = walker.open(bundle.directory)
     if root is None:
         raise InputError(bundle.directory, None, "the bundle's folder is gone", remedy="restore it")
-    chart = _find_chart(walker, root, bundle, options)
+    chart = find_chart(walker, root, bundle, options)
     kustomization = _find_kustomization(walker, root, bundle, options)
     if chart or kustomization is not None:
         if options.yaml.overlays:
@@ -198,9 +208,9 @@ def _find_inputs(walker: Walker, bundle: Bundle, options: Options, keys: SopsKey
             walker.warn(options_error(bundle, problem, remedy="remove it"))
         return _Inputs(chart, kustomization)
     manifests, templates = split_chart(gather_files(walker, root, bundle, options), walker, root, bundle.name)
-    chart = _ChartFiles(root.path, templates) if templates else None
-    encrypted = bool(keys.secret_name and manifests.encrypted(walker.reads.tree.objects))
-    return _Inputs(chart, None, manifests, encrypted)
+    chart = ChartFiles(root.path, templates) if templates else None
+    can_read = keys.secret_name or keys.uses_stand_ins
+    return _Inputs(chart, None, manifests, manifests.encrypted(walker.reads.tree.objects) if can_read else {})
 
 
 def _find_kustomization(walker: Walker, root: Folder, bundle: Bundle, options: Options) -> str | None:
@@ -212,43 +222,6 @@ def _find_kustomization(walker: Walker, root: Folder, bundle: Bundle, options: O
         problem = f"kustomize.dir is set, but {join(root.path, named) or '.'} has no kustomization.yaml"
         raise options_error(bundle, problem, remedy="add one, or correct the path")
     return None
-
-
-def _find_chart(walker: Walker, root: Folder, bundle: Bundle, options: Options) -> _ChartFiles | None:
-    named = options.helm.chart.strip()
-    path = join(root.path, named)
-    if options.helm.repo or (_REMOTE_CHART.match(named) and walker.open(path) is None):
-        return _ChartFiles(root.path, None)
-    folder = walker.open(path) if named else root
-    if folder and folder.is_chart:
-        return _ChartFiles(path, _chart_files(walker, folder, bundle))
-    if not named:
-        return None
-    if (archive := walker.reads.read(path)) is not None:
-        from reconciler.sources.charts.files import unpack_chart
-
-        refuse_placeholder(archive, path)
-        return _ChartFiles(path, unpack_chart(archive, path))
-    problem = f"helm.chart is set, but {path or '.'} has no Chart.yaml"
-    raise options_error(bundle, problem, remedy="correct the path, or set helm.repo for a remote chart")
-
-
-def _chart_files(walker: Walker, folder: Folder, bundle: Bundle) -> dict[str, bytes]:
-    """Reads a local chart, without the bundle's options and values files."""
-    left_out = values_paths(bundle) | {bundle.options_path, *(join(folder.path, n) for n in FLEET_FILES)}
-    defaults = join(folder.path, "values.yaml")
-    if defaults not in {join(bundle.directory, name) for name in bundle.spec.helm.values_files}:
-        left_out.discard(defaults)  # If only a customization lists it, the other clusters still need it.
-    budget = ByteBudget()
-    files = {}
-    for path, id in walker.files(folder, skip=left_out):
-        data = budget.spend(path, walker.reads.tree.objects.blob(id))
-        refuse_link_as_text(data, path, walker.reads.tree)
-        if path == defaults and sops_format(data, path):
-            remedy = "list it under the top-level helm.valuesFiles"
-            raise InputError(path, None, "a chart's own values are not decrypted", remedy=remedy)
-        files[posixpath.relpath(f"/{path}", f"/{folder.path}")] = data
-    return files
 
 
 def _complete(tree: Tree, recipe: Recipe, rendered: Rendered, decrypted: Mapping[str, bytes]) -> Rendered:

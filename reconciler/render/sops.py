@@ -6,6 +6,7 @@ the daemon's rights, is first removed from the file's metadata.
 
 import asyncio
 import base64
+import copy
 import itertools
 import json
 import os
@@ -13,24 +14,25 @@ import re
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import yaml
 
 from reconciler.api.config import SecretData
 from reconciler.api.data import Json, Object, dig, digest, encode
 from reconciler.api.errors import InputError, TransientError
+from reconciler.api.fleet import Place
 from reconciler.api.yaml_reader import Document, decode, read_documents
+from reconciler.render import stand_ins
 from reconciler.render.job import Access
 from reconciler.render.scratch import named_pipes, program_slot
+from reconciler.render.stand_ins import Format
 from reconciler.runtime import programs
 
 _ARMOUR = re.compile(rb"(?s)-----BEGIN PGP PRIVATE KEY BLOCK-----(.*?)-----END")
 _ARMOUR_LINE = re.compile(rb"(?m)^\s*([A-Za-z0-9+/]+={0,2})\s*$")  # Neither a header nor the checksum.
 _STATUS_NO_KEY_FITS = 128
 _STATUSES_FILE_CHANGED = (24, 25, 51, 52)
-
-Format = Literal["yaml", "json", "binary", "dotenv", "ini"]
 
 _MARK = "ENC[AES256_GCM,"
 _MARKS = [_MARK.encode(encoding) for encoding in ("utf-8", "utf-16-le", "utf-32-le")]
@@ -55,12 +57,32 @@ class _Part(NamedTuple):
 
 
 class SopsKeys:
-    """The private keys in one repository's decryption Secret. They never touch the disk."""
+    """The private keys in one repository's decryption Secret. They never touch the disk.
+
+    A preview that has no key gets stand-ins in place of the decrypted values.
+    """
 
     def __init__(self, access: Access) -> None:
         reference = access.repo.spec.decryption
         self.secret_name = reference.secret_name if reference else ""
         self._secret: SecretData = access.secrets.get(self.secret_name, {})
+        has_key = any(name.endswith((".agekey", ".asc")) for name in self._secret)
+        self.uses_stand_ins = not (has_key or access.needs_keys)
+        self._gives_decoys = False
+
+    def giving_decoys(self) -> "SopsKeys":
+        """Returns keys that give a decoy for each encrypted value."""
+        keys = copy.copy(self)
+        keys._gives_decoys = True
+        return keys
+
+    def unreadable(self, files: Mapping[str, bytes]) -> dict[Place, str]:
+        """Returns a digest of each value in these encrypted files whose stand-in would not show a change."""
+        found: dict[Place, str] = {}
+        if self.uses_stand_ins:
+            for path, data in files.items():
+                found.update(stand_ins.unreadable(*_text_and_format(data, path), path))
+        return found
 
     @property
     def digest(self) -> str:
@@ -69,6 +91,8 @@ class SopsKeys:
 
     def require(self, path: str) -> None:
         """Raises InputError for the encrypted file at `path`, unless the repository has a key."""
+        if self.uses_stand_ins:
+            return
         if not self.secret_name:
             remedy = "set the GitRepo's spec.decryption.secretName to a Secret that holds its key"
         elif not (self._texts(".agekey") or self._texts(".asc")):
@@ -82,6 +106,17 @@ class SopsKeys:
 
     async def decrypt(self, data: bytes, path: str) -> bytes:
         self.require(path)
+        if not (self.uses_stand_ins or self._gives_decoys):
+            return await self._decrypt(data, path)
+        file = *await asyncio.to_thread(_text_and_format, data, path), path
+        if not self._gives_decoys:
+            return await asyncio.to_thread(stand_ins.with_stand_ins, *file)
+        decrypted = b""
+        if not self.uses_stand_ins and await asyncio.to_thread(stand_ins.has_nameless_manifest, *file):
+            decrypted = await self._decrypt(data, path)
+        return await asyncio.to_thread(stand_ins.with_decoys, *file, decrypted)
+
+    async def _decrypt(self, data: bytes, path: str) -> bytes:
         parts = await asyncio.to_thread(_parts, data, path)
         plain = [await self._run(part, path) if part.format else part.text.encode() for part in parts]
         return b"---\n".join(plain)
@@ -155,6 +190,12 @@ def refuse_ciphertext(document: Document) -> None:
         name = f"{document.value['kind']} {document.value['metadata']['name']}"
         remedy = "keep the file's `sops` block, and use it as a manifest, a kustomize input or a values file"
         raise document.error((), f"{name} holds values that are still encrypted", remedy=remedy)
+
+
+def _text_and_format(data: bytes, path: str) -> tuple[str, Format]:
+    """Returns an encrypted file's text and format, having checked that it is laid out as sops writes it."""
+    formats = [part.format for part in _parts(data, path) if part.format]
+    return normalised_text(data, path), formats[0] if formats else "json"
 
 
 def _parts(data: bytes, path: str) -> list[_Part]:

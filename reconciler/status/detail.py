@@ -9,7 +9,7 @@ from reconciler.api.data import Object
 from reconciler.api.diff import unified
 from reconciler.api.errors import ReconcilerError
 from reconciler.api.kinds import Key
-from reconciler.api.release import Manifest, Release
+from reconciler.api.release import Manifest, Release, secrecy_of
 from reconciler.apply.objects import TrackedObject, is_ready
 from reconciler.interpret.interpreters import Interpreters
 from reconciler.ledger.entries import Entry
@@ -79,8 +79,9 @@ def _between(before: Release | None, after: Release | None) -> Iterable[Object]:
         will_be = new.get(key)
         if was and will_be and was.digest == will_be.digest:
             continue
-        secret = any(manifest.secret for manifest in (was, will_be) if manifest)
-        lines = unified(was.parse() if was else None, will_be.parse() if will_be else None, secret=secret)
+        lines = unified(
+            was.parse() if was else None, will_be.parse() if will_be else None, secrecy_of(was, will_be)
+        )
         if was is None:
             yield _change(key, "create", lines)
         else:

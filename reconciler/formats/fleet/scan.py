@@ -7,10 +7,11 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
 
 from reconciler.api import quota
-from reconciler.api.data import changed_keys, deep_merge, encode
+from reconciler.api.data import Json, changed_keys, deep_merge, encode
 from reconciler.api.errors import InputError, InputErrors, ReconcilerError
 from reconciler.api.fleet import Bundle, Customization, FleetFile, Options, release_name
 from reconciler.api.schema import parse
+from reconciler.api.secrecy import leaves_by_pointer
 from reconciler.api.tree import Tree
 from reconciler.api.yaml_reader import Document, read_one
 from reconciler.formats.fleet import search
@@ -50,7 +51,7 @@ class _UnmergedBundle:
     def encrypted(self) -> dict[str, bytes]:
         return {path: data for path, data in self.values_files.items() if sops_format(data, path)}
 
-    def finish(self, decrypted: Mapping[str, bytes]) -> Bundle:
+    def finish(self, decrypted: Mapping[str, bytes], keys: SopsKeys | None = None) -> Bundle:
         if not self.values_files:
             return self.bundle
         files = {**self.values_files, **decrypted}
@@ -76,7 +77,16 @@ class _UnmergedBundle:
             for key in ("targets", "target_customizations")
             if (blocks := getattr(spec, key))
         }
-        return replace(self.bundle, spec=spec.model_copy(update=lists), sensitive=bool(decrypted))
+        secret: set[tuple[str, Json]] = set()
+        for path in decrypted:
+            readable = leaves_by_pointer(read_one(self.values_files[path], path).value)
+            secret |= set(leaves_by_pointer(values[path])).difference(readable)
+        return replace(
+            self.bundle,
+            spec=spec.model_copy(update=lists),
+            secret_values=frozenset(secret),
+            unreadable=keys.unreadable(self.encrypted()) if keys else {},
+        )
 
 
 @dataclass(slots=True)
@@ -236,7 +246,7 @@ class Scanner:
         try:
             with self._quota.for_bundle(unmerged.bundle.directory, "decrypt"):
                 decrypted = await self._keys.decrypt_all(unmerged.encrypted())
-                candidate.bundle = await asyncio.to_thread(unmerged.finish, decrypted)
+                candidate.bundle = await asyncio.to_thread(unmerged.finish, decrypted, self._keys)
         except ReconcilerError as error:
             candidate.error = error
 

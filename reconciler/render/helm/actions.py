@@ -27,6 +27,7 @@ _PRINTED = re.compile(
 _MAY_READ_NAMESPACE = re.compile(rb"\bRelease\b(?!\.(Name|Service|IsInstall|IsUpgrade|Revision)\b)")
 # Through these, a template's output becomes a string that can be hashed or encoded.
 _INCLUDES_A_FILE = re.compile(rb"\bTemplate\b|templates/")
+_WHOLE_RELEASE = re.compile(rb"\.Release\b(?!\.)")
 _DEFINES = re.compile(rb"\{\{-?\s*(define|block)\b")
 
 
@@ -86,6 +87,11 @@ def is_portable(files: Mapping[str, bytes]) -> bool:
         if _MAY_READ_NAMESPACE.search(_PRINTED.sub(b"", text) if direct else text):
             return False
     return True
+
+
+def reads_revision(text: bytes) -> bool:
+    """Whether a template may read `.Release.Revision`, also through `with`, a variable or `index`."""
+    return b"Revision" in text and bool(b"Release.Revision" in text or _WHOLE_RELEASE.search(text))
 
 
 def holds_template(values: Object) -> bool:

@@ -13,7 +13,7 @@ from reconciler.api.data import dig, digest, digest_bytes
 from reconciler.api.errors import InputError
 from reconciler.api.tree import refuse_placeholder
 from reconciler.api.yaml_reader import read_documents
-from reconciler.render.helm.actions import TemplateUsage, is_portable, strings
+from reconciler.render.helm.actions import TemplateUsage, is_portable, reads_revision, strings
 from reconciler.render.helm.package import SOURCE, Package
 from reconciler.render.job import ANY_API, IS_UPGRADE, KUBE_VERSION
 
@@ -33,6 +33,7 @@ class Chart:
     digest: str  # Covers the files that can affect the output.
     unstable: frozenset[str]  # The functions that it calls which answer differently for equal inputs.
     questions: frozenset[str]  # What it asks of `.Capabilities` and `.Release`; see `_questions`.
+    counts_revisions: bool  # Whether it reads `.Release.Revision`.
     portable: bool  # Whether one render can serve every namespace.
     floating: bool  # Whether loading it again may give a newer chart, with no commit.
     reads: frozenset[str]  # Folders of the repository, outside the chart, that went into it.
@@ -84,6 +85,7 @@ def analyse(root: Package, *, floating: bool, reads: Iterable[str]) -> Chart:
         digest=digest(relevant),
         unstable=frozenset(usage.unstable),
         questions=frozenset(_questions(data for name, data in files.items() if name in relevant)),
+        counts_revisions=any(reads_revision(files[name]) for name in relevant if "NOTES.txt" not in name),
         portable=not usage.unstable and is_portable({name: files[name] for name in relevant}),
         floating=floating,
         reads=frozenset(reads),

@@ -84,19 +84,32 @@ class Charts:
         return await asyncio.to_thread(analyse, package, floating=assembler.floating, reads=assembler.reads)
 
     async def template(self, chart: Chart, helm: Helm, context: Context) -> Rendered:
+        if context.decoys:  # A decoy need not fit the chart's schema.
+            helm = helm.model_copy(update={"skip_schema_validation": True})
         if not chart.portable or holds_template(context.values):
             return await self._run(chart, helm, context)
         cluster = context.cluster and (context.cluster.version, list(context.cluster.api_versions))
         options = helm.skip_schema_validation, context.release_name, context.values, context.upgrade
         anywhere = replace(context, namespace=_PLACEHOLDER_NAMESPACE)
-        key = digest(chart.digest, dict(chart.origins), options, cluster)
+        key = digest(chart.digest, dict(chart.origins), options, context.helm_revision, cluster)
         rendered = await self._renders.get(key, lambda: self._run(chart, helm, anywhere))
         return await asyncio.to_thread(_in_namespace, rendered, context.namespace)
 
     async def _run(self, chart: Chart, helm: Helm, context: Context) -> Rendered:
         files = await asyncio.to_thread(chart.files)
+        if context.helm_revision > 1:
+            files |= _revision_template(chart, context.helm_revision)
         async with self._scratch.folder({f"chart/{name}": data for name, data in files.items()}) as folder:
             return await run_helm(chart, helm, context, folder)
+
+
+def _revision_template(chart: Chart, revision: int) -> dict[str, bytes]:
+    """Returns a template that sets `.Release.Revision`, for which `helm template` has no option.
+
+    All templates share one `.Release`, and helm runs the one with the deepest path first.
+    """
+    depth = max((name.count("/") for name in chart.templates), default=0)
+    return {f"templates/{'r/' * depth}revision.yaml": b'{{- $_ := set .Release "Revision" %d -}}' % revision}
 
 
 def _in_namespace(rendered: Rendered, namespace: str) -> Rendered:

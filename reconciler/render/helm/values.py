@@ -1,30 +1,25 @@
-"""Makes a bundle's Helm values for one cluster, from its labels, `${ }` templates and `valuesFrom`.
+"""Makes a bundle's Helm values for one cluster, from its labels and `${ }` templates.
 
 Templates run in a worker process, because gotpl's own budget counts steps, and one step can allocate gigabytes
 or backtrack for hours.
 """
 
-import asyncio
 import atexit
-import base64
 import re
 import threading
 import time
-from collections.abc import Mapping, Sequence
-from http import HTTPStatus
-from urllib.parse import quote
+from collections.abc import Mapping
 
 import orjson
 
 from reconciler.api.config import Cluster
-from reconciler.api.data import Json, Object, deep_merge, dig, digest
-from reconciler.api.errors import InputError, ReconcilerError, TransientError
+from reconciler.api.data import Json, Object, digest
+from reconciler.api.errors import InputError
 from reconciler.api.fleet import Helm
 from reconciler.api.quota import BundleLimitError
-from reconciler.api.yaml_reader import read_documents, read_one
+from reconciler.api.yaml_reader import read_one
 from reconciler.api.yaml_writer import write_documents
 from reconciler.render.helm.actions import TemplateUsage, holds_template, strings
-from reconciler.render.job import ClusterView
 from reconciler.runtime.workers import WorkerExited, WorkerPool
 
 _LABEL_PREFIX = "global.fleet.clusterLabels."
@@ -133,63 +128,6 @@ def _keys_above(text: str, line: int) -> list[str]:
             depth = indent
             keys[:0] = re.findall(r"^([\w./-]+):(?: |$)", content[indent:])
     return keys
-
-
-async def values_from(
-    values: Object, helm: Helm, namespace: str, cluster: ClusterView, added: Sequence[Object] = ()
-) -> Object:
-    """Returns `values` with each `valuesFrom` source merged over them. `namespace` is the release's.
-
-    A source is first looked for among the objects `added` by the bundle's options, which are not on the cluster
-    before its release is.
-    """
-    known = {(o["kind"], o["metadata"].get("namespace"), o["metadata"]["name"]): o for o in added}
-    for entry in helm.values_from:
-        for kind, reference in (("ConfigMap", entry.config_map_key_ref), ("Secret", entry.secret_key_ref)):
-            if reference:
-                place = kind, reference.namespace or namespace, reference.name
-                source = known.get(place) or await _read_source(*place, cluster)
-                key = reference.key or "values.yaml"
-                values = await asyncio.to_thread(_merge_source, values, source, key, _describe(*place))
-    return values
-
-
-def _describe(kind: str, namespace: str, name: str) -> str:
-    return f"helm.valuesFrom: {kind} {namespace}/{name}"
-
-
-async def _read_source(kind: str, namespace: str, name: str, cluster: ClusterView) -> Object:
-    """Reads a ConfigMap or Secret. It can be put right with no commit, so a failure is transient."""
-    what = _describe(kind, namespace, name)
-    if name in ("", ".", ".."):
-        raise ReconcilerError(f"{what} is no valid name; correct it")
-    answer = await cluster.get(f"/api/v1/namespaces/{namespace}/{kind.lower()}s/{quote(name, safe='')}")
-    if answer.status == HTTPStatus.NOT_FOUND:
-        raise TransientError(f"{what} does not exist; create it")
-    if answer.status == HTTPStatus.FORBIDDEN:
-        reason = "the daemon lacks the right, or keeps it from repositories"
-        raise TransientError(f"{what} may not be read; {reason}")
-    if answer.status != HTTPStatus.OK:
-        raise TransientError(f"{what} cannot be read: the cluster answered {answer.status}")
-    return dict(orjson.loads(answer.body), kind=kind)
-
-
-def _merge_source(values: Object, source: Object, key: str, what: str) -> Object:
-    content = dig(source, "data", key)
-    if content is None:
-        raise TransientError(f"{what} has no key {key}; add it")
-    try:
-        data = base64.b64decode(content) if source["kind"] == "Secret" else content.encode()
-        documents = read_documents(data, key)
-    except BundleLimitError:
-        raise
-    except InputError as error:
-        raise TransientError(f"{what}, key {key}, line {error.line}: invalid YAML; correct it") from None
-    if not all(isinstance(document.value, dict) for document in documents):
-        raise TransientError(f"{what}, key {key}, is not a map of values; correct it")
-    for document in documents:
-        values = deep_merge(values, document.value)
-    return values
 
 
 class TemplateFailure(Exception):

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from reconciler.api.data import Json, dig
 from reconciler.api.errors import InputError, ReconcilerError
+from reconciler.api.fleet import Place
 from reconciler.api.secrecy import may_show_key
 from reconciler.api.tree import Tree
 from reconciler.api.yaml_reader import Document, read_documents
@@ -47,6 +48,7 @@ class Kustomization:
     directory: str
     digest: str
     encrypted: bool
+    unreadable: Mapping[Place, str]
     fetched: Mapping[Remote, Fetched] = field(repr=False)
 
     @property
@@ -62,11 +64,16 @@ async def prepare(
 
     def attempt() -> Kustomization:
         stage = StagingArea(reads, directory, fetched, helm=after_helm)
-        encrypted = [file.origin for file in stage.inputs.values() if file.encrypted]
-        if encrypted:
-            SopsKeys(access).require(encrypted[0])
+        encrypted = {file.origin: file.data for file in stage.inputs.values() if file.encrypted}
+        keys = SopsKeys(access)
+        for path in encrypted:
+            keys.require(path)
         return Kustomization(
-            directory=directory, digest=stage.digest, encrypted=bool(encrypted), fetched=fetched
+            directory=directory,
+            digest=stage.digest,
+            encrypted=bool(encrypted),
+            unreadable=keys.unreadable(encrypted),
+            fetched=fetched,
         )
 
     while len(fetched) <= _MOST_REMOTES:

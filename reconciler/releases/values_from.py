@@ -1,0 +1,131 @@
+"""Reads the ConfigMaps and Secrets that `helm.valuesFrom` names, from the bundle itself or from its cluster."""
+
+import asyncio
+import base64
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
+from http import HTTPStatus
+from typing import NamedTuple
+from urllib.parse import quote
+
+import orjson
+
+from reconciler.api.data import Object, deep_merge, dig
+from reconciler.api.errors import InputError, ReconcilerError, TransientError
+from reconciler.api.fleet import Helm
+from reconciler.api.kinds import Key
+from reconciler.api.quota import BundleLimitError
+from reconciler.api.secrecy import with_decoys
+from reconciler.api.yaml_reader import read_documents
+from reconciler.render.job import ClusterView
+
+
+class Layer(NamedTuple):
+    """One map of values from one source."""
+
+    values: Object
+    secret: bool
+
+
+class Source(NamedTuple):
+    object: Object
+    secret: bool
+
+
+OwnSources = Callable[[], Awaitable[Mapping[Key, Source]]]
+
+
+def laid_over(values: Object, layers: Iterable[Layer], *, decoys: bool = False) -> Object:
+    """Returns `values` with each layer merged over them. With `decoys`, those replace the secret values."""
+    for layer in layers:
+        hides = decoys and layer.secret
+        values = deep_merge(values, with_decoys(layer.values, lambda *_: True) if hides else layer.values)
+    return values
+
+
+class ValuesReader:
+    """Finds the sources of one bundle on one cluster. It renders the bundle's own objects at most once.
+
+    A source that the bundle declares is taken from Git, since the cluster gets it only with the release. `added`
+    are the objects that the bundle's options declare, and `deployed` are those that its last release had.
+    """
+
+    def __init__(
+        self, cluster: ClusterView | None, added: Sequence[Object], deployed: Collection[Key], own: OwnSources
+    ) -> None:
+        self._cluster = cluster
+        self._added = {Key.of(obj): Source(obj, obj["kind"] == "Secret") for obj in added}
+        self._deployed = deployed
+        self._render_own = own
+        self._own: Mapping[Key, Source] | None = None
+        self.left_out = False  # Some source is on a cluster that is not contacted.
+
+    async def layers(self, helm: Helm, namespace: str) -> list[Layer]:
+        """Returns the values of each source, in order. `namespace` is the release's."""
+        layers = []
+        for entry in helm.values_from:
+            for kind, reference in (
+                ("ConfigMap", entry.config_map_key_ref),
+                ("Secret", entry.secret_key_ref),
+            ):
+                if reference is None:
+                    continue
+                key = Key("", kind, reference.namespace or namespace, reference.name)
+                if source := await self._find(key):
+                    layers += await asyncio.to_thread(_parse, source, reference.key or "values.yaml", key)
+        return layers
+
+    async def _find(self, key: Key) -> Source | None:
+        if key in self._added:
+            return self._added[key]
+        # Rendering costs far more than a request, so the cluster is asked first unless the object is the bundle's.
+        if key in self._deployed and (source := await self._declared(key)):
+            return source
+        if self._cluster and (live := await _read(key, self._cluster)):
+            return Source(live, key.kind == "Secret")
+        if source := await self._declared(key):
+            return source
+        if self._cluster:
+            raise TransientError(f"helm.valuesFrom: {key} does not exist; create it")
+        self.left_out = True
+        return None
+
+    async def _declared(self, key: Key) -> Source | None:
+        if self._own is None:
+            self._own = await self._render_own()
+        return self._own.get(key)
+
+
+async def _read(key: Key, cluster: ClusterView) -> Object | None:
+    """Reads a ConfigMap or Secret. It can be put right with no commit, so a failure is transient."""
+    what = f"helm.valuesFrom: {key}"
+    if key.name in ("", ".", ".."):
+        raise ReconcilerError(f"{what} is no valid name; correct it")
+    answer = await cluster.get(
+        f"/api/v1/namespaces/{key.namespace}/{key.kind.lower()}s/{quote(key.name, safe='')}"
+    )
+    if answer.status == HTTPStatus.NOT_FOUND:
+        return None
+    if answer.status == HTTPStatus.FORBIDDEN:
+        reason = "the daemon lacks the right, or keeps it from repositories"
+        raise TransientError(f"{what} may not be read; {reason}")
+    if answer.status != HTTPStatus.OK:
+        raise TransientError(f"{what} cannot be read: the cluster answered {answer.status}")
+    return dict(orjson.loads(answer.body))
+
+
+def _parse(source: Source, entry: str, key: Key) -> list[Layer]:
+    what = f"helm.valuesFrom: {key}"
+    content = dig(source.object, "data", entry)
+    if content is None:
+        raise TransientError(f"{what} has no key {entry}; add it")
+    try:
+        documents = read_documents(
+            base64.b64decode(content) if key.kind == "Secret" else content.encode(), entry
+        )
+    except BundleLimitError:
+        raise
+    except InputError as error:
+        raise TransientError(f"{what}, key {entry}, line {error.line}: invalid YAML; correct it") from None
+    if not all(isinstance(document.value, dict) for document in documents):
+        raise TransientError(f"{what}, key {entry}, is not a map of values; correct it")
+    return [Layer(document.value, source.secret) for document in documents]

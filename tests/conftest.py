@@ -16,6 +16,7 @@ from tests.support import objects
 from tests.support.daemon import Daemon
 from tests.support.repo import Repo
 from tests.support.shop import Shop
+from tests.support.sops import Sops
 
 # A test that uses one of these, even through another fixture, is `slow`, and `make quick` leaves it out.
 SLOW_FIXTURES = {
@@ -103,6 +104,11 @@ def fresh_server(etcd_url):
 def namespace(server):
     """The name of a new namespace on `server`."""
     return server.create(objects.namespace(f"test-{uuid.uuid4().hex[:10]}"))["metadata"]["name"]
+
+
+@pytest.fixture
+def sops(tools, tmp_path):
+    return Sops(tmp_path)
 
 
 @pytest.fixture

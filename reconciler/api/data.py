@@ -36,7 +36,7 @@ def clone(value: Json) -> Json:
 
 
 def changed_keys(old: Mapping[K, object], new: Mapping[K, object]) -> list[K]:
-    """Returns the keys that have another object in `new`, in its order, and then those that it lacks."""
+    """Returns the keys that `new` adds or replaces, and then those that it lacks. Values are compared with `is`."""
     if old is new:
         return []
     if list(old) == list(new):  # This is true of a copy in which values were replaced, and saves the lookups.

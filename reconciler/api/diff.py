@@ -93,17 +93,19 @@ def _changes(field: _Field, secrecy: Secrecy) -> Iterator[FieldChange]:
         for part in parts:
             yield from _changes(part, secrecy)
     elif secrecy.hides_anything:
-        old = _masked(before, after, shape, secrecy, "old")
-        new = _masked(after, before, shape, secrecy, "new")
-        yield FieldChange(path, _collapsed(old), _collapsed(new))
+        sides = _masked(before, after, shape, secrecy, "old"), _masked(after, before, shape, secrecy, "new")
+        if any(map(_is_all_hidden, sides)):
+            before, after = (side if side is _ABSENT or side == UNKNOWN else HIDDEN for side in sides)
+        else:
+            before, after = sides
+        yield FieldChange(path, before, after)
     else:
         yield FieldChange(path, before, after)
 
 
-def _collapsed(masked: Json) -> Json:
-    """Returns HIDDEN for a masked value of which nothing is left to see."""
+def _is_all_hidden(masked: Json) -> bool:
     values = set(leaves(masked))
-    return HIDDEN if values and values <= {HIDDEN, "(hidden, old value)", "(hidden, new value)"} else masked
+    return bool(values) and values <= {HIDDEN, "(hidden, old value)", "(hidden, new value)"}
 
 
 def blurred(one: Json, other: Json) -> Json:

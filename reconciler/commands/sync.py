@@ -164,7 +164,7 @@ async def run_diff(stores: Stores) -> tuple[list[tuple[str, Difference]], list[s
     for each in stores.all_syncs():
         revision = stores.repos[each.label].revision
         if revision and each.is_staged:
-            desired = each.staged(revision)
+            desired = each.gather_staged(revision)
             each.journal.preview(partial(each.advanced, desired=desired))
             previewed.append(each)
             errors |= {

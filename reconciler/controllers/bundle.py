@@ -378,7 +378,9 @@ def _concerns_every_cluster(before: Revision, after: Revision) -> bool:
     """Returns whether the two differ in more than their variants."""
 
     def surroundings(revision: Revision) -> object:
-        failures = {name: (each.directory, str(each.error)) for name, each in revision.scan.failures.items()}
+        failures = {
+            name: (each.directories, str(each.error)) for name, each in revision.scan.failures.items()
+        }
         return revision.snapshot.lineage, failures, revision.placements, revision.troubles
 
     may_propagate = bool(before.propagating or after.propagating) and before.scanned is not after.scanned

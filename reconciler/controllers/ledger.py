@@ -97,7 +97,7 @@ class LedgerController(Controller):
 
     async def _record(self, sync: RepoSync, revision: Revision) -> None:
         generation = sync.generation
-        desired = sync.released(revision)
+        desired = sync.gather_releases(revision)
         facts = self._stores.decisions.binding(sync.label, sync.cluster, sync.deployments)
         desired = replace(desired, decisions=facts)
         self._introduce(sync)

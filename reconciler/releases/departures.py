@@ -104,8 +104,11 @@ def _unreadable(revision: Revision, ledger: Ledger) -> dict[str, Unknown]:
     }
     unknown = {}
     for name, failure in revision.scan.failures.items():
-        known_as = name if name in entries else gone.get(failure.directory, name)
-        unknown[known_as] = Unknown(Reason.RENDER_FAILED, str(failure.error))
+        names = [gone[directory] for directory in failure.directories if directory in gone]
+        if name in entries or not names:
+            names.append(name)
+        for known_as in names:
+            unknown[known_as] = Unknown(Reason.RENDER_FAILED, str(failure.error))
     return unknown
 
 

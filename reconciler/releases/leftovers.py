@@ -179,7 +179,7 @@ def _mistyped_file(tree: Tree, directory: str, recipe: Recipe) -> str | None:
 
 
 def _bundle_folders(revision: Revision) -> set[str]:
-    failing = {failure.directory for failure in revision.scan.failures.values()}
+    failing = {directory for failure in revision.scan.failures.values() for directory in failure.directories}
     return failing | {bundle.directory for bundle in revision.scan.bundles.values()}
 
 

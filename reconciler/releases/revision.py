@@ -122,8 +122,8 @@ class Revision:
     former_folders: Mapping[str, str]
     # The bundles that may differ from the revision before, which are all of them if there was none.
     touched: frozenset[str]
-    # The bundles that were targeted anew. Every other one reads nothing outside its own folder.
-    retargeted: Sequence[str]
+    # The bundles that `revise` examined. They include each that may read something outside its own folder.
+    examined: Sequence[str]
 
     @property
     def commit(self) -> str:
@@ -252,7 +252,7 @@ def revise(
         troubles={key: trouble for key, trouble in troubles.items() if key in repo_placement.requests},
         former_folders=_former_folders(last, scan, touched),
         touched=frozenset(touched),
-        retargeted=names,
+        examined=names,
     )
 
 
@@ -260,7 +260,7 @@ def _to_target(last: Revision | None, scan: Scan, workspace: Workspace, changed:
     """Returns the bundles whose variants may not hold. The scan keeps a Bundle only while its folder is unchanged."""
     if last is None or last.workspace is not workspace:
         return list(scan.bundles)
-    reaching = {name for name in last.retargeted for v, _ in last.targeted[name] if not v.self_contained}
+    reaching = {name for name in last.examined for v, _ in last.targeted[name] if not v.self_contained}
     return [name for name in reaching.union(changed) if name in scan.bundles]
 
 

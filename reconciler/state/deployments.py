@@ -198,7 +198,8 @@ class RepoSync:
         # The ReleaseController writes these. Anyone may add a bundle whose gate has to be decided again.
         self.ungated: set[str] = set()
         self.released_generation = 0
-        # These are all releases as `released` last gathered them, and the bundles that have had another since.
+
+        # These are what `gather_releases` last returned, and the bundles that have had another release since.
         self._gathered: tuple[Mapping[str, Entry], Mapping[str, Unknown]] = ({}, {})
         self._newly_released: set[str] = set()
 
@@ -363,12 +364,12 @@ class RepoSync:
             commit=entry.commit,
         )
 
-    def staged(self, revision: Revision) -> Desired:
+    def gather_staged(self, revision: Revision) -> Desired:
         """Gathers what is staged for every deployment into the whole change."""
         staged = {name: deployment.staged for name, deployment in self.deployments.items()}
         return self._desired(revision, *split_staged(staged))
 
-    def released(self, revision: Revision) -> Desired:
+    def gather_releases(self, revision: Revision) -> Desired:
         """Gathers the release of every deployment into the whole change. It visits only those that changed."""
         wanted = dict(self._gathered[0])
         unknown = dict(self._gathered[1])

@@ -17,6 +17,7 @@ from reconciler.api.annotations import (
 )
 from reconciler.api.diff import unified
 from tests.support import objects as o
+from tests.support.slips import all_hidden
 
 quick = settings(derandomize=True, max_examples=150, deadline=None)
 
@@ -82,6 +83,6 @@ secrets = st.recursive(
 @given(secrets, secrets)
 def test_a_masked_diff_shows_every_change_and_no_value(old, new):
     before, after = (o.manifest("v1", "Secret", "s", data=data) for data in (old, new))
-    lines = unified(before, after, secret=True)
+    lines = unified(before, after, all_hidden())
     assert bool(lines) == (old != new)
     assert "marker" not in "".join(lines)

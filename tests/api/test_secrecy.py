@@ -8,14 +8,14 @@ from hypothesis import strategies as st
 
 from reconciler.api.diff import field_changes, unified
 from reconciler.api.errors import ReconcilerError
-from reconciler.api.release import Settings
+from reconciler.api.release import Settings, make_manifest, secrecy_of
 from reconciler.api.secrecy import holds_secret, shown_path
 from reconciler.kube.errors import ApiError
 from reconciler.render.job import Rendered
 from reconciler.render.objects import read_objects
 from reconciler.render.release import finish
 from tests.support import objects as o
-from tests.support.slips import SLIPS, carriers, leaked
+from tests.support.slips import SLIPS, all_hidden, carriers, leaked
 
 SECRET = "Xk3vPq9wLm2zRt7bNc5d"
 BLOCK = "apiVersion: v1\nkind: Secret\nmetadata:\n  name: db\nstringData:\n  pw: VALUE\n  user: ada\n"
@@ -31,11 +31,10 @@ def everything_shown(text):
         return str(error)
     for manifest in (*release.manifests, *release.hooks):
         versions = [manifest.parse(), o.secret("db", pw="other")]
+        secrecy = secrecy_of(manifest, make_manifest(versions[1], Settings()))
         for before, after in (versions, reversed(versions)):
-            shown += unified(before, after, secret=manifest.secret)
-            shown += [
-                str(change.described()) for change in field_changes(before, after, secret=manifest.secret)
-            ]
+            shown += unified(before, after, secrecy)
+            shown += [str(change.described()) for change in field_changes(before, after, secrecy)]
     return "\n".join(shown)
 
 
@@ -66,7 +65,7 @@ def test_hidden_keys_stay_distinct_and_a_key_with_a_value_on_either_side_is_show
     before = {"data": {"emptied": "x", "a=1": "", "b=2": ""}}
     after = {"data": {"emptied": "", "b=2": "", "c=3": ""}}
 
-    paths = [change.path for change in field_changes(before, after, secret=True)]
+    paths = [change.path for change in field_changes(before, after, all_hidden())]
 
     assert paths == ["data.(hidden key)", "data.(hidden key 3)", "data.emptied"]
 

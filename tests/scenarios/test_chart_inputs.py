@@ -140,3 +140,27 @@ def test_the_watch_on_values_ends_with_its_gitrepo(daemon, make_repo, server, na
     write_files(tmp_path, {"config.yaml": config[:1]})
 
     until(lambda: not watched(server, namespace))
+
+
+@pytest.mark.parametrize("patches", [[], [{"path": "patch.yaml"}]], ids=["alone", "patching the chart"])
+def test_values_may_come_from_a_config_map_of_the_same_bundle(app, tools, patches):
+    def release(colour):
+        files = chart("app", {"map": RESULT}, fleet=reading("own"))
+        return app.repo.commit(
+            files
+            | {
+                "app/kustomization.yaml": {"resources": ["own.yaml"], "patches": patches},
+                "app/own.yaml": o.config_map("own", data={"values.yaml": f"colour: {colour}"}),
+                "app/patch.yaml": o.config_map("result", size="1"),
+            }
+        )
+
+    base = release("red")
+    app.cli("sync")
+    assert app.get("ConfigMap", "result", "data", "colour") == "red"
+
+    release("green")
+    assert 'data.colour: "red" -> "green"' in app.cli("plan", "--base", base, status=1)
+    assert "+  colour: green" in app.cli("diff", status=1)
+    app.cli("sync")
+    assert app.get("ConfigMap", "result", "data", "colour") == "green"

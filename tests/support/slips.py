@@ -4,6 +4,8 @@ import base64
 import string
 import textwrap
 
+from reconciler.api.secrecy import Secrecy
+
 # What follows a key such as `stringData:`, with VALUE for the secret.
 SLIPS = [
     " {pw: VALUE}",
@@ -42,6 +44,12 @@ _CHART = "apiVersion: v2\nname: app\nversion: 1.0.0\n"
 def new_secret(random):
     """It is valid as a key and as base64."""
     return "".join(random.choices(string.ascii_letters, k=20))
+
+
+def all_hidden():
+    secrecy = Secrecy()
+    secrecy.hide_unknown()
+    return secrecy
 
 
 def leaked(secrets, text):

@@ -4,6 +4,7 @@ import asyncio
 import posixpath
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from operator import itemgetter
 from typing import NamedTuple, TypeVar
 
 from reconciler.api import quota
@@ -27,7 +28,7 @@ _NO_OPTIONS = FleetFile.model_construct()
 
 @dataclass(frozen=True, slots=True)
 class Failure:
-    directory: str
+    directories: tuple[str, ...]  # There are several if bundles share a name.
     error: ReconcilerError
 
 
@@ -111,7 +112,7 @@ class _Root(NamedTuple):
     """One folder that `paths` names, with the folders at and below it that have a fleet.yaml."""
 
     subtree: search.Subtree
-    directories: Mapping[str, None]
+    directories: Mapping[str, None]  # The candidates' folders, which the root's own bundle leaves out.
     candidates: Mapping[_Location, _Candidate]
 
 
@@ -125,7 +126,7 @@ class _Findings:
     roots: dict[str, _Root] = field(default_factory=dict)
     candidates: dict[_Location, _Candidate] = field(default_factory=dict)
     # These candidates have warnings or an error, or read outside their folder, so every scan visits them.
-    irregular: set[_Location] = field(default_factory=set)
+    revisit: set[_Location] = field(default_factory=set)
     by_name: dict[str, tuple[_Location, ...]] = field(default_factory=dict)
     bundles: dict[str, Bundle] = field(default_factory=dict)
     failures: dict[str, Failure] = field(default_factory=dict)
@@ -150,15 +151,13 @@ class Scanner:
         found = await asyncio.to_thread(self._read_all, tree)
         changed = changed_keys(self._last.candidates, found.candidates)
         fresh = [found.candidates[location] for location in changed if location in found.candidates]
-        if len(fresh) < len(changed):
-            self._quota.keep_only({directory for directory, _ in found.candidates})
         await asyncio.gather(*(self._decrypt(each) for each in fresh if each.unmerged))
         await asyncio.to_thread(_name_bundles, self._last, found, changed)
         self._last = found
-        warnings = [
-            warning for each in sorted(found.irregular) for warning in found.candidates[each].warnings
-        ]
-        return Scan(found.bundles, found.failures, found.errors, found.warnings + warnings)
+        warnings = [warning for each in sorted(found.revisit) for warning in found.candidates[each].warnings]
+        return Scan(
+            found.bundles, dict(sorted(found.failures.items())), found.errors, found.warnings + warnings
+        )
 
     def _read_all(self, tree: Tree) -> _Findings:
         found = _Findings()
@@ -181,6 +180,7 @@ class Scanner:
                     before = self._last.roots.get(root)
                     subtree = searching.subtree(id, before.subtree if before else None)
                     self._read_below(tree, root, subtree, found)
+        self._quota.keep_only(set(map(itemgetter(0), found.candidates)))
         return found
 
     def _read_below(self, tree: Tree, root: str, subtree: search.Subtree, found: _Findings) -> None:
@@ -188,17 +188,17 @@ class Scanner:
         directories = dict(before.directories)
         candidates = dict(before.candidates)
         prefix = root and root + "/"
-        irregular = sorted(before.candidates.keys() & self._last.irregular)
-        paths = ["" if directory == root else directory.removeprefix(prefix) for directory, _ in irregular]
+        revisit = sorted(before.candidates.keys() & self._last.revisit)
+        paths = ["" if directory == root else directory.removeprefix(prefix) for directory, _ in revisit]
         for path in dict.fromkeys(changed_keys(before.subtree.bundles, subtree.bundles) + paths):
             directory = prefix + path if path else root
             if path in subtree.bundles:
                 directories[directory] = None
                 id = subtree.bundles[path]
-                shared = found.candidates.get((directory, ""))  # Entries of `paths` may overlap.
-                if not (shared and shared.id == id):
-                    shared = self._read_candidate(tree, (directory, ""), id)
-                candidates[directory, ""] = shared
+                candidate = found.candidates.get((directory, ""))  # Entries of `paths` may overlap.
+                if not (candidate and candidate.id == id):
+                    candidate = self._read_candidate(tree, (directory, ""), id)
+                candidates[directory, ""] = candidate
             else:
                 directories.pop(directory, None)
                 candidates.pop((directory, ""), None)
@@ -268,7 +268,7 @@ def _load(candidate: _Candidate, reads: Reads, options: str, derived: str) -> No
 
 def _name_bundles(last: _Findings, found: _Findings, changed: Sequence[_Location]) -> None:
     """Fills in the bundles by name, from those of the last scan. Two bundles with one name both fail."""
-    found.irregular = last.irregular.difference(changed)
+    found.revisit = last.revisit.difference(changed)
     found.by_name = dict(last.by_name)
     found.bundles = dict(last.bundles)
     found.failures = dict(last.failures)
@@ -284,7 +284,7 @@ def _name_bundles(last: _Findings, found: _Findings, changed: Sequence[_Location
             locations_of(old.name).discard(location)
         if new := found.candidates.get(location):
             if new.error or new.elsewhere or new.warnings:
-                found.irregular.add(location)
+                found.revisit.add(location)
             if new.error or new.bundle:
                 locations_of(new.name).add(location)
     for name, locations in affected.items():
@@ -296,7 +296,7 @@ def _name_bundles(last: _Findings, found: _Findings, changed: Sequence[_Location
         candidate = found.candidates[first]
         if error := _duplicate_error(name, first, others[0]) if others else candidate.error:
             found.bundles.pop(name, None)
-            found.failures[name] = Failure(first[0], error)
+            found.failures[name] = Failure(tuple(directory for directory, _ in (first, *others)), error)
         elif candidate.bundle:
             found.failures.pop(name, None)
             found.bundles[name] = candidate.bundle

@@ -20,7 +20,7 @@ from reconciler.render.folders import (
 from reconciler.render.objects import may_be_manifest
 
 _MOST_BUNDLES = 200_000
-_WIDE = 16
+_WIDE_SUBFOLDERS = 16
 _NO_SUCH_FOLDER = "there is no such folder in the repository"
 
 
@@ -73,13 +73,16 @@ class Search:
             bundles[""] = id
         else:
             bundles.pop("", None)
-        for name in changed_keys(base.wide_listing or {}, listing):
-            child = NOTHING
-            if name in listing and listing[name].kind == "dir":
-                earlier = before.children.get(name) if before else None
-                child = children[name] = self.subtree(listing[name].id, earlier, depth + 1)
-            else:
-                children.pop(name, None)
+        changed = changed_keys(base.wide_listing or {}, listing)
+        folders = {
+            name: listing[name].id for name in changed if name in listing and listing[name].kind == "dir"
+        }
+        for name in children.keys() & (set(changed) - folders.keys()):
+            for path in children.pop(name).bundles:
+                del bundles[_below(name, path)]
+        for name, folder in folders.items():
+            earlier = before.children.get(name) if before else None
+            child = children[name] = self.subtree(folder, earlier, depth + 1)
             for path in base.children.get(name, NOTHING).bundles.keys() - child.bundles.keys():
                 del bundles[_below(name, path)]
             for path, found in child.bundles.items():
@@ -88,7 +91,9 @@ class Search:
                 unreadable[join(name, path)] = error
             if len(bundles) + len(unreadable) > _MOST_BUNDLES:
                 raise ReconcilerError(f"there are more than {_MOST_BUNDLES:,} bundles; split the repository")
-        return Subtree(id, bundles, unreadable, children, listing if len(children) > _WIDE else None)
+        return Subtree(
+            id, bundles, unreadable, children, listing if len(children) > _WIDE_SUBFOLDERS else None
+        )
 
 
 def _below(name: str, path: str) -> str:

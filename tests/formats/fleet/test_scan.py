@@ -92,7 +92,7 @@ def test_a_bad_bundle_fails_by_name_and_alone(shop, text, name, message):
     shop.scan({"a/fleet.yaml": "name: before", "b/fleet.yaml": ""})
     scan = shop.scan({"a/fleet.yaml": text})
     assert list(scan.bundles) == ["shop-b"]
-    assert scan.failures[name].directory == "a"
+    assert scan.failures[name].directories == ("a",)
     assert message in str(scan.failures[name].error)
 
 
@@ -180,7 +180,7 @@ def test_warnings_last_as_long_as_their_cause(shop):
 def outcome(scan):
     """Returns what a scan found. A failure is known by its folder, since it keeps the name that it last had."""
     bundles = {name: (bundle.directory, bundle.spec.helm.values) for name, bundle in scan.bundles.items()}
-    failures = {(failure.directory, str(failure.error)) for failure in scan.failures.values()}
+    failures = {(failure.directories, str(failure.error)) for failure in scan.failures.values()}
     return bundles, failures, sorted(scan.warnings), [str(error) for error in scan.errors]
 
 

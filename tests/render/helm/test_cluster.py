@@ -9,8 +9,8 @@ import urllib3
 from reconciler.api.errors import InputError, ReconcilerError, TransientError
 from reconciler.api.fleet import Helm
 from reconciler.api.yaml_reader import read_documents
+from reconciler.releases.values_from import ValuesReader, laid_over
 from reconciler.render.helm.api_proxy import ApiProxy
-from reconciler.render.helm.values import values_from
 from reconciler.render.job import Answer
 from tests.support.chart_servers import chart_files, config_map, under
 from tests.support.repo import write_files
@@ -187,9 +187,12 @@ def test_relay_passes_on_only_plain_reads_with_its_token(runner, view):
 
 def resolve(view, namespace, *entries):
     helm = Helm.model_validate({"valuesFrom": list(entries)})
-    return asyncio.run(
-        values_from({"db": {"host": "a", "user": "a", "password": "a"}}, helm, namespace, view)
-    )
+
+    async def declares_none():
+        return {}
+
+    layers = asyncio.run(ValuesReader(view, (), (), declares_none).layers(helm, namespace))
+    return laid_over({"db": {"host": "a", "user": "a", "password": "a"}}, layers)
 
 
 def test_values_from_lays_sources_over_values_in_order(server, view, namespace):

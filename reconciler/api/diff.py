@@ -23,8 +23,8 @@ def unified(before: Object | None, after: Object | None, secrecy: Secrecy) -> li
         old = before and _masked(before, after or _ABSENT, (), secrecy, "old")
         after = after and _masked(after, before or _ABSENT, (), secrecy, "new")
         before = old
-    lines = (write_documents([obj]).splitlines() if obj else [] for obj in (before, after))
-    return list(difflib.unified_diff(*lines, lineterm=""))[2:]
+    old_lines, new_lines = (write_documents([obj]).splitlines() if obj else [] for obj in (before, after))
+    return list(difflib.unified_diff(old_lines, new_lines, lineterm=""))[2:]
 
 
 def _masked(value: Json, counterpart: Json, shape: Shape, secrecy: Secrecy, side: str) -> Json:

@@ -74,10 +74,12 @@ def _drops_secret_fields(old: Release | None, new: Release) -> bool:
 
 def next_helm_revision(entry: Entry) -> int:
     """Returns the `.Release.Revision` of the release that follows. As under Helm, a rollback counts as one."""
-    present = entry.origin.helm_revision or 1
+    present = entry.origin.helm_revision or entry.serial + 1
     if entry.rendered_early:
         return present  # That release never began.
-    return max(present + (3 if entry.event == "rollback" else 1), entry.serial + 2)
+    if entry.event == "rollback" and entry.origin.helm_revision:
+        return present + 3  # The origin is that of the release which came back.
+    return present + 1
 
 
 def fallback_of(entry: Entry) -> Release | None:

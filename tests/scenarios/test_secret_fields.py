@@ -103,7 +103,7 @@ def test_planted_secrets_are_hidden_and_all_else_is_shown(app, sops, seed):
     release("green")
     diff = app.cli("diff", status=1)
     plans = [app.cli("plan", "--base", base, "-o", form, status=1) for form in ("text", "json", "markdown")]
-    app.run()
+    app.run(state="NotReady")
     secrets |= planted(app)
 
     everything = "\n".join([*printed, diff, *plans, everything_served(app.daemon)])

@@ -12,6 +12,7 @@ import os
 import shutil
 import signal
 import subprocess
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,11 +20,13 @@ from typing import IO
 
 from reconciler.api import limits
 from reconciler.api.errors import ReconcilerError, TransientError, UsageError
+from reconciler.runtime.program_versions import REQUIREMENTS, version_in
 
 log = logging.getLogger(__name__)
 
 _MEMORY_CHECK_SECONDS = 0.05
 _PIPE_BYTES = 65536
+_VERSION_SECONDS = 10  # How long a program may take to tell its version, and how long the answer is kept.
 _RENDERERS = ("helm", "kustomize", "sops")
 _PACKAGES = {
     "etcd": "etcd 3.*",
@@ -34,10 +37,11 @@ _PACKAGES = {
     "kustomize": "kustomize 5.*",
     "sops": "go-sops 3.*",
 }
+_versions: dict[str, tuple[tuple[int, ...] | None, float]] = {}  # By path, each with the time of its expiry.
 
 
 class ProgramError(ReconcilerError):
-    """A program is missing, or passed a limit."""
+    """A program is missing or too old, or passed a limit."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,12 +80,43 @@ async def run(
     env: Mapping[str, str] | None = None,
     seconds: float = limits.RENDER_SECONDS,
 ) -> Finished:
-    """Runs a program that sees `env` and nothing of the daemon's environment but PATH."""
+    """Runs a program that sees `env` and nothing of the daemon's environment but PATH.
+
+    If it fails, its version is checked, so that its input is not blamed for its age. A success costs no check.
+    """
+    path = find(name)
+    requirement = REQUIREMENTS.get(name)
+    if requirement and requirement.guard_flag:
+        arguments = [*arguments[:1], requirement.guard_flag, *arguments[1:]]
+    finished = await _run(name, [path, *arguments], cwd, stdin, env or {}, seconds)
+    if finished.status and requirement:
+        await _refuse_if_too_old(name, path, cwd)
+    return finished
+
+
+async def _refuse_if_too_old(name: str, path: str, cwd: Path) -> None:
+    requirement = REQUIREMENTS[name]
+    version, expiry = _versions.get(path, (None, 0.0))
+    if time.monotonic() >= expiry:
+        answer = await _run(name, [path, *requirement.question], cwd, b"", {}, _VERSION_SECONDS)
+        version = version_in(answer.stdout)
+        _versions[path] = version, time.monotonic() + _VERSION_SECONDS
+    if version and version < requirement.oldest:
+        found, needed = (".".join(map(str, numbers)) for numbers in (version, requirement.oldest))
+        raise ProgramError(
+            f"{name} {found} at {path} is too old: reconciler needs {needed} or later; upgrade it, "
+            f"or run `reconciler tools install` and put {tools_prefix() / 'bin'} first on PATH"
+        )
+
+
+async def _run(
+    name: str, command: Sequence[str], cwd: Path, stdin: bytes, env: Mapping[str, str], seconds: float
+) -> Finished:
     # Not the event loop's own subprocesses: uvloop's have sockets for pipes, so /dev/stdout cannot be opened.
     process = subprocess.Popen(
-        [find(name), *arguments],
+        command,
         cwd=cwd,
-        env={"PATH": os.environ.get("PATH", os.defpath), "HOME": str(cwd), **(env or {})},
+        env={"PATH": os.environ.get("PATH", os.defpath), "HOME": str(cwd), **env},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,

@@ -14,6 +14,14 @@ from reconciler.sources import urls
 Secrets = Mapping[str, SecretData]
 
 
+class Outage(TransientError):
+    """A server is unreachable, failing or throttling. Unlike a refusal, that says nothing about what it holds."""
+
+
+def is_outage(http_status: int) -> bool:
+    return http_status in (408, 429) or http_status >= 500
+
+
 class Source(Protocol):
     """A Git remote or a folder, which gives a Snapshot each time it is polled."""
 
@@ -51,9 +59,18 @@ def open_source(
 
 
 async def fetch_once(
-    url: str, revision: str, *, repo: GitRepo, secrets: Secrets | Callable[[], Secrets], cache_dir: Path
+    url: str,
+    revision: str,
+    *,
+    repo: GitRepo,
+    secrets: Secrets | Callable[[], Secrets],
+    cache_dir: Path,
+    on_outage: Callable[[Outage], None] | None = None,
 ) -> Snapshot:
-    """Fetches a repository that the content of `repo` names. `revision` may be empty, or a branch."""
+    """Fetches a repository that the content of `repo` names. `revision` may be empty, or a branch.
+
+    With `on_outage`, an outage gives the commit that was fetched last, if there is one, and is reported to it.
+    """
     from reconciler.sources.git.source import fetch_named
 
     try:
@@ -62,7 +79,8 @@ async def fetch_once(
         raise ReconcilerError(str(invalid)) from None
     if address.scheme == "file":
         raise ReconcilerError(f"{address} is on this machine; a repository may name only network URLs")
-    return await fetch_named(address, revision, repo, secrets() if callable(secrets) else secrets, cache_dir)
+    current_secrets = secrets() if callable(secrets) else secrets
+    return await fetch_named(address, revision, repo, current_secrets, cache_dir, on_outage)
 
 
 def object_id(kind: str, data: bytes) -> str:
@@ -87,6 +105,6 @@ def too_large(what: str) -> ReconcilerError:
 
 
 def prefixed(prefix: str, error: ReconcilerError) -> ReconcilerError:
-    """Returns an error that says where `error` happened, and is transient if that one is."""
-    kind = TransientError if isinstance(error, TransientError) else ReconcilerError
+    """Returns an error that says where `error` happened, and is an outage or transient if that one is."""
+    kind = next(kind for kind in (Outage, TransientError, ReconcilerError) if isinstance(error, kind))
     return kind(f"{prefix}: {error}")

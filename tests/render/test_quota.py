@@ -5,7 +5,7 @@ import pytest
 from reconciler.api import limits
 from reconciler.api.errors import InputError, ReconcilerError
 from reconciler.api.quota import RepositoryLimitError
-from reconciler.sources.charts.download import read_index
+from reconciler.sources.charts.index import read_versions
 from tests.support.chart_servers import chart_files
 
 # About 2.6 MiB, which is within the limit of one file.
@@ -99,10 +99,10 @@ def test_one_file_that_many_bundles_read_counts_for_each(shop, monkeypatch):
 def test_a_chart_index_expands_no_alias_and_has_a_limit_on_values(monkeypatch):
     bomb = "l0: &l0 [1]\n" + "".join(f"l{n + 1}: &l{n + 1} [*l{n}, *l{n}]\n" for n in range(100))
     index = (bomb + "entries: {app: [{version: 1.0.0, urls: [a.tgz], notes: *l100}]}").encode()
-    assert list(read_index(index)["app"]) == ["1.0.0"]
+    assert list(read_versions(index, "app")) == ["1.0.0"]
     monkeypatch.setattr(limits, "INDEX_VALUES", 100)
     with pytest.raises(ReconcilerError, match="limit of 100 values"):
-        read_index(index)
+        read_versions(index, "app")
 
 
 def test_the_patterns_that_apply_to_a_folder_add_up(shop):

@@ -157,7 +157,8 @@ class ChartServer(ThreadingHTTPServer):
         """Adds a chart to the repository at /stable. Returns its archive's path."""
         archive = tarball(under(name, files or chart_files(name=name, version=version)))
         file = f"{name}-{version}.tgz"
-        entry = {"version": version, "urls": [file], "digest": hashlib.sha256(archive).hexdigest()} | entry
+        sha256 = hashlib.sha256(archive).hexdigest()
+        entry = {"name": name, "version": version, "urls": [file], "digest": sha256} | entry
         self.entries.setdefault(name, []).append(entry)
         index = write_documents([{"apiVersion": "v1", "entries": self.entries}])
         self.pages |= {f"/stable/{file}": archive, "/stable/index.yaml": index.encode()}
@@ -176,7 +177,9 @@ class _Handler(BaseHTTPRequestHandler):
         for name, value in (headers | {"Content-Length": len(body)}).items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(body)
+        self.wfile.write(b"" if self.command == "HEAD" else body)
+
+    do_HEAD = do_GET
 
     def log_message(self, *_):
         pass

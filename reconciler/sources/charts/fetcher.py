@@ -1,12 +1,12 @@
-"""Turns a reference into a chart's files, using the network as little as it can."""
+"""Turns a reference into a chart's files, using the network as little as it can.
+
+A pinned chart is downloaded once. A floating one is looked up at each call, and downloaded only if it has changed.
+During an outage the cached copy stands in, and is noted as unconfirmed (see `sources/fetch_record.py`).
+"""
 
 import asyncio
 import base64
-import contextlib
-import hashlib
-import os
-import shutil
-import time
+import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -15,18 +15,19 @@ from reconciler.api.config import GitRepo, GitRepoSpec
 from reconciler.api.data import digest
 from reconciler.api.errors import InputError, ReconcilerError
 from reconciler.api.tree import Snapshot
-from reconciler.runtime.files import private_folder, write_atomically
 from reconciler.runtime.single_flight import SingleFlight
+from reconciler.sources import fetch_record
+from reconciler.sources.charts.cache import ChartCache, Download, cache_key
 from reconciler.sources.charts.files import Folder, files_in, unpack, unpack_chart
 from reconciler.sources.charts.logins import Keyring, Login
 from reconciler.sources.charts.reference import Reference
 from reconciler.sources.git.credentials import DEFAULT_SECRET
-from reconciler.sources.source import Secrets, fetch_once, prefixed
+from reconciler.sources.source import Outage, Secrets, fetch_once, prefixed
 
 if TYPE_CHECKING:
     from reconciler.sources.charts.download import Downloader
-_KEEP_SECONDS = 30 * 24 * 3600
-_COLLECT_SECONDS = 24 * 3600
+
+log = logging.getLogger(__name__)
 
 
 class Fetched(NamedTuple):
@@ -38,10 +39,12 @@ class ChartFetcher:
     """Owns the chart cache. Callers that want the same chart with the same credentials share one fetch."""
 
     def __init__(self, root: Path) -> None:
-        self._cache = _ArchiveCache(root)
-        self._archives: SingleFlight[bytes] = SingleFlight()
-        self._snapshots: SingleFlight[Snapshot] = SingleFlight()
+        self._cache = ChartCache(root)
+        # Each result comes with the outage that kept it from being confirmed, or with "".
+        self._archives: SingleFlight[tuple[Download, str]] = SingleFlight()
+        self._snapshots: SingleFlight[tuple[Snapshot, str]] = SingleFlight()
         self._downloader: Downloader | None = None
+        self._unconfirmed: set[Reference] = set()  # The log has told of their outage.
 
     async def close(self) -> None:
         await self._archives.close()
@@ -54,37 +57,59 @@ class ChartFetcher:
         key = (replace(reference, subdir=""), login, keyring.identity)
         try:
             if reference.kind == "git":
-                snapshot = await self._snapshots.get(
+                snapshot, outage = await self._snapshots.get(
                     (key, keyring.repo.ref), lambda: self._clone(reference, login, keyring)
                 )
+                self._report(reference, f"commit {snapshot.commit}", outage)
                 folder = Folder(snapshot.tree, reference.subdir)
                 return Fetched(await asyncio.to_thread(files_in, folder), folder)
-            data = await self._archives.get(key, lambda: self._archive(reference, login, keyring))
-            files = await asyncio.to_thread(unpack_chart, data, reference.path, reference.subdir)
+            archive, outage = await self._archives.get(key, lambda: self._archive(reference, login, keyring))
+            self._report(reference, archive.version or f"sha256:{archive.sha256}", outage)
+            files = await asyncio.to_thread(unpack_chart, archive.data, reference.path, reference.subdir)
             return Fetched(files, None)
         except InputError:
             raise
+        except Outage as outage:
+            raise Outage(f"{reference.path}: chart {reference}: {outage}; no copy is cached") from None
         except ReconcilerError as error:
             raise prefixed(f"{reference.path}: chart {reference}", error) from None
 
-    async def _archive(self, reference: Reference, login: Login, keyring: Keyring) -> bytes:
-        # Without the identity, a repository with no credentials could name a private chart and get our copy.
-        parts = (str(reference.url), reference.name, reference.version, reference.sha256)
-        name = digest(*parts, keyring.identity, login.insecure, login.plain_http)
-        known = await asyncio.to_thread(self._cache.named, name)
-        if known is None or not reference.pinned:
-            if self._downloader is None:
-                from reconciler.sources.charts.download import Downloader  # Imports aiohttp.
+    def _report(self, reference: Reference, version: str, outage: str) -> None:
+        """Records what the bundle got, and logs the beginning and the end of an outage."""
+        fetch_record.note(fetch_record.Fetch(str(reference), version, outage))
+        if outage and reference not in self._unconfirmed:
+            self._unconfirmed.add(reference)
+            log.warning("chart %s: %s; the cached copy (%s) is used meanwhile", reference, outage, version)
+        elif not outage and reference in self._unconfirmed:
+            self._unconfirmed.remove(reference)
+            log.info("chart %s can be looked up again", reference)
 
-                self._downloader = Downloader()
-            known = await self._downloader.download(reference, login, keyring, known)
-            # A login page served in the archive's place must not be remembered as the chart.
-            await asyncio.to_thread(unpack, known, reference.path)
-            await asyncio.to_thread(self._cache.keep, name, known)
+    async def _archive(self, reference: Reference, login: Login, keyring: Keyring) -> tuple[Download, str]:
+        key = cache_key(
+            (str(reference.url), reference.name, reference.version, reference.sha256), login, keyring
+        )
+        known = await asyncio.to_thread(self._cache.get, key)
         await asyncio.to_thread(self._cache.collect)
-        return known
+        if known and reference.pinned:
+            return known, ""
+        if self._downloader is None:
+            from reconciler.sources.charts.download import Downloader  # Imports aiohttp.
 
-    async def _clone(self, reference: Reference, login: Login, keyring: Keyring) -> Snapshot:
+            self._downloader = Downloader(self._cache)
+        try:
+            archive = await self._downloader.download(reference, login, keyring, known)
+        except Outage as outage:
+            if known is None:
+                raise
+            return known, str(outage)
+        if known is None or archive.sha256 != known.sha256:
+            # A login page served in the archive's place must not be remembered as the chart.
+            await asyncio.to_thread(unpack, archive.data, reference.path)
+        if archive != known:
+            await asyncio.to_thread(self._cache.keep, key, archive)
+        return archive, ""
+
+    async def _clone(self, reference: Reference, login: Login, keyring: Keyring) -> tuple[Snapshot, str]:
         url = str(reference.url)
         repo = keyring.repo
         secrets = keyring.secrets
@@ -96,7 +121,11 @@ class ChartFetcher:
         key = digest(url, reference.version, keyring.repo.ref, keyring.identity)
         folder = await asyncio.to_thread(self._cache.folder, key)
         await asyncio.to_thread(self._cache.collect)
-        return await fetch_once(url, reference.version, repo=repo, secrets=secrets, cache_dir=folder)
+        outages: list[Outage] = []
+        snapshot = await fetch_once(
+            url, reference.version, repo=repo, secrets=secrets, cache_dir=folder, on_outage=outages.append
+        )
+        return snapshot, str(outages[0]) if outages else ""
 
 
 def _as_git_repo(url: str, login: Login, parent: GitRepo) -> tuple[GitRepo, Secrets]:
@@ -114,52 +143,3 @@ def _as_git_repo(url: str, login: Login, parent: GitRepo) -> tuple[GitRepo, Secr
     )
     secrets = {DEFAULT_SECRET: {key: value for key, value in secret.items() if value}}
     return GitRepo(metadata=parent.metadata, spec=spec), secrets
-
-
-class _ArchiveCache:
-    """Keeps chart archives on disk by content, with the names that are known to mean them.
-
-    Every call blocks. A file's time is that of its last use. A full or damaged disk only costs a download.
-    """
-
-    def __init__(self, root: Path) -> None:
-        self._root = root
-        self._collected = 0.0
-
-    def _archive(self, sha256: str) -> bytes | None:
-        data = self._read(f"{sha256}.archive") if sha256.isalnum() else None
-        return data if data and hashlib.sha256(data).hexdigest() == sha256 else None
-
-    def named(self, key: str) -> bytes | None:
-        return self._archive((self._read(f"{key}.name") or b"").decode(errors="replace"))
-
-    def keep(self, key: str, data: bytes) -> None:
-        sha256 = hashlib.sha256(data).hexdigest()
-        with contextlib.suppress(OSError):
-            if self._archive(sha256) is None:
-                write_atomically(self._root / f"{sha256}.archive", data)
-            write_atomically(self._root / f"{key}.name", sha256.encode())
-
-    def folder(self, key: str) -> Path:
-        """Returns a folder for a Git clone, which expires like an archive."""
-        folder = self._root / f"{key}.git"
-        with contextlib.suppress(OSError):
-            os.utime(private_folder(folder))
-        return folder
-
-    def collect(self) -> None:
-        now = time.time()
-        if now - self._collected <= _COLLECT_SECONDS:
-            return
-        self._collected = now
-        for path in self._root.glob("*"):
-            with contextlib.suppress(OSError):
-                if now - path.stat().st_mtime > _KEEP_SECONDS:
-                    remove = shutil.rmtree if path.is_dir() else os.unlink
-                    remove(path)
-
-    def _read(self, name: str) -> bytes | None:
-        with contextlib.suppress(OSError):
-            os.utime(self._root / name)
-            return (self._root / name).read_bytes()
-        return None

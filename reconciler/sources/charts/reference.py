@@ -1,6 +1,7 @@
 """Parses the ways to name a remote chart, in `fleet.yaml` and among a chart's dependencies."""
 
 import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -8,6 +9,7 @@ from yarl import URL
 
 from reconciler.api.errors import InputError
 from reconciler.api.fleet import Helm
+from reconciler.sources import semver
 
 _SCP = re.compile(r"(\w[\w.-]*)@(\w[\w.-]*):/?(.*)")
 _FORGES = ("github.com/", "gitlab.com/", "bitbucket.org/")
@@ -45,6 +47,14 @@ class Reference:
     def label(self) -> str:
         """What stands for the chart's folder in the paths of its files."""
         return f"<{self.name or self.subdir.rpartition('/')[2].strip('*') or self.url.name}>"
+
+    def in_range(self, versions: Iterable[str]) -> Iterator[str]:
+        """Returns those of a chart's published versions that the reference admits, highest first."""
+        try:
+            return semver.in_range(versions, self.version)
+        except semver.NotARange:
+            problem = f"{self.version!r} is neither a published version nor a range"
+            raise self.error(problem, remedy="write one such as 1.2.3 or ^1.2") from None
 
     def error(self, problem: str, *, remedy: str) -> InputError:
         return InputError(self.path, None, f"chart {self}: {problem}", remedy=remedy)

@@ -1,4 +1,7 @@
-"""Downloads over HTTP, bounded in size and time. Credentials never follow a redirect to another server."""
+"""Downloads over HTTP, bounded in size and time. Credentials never follow a redirect to another server.
+
+A server that answers 429 or 503 gets no request from this process until its `Retry-After` has passed.
+"""
 
 import asyncio
 from collections.abc import Mapping
@@ -11,10 +14,13 @@ from yarl import URL
 from reconciler.api import limits
 from reconciler.api.errors import ReconcilerError, TransientError
 from reconciler.runtime import http, redirects, tls
+from reconciler.runtime.throttles import Throttles
 from reconciler.sources.charts.logins import Login
 from reconciler.sources.charts.reference import shown
+from reconciler.sources.source import Outage, is_outage
 
 _TIMEOUT = aiohttp.ClientTimeout(total=300, sock_connect=10, sock_read=30)
+THROTTLES = Throttles()
 
 
 class NotTls(TransientError):
@@ -36,7 +42,8 @@ class Reply(NamedTuple):
             hint = "; check the credentials in the GitRepo's helmSecretName"
             if login.withheld:
                 hint = f"; helmRepoURLRegex does not pin the host of {login.withheld}, so it got no login"
-        raise TransientError(f"{shown(self.url)} answered {self.status}{hint}")
+        kind = Outage if is_outage(self.status) else TransientError
+        raise kind(f"{shown(self.url)} answered {self.status}{hint}")
 
 
 class Web:
@@ -49,35 +56,51 @@ class Web:
         await self._session.close()
 
     async def get(
-        self, url: URL, login: Login, authorization: str, *, accept: str = "", archive: bool = False
+        self,
+        url: URL,
+        login: Login,
+        authorization: str,
+        *,
+        headers: Mapping[str, str] = {},
+        archive: bool = False,
+        method: str = "GET",
     ) -> Reply:
+        """Sends a GET or a HEAD, and follows its redirects. Headers with no value are left out."""
         url = url.with_user(None)
-        headers = {"Authorization": authorization, "Accept": accept}
+        headers = {"Authorization": authorization, **headers}
         headers = {name: value for name, value in headers.items() if value}
         headers["Accept-Encoding"] = "identity" if archive else "gzip"
         chain = redirects.Chain(url)
-        reply = await self._request(url, login, headers, archive)
+        reply = await self._request(method, url, login, headers, archive)
         try:
             while chain.follow(reply.status, reply.headers):
                 if not same_server(chain.url, url):
                     headers.pop("Authorization", None)
-                reply = await self._request(chain.url, login, headers, archive)
+                reply = await self._request(method, chain.url, login, headers, archive)
         except redirects.UnsafeLink:
             raise _unsafe_link(chain.url) from None
         except redirects.TooMany:
             raise TransientError(f"{shown(url)} redirects more than {redirects.MOST} times") from None
         return reply
 
-    async def _request(self, url: URL, login: Login, headers: dict[str, str], archive: bool) -> Reply:
+    async def _request(
+        self, method: str, url: URL, login: Login, headers: Mapping[str, str], archive: bool
+    ) -> Reply:
+        server = url.host_port_subcomponent or ""
         try:
+            trust = await asyncio.to_thread(tls.context, login.ca, verify=not login.insecure)
+            if throttle := THROTTLES.current(server):
+                raise Outage(f"{server} {throttle}")
             async with self._session.request(
-                "GET",
+                method,
                 url,
                 headers=headers,
                 timeout=_TIMEOUT,
-                trust=await asyncio.to_thread(tls.context, login.ca, verify=not login.insecure),
+                trust=trust,
                 auto_decompress=not archive,  # Some servers call a .tgz's own compression an encoding.
             ) as response:
+                if throttle := THROTTLES.note(server, response.status, response.headers):
+                    raise Outage(f"{server} {throttle}")
                 body = await http.read_at_most(response, limits.BUNDLE_BYTES)
                 return Reply(url, response.status, response.headers, body)
         except http.TooLarge:
@@ -93,10 +116,10 @@ class Web:
         except aiohttp.ClientSSLError:
             raise NotTls(f"{shown(url)} does not speak TLS") from None
         except TimeoutError:
-            raise TransientError(f"{shown(url)} did not answer in time") from None
+            raise Outage(f"{shown(url)} did not answer in time") from None
         except (aiohttp.ClientError, ValueError) as error:  # Their text may quote a password.
             reason = getattr(error, "strerror", None) or type(error).__name__
-            raise TransientError(f"cannot fetch {shown(url)}: {reason}") from None
+            raise Outage(f"cannot fetch {shown(url)}: {reason}") from None
 
 
 def same_server(one: URL, other: URL) -> bool:

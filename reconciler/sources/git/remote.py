@@ -24,7 +24,7 @@ from reconciler.sources.git.call import Call, within
 from reconciler.sources.git.credentials import Credentials
 from reconciler.sources.git.revisions import Refs, Wanted
 from reconciler.sources.git.store import Cache, Commit, children, read_commit, walk
-from reconciler.sources.source import prefixed
+from reconciler.sources.source import Outage, prefixed
 
 _REMEDIES = {
     "not our ref": "check the revision; an old server gives only the tips of branches and tags",
@@ -67,6 +67,18 @@ class Mirror:
                 self._last = {tip: commit}
             return self._last[tip]
 
+    async def last_fetched(self) -> Commit | None:
+        """Returns the commit that the last fetch gave, also in an earlier process. It needs no network."""
+
+        def read(call: Call) -> Commit | None:
+            with self._writing:
+                cache = self._usable_cache(call)
+                return read_commit(cache, cache.tips[-1]) if cache.tips else None
+
+        with contextlib.suppress(OSError, ReconcilerError):
+            return await within(LIST_SECONDS, 0, read)
+        return None
+
     def close(self) -> None:
         if self._writing.acquire(blocking=False):  # If not, the file is let go with its last reference.
             if self._cache is not None:
@@ -78,10 +90,11 @@ class Mirror:
         with self._writing:
             call.check()
             cache = self._usable_cache(call)
-            if tip in cache.tips:
+            if cache.tips[-1:] == [tip]:
                 return read_commit(cache, tip)
-            with cache.fetching(tip):
-                _connect(self._address, credentials, call, self._folder).download(tip, cache)
+            with cache.fetching(tip):  # This also makes a tip that has come back the last one.
+                if tip not in cache.tips:
+                    _connect(self._address, credentials, call, self._folder).download(tip, cache)
                 return read_commit(cache, tip)
 
     def _usable_cache(self, call: Call) -> Cache:
@@ -225,7 +238,8 @@ def _explained(address: urls.Address, credentials: Credentials) -> Iterator[None
     except Exception as error:
         words = _printable(_describe(error), credentials)
         remedy = next((f"; {remedy}" for sign, remedy in _REMEDIES.items() if sign in words), "")
-        raise TransientError(f"{address}: {words}{remedy}") from None
+        kind = TransientError if remedy or isinstance(error, NotGitRepository) else Outage
+        raise kind(f"{address}: {words}{remedy}") from None
 
 
 def _describe(error: BaseException) -> str:

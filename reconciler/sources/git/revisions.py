@@ -1,7 +1,7 @@
 """Decides which refs a GitRepo's `branch` or `revision` may mean, and which of them wins."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -53,8 +53,7 @@ class Wanted:
     def choose(self, refs: Mapping[str, str]) -> str:
         found = next((refs[name] for name in self.refs if name in refs), None)
         if found is None and TAGS in self.refs:
-            tags = (name.removeprefix(TAGS) for name in refs if name.startswith(TAGS))
-            tag = semver.newest(tags, self.revision)
+            tag = semver.newest(_version_tags(refs), self.revision)
             found = refs[TAGS + tag] if tag else None
         if found is None:
             raise ReconcilerError(self._missing())
@@ -74,7 +73,17 @@ class Wanted:
         if self.branch:
             return f"there is no branch {self.branch!r}; check its name, or give a tag as the revision"
         if TAGS in self.refs:
-            return f"no tag is in the range {self.revision!r}; push one, or widen the range"
+            return f"no tag is in the range {self.revision!r}; push one such as v1.2.3, or widen the range"
         if re.fullmatch("[0-9a-fA-F]{4,39}", self.revision):
             return f"there is no tag {self.revision!r}; for a commit, give all 40 digits of its id"
         return f"there is no tag or branch {self.revision!r}; check its name"
+
+
+def _version_tags(refs: Iterable[str]) -> list[str]:
+    """Returns the tags that a range chooses from. A date, a build number or a `v2` that moves is no version.
+
+    Tags of two numbers count only in a repository that has none of three.
+    """
+    tags = sorted((name.removeprefix(TAGS) for name in refs if name.startswith(TAGS)), reverse=True)
+    full = [tag for tag in tags if semver.count_numbers(tag) == 3]
+    return full or [tag for tag in tags if semver.count_numbers(tag) == 2]

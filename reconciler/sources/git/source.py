@@ -19,7 +19,7 @@ from reconciler.sources.git.credentials import Credentials, credentials_of, name
 from reconciler.sources.git.remote import Mirror
 from reconciler.sources.git.revisions import Wanted
 from reconciler.sources.git.store import SUBMODULE, Cache, Commit, GitObjects, Listing
-from reconciler.sources.source import Secrets, prefixed
+from reconciler.sources.source import Outage, Secrets, prefixed
 
 _MOST_SUBMODULES = 200
 _SUBMODULES_AT_ONCE = 8
@@ -75,13 +75,24 @@ class GitSource:
 
 
 async def fetch_named(
-    address: urls.Address, revision: str, repo: GitRepo, secrets: Secrets, cache_dir: Path
+    address: urls.Address,
+    revision: str,
+    repo: GitRepo,
+    secrets: Secrets,
+    cache_dir: Path,
+    on_outage: Callable[[Outage], None] | None,
 ) -> Snapshot:
     credentials = credentials_of(repo, secrets)
     mirror = Mirror(address, cache_dir, _owner(repo, "named", revision))
     submodules = _Submodules(cache_dir, _owner(repo, "submodule of named"))
     try:
-        commit = await mirror.fetch(Wanted(revision=revision.strip()), credentials.towards(address))
+        try:
+            commit = await mirror.fetch(Wanted(revision=revision.strip()), credentials.towards(address))
+        except Outage as outage:
+            if on_outage is None or (cached := await mirror.last_fetched()) is None:
+                raise
+            on_outage(outage)
+            commit = cached
         return _snapshot(commit, await submodules.join(address, commit, credentials))
     finally:
         await submodules.close()

@@ -29,9 +29,11 @@ from reconciler.api import limits
 from reconciler.api.data import dig, digest, encode
 from reconciler.api.errors import ReconcilerError, TransientError
 from reconciler.runtime import programs, proxies, redirects, tls
+from reconciler.runtime.throttles import Throttles
 from reconciler.sources import urls
 from reconciler.sources.git.call import SILENCE_SECONDS, Call
 from reconciler.sources.git.credentials import APP_KEYS, Credentials, basic, text
+from reconciler.sources.source import Outage, is_outage
 
 _REMEDIES = {
     401: "the server wants other credentials; check the username and the password or token",
@@ -41,6 +43,7 @@ _REMEDIES = {
 }
 _APP_TOKEN_REUSE_SECONDS = 45 * 60  # A token lasts an hour.
 _app_tokens: dict[str, tuple[str, float]] = {}
+THROTTLES = Throttles()
 
 Connection = tuple[Protocol, Callable[[], bool], IO[bytes] | None]
 
@@ -69,9 +72,13 @@ class _Connections:
     def request(self, url: str, headers: Mapping[str, str], body: Any = None) -> urllib3.BaseHTTPResponse:
         """Sends a GET, or a POST if there is a body, and follows no redirect."""
         address = urls.parse(url.partition("?")[0])
+        # A forge limits each login by itself, and one tenant must not be able to stop the polls of the others.
+        server = digest(address.origin, headers.get("Authorization"))
+        if throttle := THROTTLES.current(server):
+            raise Outage(f"the server {throttle}")
         if address.origin not in self._managers:
             self._managers[address.origin] = self._manager(address)
-        return self._managers[address.origin].request(
+        response = self._managers[address.origin].request(
             "GET" if body is None else "POST",
             url,
             body=body,
@@ -81,6 +88,10 @@ class _Connections:
             redirect=False,
             preload_content=False,
         )
+        if throttle := THROTTLES.note(server, response.status, response.headers):
+            response.close()
+            raise Outage(f"the server {throttle}")
+        return response
 
     def close(self) -> None:
         for manager in self._managers.values():
@@ -176,7 +187,8 @@ class HttpClient(AbstractHttpGitClient):
             if response.status == 401:
                 _app_tokens.pop(_app_key(self._credentials), None)
             remedy = _REMEDIES.get(response.status, "the server or a proxy is failing")
-            raise TransientError(f"HTTP {response.status}: {remedy}")
+            kind = Outage if is_outage(response.status) else TransientError
+            raise kind(f"HTTP {response.status}: {remedy}")
         content_type = response.headers.get("Content-Type", "")
         if not content_type.startswith("application/x-git-"):
             raise TransientError(

@@ -1,9 +1,8 @@
-"""References, credentials' patterns, indexes and archives."""
+"""References, credentials' patterns and archives."""
 
 import base64
 import contextlib
 import io
-import json
 import zipfile
 
 import pytest
@@ -15,7 +14,6 @@ from reconciler.api import limits
 from reconciler.api.errors import InputError, ReconcilerError
 from reconciler.api.fleet import Helm
 from reconciler.api.yaml_writer import write_documents
-from reconciler.sources.charts.download import ChartVersion, read_index
 from reconciler.sources.charts.files import unpack_chart
 from reconciler.sources.charts.logins import Keyring, matches
 from reconciler.sources.charts.reference import parse_reference
@@ -128,31 +126,6 @@ def test_credentials_by_path(directory, username):
 def test_missing_secret_is_an_error():
     with pytest.raises(ReconcilerError, match="no Secret helm"):
         Keyring(access().repo, {}, "").login(URL("https://h.example/"))
-
-
-def test_index_as_yaml_and_as_json():
-    entries = {
-        "app": [
-            {"dependencies": [{"version": "9"}], "version": "1.10", "urls": ["a", "b"]},
-            {"version": "2"},
-        ],
-        "b": None,
-    }
-    expected = {"app": {"1.10": ChartVersion("a", "")}, "b": {}}
-    document = {"apiVersion": "v1", "annotations": {"entries": []}, "entries": entries}
-    assert read_index(json.dumps(document).encode()) == expected
-    assert read_index(write_documents([document]).replace('"1.10"', "1.10").encode()) == expected
-
-
-@quick
-@given(
-    st.lists(
-        st.sampled_from(["entries:", "urls:", "version: 1", "\n", " ", "- ", *"[]{},:", "*a", "&a"]),
-        max_size=12,
-    )
-)
-def test_any_index_is_read_or_refused(pieces):
-    assert isinstance(read_index("".join(pieces).encode()), dict | None)
 
 
 def zipped(files):

@@ -57,7 +57,7 @@ def test_damaged_cache_is_refetched_and_unused_charts_go(runner, serve, state_di
         path.write_bytes(path.read_bytes()[: 64 if path.suffix == ".name" else 10])
         os.utime(path, (0, 0))
     assert runner.versions(helm=app(server, "2.0.0")) == {"app": "2.0.0"}
-    assert len(list((state_dir / "charts").glob("*"))) == 2
+    assert len(list((state_dir / "charts").glob("*"))) == 4  # The chart and the index, each with its name.
 
 
 def test_many_bundles_share_one_fetch_and_see_a_new_version_at_once(runner, serve):

@@ -1,0 +1,215 @@
+"""Pulls a chart from an OCI registry.
+
+Registries such as Docker Hub ration pulls, and count each GET of a manifest as one. Listing tags and HEAD are free, so
+only those are sent while the cached chart is still the right one.
+"""
+
+import asyncio
+import hashlib
+import re
+from dataclasses import replace
+from http import HTTPStatus
+from itertools import chain, islice
+
+import orjson
+from yarl import URL
+
+from reconciler.api.data import Json, dig
+from reconciler.api.errors import TransientError
+from reconciler.runtime.proxies import is_loopback
+from reconciler.sources import semver
+from reconciler.sources.charts.cache import Download
+from reconciler.sources.charts.logins import Keyring, Login
+from reconciler.sources.charts.reference import Reference, shown
+from reconciler.sources.charts.web import NotTls, Reply, Web, follow, same_server
+from reconciler.sources.source import Outage
+
+# A registry answers 404 for an image whose type is not accepted, which would hide that the tag is an image.
+_MANIFESTS = ", ".join(
+    [
+        "application/vnd.oci.image.manifest.v1+json",
+        "application/vnd.oci.image.index.v1+json",
+        "application/vnd.docker.distribution.manifest.v2+json",
+        "application/vnd.docker.distribution.manifest.list.v2+json",
+    ]
+)
+_CHART = "application/vnd.cncf.helm.config.v1+json"
+_LAYERS = ("application/vnd.cncf.helm.chart.content.v1.tar+gzip", "application/tar+gzip")
+_DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
+_TAG = re.compile(r"\w[\w.-]*", re.ASCII)
+_MOST_PAGES = 200
+_MOST_CANDIDATES = 10  # Each costs a pull, once.
+
+
+def candidate_tags(tags: list[str], reference: Reference) -> list[str]:
+    """Returns the tags that the version may mean, best first. A tag cannot hold `+`, so helm writes `_`.
+
+    helm's ranges see only strict versions, and helm takes the first of these. The others matter only where helm
+    fails: when that tag is an image, or when all tags in the range start with `v`.
+    """
+    if (exact := reference.version.replace("+", "_")) in tags:
+        return [exact]
+    versions = [tag.replace("_", "+") for tag in tags]
+    strict = [text for text in versions if semver.is_strict(text)]
+    prefixed = [text for text in versions if text.startswith("v") and semver.is_strict(text[1:])]
+    found = chain(reference.in_range(strict), reference.in_range(prefixed))
+    return [text.replace("+", "_") for text in islice(found, _MOST_CANDIDATES)]
+
+
+class Registry:
+    """Pulls one chart from an OCI registry, and keeps the token that the registry gave for it."""
+
+    def __init__(self, web: Web, reference: Reference, login: Login, keyring: Keyring) -> None:
+        self._web = web
+        self._reference = reference
+        self._login = login
+        self._keyring = keyring
+        url = reference.url
+        self._base = URL.build(
+            scheme="http" if login.plain_http else "https",
+            host="registry-1.docker.io" if url.host == "docker.io" else url.host or "",
+            port=url.explicit_port,
+            path=f"/v2{url.path}/",
+        )
+        self._authorization = ""
+
+    async def pull(self, known: Download | None) -> Download:
+        """Returns the chart's archive. `known` is last time's, which saves the pull if it is still right."""
+        names = await self._manifest_names()
+        images = []
+        for name in names:
+            version = "" if self._reference.sha256 else name.replace("_", "+")
+            current = await self._current_digest(name) if known else ""
+            if known and current in known.images:
+                images.append(current)
+                continue
+            if known and _is_unchanged(known, version, current):
+                return replace(known, version=version, images=tuple(images))
+            manifest = await self._manifest(name)
+            digest = _digest_of(manifest)
+            if layer := await self._chart_layer(manifest):
+                data = known.data if known and layer == f"sha256:{known.sha256}" else await self._blob(layer)
+                return Download.of(data, version=version, manifest=digest, images=tuple(images))
+            images.append(digest)
+        raise self._reference.error(f"{names[0]} is not a Helm chart", remedy="publish it with `helm push`")
+
+    async def _manifest_names(self) -> list[str]:
+        reference = self._reference
+        if reference.sha256:
+            return [f"sha256:{reference.sha256}"]
+        if reference.pinned:
+            return [reference.version.replace("+", "_")]
+        if tags := await asyncio.to_thread(candidate_tags, await self._tags(), reference):
+            return tags
+        raise TransientError(f"no tag matches version {reference.version or '*'}")
+
+    async def _current_digest(self, name: str) -> str:
+        """Asks for a manifest's digest without pulling it. Returns "" if the registry does not tell."""
+        reply = await self._get(f"manifests/{name}", method="HEAD")
+        if reply.status in (HTTPStatus.METHOD_NOT_ALLOWED, HTTPStatus.NOT_IMPLEMENTED):
+            return ""
+        reply.content(self._login)
+        return reply.headers.get("Docker-Content-Digest", "")
+
+    async def _manifest(self, name: str) -> bytes:
+        manifest = (await self._get(f"manifests/{name}")).content(self._login)
+        if _DIGEST.fullmatch(name) and _digest_of(manifest) != name:
+            raise TransientError("the registry's manifest does not match its digest")
+        return manifest
+
+    async def _chart_layer(self, manifest: bytes) -> str:
+        """Returns the digest of the chart's archive, or "" if the manifest is that of something else."""
+        for entry in _list_field(manifest, "manifests"):  # An image index may hold a chart beside images.
+            is_chart = dig(entry, "artifactType") == _CHART or not dig(entry, "platform")
+            if is_chart and _DIGEST.fullmatch(digest := str(dig(entry, "digest"))):
+                manifest = await self._manifest(digest)
+                break
+        for layer in _list_field(manifest, "layers"):
+            if dig(layer, "mediaType") in _LAYERS and _DIGEST.fullmatch(digest := str(dig(layer, "digest"))):
+                return digest
+        return ""
+
+    async def _blob(self, digest: str) -> bytes:
+        data = (await self._get(f"blobs/{digest}", archive=True)).content(self._login)
+        if await asyncio.to_thread(_digest_of, data) != digest:
+            raise TransientError("the archive does not match its published digest")
+        return data
+
+    async def _tags(self) -> list[str]:
+        tags: list[str] = []
+        link = "tags/list"
+        for _ in range(_MOST_PAGES):
+            reply = await self._get(link)
+            tags += filter(_TAG.fullmatch, map(str, _list_field(reply.content(self._login), "tags")))
+            if len(tags) > semver.MOST_VERSIONS:
+                break
+            if not (more := re.search(r'<([^>]+)>;\s*rel="?next', reply.headers.get("Link", ""))):
+                return tags
+            link = str(follow(reply.url, more[1]).relative())
+        raise TransientError(
+            f"the registry lists more than {_MOST_PAGES} pages or {semver.MOST_VERSIONS:,} tags; "
+            "name an exact version"
+        )
+
+    async def _get(self, link: str, *, method: str = "GET", archive: bool = False) -> Reply:
+        headers = {"Accept": _MANIFESTS if link.startswith("manifests/") else ""}
+
+        async def get() -> Reply:
+            url = follow(self._base, link)
+            authorization = self._authorization if same_server(url, self._base) else ""
+            return await self._web.get(
+                url, self._login, authorization, headers=headers, archive=archive, method=method
+            )
+
+        try:
+            reply = await get()
+        except NotTls:
+            if not is_loopback(self._base.raw_host or ""):
+                raise TransientError(
+                    "the registry does not speak TLS; set basicHTTP in the Helm Secret"
+                ) from None
+            self._base = self._base.with_scheme("http")
+            reply = await get()
+        # A server that we were redirected to may not ask for credentials.
+        if reply.status != HTTPStatus.UNAUTHORIZED or not same_server(reply.url, self._base):
+            return reply
+        challenge = reply.headers.get("WWW-Authenticate", "")
+        bearer = challenge.lower().startswith("bearer")
+        self._authorization = await self._token(challenge) if bearer else self._login.basic
+        return await get()
+
+    async def _token(self, challenge: str) -> str:
+        fields = {key.lower(): value for key, value in re.findall(r'(\w+)="([^"]*)"', challenge)}
+        service = fields.get("service", "")
+        scope = f"repository:{self._reference.url.path[1:]}:pull"
+        realm = follow(self._base, fields.get("realm", "")).update_query(service=service, scope=scope)
+        trusted = same_server(realm, self._base) or self._keyring.trusts(realm)
+        if self._login.basic and not trusted:
+            self._login = replace(self._login, username="", password="", withheld=shown(realm))
+        body = (await self._web.get(realm, self._login, self._login.basic)).content(self._login)
+        token = _field(body, "token") or _field(body, "access_token")
+        if not isinstance(token, str):
+            raise TransientError(f"{shown(realm)} gave no token")
+        return f"Bearer {token}"
+
+
+def _is_unchanged(known: Download, version: str, digest: str) -> bool:
+    """Compares by the manifest's digest. Without one, only a tag such as `latest` is expected to move."""
+    if digest:
+        return digest == known.manifest
+    return version == known.version and semver.count_numbers(version) == 3
+
+
+def _digest_of(data: bytes) -> str:
+    return f"sha256:{hashlib.sha256(data).hexdigest()}"
+
+
+def _field(body: bytes, key: str) -> Json:
+    try:
+        return dig(orjson.loads(body), key)
+    except orjson.JSONDecodeError:
+        raise Outage("the registry's answer is not JSON") from None
+
+
+def _list_field(body: bytes, key: str) -> list[Json]:
+    return found if isinstance(found := _field(body, key), list) else []

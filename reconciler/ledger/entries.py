@@ -100,6 +100,7 @@ class Origin:
     input: str = ""  # A digest of all that the release is made from, apart from the cluster's answers.
     capabilities: str = ""
     answers: Mapping[str, str] = field(default_factory=dict)  # What a chart asked the cluster, and was told.
+    fetched: Mapping[str, str] = field(default_factory=dict)  # The version of each remote chart.
 
 
 class Finalizing(Enum):

@@ -33,7 +33,7 @@ from reconciler.releases.rendering import Rendering
 from reconciler.releases.revision import Revision, Variant
 from reconciler.render.release import declared_namespace
 from reconciler.render.renderer import Recipe
-from reconciler.sources import urls
+from reconciler.sources import fetch_record, urls
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -149,6 +149,8 @@ class Resolver:
             upgrade = upgrade or bool(marked)  # Its install hooks have run before.
             if release.hooks and not upgrade and self.kube:
                 upgrade = bool(await self.kube.has_helm_release(settings.namespace, name))
+        if (old or upgrade) and not (old and old.origin.recipe == recipe.digest):
+            fetch_record.refuse_downgrade(recipe.fetches, old.origin.fetched if old else {})
         folder = recipe.footprint.seen[bundle.directory]
         return Entry(
             release=release,
@@ -165,6 +167,7 @@ class Resolver:
                 input=result.input,
                 capabilities=result.capabilities,
                 answers=result.answers,
+                fetched=fetch_record.versions_in(recipe.fetches),
             ),
             labels={
                 **repo.metadata.labels,

@@ -26,6 +26,7 @@ from reconciler.render.kustomize.remote import Remotes
 from reconciler.render.raw import RawFiles, gather_files, split_chart
 from reconciler.render.scratch import Scratch
 from reconciler.render.sops import SopsKeys, refuse_ciphertext
+from reconciler.sources import fetch_record
 
 if TYPE_CHECKING:
     from reconciler.render.helm.chart import Chart
@@ -50,6 +51,7 @@ class Recipe:
     warnings: Sequence[str]
     directory: str
     quota: RepositoryQuota = field(repr=False)
+    fetches: Sequence[fetch_record.Fetch] = ()  # The remote charts that went into it.
 
     @property
     def uses_helm(self) -> bool:
@@ -120,10 +122,10 @@ class Renderer:
 
     async def prepare(self, tree: Tree, bundle: Bundle, options: Options, access: Access) -> Recipe:
         """Finds and fetches every input of a bundle. `options` are merged, and not yet templated."""
-        with access.quota.for_bundle(bundle.directory, "prepare"):
+        with access.quota.for_bundle(bundle.directory, "prepare"), fetch_record.recording() as fetches:
             recipe = await self._prepare(tree, bundle, options, access)
         access.quota.release_outdated(bundle.directory, "render", recipe.digest)
-        return recipe
+        return replace(recipe, fetches=fetches) if fetches else recipe
 
     async def _prepare(self, tree: Tree, bundle: Bundle, options: Options, access: Access) -> Recipe:
         reads = Reads(tree, bundle.directory)

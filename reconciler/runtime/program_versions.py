@@ -21,6 +21,6 @@ REQUIREMENTS = {
 
 
 def version_in(output: bytes) -> tuple[int, ...] | None:
-    """Returns the first version in a program's output. A build from source may have none."""
-    found = re.search(rb"(?<![\w.])v?(\d{1,6})\.(\d{1,6})\.(\d{1,6})", output)
-    return tuple(map(int, found.groups())) if found else None
+    """Returns the first version in a program's output. A build from source may have two numbers, or none."""
+    found = re.search(rb"(?<![\w.])v?(\d{1,6}(?:\.\d{1,6}){1,2})", output)
+    return tuple(map(int, found[1].split(b"."))) if found else None

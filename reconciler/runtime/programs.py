@@ -101,7 +101,7 @@ async def _refuse_if_too_old(name: str, path: str, cwd: Path) -> None:
         answer = await _run(name, [path, *requirement.question], cwd, b"", {}, _VERSION_SECONDS)
         version = version_in(answer.stdout)
         _versions[path] = version, time.monotonic() + _VERSION_SECONDS
-    if version and version < requirement.oldest:
+    if version and version < requirement.oldest[: len(version)]:
         found, needed = (".".join(map(str, numbers)) for numbers in (version, requirement.oldest))
         raise ProgramError(
             f"{name} {found} at {path} is too old: reconciler needs {needed} or later; upgrade it, "

@@ -11,7 +11,6 @@ from contextvars import ContextVar
 from typing import NamedTuple
 
 from reconciler.api.errors import TransientError
-from reconciler.sources import semver
 
 
 class Fetch(NamedTuple):
@@ -60,6 +59,8 @@ def refuse_downgrade(fetches: Iterable[Fetch], running: Mapping[str, str]) -> No
 
 
 def _is_later(one: str, other: str) -> bool:
+    from reconciler.sources import semver  # A sync of plain YAML does not need it.
+
     first = semver.parse(one)
     second = semver.parse(other)
     return first is not None and second is not None and first > second

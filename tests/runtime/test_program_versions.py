@@ -32,6 +32,7 @@ def failing(name, version):
     ("name", "says", "found", "needed"),
     [
         ("helm", "v3.16.4+g7877b45", "3.16.4", "4.0.0"),
+        ("helm", "v3.15+unreleased+g42423b2", "3.15", "4.0.0"),
         ("kustomize", "{Version:kustomize/v4.5.7 GitCommit:56d82a8 GoOs:linux}", "4.5.7", "5.0.0"),
         ("sops", "NAME:\n   sops\n\nVERSION:\n   3.7.1\n", "3.7.1", "3.7.2"),
     ],
@@ -46,7 +47,7 @@ def test_a_failure_of_an_old_program_names_it(on_path, tmp_path, name, says, fou
     assert len((tmp_path / "calls").read_text().splitlines()) == 3
 
 
-@pytest.mark.parametrize("says", ["v5.0.0", "(devel)"])
+@pytest.mark.parametrize("says", ["v5.0.0", "v5.0", "(devel) go1.22.3"])
 def test_a_failure_of_any_other_is_the_callers_to_explain(on_path, tmp_path, says):
     on_path("kustomize", failing("kustomize", says))
     assert asyncio.run(programs.run("kustomize", ["build"], cwd=tmp_path)).status == 1

@@ -104,7 +104,12 @@ class ChartFetcher:
             return known, str(outage)
         if known is None or archive.sha256 != known.sha256:
             # A login page served in the archive's place must not be remembered as the chart.
-            await asyncio.to_thread(unpack, archive.data, reference.path)
+            try:
+                await asyncio.to_thread(unpack, archive.data, reference.path)
+            except InputError:
+                if known and archive.data.lstrip().startswith(b"<"):
+                    return known, "the server answers with a web page"
+                raise
         if archive != known:
             await asyncio.to_thread(self._cache.keep, key, archive)
         return archive, ""

@@ -163,7 +163,7 @@ def test_the_cached_chart_stands_in_during_an_outage_but_not_after_a_refusal(ser
         fail(server, status)
         with pytest.raises(TransientError, match=f"answered {status}"):
             version_of(helm)
-    for status in (500, 502) if kind == "archive" else (500, 200):
+    for status in (500, 502, 200):
         fail(server, status)
         assert version_of(helm) == "1.0.0"
     server.__exit__()

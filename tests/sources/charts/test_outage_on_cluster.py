@@ -5,6 +5,8 @@ from tests.support.chart_servers import chart_files, config_map
 from tests.support.registry_pages import RegistryPages
 from tests.support.wait import until
 
+TAGS = "/v2/app/tags/list"
+
 
 def test_a_running_bundle_outlasts_a_throttle_and_a_restart(cli, daemon, repo, server, namespace, serve):
     app = App(cli, daemon, repo, server, namespace)
@@ -12,15 +14,22 @@ def test_a_running_bundle_outlasts_a_throttle_and_a_restart(cli, daemon, repo, s
     registry.publish("1.0.0")
     helm = {"repo": registry.url, "version": "^1"}
     repo.commit({"app/fleet.yaml": {"helm": helm}})
-    app.run("--resync", "1s")
+    tags = registry.server.pages[TAGS]
+    registry.server.pages[TAGS] = lambda _: (502, {}, b"")
+    app.start("--resync", "1s")
+    until(lambda: "answered 502; no copy is cached" in app.daemon.log, describe=lambda: app.daemon.log)
+    registry.server.pages[TAGS] = tags
+    app.until("Ready")
+
+    registry.server.requests.clear()
     repo.commit({"README.md": "A commit or a full check looks the chart up again."})
-    until(lambda: sum("tags" in path for path, _ in registry.server.requests) > 1)
+    until(lambda: (TAGS, None) in registry.server.requests)
     app.until("Ready")
     assert registry.pulls == ["manifests/1.0.0", "blobs"]
 
     app.daemon.kill()
     registry.server.requests.clear()
-    registry.server.pages["/v2/app/tags/list"] = lambda _: (429, {"Retry-After": "600"}, b"")
+    registry.server.pages[TAGS] = lambda _: (429, {"Retry-After": "600"}, b"")
     for replicas in (2, 3):
         repo.commit({"app/fleet.yaml": {"helm": helm | {"values": {"replicas": replicas}}}})
         app.run()

@@ -30,6 +30,7 @@ from reconciler.render.sops import SopsKeys, refuse_ciphertext
 if TYPE_CHECKING:
     from reconciler.render.helm.chart import Chart
     from reconciler.render.helm.command import Charts
+    from reconciler.render.kustomize.inflation import Inflation, Inflator
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
@@ -57,6 +58,16 @@ class Recipe:
         return self.chart is not None
 
     @property
+    def inflations(self) -> Sequence["Inflation"]:
+        """The charts that its kustomization names. They get neither the bundle's values nor a cluster."""
+        return self.kustomization.inflations if self.kustomization else ()
+
+    @property
+    def unstable_inflated(self) -> frozenset[str]:
+        """The functions that make two renders of those charts differ."""
+        return frozenset().union(*(inflation.unstable for inflation in self.inflations))
+
+    @property
     def uses_stand_ins(self) -> bool:
         """Whether it has encrypted inputs, which a preview reads without their key."""
         in_kustomization = self.kustomization is not None and self.kustomization.encrypted
@@ -72,7 +83,7 @@ class Recipe:
 
     @property
     def per_cluster(self) -> bool:
-        return self.chart is not None and self.chart.per_cluster
+        return (self.chart is not None and self.chart.per_cluster) or bool(self.unstable_inflated)
 
     def current(self, tree: Tree) -> bool:
         """Whether preparing the bundle from `tree`, with the same options, would give this recipe again."""
@@ -113,8 +124,19 @@ class Renderer:
 
         return Charts(self._state_dir)
 
+    @cached_property
+    def _inflator(self) -> "Inflator":
+        from reconciler.render.kustomize.inflation import Inflator
+
+        return Inflator(self._charts, self._scratch)
+
+    def _get_inflator(self) -> "Inflator":
+        return self._inflator
+
     async def close(self) -> None:
         await self._remotes.close()
+        if "_inflator" in vars(self):
+            await self._inflator.close()
         if "_charts" in vars(self):
             await self._charts.close()
 
@@ -140,8 +162,14 @@ class Renderer:
                 await asyncio.to_thread(walker.follow_links, path)
         if inputs.kustomization is not None:
             kustomization = await kustomize.prepare(
-                reads, inputs.kustomization, self._remotes, access, after_helm=chart is not None
+                reads,
+                inputs.kustomization,
+                self._remotes,
+                self._get_inflator,
+                access,
+                after_helm=chart is not None,
             )
+            walker.warnings += kustomization.warnings
         manifests = inputs.manifests and inputs.manifests.digest
         # A DNS name that a chart resolves can carry data out, so only the configuration can allow that.
         resolves_names = chart is not None and access.repo.spec.helm_enable_dns and not helm.disable_dns
@@ -187,7 +215,15 @@ class Renderer:
         elif recipe.chart:
             rendered = await self._charts.template(recipe.chart, recipe.helm, context)
         if recipe.kustomization:
-            rendered = await kustomize.build(tree, recipe.kustomization, rendered, self._scratch, keys)
+            rendered = await kustomize.build(
+                tree,
+                recipe.kustomization,
+                rendered,
+                context,
+                scratch=self._scratch,
+                keys=keys,
+                inflator=self._get_inflator,
+            )
         decrypted = {}
         if recipe.manifests and recipe.encrypted_manifests:
             encrypted = await asyncio.to_thread(recipe.manifests.encrypted, tree.objects)

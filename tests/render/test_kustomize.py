@@ -154,7 +154,6 @@ def test_no_field_reads_outside_the_repository(shop, tmp_path, way):
         ({"kustomization.yaml": "resources:\n- a.yaml"}, r"kustomization.yaml:2: a.yaml does not exist"),
         ({"kustomization.yaml": "resources: [d]", "d/a.yaml": ""}, "d: the folder has no kustomization"),
         ({"kustomization.yaml": "", "Kustomization": ""}, "more than one"),
-        ({"kustomization.yaml": "helmCharts: [{name: a}]"}, "under `helm` in fleet.yaml"),
         ({"kustomization.yaml": "generators: [g.yaml]", "g.yaml": config_map("g")}, "plugins are not run"),
         ({"kustomization.yaml": "generators: [.]"}, "generators is not supported in a folder"),
         ({"kustomization.yaml": "resources: [.]"}, "cycle"),

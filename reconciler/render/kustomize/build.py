@@ -4,11 +4,12 @@ import asyncio
 import base64
 import contextlib
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from reconciler.api.data import Json, dig
+from reconciler.api.data import Json, dig, digest
 from reconciler.api.errors import InputError, ReconcilerError
 from reconciler.api.fleet import Place
 from reconciler.api.secrecy import may_show_key
@@ -16,13 +17,20 @@ from reconciler.api.tree import Tree
 from reconciler.api.yaml_reader import Document, read_documents
 from reconciler.api.yaml_writer import write_documents
 from reconciler.render.folders import Reads
-from reconciler.render.job import Access, Rendered
+from reconciler.render.job import Access, Context, Rendered
 from reconciler.render.kustomize.remote import Fetched, Remote, Remotes
 from reconciler.render.kustomize.stage import Input, NotFetched, StagingArea
 from reconciler.render.objects import read_objects
 from reconciler.render.scratch import Scratch
 from reconciler.render.sops import SopsKeys
 from reconciler.runtime import programs
+
+if TYPE_CHECKING:
+    from reconciler.render.kustomize.inflation import Inflation, Inflator
+
+GetInflator = Callable[
+    [], "Inflator"
+]  # Calling it imports Helm's code, which most kustomizations do not need.
 
 _MOST_REMOTES = 100
 
@@ -40,7 +48,7 @@ _WORD = re.compile(r"\\[nrt]|(\w+)")
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Kustomization:
-    """A kustomization whose remote references are fetched.
+    """A kustomization whose remote references and charts are fetched.
 
     It keeps no local files: staging them again costs far less than kustomize, and memory matters more.
     """
@@ -50,35 +58,49 @@ class Kustomization:
     encrypted: bool
     unreadable: Mapping[Place, str]
     fetched: Mapping[Remote, Fetched] = field(repr=False)
+    inflations: Sequence["Inflation"]  # In the order of `StagingArea.charts`.
+    warnings: Sequence[str]
 
     @property
     def floating(self) -> bool:
-        return not all(remote.pinned for remote in self.fetched)
+        pinned = all(remote.pinned for remote in self.fetched)
+        return not pinned or any(inflation.chart.floating for inflation in self.inflations)
 
 
 async def prepare(
-    reads: Reads, directory: str, remotes: Remotes, access: Access, *, after_helm: bool
+    reads: Reads, directory: str, remotes: Remotes, inflator: GetInflator, access: Access, *, after_helm: bool
 ) -> Kustomization:
-    """Stages a kustomization again and again, fetching the remote reference that each attempt lacked."""
-    fetched: dict[Remote, Fetched] = {}
+    stage, fetched = await _stage_with_remotes(reads, directory, remotes, access, after_helm=after_helm)
+    files = (*stage.inputs.values(), *(file for use in stage.charts for file in use.encrypted))
+    encrypted = {file.origin: file.data for file in files if file.encrypted}
+    keys = SopsKeys(access)
+    for path in encrypted:
+        keys.require(path)
+    inflations = await inflator().load(stage.charts, reads, access, keys) if stage.charts else []
 
-    def attempt() -> Kustomization:
-        stage = StagingArea(reads, directory, fetched, helm=after_helm)
-        encrypted = {file.origin: file.data for file in stage.inputs.values() if file.encrypted}
-        keys = SopsKeys(access)
-        for path in encrypted:
-            keys.require(path)
+    def summary() -> Kustomization:
+        charts = [inflation.digest for inflation in inflations]
         return Kustomization(
             directory=directory,
-            digest=stage.digest,
+            digest=digest(stage.digest, charts) if charts else stage.digest,
             encrypted=bool(encrypted),
             unreadable=keys.unreadable(encrypted),
             fetched=fetched,
+            inflations=inflations,
+            warnings=(*stage.warnings, *(warning for each in inflations for warning in each.warnings)),
         )
 
+    return await asyncio.to_thread(summary)
+
+
+async def _stage_with_remotes(
+    reads: Reads, directory: str, remotes: Remotes, access: Access, *, after_helm: bool
+) -> tuple[StagingArea, dict[Remote, Fetched]]:
+    """Stages a kustomization again and again, fetching the remote reference that each attempt lacked."""
+    fetched: dict[Remote, Fetched] = {}
     while len(fetched) <= _MOST_REMOTES:
         try:
-            return await asyncio.to_thread(attempt)
+            return await asyncio.to_thread(StagingArea, reads, directory, fetched, helm=after_helm), fetched
         except NotFetched as missing:
             wanted = missing.wanted
         fetched[wanted] = await remotes.fetch(wanted, access, reads.tree)
@@ -87,9 +109,16 @@ async def prepare(
 
 
 async def build(
-    tree: Tree, kustomization: Kustomization, helm: Rendered | None, scratch: Scratch, keys: SopsKeys
+    tree: Tree,
+    kustomization: Kustomization,
+    helm: Rendered | None,
+    context: Context,
+    *,
+    scratch: Scratch,
+    keys: SopsKeys,
+    inflator: GetInflator,
 ) -> Rendered:
-    """Builds a kustomization. `helm` is a chart's output, which becomes one of its resources."""
+    """Builds a kustomization. `helm` is the output of the bundle's own chart, which becomes one of its resources."""
     reads = Reads(tree, "")
     stage = await asyncio.to_thread(
         StagingArea, reads, kustomization.directory, kustomization.fetched, helm=helm is not None
@@ -103,15 +132,37 @@ async def build(
     if helm:  # Its values may have come from a Secret.
         text = await asyncio.to_thread(write_documents, [document.value for document in helm.objects])
         private[stage.helm_output] = Input("Helm's output", text.encode(), "resource", encrypted=True)
-    files = {name: file.data for name, file in stage.inputs.items() if name not in private}
+    before = helm or Rendered(objects=())
+    before = replace(before, sensitive=before.sensitive or kustomization.encrypted)
+    if not stage.charts:
+        return replace(before, objects=await _run(stage, {}, private, scratch))
+
+    from reconciler.render.kustomize import chart_output
+
+    outputs = await inflator().inflate(stage.charts, kustomization.inflations, keys, context)
+    wrappers = chart_output.wrappers(stage.charts)
+    private |= chart_output.as_inputs(stage.charts, outputs)  # They may hold generated passwords.
+    built = await _run(stage, wrappers, private, scratch)
+
+    def finish() -> Rendered:
+        objects = chart_output.without_marks(built, stage.charts, kustomization.directory)
+        warnings = chart_output.namespace_warnings(objects, stage.charts, context.namespace)
+        return replace(before, objects=objects, warnings=(*before.warnings, *warnings))
+
+    return await asyncio.to_thread(finish)
+
+
+async def _run(
+    stage: StagingArea, added: Mapping[str, bytes], private: dict[str, Input], scratch: Scratch
+) -> list[Document]:
+    """Runs kustomize on the staged and the `added` files. The `private` ones are kept off the disk."""
+    files = {name: file.data for name, file in stage.inputs.items() if name not in private} | dict(added)
     async with scratch.folder(files, secret={name: file.data for name, file in private.items()}) as folder:
         # Without PATH it can start neither git nor helm.
         done = await programs.run("kustomize", ["build", f"./{stage.top}"], cwd=folder, env={"PATH": ""})
     if done.status:
         raise await asyncio.to_thread(_explain_failure, done.stderr, stage, stage.inputs | private, folder)
-    objects = await asyncio.to_thread(_read_output, done.stdout, stage.origin)
-    before = helm or Rendered(objects=())
-    return replace(before, objects=objects, sensitive=before.sensitive or kustomization.encrypted)
+    return await asyncio.to_thread(_read_output, done.stdout, stage.origin)
 
 
 def _check_inputs(inputs: Iterable[Input]) -> None:

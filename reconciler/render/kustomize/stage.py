@@ -2,13 +2,14 @@
 
 kustomize never sees a path that a user wrote. Each is resolved in the tree, the file is copied below the
 kustomization that names it, and the kustomization is written anew. So any file of the repository can be reached
-while kustomize's own load restriction stays on.
+while kustomize's own load restriction stays on. A Helm chart is taken out of its kustomization, which gets a folder
+for the chart's output among its resources instead.
 """
 
 import posixpath
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Literal, NamedTuple, Union
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Literal, NamedTuple, Union
 
 from reconciler.api import limits
 from reconciler.api.data import Json, dig, digest, digest_bytes
@@ -20,6 +21,9 @@ from reconciler.render.folders import KUSTOMIZATION_FILES, ByteBudget, Reads, jo
 from reconciler.render.kustomize import remote
 from reconciler.render.kustomize.remote import Fetched, Remote
 from reconciler.render.sops import normalised_text, sops_format
+
+if TYPE_CHECKING:
+    from reconciler.render.kustomize.chart_entries import ChartEntry
 
 Role = Literal[
     "resource",  # A file of objects, or a folder with a kustomization.
@@ -52,20 +56,20 @@ _KUSTOMIZATION: Fields = {
     "configmapgenerator": _GENERATOR,
     "secretgenerator": _GENERATOR,
 }
-_OBJECT_LISTS = ("resources", "bases", "components", "generators", "configmapgenerator", "secretgenerator")
+_CHART_LISTS = ("helmcharts", "helmchartinflationgenerator")
+_HELM_FIELDS = (*_CHART_LISTS, "helmglobals")
+_GENERATOR_LISTS = ("generators", "configmapgenerator", "secretgenerator", *_CHART_LISTS)
+_OBJECT_LISTS = ("resources", "bases", "components", *_GENERATOR_LISTS)
 _PLUGIN: Fields = {**_GENERATOR, **_PATH, "paths": "patch", "replacements": _PATH, "targetfilepath": "text"}
 
-_REFUSED = {
-    **dict.fromkeys(
-        ("helmcharts", "helmchartinflationgenerator"),
-        "name the chart under `helm` in fleet.yaml, whose output then goes through this kustomization",
-    ),
-    **dict.fromkeys(("<<", "items"), "remove it"),  # Either could bring in fields unseen.
-}
+_REFUSED = ("<<", "items")  # Either could bring in fields unseen.
+_CHART_GENERATOR = "HelmChartInflationGenerator"
 
 HELM_OUTPUT = "fleet-manifests.yaml"
 _STAGED_FOLDER = ".staged"
+COPY_MARK = ".staged-copy-"
 _DEEPEST = 40
+_MOST_CHARTS = 100
 
 
 def _rewrite_references(document: Document, fields: Fields, change: Callable[[Role, str, Path], str]) -> Json:
@@ -79,8 +83,8 @@ def _rewrite_references(document: Document, fields: Fields, change: Callable[[Ro
         if not (shape and isinstance(value, dict)):
             return value
         for key in value:
-            if value[key] and (remedy := _REFUSED.get(key.casefold())):
-                raise document.error((*at, key), f"{key} is not supported", remedy=remedy)
+            if value[key] and key.casefold() in _REFUSED:
+                raise document.error((*at, key), f"{key} is not supported", remedy="remove it")
         return {key: visit(item, shape.get(key.casefold()), (*at, key)) for key, item in value.items()}
 
     return visit(document.value, fields, ())
@@ -104,10 +108,11 @@ class _TreePath(NamedTuple):
     path: str
     root: str = "repository"  # That tree's folder in the layout.
     label: str = ""
+    copy: str = ""  # Ends the name of a folder that is staged a second time.
 
     @property
     def staged(self) -> str:
-        return join(self.root, self.path)
+        return join(self.root, self.path) + self.copy
 
     def __str__(self) -> str:
         return self.label + self.path
@@ -119,6 +124,20 @@ class Input:
     data: bytes
     role: Role
     encrypted: bool = False
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ChartUse:
+    """A chart that a staged kustomization needs the output of."""
+
+    entry: "ChartEntry"
+    folder: str  # In the scratch folder. The kustomization lists it among its resources.
+    local: _TreePath | None  # None if the chart must be fetched.
+    values_files: Sequence[Input | str]  # `valuesFile` comes first. A string names a file of the chart.
+
+    @property
+    def encrypted(self) -> list[Input]:
+        return [file for file in self.values_files if isinstance(file, Input) and file.encrypted]
 
 
 class _Reference(NamedTuple):
@@ -142,7 +161,11 @@ class StagingArea:
     ) -> None:
         self.inputs: dict[str, Input] = {}
         self.folders: dict[str, str] = {}  # Staged -> its name for users.
+        self.charts: list[ChartUse] = []
+        self.warnings: list[str] = []
         self._fetched = fetched
+        self._with_charts: set[str] = set()  # The staged folders that have a chart, at any depth.
+        self._namespace = ""  # What the kustomizations above the current one give their charts.
         self._budget = ByteBudget()
         self._depth = self._references = 0
         found = reads.resolve(directory)
@@ -158,15 +181,61 @@ class StagingArea:
     def _add_kustomization(self, place: _TreePath) -> str:
         self.folders[place.staged] = str(place) or "."
         document = self._read_kustomization(place)
-        value = self._rewrite(document, _KUSTOMIZATION, place)
+        charts_before = len(self.charts)
+        inherited = self._namespace
+        own_namespace = next(
+            (v for k, v in (document.value or {}).items() if k.casefold() == "namespace"), ""
+        )
+        self._namespace = str(own_namespace or inherited)
+        value = self._rewrite(self._take_charts(document, place), _KUSTOMIZATION, place)
+        self._namespace = inherited
         resources = next((key for key in value if key.casefold() == "resources"), "resources")
         listed = value[resources] = value.get(resources) or []  # With no field at all, kustomize fails.
         if self.helm_output and place.staged == self.top and isinstance(listed, list):
             output = _relative(self.helm_output, self.top)
             value[resources] = listed if output in listed else [output, *listed]
+        if charts := self.charts[charts_before:]:
+            self._with_charts.add(place.staged)
+            own = [use.folder for use in charts if posixpath.dirname(use.folder) == _staging_folder(place)]
+            if isinstance(listed, list):
+                value[resources] = [*value[resources], *(_relative(folder, place.staged) for folder in own)]
         data = write_documents([value]).encode()
         self.inputs[join(place.staged, KUSTOMIZATION_FILES[0])] = Input(document.path, data, "yaml")
         return document.path
+
+    def _take_charts(self, document: Document, home: _TreePath) -> Document:
+        """Stages the charts that a kustomization lists, and returns it without its keys about Helm."""
+        fields = document.value or {}
+        helm_fields = {key: value for key, value in fields.items() if key.casefold() in _HELM_FIELDS}
+        if not helm_fields:
+            return document
+        from reconciler.render.kustomize.chart_entries import listed_charts
+
+        for entry in listed_charts(replace(document, value=helm_fields), self._namespace, self.warnings):
+            self._add_chart(entry, home)
+        return replace(document, value={key: fields[key] for key in fields if key not in helm_fields})
+
+    def _add_chart(self, entry: "ChartEntry", home: _TreePath) -> None:
+        if len(self.charts) >= _MOST_CHARTS:
+            raise entry.error("name", f"the bundle has more than {_MOST_CHARTS} charts", remedy="split it")
+        local = _local_chart(entry, home)
+
+        def values_file(text: str, *at: str | int) -> Input | str:
+            if not local and within(join(home.path, entry.folder), join(home.path, text)):
+                return posixpath.relpath(f"/{join(home.path, text)}", f"/{join(home.path, entry.folder)}")
+            reference = _Reference(text, home, entry.document, (*entry.at, *at))
+            place, content = self._find(reference)
+            if content is None:
+                raise reference.error("is a folder", remedy="name a file")
+            return _input(str(place), content, "yaml")
+
+        settings = entry.settings
+        files = [values_file(settings.values_file, "valuesFile") if settings.values_file else "values.yaml"]
+        for index, text in enumerate(settings.additional_values_files):
+            files.append(values_file(text, "additionalValuesFiles", index))
+        folder = f"{_staging_folder(home)}/chart-{len(self.charts)}"
+        self.folders[folder] = f"chart {settings.name}"
+        self.charts.append(ChartUse(entry=entry, folder=folder, local=local, values_files=files))
 
     def _read_kustomization(self, place: _TreePath) -> Document:
         files = [place._replace(path=join(place.path, name)) for name in KUSTOMIZATION_FILES]
@@ -194,8 +263,7 @@ class StagingArea:
         if role == "patch" and _is_inline(text):
             return text
         if role == "plugin":
-            settings = [self._rewrite(d, _PLUGIN, home) for d in self._plugins(reference)]
-            data = write_documents(settings).encode()
+            data = write_documents(list(self._plugin_settings(reference))).encode()
             return self._put(home, None, Input(reference.document.path, data, "yaml"))
         if self.helm_output and home.staged == self.top and join("", text) == HELM_OUTPUT:
             return _relative(self.helm_output, self.top)
@@ -207,6 +275,9 @@ class StagingArea:
             return (f"{key}=" if key else "") + self._put(home, place, _input(str(place), content, role))
         if role != "resource":
             raise reference.error("is a folder", remedy="name a file")
+        if place.staged in self._with_charts:
+            # As under kustomize, its charts are rendered anew, with the namespace that they inherit here.
+            place = place._replace(copy=f"{COPY_MARK}{len(self.charts)}")
         if place.staged not in self.folders:
             self._descend(reference)
             self._add_kustomization(place)
@@ -238,13 +309,25 @@ class StagingArea:
             raise reference.error("cannot be followed", remedy=str(error)) from None
         if found is None:
             raise reference.error("does not exist", remedy="add it, or correct the path")
-        place = home._replace(path=found[0])
+        place = home._replace(path=found[0], copy="")
         if found[1].kind == "dir":
             return place, None
         data = self._budget.spend(str(place), home.reads.tree.objects.blob(found[1].id))
         refuse_placeholder(data, str(place))
         refuse_link_as_text(data, place.path, home.reads.tree)
         return place, data
+
+    def _plugin_settings(self, reference: _Reference) -> Iterator[Json]:
+        """Yields the settings that kustomize gets for a reference to plugins. A chart is staged instead."""
+        for document in self._plugins(reference):
+            if dig(document.value, "kind") != _CHART_GENERATOR:
+                yield self._rewrite(document, _PLUGIN, reference.home)
+            elif str(reference.at[0]).casefold() == "generators":
+                from reconciler.render.kustomize.chart_entries import generated_chart
+
+                self._add_chart(generated_chart(document, self.warnings), reference.home)
+            else:
+                raise reference.error(f"holds a {_CHART_GENERATOR}", remedy="list it under generators")
 
     def _plugins(self, reference: _Reference) -> Iterator[Document]:
         """Yields the settings of plugins. A folder of them is read here, or its paths would go unchecked."""
@@ -276,16 +359,36 @@ class StagingArea:
     def _put(self, home: _TreePath, place: _TreePath | None, file: Input) -> str:
         """Adds a file, at its own path if it can since origin annotations show that, and returns its reference."""
         name = place.staged if place else ""
+        if within(original := home._replace(copy="").staged, name):
+            name = home.staged + name.removeprefix(original)
         keeps_path = (
             within(home.staged, name)
-            and not (file.encrypted or _STAGED_FOLDER in name or "=" in name)
+            and not (file.encrypted or _STAGED_FOLDER in name.removeprefix(home.staged) or "=" in name)
             and posixpath.basename(name).lower() not in map(str.lower, KUSTOMIZATION_FILES)
             and self.inputs.get(name, file) == file
         )
         if not keeps_path:
-            name = join(home.staged, f"{_STAGED_FOLDER}/{len(self.inputs)}.file")
+            name = f"{_staging_folder(home)}/{len(self.inputs)}.file"
         self.inputs[name] = file
         return _relative(name, home.staged)
+
+
+def _staging_folder(home: _TreePath) -> str:
+    return join(home.staged, _STAGED_FOLDER)
+
+
+def _local_chart(entry: "ChartEntry", home: _TreePath) -> _TreePath | None:
+    """Returns the chart's folder, or None if it must be fetched. As in kustomize, a folder wins over `repo`."""
+    path = join(home.path, entry.folder)
+    is_outside = entry.folder.startswith("/") or path.split("/")[0] == ".."
+    found = None if is_outside else home.reads.resolve(path)
+    if found and found[1].kind == "dir":
+        return home._replace(path=found[0], copy="")
+    if entry.settings.repo:
+        return None
+    where = "lies outside the repository" if is_outside else "does not exist"
+    problem = f"the chart has no repo, and its folder {entry.folder} {where}"
+    raise entry.error("name", problem, remedy="set repo, or correct name or helmGlobals.chartHome")
 
 
 def _refuse_repeated_lists(kustomization: Document) -> None:
@@ -315,8 +418,8 @@ def _unencrypted(data: bytes, path: str) -> bytes:
 
 
 def _require_built_in(document: Document) -> Document:
-    if dig(document.value, "apiVersion") != "builtin" or "Helm" in str(dig(document.value, "kind")):
-        remedy = "use kustomize's built-in ones, list SOPS files under resources, and charts in fleet.yaml"
+    if dig(document.value, "apiVersion") != "builtin":
+        remedy = "use kustomize's built-in ones, list SOPS files under resources, and charts under helmCharts"
         raise document.error((), "kustomize plugins are not run", remedy=remedy)
     return document
 

@@ -136,7 +136,7 @@ def is_unstable(variant: Variant) -> bool:
     """Returns whether two renders of the same input may differ."""
     recipe = variant.recipe
     values = variant.options.helm.values
-    return bool(recipe and recipe.uses_helm and (recipe.per_cluster or helm_values.unstable_in(values)))
+    return bool(recipe and (recipe.per_cluster or (recipe.uses_helm and helm_values.unstable_in(values))))
 
 
 def blind_spots(variant: Variant) -> list[str]:

@@ -267,11 +267,13 @@ async def keep_generated(
     marked: Collection[Key],
     *,
     edit: Edit,
+    spared: Collection[Key] = (),
 ) -> Release:
     """Returns `release` with the generated values that the cluster has from `last` or from anyone else.
 
     The values of `last` give way to new ones, as under `helm upgrade`, only if the chart's files or values are
     known to be edited and the edit may show in the output. Without `last`, the `marked` objects are the bundle's.
+    The `spared` objects come from another chart than the edited one, and keep their values.
     """
     recorded = {manifest.key: manifest for manifest in _rendered(last)} if last else {}
     present = await live([manifest for manifest in _rendered(release) if manifest.key not in recorded])
@@ -290,8 +292,7 @@ async def keep_generated(
         renders = _parsed(_rendered(release)), _parsed(_rendered(second))
         if last and edit is not Edit.OPAQUE and differ_only_in_generated(*renders, _parsed(_rendered(last))):
             return with_objects_of(last, release)
-        if edit is Edit.NONE:
-            present.update({key: manifest.parse() for key, manifest in recorded.items()})
+        present.update({key: m.parse() for key, m in recorded.items() if edit is Edit.NONE or key in spared})
         added = _parsed(_from_options(release))
         return make_release([*with_present_values(*renders, present), *added], release.settings)
 

@@ -78,8 +78,11 @@ class Leftovers:
             directory = join(recipe.chart.path, "templates")
         elif recipe.chart:
             directory = recipe.chart.path
-        else:
-            return {}  # A kustomization names its files, so leaving one out is an edit.
+        else:  # A kustomization names its files, so leaving one out is an edit. Its charts do not.
+            reasons: Reasons = {}
+            for path in sorted({inflation.chart.path for inflation in recipe.inflations}):
+                reasons |= await self._search(revision, path, keys, skipped, recipe.digest)
+            return reasons
         return await self._search(revision, directory, keys, skipped, recipe.digest)
 
     async def of_departed(self, revision: Revision, entry: Entry) -> Reasons:
@@ -192,8 +195,8 @@ def _paths_read(recipe: Recipe) -> set[str]:
     paths = set()
     if recipe.manifests:
         paths |= {file.path for stack in recipe.manifests.stacks.values() for file in stack}
-    if recipe.chart:
-        paths |= {recipe.chart.locate(name)[0] for name in recipe.chart.templates}
+    for chart in filter(None, (recipe.chart, *(inflation.chart for inflation in recipe.inflations))):
+        paths |= {chart.locate(name)[0] for name in chart.templates}
     return paths
 
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from reconciler.api.data import Object, digest
 from reconciler.api.errors import InputError, ReconcilerError, TransientError
@@ -26,6 +26,9 @@ from reconciler.releases.secret_fields import Render, differs_only_in_secret_fie
 from reconciler.render.job import IS_UPGRADE, Context
 from reconciler.render.release import finish_without_blocking
 from reconciler.render.renderer import Recipe
+
+if TYPE_CHECKING:
+    from reconciler.render.kustomize.inflation import Inflation
 
 _CLUSTER_CHANGED = "the chart no longer renders it, because the cluster answers it differently"
 _CLUSTER_MAY_HAVE_CHANGED = "the chart may have stopped rendering it only because the cluster has changed"
@@ -87,7 +90,11 @@ class Rendering:
         return digest(self.recipe.files, self.inputs.values, self.helm_release_name, namespace)
 
     def chart_content(self) -> str:
-        """Returns a digest of what someone must edit for a generated value to change."""
+        """Returns, for each chart, a digest of what someone must edit for a generated value to change."""
+        inflated = (inflation.content for inflation in self.recipe.inflations if inflation.unstable)
+        return " ".join([self._own_chart_content(), *inflated]).strip()
+
+    def _own_chart_content(self) -> str:
         return digest(self.recipe.chart.digest, self.inputs.values) if self.recipe.chart else ""
 
     async def result(self, shared: str, *, unchanged: bool, upgrade: bool) -> Result:
@@ -144,7 +151,10 @@ class Rendering:
         live = partial(live_objects, self.inputs.view, self.repo_label)
         marked = () if last else await self.marked(result.release)
         edit = self._chart_edit()
-        release = await keep_generated(result.release, render_again, last, live, marked, edit=edit)
+        spared = await self._of_unedited_charts(result.release) if edit is not Edit.NONE else ()
+        release = await keep_generated(
+            result.release, render_again, last, live, marked, edit=edit, spared=spared
+        )
         return result._replace(release=release)
 
     def _needs_no_new_objects(self, old: Entry, last: Release) -> bool:
@@ -158,9 +168,42 @@ class Rendering:
         return (same_generation and same_recipe) or self.inputs.unstable.isdisjoint(_ASKING)
 
     def _chart_edit(self) -> Edit:
-        if self.old is None or self.old.origin.chart_content in ("", self.chart_content()):
+        unstable = [inflation.unstable for inflation in self.recipe.inflations if self._renews(inflation)]
+        if self._is_new_content(self._own_chart_content()):
+            unstable.append(self.inputs.unstable)
+        if not unstable:
             return Edit.NONE
-        return Edit.OPAQUE if any(map(_DERIVING.fullmatch, self.inputs.unstable)) else Edit.COMPARABLE
+        derives = any(_DERIVING.fullmatch(function) for functions in unstable for function in functions)
+        return Edit.OPAQUE if derives else Edit.COMPARABLE
+
+    def _is_new_content(self, chart_content: str) -> bool:
+        recorded = self.old.origin.chart_content.split() if self.old else []
+        return bool(chart_content and recorded) and chart_content not in recorded
+
+    def _renews(self, inflation: "Inflation") -> bool:
+        """Returns whether an edit gives a kustomization's chart new generated values.
+
+        A chart that calls `lookup` means to keep them. It finds nothing in a kustomization, so they are kept for it.
+        """
+        may_renew = bool(inflation.unstable) and not inflation.chart.looks_up
+        return may_renew and self._is_new_content(inflation.content)
+
+    async def _of_unedited_charts(self, release: Release) -> set[Key]:
+        """Returns the objects that keep their generated values although another chart of the bundle is edited."""
+        if not self.recipe.inflations:
+            return set()
+        renews = {inflation.place: self._renews(inflation) for inflation in self.recipe.inflations}
+        own_renews = self._is_new_content(self._own_chart_content())
+        context = self._context({}, upgrade=True)
+        rendered = await self.releases.rendered(
+            self.revision.snapshot.tree, self.recipe, context, shared=False
+        )
+        names = {
+            (document.value["kind"], document.value["metadata"]["name"])
+            for document in rendered.objects
+            if not renews.get((document.path, document.line), own_renews)
+        }
+        return {m.key for m in (*release.manifests, *release.hooks) if (m.key.kind, m.key.name) in names}
 
     async def unedited(self, result: Result, shared: str) -> dict[Key, str]:
         """Returns the objects that have vanished from the release although no edit removed them, with reasons."""

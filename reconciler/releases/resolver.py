@@ -205,6 +205,9 @@ class Resolver:
                 inputs = await self._chart_inputs(revision, variant, old, name, settings, added)
             if any(source.secret_key_ref for source in options.helm.values_from):
                 settings = settings.model_copy(update={"sensitive": True})
+        if unstable := recipe.unstable_inflated:  # The view serves only to find their generated values.
+            view = inputs.view or (await self._view(self.kube, variant, settings) if self.kube else None)
+            inputs = replace(inputs, view=view, unstable=inputs.unstable | unstable)
         helm_revision = (
             await self._present_helm_revision(old, name, settings) if inputs.counts_revisions else 0
         )
@@ -226,7 +229,8 @@ class Resolver:
             repo_label=self._repo_label(revision) if inputs.unstable else "",
             early=self.early,
             confined=confined,
-            shares_output=in_namespaces and not recipe.uses_helm,  # Only a chart can tell its namespace.
+            # Only a chart can tell its namespace.
+            shares_output=in_namespaces and not (recipe.uses_helm or recipe.inflations),
         )
 
     async def _marked_objects(

@@ -88,6 +88,9 @@ def charts(tmp_path):
     with ChartServer(tmp_path, tls=False) as server:
         for version in ("1.0.0", "1.1.0", "2.0.0-rc.1"):
             server.publish(version, files=chart_files(FULL, version=version))
+        entries = [entry | {"name": "app"} for entry in server.entries["app"]]  # helm requires it.
+        index = {"apiVersion": "v1", "entries": {"app": entries}}
+        server.pages["/stable/index.yaml"] = write_documents([index]).encode()
         server.repo = f"{server.url}/stable"
         yield server
 
@@ -232,6 +235,8 @@ def test_a_private_registry_gets_the_configured_credentials(shop, both, tmp_path
         files = {
             "app/kustomization.yaml": listing({"name": "charts", "repo": registry.url, "version": "1.0.0"})
         }
+        files["app/kustomization.yaml"]["helmCharts"][0]["valuesFile"] = "values.yaml"
+        files["app/values.yaml"] = ""
         login = {"username": chart_servers.USER.encode(), "password": chart_servers.PASSWORD.encode()}
         secrets = {"helm": login | {"cacerts": AUTHORITY.certificate}}
         shop.configure(secrets, helmSecretName="helm", helmRepoURLRegex="oci://other.invalid/")

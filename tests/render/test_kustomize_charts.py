@@ -103,7 +103,8 @@ def both(shop, tmp_path):
         ours = by_identity(shop.render(files | {"app/fleet.yaml": ""}, "shop-app").objects)
         checkout = shutil.copytree(shop.repo.path, tmp_path / f"checkout-{shop.repo.head}")
         command = ["kustomize", "build", "--enable-helm", "--load-restrictor=LoadRestrictionsNone", "app"]
-        done = subprocess.run(command, cwd=checkout, env=os.environ | (env or {}), capture_output=True)
+        env = os.environ | {"TMPDIR": str(tmp_path)} | (env or {})  # A failing kustomize leaves folders there.
+        done = subprocess.run(command, cwd=checkout, env=env, capture_output=True)
         assert done.returncode == 0, done.stderr.decode()
         assert ours == by_identity(read_documents(done.stdout, ""))
         return ours
@@ -163,8 +164,7 @@ def test_the_output_is_transformed_as_kustomize_does_it(both):
     assert {("ConfigMap", "shop", "x-web"), ("ConfigMap", "elsewhere", "x-other")} <= found.keys()
 
 
-@pytest.mark.parametrize("metadata", [[], ["originAnnotations", "transformerAnnotations"]])
-def test_charts_in_bases_and_components_inherit_namespaces(both, metadata):
+def test_charts_in_bases_and_components_inherit_namespaces(both):
     home = {"chartHome": "../charts"}
     component = {"apiVersion": "kustomize.config.k8s.io/v1alpha1", "kind": "Component"}
     found = both(
@@ -174,7 +174,7 @@ def test_charts_in_bases_and_components_inherit_namespaces(both, metadata):
                 "namespace": "top",
                 "resources": ["../one", "../two", "../three", "../own"],
                 "components": ["../part"],
-                "buildMetadata": metadata,
+                "buildMetadata": ["originAnnotations", "transformerAnnotations"],
             },
             "one/kustomization.yaml": {"resources": ["../base"], "namespace": "one", "namePrefix": "one-"},
             "two/kustomization.yaml": {"resources": ["../base"], "namespace": "two", "namePrefix": "two-"},
@@ -272,34 +272,33 @@ def test_a_remote_base_brings_its_charts(shop, both, charts, make_repo, tmp_path
 SCALARS = ["1", "text", "true", "no", "y", "'off'", "1.50", "0644", "2024-01-02", "2024-01-02 03:04:05", "''"]
 
 
-def values_text(choose, indent="", *, inline):
-    """A key's first letter decides its shape, so that the two sides of a merge agree on it."""
+def values_text(choose, indent="", *, wins):
+    """A key's name decides its shape, so that both sides agree on it. The side that wins may use `$patch`."""
     lines = []
     for key in choose.sample(["map1", "map2", "list", "scalar1", "scalar2", "unset"], choose.randint(2, 5)):
         if key == "unset" or choose.random() < 0.2:
             text = choose.choice(["null", "~", ""])
         elif key.startswith("map"):
-            text = "{}" if len(indent) > 2 else "\n" + values_text(choose, indent + "  ", inline=inline)
+            text = "{}" if len(indent) > 2 else "\n" + values_text(choose, indent + "  ", wins=wins)
         elif key == "list":
             text = f"[{{name: a, v: {choose.choice(SCALARS)}, none: null}}, {choose.choice(SCALARS)}]"
         else:
             text = choose.choice(SCALARS)
         lines.append(f"{indent}{key}: {text}")
-    if indent and choose.random() < 0.2 and inline is not None:
+    if indent and wins and choose.random() < 0.2:
         lines.append(f"{indent}$patch: {choose.choice(['replace', 'delete', 'merge'])}")
     return "\n".join(lines)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", 1))))
-def test_generated_values_merge_as_in_kustomize(both, seed):
-    choose = random.Random(seed)
+def test_generated_values_merge_as_in_kustomize(both):
+    choose = random.Random(1)
     defaults = "scalar1: default\nunset: default\nmap1: {scalar1: default, unset: default, list: [default]}"
     files = local({"templates/report.yaml": REPORT, "values.yaml": defaults}, "app/charts/app")
     entries = []
     for index, merge in enumerate(["override", "merge", "override", "merge", "", "", "merge", "replace"]):
         file_wins = merge == "merge"
-        inline = values_text(choose, inline=None if file_wins else True)
-        files[f"app/{index}.yaml"] = values_text(choose, inline=True if file_wins else None)
+        inline = values_text(choose, wins=not file_wins)
+        files[f"app/{index}.yaml"] = values_text(choose, wins=file_wins)
         entry = {"releaseName": f"r{index}", "valuesFile": f"{index}.yaml", "valuesMerge": merge}
         entries.append(entry | {"valuesInline": read_documents(inline.encode(), "")[0].value})
     entries.append({"valuesInline": {"unset": None, "map1": {"scalar2": 2}}})

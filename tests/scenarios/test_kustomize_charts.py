@@ -67,7 +67,8 @@ def test_a_plan_shows_the_edit_and_neither_random_nor_encrypted_values(cli, repo
     printed = cli("plan", repo.path, "--base", "HEAD~").stdout
 
     assert all(word in printed for word in ("data.v", "old", "new")), printed
-    assert not any(word in printed for word in ("data.password", "data.url", "hunter2")), printed
+    assert "data.password may change, being random" in printed
+    assert not any(word in printed for word in ("data.url", "hunter2")), printed
 
 
 def test_hooks_run_tests_do_not_and_an_unread_template_is_held(app, cli):

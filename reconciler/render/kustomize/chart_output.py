@@ -70,6 +70,7 @@ def without_marks(objects: Sequence[Document], uses: Sequence[ChartUse], directo
                 document = replace(document, path=entry.document.path, line=line)
                 if _ORIGIN in annotations:
                     annotations[_ORIGIN] = _origin(entry, directory)
+            annotations.pop(_FROM_HELM, None)  # Before 5.8, kustomize does not know it and leaves it in.
             _correct_build_metadata(annotations)
             if not annotations:
                 del metadata["annotations"]

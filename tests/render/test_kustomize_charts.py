@@ -103,7 +103,9 @@ def both(shop, tmp_path):
         ours = by_identity(shop.render(files | {"app/fleet.yaml": ""}, "shop-app").objects)
         checkout = shutil.copytree(shop.repo.path, tmp_path / f"checkout-{shop.repo.head}")
         command = ["kustomize", "build", "--enable-helm", "--load-restrictor=LoadRestrictionsNone", "app"]
-        env = os.environ | {"TMPDIR": str(tmp_path)} | (env or {})  # A failing kustomize leaves folders there.
+        env = (
+            os.environ | {"TMPDIR": str(tmp_path)} | (env or {})
+        )  # A failing kustomize leaves folders there.
         done = subprocess.run(command, cwd=checkout, env=env, capture_output=True)
         assert done.returncode == 0, done.stderr.decode()
         assert ours == by_identity(read_documents(done.stdout, ""))

@@ -130,7 +130,7 @@ class _ValuesFile:
             for item in node.value:
                 self._adjust(item, None)
         else:
-            node.value = [pair for pair in node.value if self._adjust_pair(*pair, keys)]
+            node.value = [(key, value) for key, value in node.value if self._adjust_pair(key, value, keys)]
 
     def _adjust_pair(self, key: yaml.Node, value: yaml.Node, keys: _Keys | None) -> bool:
         """Adjusts one entry of a map, and returns whether it stays. The merge does not look into lists."""

@@ -86,7 +86,12 @@ class Inflator:
         distinct = list(reversed(first_uses.values()))
         loaded = await _in_batches([partial(load_chart, use) for use in distinct])
         charts = {_source(use): chart for use, chart in zip(distinct, loaded, strict=True)}
-        return [await _inflation(use, charts[_source(use)], keys) for use in uses]
+        inflations = []
+        for use in uses:
+            chart = charts[_source(use)]
+            values = await _values(use, chart, keys)
+            inflations.append(await asyncio.to_thread(_inflation, use, chart, values))
+        return inflations
 
     async def inflate(
         self, uses: Sequence[ChartUse], inflations: Sequence[Inflation], keys: SopsKeys, context: Context
@@ -174,10 +179,9 @@ def _with_entry(error: InputError, inflation: Inflation) -> ReconcilerError:
     return _copied(error, f"{error} (the chart is named at {location(*inflation.place)})")
 
 
-async def _inflation(use: ChartUse, chart: Chart, keys: SopsKeys) -> Inflation:
+def _inflation(use: ChartUse, chart: Chart, values: _Values) -> Inflation:
     entry = use.entry
     _check_name_template(entry)
-    values = await _values(use, chart, keys)
     unstable = chart.unstable.union(*map(unstable_in, values.parsed))
     settings = entry.settings.model_dump(exclude={"repo", "version", "devel"})
     ciphertexts = [digest_bytes(file.data) for file in use.encrypted]
@@ -217,18 +221,18 @@ def _flags(entry: ChartEntry, default_namespace: str) -> list[str]:
 
 
 async def _values(use: ChartUse, chart: Chart, keys: SopsKeys) -> _Values:
+    in_chart = await asyncio.to_thread(chart.files) if str in map(type, use.values_files) else {}
     files = []
     for file in use.values_files:
         if isinstance(file, str):
-            file = await asyncio.to_thread(_file_of_chart, chart, file, use.entry)
+            file = await asyncio.to_thread(_file_of_chart, chart, file, in_chart.get(file), use.entry)
         elif file.encrypted:
             file = replace(file, data=await keys.decrypt(file.data, file.origin))
         files.append(file)
     return await asyncio.to_thread(_with_inline_values, files, use)
 
 
-def _file_of_chart(chart: Chart, name: str, entry: ChartEntry) -> Input:
-    data = chart.files().get(name)
+def _file_of_chart(chart: Chart, name: str, data: bytes | None, entry: ChartEntry) -> Input:
     path = posixpath.join(chart.path, name)
     if data is None and name != "values.yaml":
         raise entry.error("valuesFile", f"the chart has no file {name}", remedy="correct the path")
@@ -242,7 +246,7 @@ def _with_inline_values(files: list[Input], use: ChartUse) -> _Values:
     settings = use.entry.settings
     texts = [file.data for file in files]
     parsed = [_parsed(file) for file in files]
-    warnings = []
+    warnings: list[str] = []
     if settings.values_inline:
         values = settings.values_inline
         if settings.values_merge != "replace":

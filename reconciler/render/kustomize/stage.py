@@ -358,12 +358,12 @@ class StagingArea:
 
     def _put(self, home: _TreePath, place: _TreePath | None, file: Input) -> str:
         """Adds a file, at its own path if it can since origin annotations show that, and returns its reference."""
-        name = place.staged if place else ""
-        if within(original := home._replace(copy="").staged, name):
-            name = home.staged + name.removeprefix(original)
+        own_path = place.staged if place else ""
+        original = home._replace(copy="").staged
+        name = home.staged + own_path.removeprefix(original)
         keeps_path = (
-            within(home.staged, name)
-            and not (file.encrypted or _STAGED_FOLDER in name.removeprefix(home.staged) or "=" in name)
+            within(original, own_path)
+            and not (file.encrypted or _STAGED_FOLDER in own_path or "=" in name)
             and posixpath.basename(name).lower() not in map(str.lower, KUSTOMIZATION_FILES)
             and self.inputs.get(name, file) == file
         )

@@ -16,8 +16,12 @@ from reconciler.api.schema import NamespaceName, Pointer, Spec, matching
 from reconciler.api.selectors import Criteria, LabelKey, LabelValue, Selector, check_pattern
 
 _NO_HISTORY = "there are no Helm releases, so no history is kept"
+_WRITE_A_REFERENCE = (
+    "write the entry as `configMapKeyRef: {name: NAME, key: values.yaml}`, or with secretKeyRef"
+)
 
 State = Literal["Ready", "NotReady", "Pending", "OutOfSync", "Modified", "WaitApplied", "ErrApplied"]
+CrdMode = Literal["Update", "Create", "Skip"]
 ReleaseName = Annotated[
     str,
     matching(r"[a-z0-9]([-a-z0-9.]{0,51}[a-z0-9])?", "at most 53 lower-case letters, digits, '-' and '.'"),
@@ -25,18 +29,46 @@ ReleaseName = Annotated[
 
 
 class KeyRef(Spec):
-    name: str
+    closed = True  # A misspelt `key` would read other values.
+    inert: ClassVar[Mapping[str, str]] = {"optional": "a source that is missing fails the deployment"}
+
+    name: str = Field(min_length=1)
     namespace: NamespaceName = ""
     key: str = "values.yaml"
 
 
 class ValuesFrom(Spec):
+    closed = True
+    inert: ClassVar[Mapping[str, str]] = KeyRef.inert
+    misplaced: ClassVar[Mapping[str, str]] = {
+        **dict.fromkeys(("kind", "name", "valuesKey", "key", "namespace"), _WRITE_A_REFERENCE),
+        "targetPath": "put the value at that path in a YAML document, and name that document's key",
+    }
+
     config_map_key_ref: KeyRef | None = None
     secret_key_ref: KeyRef | None = None
+
+    @model_validator(mode="after")
+    def _names_something(self) -> Self:
+        if not (self.config_map_key_ref or self.secret_key_ref):
+            raise ValueError("should have a configMapKeyRef or a secretKeyRef, with a name")
+        return self
 
 
 class Helm(Spec):
     inert: ClassVar[Mapping[str, str]] = {"maxHistory": _NO_HISTORY}
+    # These are the words of Argo CD, Flux, kustomize, helmfile, K3s and helm's own command line.
+    misplaced: ClassVar[Mapping[str, str]] = {
+        **dict.fromkeys(("valuesObject", "valuesInline", "valuesContent"), "write a map under helm.values"),
+        **dict.fromkeys(
+            ("parameters", "fileParameters", "set", "setString", "setFile", "setValues"),
+            "write each value at its path under helm.values",
+        ),
+        **dict.fromkeys(("additionalValuesFiles", "secrets"), "list the files under helm.valuesFiles"),
+        **dict.fromkeys(("targetRevision", "chartVersion"), "rename it to 'version'"),
+        **dict.fromkeys(("skipCrds", "includeCRDs"), "set helm.crds to Update, Create or Skip"),
+        "postRenderers": "put the patches in a kustomization.yaml in the bundle's folder",
+    }
 
     chart: str = ""
     repo: str = ""
@@ -46,6 +78,7 @@ class Helm(Spec):
     values_files: list[str] = []
     template_values: dict[str, str] = {}
     values_from: list[ValuesFrom] = []
+    crds: CrdMode = "Update"
     timeout_seconds: int = 0
     wait_for_jobs: bool = False
     atomic: bool = False
@@ -115,6 +148,11 @@ class DownstreamResource(Spec):
 
 class Options(Spec):
     """Options are the part of `fleet.yaml` that a customization may change for some clusters."""
+
+    misplaced: ClassVar[Mapping[str, str]] = dict.fromkeys(
+        ("values", "valuesFile", "valuesFiles", "valueFiles", "valuesFrom", "templateValues", "crds"),
+        "move it under `helm:`",
+    )
 
     service_account: ServiceAccount = ""
     default_namespace: NamespaceName = ""

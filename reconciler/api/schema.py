@@ -38,6 +38,8 @@ class Spec(BaseModel):
     closed: ClassVar[bool] = False
     # Keys that are safe to pass over, each with the reason that its warning gives (none if empty).
     inert: ClassVar[Mapping[str, str]] = {}
+    # Keys from another tool or another block that are not safe to pass over, each with its remedy.
+    misplaced: ClassVar[Mapping[str, str]] = {}
 
 
 def matching(pattern: str, description: str) -> AfterValidator:
@@ -67,6 +69,8 @@ def parse(model: type[S], document: Document, warnings: list[str]) -> S:
         parsed = model.model_validate(value)
     except ValidationError as invalid:
         for error in invalid.errors()[:_MOST_ERRORS]:
+            if error["loc"] in normalizer.explained:
+                continue
             name = _name_of(error["loc"], error["input"])
             normalizer.errors.append(_explain(document, error["loc"], name, error["type"], error["msg"]))
     if normalizer.errors:
@@ -120,6 +124,7 @@ class _Normalizer:
         self._document = document
         self._warnings = warnings
         self.errors: list[InputError] = []
+        self.explained: set[Path] = set()  # Blocks with a misplaced key, whose one error says enough.
 
     def normalize(self, annotation: Any, value: Json, at: Path, *, closed: bool) -> Json:
         kind = _bare(annotation)
@@ -138,9 +143,15 @@ class _Normalizer:
 
     def _block(self, model: type[Spec], block: dict[str, Json], at: Path, *, closed: bool) -> Json:
         normal = {}
+        follows_empty_values = False
         for key, value in block.items():
             alias, annotation = _fields(model).get(key.lower(), (None, None))
-            if alias is None:
+            if alias:
+                follows_empty_values = alias == "values" and value is None
+            if alias is None and follows_empty_values and key not in model.inert:
+                problem = f"{shown_key(key, value)} stands beside `values:`, which is empty"
+                self.errors.append(self._document.error((*at, key), problem, remedy="indent it further"))
+            elif alias is None:
                 self._unknown_key(model, key, value, (*at, key), closed=closed)
             elif alias in normal:
                 twice = self._document.error((*at, key), f"{alias} is set twice", remedy="keep one")
@@ -157,7 +168,11 @@ class _Normalizer:
         known = {name.lower(): name for name in (*names, *model.inert)}
         name = known.get(key.lower())
         shown = shown_key(key, value)
-        if name and name in model.inert:
+        if remedy := next((text for k, text in model.misplaced.items() if k.lower() == key.lower()), None):
+            if value not in (None, {}, []) and at[:-1] not in self.explained:
+                self.explained.add(at[:-1])
+                self.errors.append(error(f"{key} would have no effect here", remedy))
+        elif name and name in model.inert:
             if value and (reason := model.inert[name]):
                 self._warnings.append(str(error(f"{name} has no effect", reason)))
         elif close := difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.8):

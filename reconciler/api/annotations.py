@@ -1,7 +1,8 @@
 """Reads the annotations by which a manifest says how it is applied, checked and deleted.
 
 `read_policy` reads ours, Eno's and other tools' equivalents into one `Policy`. `read_hook` reads Helm's and
-Argo CD's hooks. `parse_overrides` and `assign` implement Eno's overrides, which are conditional edits.
+Argo CD's hooks, and `ignored_words` finds what Helm passes over. `parse_overrides` and `assign` implement
+Eno's overrides, which are conditional edits.
 """
 
 import difflib
@@ -19,6 +20,7 @@ PREFIX = "reconciler.gitops/"
 _ENO = "eno.azure.io/"
 _FLUX = "kustomize.toolkit.fluxcd.io/"
 _ARGO = "argocd.argoproj.io/"
+_WHOLE_NUMBER = re.compile(r"[-+]?[0-9]{1,18}")
 
 # The label and annotations that the daemon puts on each object that it applies.
 REPO_LABEL = PREFIX + "repo"
@@ -32,9 +34,14 @@ LEDGER_LABEL = PREFIX + "ledger"
 INSTANCE_LABEL = PREFIX + "instance"
 CHALLENGER_LABEL = PREFIX + "challenger"  # On a ledger's head, while another writer asks to take it over.
 
+CHART_CRD = PREFIX + "chart-crd"  # A render puts it on each object from a chart's `crds/`.
+
+RESOURCE_POLICY = "helm.sh/resource-policy"
+# Helm knows only `keep`. Any word but these may be a slip for that one, and so keeps the object too.
+_NOT_KEEP = {"", "delete", "remove", "none", "false", "nil", "null", "<nil>"}
+
 # (annotation, one of its comma-separated values) -> (our annotation, its value)
 _EQUIVALENTS = {
-    ("helm.sh/resource-policy", "keep"): ("deletion-strategy", "orphan"),
     (_FLUX + "prune", "disabled"): ("deletion-strategy", "orphan"),
     (_FLUX + "force", "enabled"): ("recreate", "true"),
     (_FLUX + "ssa", "ifnotpresent"): ("disable-updates", "true"),
@@ -57,7 +64,6 @@ _RENAMED = {_ARGO + "sync-wave": "readiness-group"}
 _FOREIGN_KEYS = {key for key, _ in _EQUIVALENTS}
 # A typo in one of these would otherwise cost the object that it was meant to protect.
 _GUARD_VALUES = {
-    "helm.sh/resource-policy": ("keep",),
     _FLUX + "prune": ("disabled", "enabled"),
     _FLUX + "force": ("disabled", "enabled"),
     _FLUX + "reconcile": ("disabled", "enabled"),
@@ -104,6 +110,7 @@ class Policy:
     shared: bool = False
     fail_open: bool = False
     overrides: tuple[Override, ...] = ()
+    chart_crd: bool = False
 
     @property
     def keep(self) -> bool:
@@ -130,7 +137,7 @@ def _go_bool(text: str) -> bool:
 
 
 def _integer(text: str) -> int:
-    if not re.fullmatch(r"[-+]?[0-9]{1,18}", text):
+    if not _WHOLE_NUMBER.fullmatch(text):
         raise ValueError("should be a whole number")
     return int(text)
 
@@ -164,6 +171,7 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "shared": _bool,
     "fail-open": _go_bool,
     "overrides": _overrides,
+    "chart-crd": _bool,
 }
 
 
@@ -210,8 +218,10 @@ def _settings(metadata: Object) -> Iterator[tuple[str, str, str]]:
     annotations: Mapping[str, str] = metadata.get("annotations") or {}
     labels: Mapping[str, str] = metadata.get("labels") or {}  # Flux reads labels too.
     for key, text in (*labels.items(), *annotations.items()):
-        if key in _RENAMED:
+        if key in _RENAMED and text:
             yield key, _RENAMED[key], text
+        elif key == RESOURCE_POLICY and text.strip().lower() not in _NOT_KEEP:
+            yield key, "deletion-strategy", "orphan"
         elif key in _FOREIGN_KEYS:
             values = text.replace(" ", "").strip().lower().split(",")
             if key in _GUARD_VALUES and text and values[0] not in _GUARD_VALUES[key]:
@@ -237,7 +247,7 @@ def _check_argo_guards(key: str, options: list[str]) -> None:
 HELM_HOOK = "helm.sh/hook"
 ARGO_HOOK = _ARGO + "hook"
 
-# annotation -> one of its values -> the Helm events on which the hook runs
+# annotation -> one of its values -> the events on which the hook runs. All but `sync-` ones are Helm's.
 _EVENTS: dict[str, dict[str, set[str]]] = {
     HELM_HOOK: {
         f"{when}-{what}": {f"{when}-{what}"}
@@ -247,7 +257,7 @@ _EVENTS: dict[str, dict[str, set[str]]] = {
     | {name: set() for name in ("test", "test-success", "test-failure", "crd-install")},
     ARGO_HOOK: {
         "presync": {"pre-install", "pre-upgrade"},
-        "sync": {"post-install", "post-upgrade"},
+        "sync": {"sync-install", "sync-upgrade"},
         "postsync": {"post-install", "post-upgrade"},
         "predelete": {"pre-delete"},
         "postdelete": {"post-delete"},
@@ -263,6 +273,9 @@ _DELETE_POLICIES = {"beforehookcreation", "hooksucceeded", "hookfailed"}
 class Hook:
     events: frozenset[str]  # Empty for a hook that never runs, such as a test.
     weight: int
+    sort_name: (
+        str  # Helm orders equal weights by this before the kind. It is empty for Argo CD, which does not.
+    )
     after_ready: bool
     delete_before: bool
     delete_on_success: bool
@@ -273,27 +286,50 @@ def read_hook(metadata: Object) -> Hook | None:
     """Returns the hook that an object's metadata declares, if any. Raises AnnotationError."""
     annotations = metadata.get("annotations") or {}
     key = HELM_HOOK if HELM_HOOK in annotations else ARGO_HOOK
-    if key not in annotations:
+    if key not in annotations or CHART_CRD in annotations:  # Helm looks for no hooks in `crds/`.
         return None
     names = _words(annotations[key])
     if unknown := names - _EVENTS[key].keys():
         raise AnnotationError(key, f"names the unknown event {min(unknown)!r}")
-    policy_key = key + "-delete-policy"
-    policies = _words(annotations.get(policy_key, "").replace("-", "")) or {"beforehookcreation"}
-    if not policies <= _DELETE_POLICIES:
-        raise AnnotationError(policy_key, "should list before-hook-creation, hook-succeeded or hook-failed")
-    try:
-        weight = int(annotations.get(_WEIGHT[key]) or 0)
-    except ValueError:
-        raise AnnotationError(_WEIGHT[key], "should be a whole number") from None
+    policies = _delete_policies(annotations, key) or {"beforehookcreation"}
+    weight = annotations.get(_WEIGHT[key], "")
+    sorts_by_name = key == HELM_HOOK and "generateName" not in metadata
     return Hook(
         events=frozenset(event for name in names for event in _EVENTS[key][name]),
-        weight=weight,
+        weight=int(weight) if _WHOLE_NUMBER.fullmatch(weight) else 0,
+        sort_name=metadata.get("name", "") if sorts_by_name else "",
         after_ready="postsync" in names,
         delete_before="beforehookcreation" in policies,
         delete_on_success="hooksucceeded" in policies,
         delete_on_failure="hookfailed" in policies,
     )
+
+
+def ignored_words(metadata: Object) -> Iterator[AnnotationError]:
+    """Yields a warning for each value that Helm passes over, and that therefore must not fail a chart."""
+    annotations = metadata.get("annotations") or {}
+    if has_unclear_resource_policy(metadata):
+        remedy = "it is taken to mean keep, so write that or remove the annotation"
+        yield AnnotationError(RESOURCE_POLICY, "should be keep", remedy)
+    elif annotations.get(RESOURCE_POLICY, "").strip().lower() not in ("", "keep"):
+        yield AnnotationError(RESOURCE_POLICY, "has no effect", "Helm knows only keep")
+    if CHART_CRD in annotations:
+        return
+    for key in (key for key in (HELM_HOOK, ARGO_HOOK) if key in annotations):
+        if not _delete_policies(annotations, key) <= _DELETE_POLICIES:
+            remedy = "list only before-hook-creation, hook-succeeded or hook-failed"
+            yield AnnotationError(key + "-delete-policy", "has a word that has no effect", remedy)
+        if not _WHOLE_NUMBER.fullmatch(annotations.get(_WEIGHT[key]) or "0"):
+            yield AnnotationError(_WEIGHT[key], "counts as 0", "make it a whole number")
+
+
+def has_unclear_resource_policy(metadata: Object) -> bool:
+    policy = (metadata.get("annotations") or {}).get(RESOURCE_POLICY, "")
+    return policy.strip().lower() not in {"keep", *_NOT_KEEP}
+
+
+def _delete_policies(annotations: Mapping[str, str], hook_key: str) -> set[str]:
+    return _words(annotations.get(hook_key + "-delete-policy", "").replace("-", ""))
 
 
 def _words(text: str) -> set[str]:

@@ -14,7 +14,7 @@ from pydantic import Field
 from reconciler.api import limits
 from reconciler.api.annotations import AnnotationError, Hook, Policy, read_hook, read_policy
 from reconciler.api.data import Object, dig, digest, digest_bytes, encode_to_keep
-from reconciler.api.fleet import ComparePatch
+from reconciler.api.fleet import ComparePatch, CrdMode
 from reconciler.api.kinds import CRD, JOB, SECRET, Key, group_of
 from reconciler.api.schema import Spec
 from reconciler.api.secrecy import EVERY_FIELD, Secrecy, holds_secret
@@ -34,6 +34,7 @@ class Settings(Spec):
     keep_resources: bool = False
     delete_namespace: bool = False
     delete_crds: bool = False
+    crds: CrdMode = "Update"
     allow_empty: bool = False
     added_objects: int = 0  # Declared by options rather than files, such as a labelled Namespace.
     correct_drift: bool = True
@@ -66,6 +67,12 @@ class Manifest:
     defines: tuple[str, str] | None = None  # For a CRD, the group and kind.
     account: Key | None = None  # For a token Secret. Kubernetes deletes one whose ServiceAccount is missing.
 
+    @property
+    def is_updated_chart_crd(self) -> bool:
+        """Whether it is from a chart's `crds/`, and is to be kept up to date."""
+        policy = self.policy
+        return policy.chart_crd and not (policy.disable_updates or policy.disable_reconciliation)
+
     def parse(self) -> Object:
         obj: Object = orjson.loads(self.body)
         return obj
@@ -92,6 +99,11 @@ class Release:
     def declared(self) -> frozenset[Key]:
         """The objects that the release owns, which leaves out hooks and the targets of Patches."""
         return frozenset(manifest.key for manifest in self.manifests if not manifest.is_patch)
+
+    @cached_property
+    def chart_crds(self) -> frozenset[Key]:
+        """The objects from a chart's `crds/`, which other bundles may declare too."""
+        return frozenset(manifest.key for manifest in self.manifests if manifest.policy.chart_crd)
 
     @cached_property
     def names(self) -> frozenset[str]:

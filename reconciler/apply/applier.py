@@ -9,15 +9,16 @@ from reconciler.api.annotations import REPO_LABEL
 from reconciler.api.data import Object, dig
 from reconciler.api.errors import Interrupted, ReconcilerError
 from reconciler.api.kinds import NAMESPACE, Key
+from reconciler.api.release import Manifest
 from reconciler.api.secrecy import shown_path
-from reconciler.apply import claimants, ownership, patches, writer
+from reconciler.apply import chart_crds, claimants, crd_schemas, ownership, patches, writer
 from reconciler.apply.cache import ClusterCache
 from reconciler.apply.decision import Action, Presence, decide
 from reconciler.apply.health import HEALTHY
 from reconciler.apply.index import ObjectIndex
 from reconciler.apply.objects import OTHER_WRITER, Blocked, Failure, Observed, Refused, TrackedObject, content
 from reconciler.kube import fields
-from reconciler.kube.cluster import KindUnavailable, OutOfBounds, refuse_own
+from reconciler.kube.cluster import ClusterClient, KindUnavailable, OutOfBounds, refuse_own
 from reconciler.kube.discovery import Resource
 from reconciler.kube.errors import ApiError, describe, is_outage
 from reconciler.kube.informer import CachedObject, Informer
@@ -34,6 +35,7 @@ _PATIENCE = 4  # Failures in a row that `sync` still takes for an outage.
 _LONGEST_PAUSE_SECONDS = 120
 _LONGEST_OUTAGE_PAUSE_SECONDS = 15
 _FIELDS_NAMED = 20
+_SCHEMA_LAG_SECONDS = 5  # How long a cluster's API servers may take to follow a change to a CRD.
 
 
 def is_due(tracked: TrackedObject) -> bool:
@@ -54,6 +56,26 @@ async def apply_objects(
         elif is_due(tracked):
             due.append(tracked)
     await together(_apply(cache, index, tracked, gated) for tracked in due)
+
+
+async def make_namespace(cache: ClusterCache, kube: ClusterClient, tracked: TrackedObject) -> None:
+    """Makes the namespace of an object that is about to be created, if a bundle declares it or asks for it."""
+    if not tracked.key.namespace:
+        return
+    for declared in cache.wanted(_namespace(tracked.key)):
+        if index := cache.indexes.get(declared.identity.label):
+            await apply_objects(cache, index, [declared])
+        if declared.observed:
+            return
+    if tracked.settings.create_namespace and tracked.key.namespace == tracked.settings.namespace:
+        await kube.ensure_namespace(tracked.key.namespace)
+
+
+def may_be_schema_lag(error: ReconcilerError, crd: TrackedObject | None) -> bool:
+    """Returns whether the error may only mean that the server has not caught up with a CRD that was just written."""
+    return (
+        crd is not None and _blames_definition(error) and clock.now() - crd.written_at < _SCHEMA_LAG_SECONDS
+    )
 
 
 async def _apply(cache: ClusterCache, index: ObjectIndex, tracked: TrackedObject, gated: bool) -> None:
@@ -83,7 +105,7 @@ async def _apply(cache: ClusterCache, index: ObjectIndex, tracked: TrackedObject
             tracked.in_flight = False
         if tracked.spec_hash == spec_hash:
             tracked.failure = failure
-        if tracked.confirmed is not None and is_due(tracked):
+        if (tracked.confirmed is not None or tracked.left_alone) and is_due(tracked):
             cache.enqueue(tracked)  # It has changed again already.
 
 
@@ -123,7 +145,8 @@ class _Attempt:
         seen = self._informer.objects.get(tracked.key)
         has_landed = seen is not None and seen.intent == tracked.intent
         self._may_write = not self._gated or self._drifted or has_landed
-        may_need_no_write = self._manifest.may_vanish or self._manifest.policy.disable_updates
+        policy = self._manifest.policy
+        may_need_no_write = self._manifest.may_vanish or policy.disable_updates or policy.chart_crd
         if tracked.in_sync or not (self._may_write or may_need_no_write):
             return None
         if self._drifted:
@@ -153,7 +176,8 @@ class _Attempt:
         if seen is None:
             # A create fails if the object exists, so it needs no read when it is the likely next step.
             missed = self._drifted and tracked.settings.correct_drift and not self._manifest.may_vanish
-            return self._manifest.policy.disable_updates or not (tracked.fresh or missed)
+            policy = self._manifest.policy
+            return policy.disable_updates or policy.chart_crd or not (tracked.fresh or missed)
         unobserved = tracked.observed is None or tracked.observed.spec_hash != tracked.spec_hash
         foreign = seen.repo != tracked.identity.label or seen.terminating
         return foreign or (unobserved and seen.intent == tracked.intent) or writer.must_read_first(tracked)
@@ -171,8 +195,25 @@ class _Attempt:
         if tracked.in_sync and not self._overriding:
             tracked.checked_at = clock.now()
             return
-        presence = Presence.PRESENT if seen and not read else Presence.of(live)
-        await self._act(self._decide(presence), seen, live)
+        action = self._decide(Presence.PRESENT if seen and not read else Presence.of(live))
+        if self._manifest.is_updated_chart_crd and await self._leaves_alone(action, live):
+            return
+        await self._act(action, seen, live)
+
+    async def _leaves_alone(self, action: Action, live: Object | None) -> bool:
+        """Decides whether an object from a chart's `crds/` stays as it is, and records the decision."""
+        tracked = self._tracked
+        left_alone = None
+        if live and action in (Action.UPDATE, Action.REPORT_DRIFT):
+            left_alone = await chart_crds.judge(self._kube, self._index, tracked, live)
+        if tracked.spec_hash != self._spec_hash:
+            return True
+        tracked.left_alone = left_alone
+        if left_alone:
+            tracked.confirmed = None
+            tracked.checked_at = clock.now()
+            tracked.drift = ""
+        return left_alone is not None
 
     def _decide(self, presence: Presence) -> Action:
         tracked = self._tracked
@@ -210,7 +251,7 @@ class _Attempt:
     async def _create(self) -> None:
         tracked = self._tracked
         body = await self._body(None)
-        await self._make_namespace()
+        await make_namespace(self._cache, self._kube, tracked)
         self._wait_for_account()
         self.wrote = True
         with metrics.APPLY_SECONDS.time():
@@ -234,18 +275,6 @@ class _Attempt:
         if self._drifted or self._cache.wanted(namespace):
             raise Blocked(error.message, reconciling=self._tracked.failure is None) from None
 
-    async def _make_namespace(self) -> None:
-        tracked = self._tracked
-        if not tracked.key.namespace:
-            return
-        for declared in self._cache.wanted(_namespace(tracked.key)):
-            if index := self._cache.indexes.get(declared.identity.label):
-                await apply_objects(self._cache, index, [declared])
-            if declared.observed:
-                return
-        if tracked.settings.create_namespace and tracked.key.namespace == tracked.settings.namespace:
-            await self._kube.ensure_namespace(tracked.key.namespace)
-
     def _wait_for_account(self) -> None:
         """Raises Blocked until a token Secret's ServiceAccount exists, since another bundle may declare it."""
         account = self._manifest.account
@@ -261,7 +290,8 @@ class _Attempt:
     async def _claim(self, live: Object) -> None:
         tracked = self._tracked
         refuse_own(live)
-        await claimants.require_handover(self._cache, self._index, tracked, live)
+        if not self._manifest.is_updated_chart_crd:  # `chart_crds.judge` has looked for claims on that.
+            await claimants.require_handover(self._cache, self._index, tracked, live)
         if dig(live, "metadata", "labels", REPO_LABEL) != tracked.identity.label:
             # Once it has our marks, only the record can tell it from an object that this release created.
             await self._index.records.record_adoption(tracked.bundle, self._manifest.key)
@@ -329,6 +359,8 @@ class _Attempt:
     def _written(self, live: Object, result: str) -> None:
         metrics.APPLIES.labels(result).inc()
         self._index.approved.discard((self._tracked.key, live["metadata"]["uid"]))
+        if self._manifest.defines:
+            self._tracked.written_at = clock.now()
         self._confirm(live)
         log.debug("%s: %s %s", self._cache.name, self._tracked.key, result)
 
@@ -342,6 +374,7 @@ class _Attempt:
     def _settle(self, fingerprint: str) -> None:
         tracked = self._tracked
         tracked.confirmed = fingerprint
+        tracked.left_alone = None
         tracked.overrides_sent = self._overrides_outcome
         tracked.drift = ""
         # The watch may have shown the object's deletion before this answer came. Then it is still to be made.
@@ -392,8 +425,9 @@ def _failure(
     retry_at = clock.now() + exponential(attempts, 0.1, longest, factor=3)
     reconciling = is_outage(error) and attempts < _PATIENCE
     request = None
-    if crd and _awaits_definition(error, crd, attempts):
+    if crd and _awaits_definition(error, tracked.manifest, crd, attempts):
         reconciling = True
+        retry_at = min(retry_at, clock.now() + 1) if may_be_schema_lag(error, crd) else retry_at
     elif isinstance(error, OutOfBounds | Refused) or (isinstance(error, ApiError) and error.permanent):
         retry_at = math.inf
     elif isinstance(error, Blocked):
@@ -403,8 +437,12 @@ def _failure(
             retry_at = math.inf
         elif error.until:
             retry_at = error.until
+    message = describe(error, secret=secret)
+    forbidden = isinstance(error, OutOfBounds) or (isinstance(error, ApiError) and error.status == 403)
+    if forbidden and tracked.manifest.policy.chart_crd:
+        message += "; to leave the chart's crds/ to someone else, set helm.crds to Skip"
     return Failure(
-        message=describe(error, secret=secret),
+        message=message,
         retry_at=retry_at,
         attempts=attempts,
         reconciling=reconciling,
@@ -414,8 +452,20 @@ def _failure(
     )
 
 
-def _awaits_definition(error: ReconcilerError, crd: TrackedObject, attempts: int) -> bool:
+def _awaits_definition(error: ReconcilerError, manifest: Manifest, crd: TrackedObject, attempts: int) -> bool:
     """Returns whether the error may only mean that the server does not serve a new CRD or schema yet."""
-    if isinstance(error, KindUnavailable):
-        return crd.failure is None and crd.health.status != "Degraded"
-    return isinstance(error, ApiError) and error.status in (404, 422, 500) and attempts < _PATIENCE
+    if not isinstance(error, KindUnavailable):
+        return _blames_definition(error) and (attempts < _PATIENCE or may_be_schema_lag(error, crd))
+    if crd.failure or crd.health.status == "Degraded":
+        return False
+    if attempts < _PATIENCE or crd.health.status != "Healthy":
+        return True
+    is_final = crd.left_alone is not None or (crd.manifest.policy.disable_updates and not crd.created)
+    version = manifest.api_version.rpartition("/")[2]
+    return not is_final and version in crd_schemas.served_versions(crd.manifest.parse())
+
+
+def _blames_definition(error: ReconcilerError) -> bool:
+    return isinstance(error, KindUnavailable) or (
+        isinstance(error, ApiError) and error.status in (404, 422, 500)
+    )

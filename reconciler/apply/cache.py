@@ -124,9 +124,10 @@ class ClusterCache:
         await self.informers.relist(kinds_in_use)
         watched = {key for informer in self.informers.by_resource.values() for key in informer.objects}
         for tracked in self._everything():
+            is_unwatched = tracked.observed and tracked.key not in watched
             if tracked.failure:
                 tracked.failure = replace(tracked.failure, retry_at=-math.inf)
-            elif (tracked.observed and tracked.key not in watched) or tracked.manifest.is_patch:
+            elif is_unwatched or tracked.left_alone or tracked.manifest.is_patch:
                 tracked.forget()
 
     def record_drift(self, tracked: TrackedObject, manager: str, paths: tuple[str, ...]) -> None:
@@ -165,7 +166,8 @@ class ClusterCache:
                 self._judge(tracked, live)
         if tracked.seen_fingerprint != fingerprint and tracked.failure and not tracked.drift:
             tracked.failure = replace(tracked.failure, retry_at=-math.inf)
-        return (fingerprint, health) != (tracked.seen_fingerprint, tracked.health)
+        to_be_judged_again = tracked.left_alone is not None and not tracked.settled
+        return to_be_judged_again or (fingerprint, health) != (tracked.seen_fingerprint, tracked.health)
 
     def _everything(self) -> Iterator[TrackedObject]:
         return (tracked for index in self.indexes.values() for tracked in index.everything())
@@ -233,6 +235,7 @@ def _observed(tracked: TrackedObject, live: Object) -> Observed:
     owned = fields.owned_by(live, manager)
     predecessors = ownership.predecessors(live, manager, taking_over=False)
     return Observed(
+        version=live["metadata"].get("resourceVersion", "") if tracked.manifest.policy.chart_crd else "",
         fingerprint=fingerprint,
         still_owned=None if tracked.confirmed in (None, fingerprint) else owned,
         spec_hash=tracked.spec_hash,

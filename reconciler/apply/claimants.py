@@ -18,6 +18,8 @@ _OTHER_MARKS = {
     ("addonmanager.kubernetes.io/mode", "Reconcile"): "the cluster's addon manager",
     ("kapp.k14s.io/identity", None): "kapp",
     ("objectset.rio.cattle.io/owner-gvk", None): "a Rancher or K3s controller",
+    ("olm.managed", "true"): "the Operator Lifecycle Manager",
+    ("olm.operatorframework.io/owner-kind", None): "the Operator Lifecycle Manager",
 }
 
 

@@ -7,7 +7,7 @@ import orjson
 from reconciler.api.annotations import PREFIX, asks_to_be_kept
 from reconciler.api.data import Object, dig, encode
 from reconciler.api.kinds import BUILT_IN_GROUPS, HOLDS_DATA
-from reconciler.apply.objects import Blocked, Refused, TrackedObject
+from reconciler.apply.objects import Blocked, Refused, TrackedObject, is_at_work, is_marked_as_hook
 from reconciler.kube import fields
 from reconciler.kube.client import APPLY
 from reconciler.kube.cluster import ClusterClient
@@ -88,7 +88,10 @@ async def make_way(
     problem = f"{', '.join(immutable)}: field is immutable"
     if _may_hold_data(tracked, live) or tracked.manifest.policy.keep or asks_to_be_kept(live["metadata"]):
         raise Refused(f"{problem}; undo the change, or delete the object yourself, since it may hold data")
-    if not tracked.manifest.policy.recreate:
+    was_hook = is_marked_as_hook(live)  # Each run of a hook replaces the last, and so may its successor.
+    if was_hook and is_at_work(live):
+        raise Blocked("waiting for its last run as a hook to end", reconciling=True)
+    if not (tracked.manifest.policy.recreate or was_hook):
         raise Refused(f'{problem}; undo the change, or annotate the object {PREFIX}recreate: "true"')
     await _check_replacement(kube, path, body)
     if await kube.delete(path, live):

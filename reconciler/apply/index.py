@@ -1,6 +1,6 @@
 """The objects that one repository wants on a cluster, and which of its bundles holds each."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import reduce
 from typing import NamedTuple, Protocol, Self
 
@@ -36,6 +36,9 @@ class Records(Protocol):
 
     async def verify(self) -> None:
         """Raises Interrupted if another process has changed the inventory."""
+
+    def is_rolled_back(self, bundle: str) -> bool:
+        """Returns whether the bundle has gone back from a release that Git still asks for."""
 
     def yields(self, bundle: str, key: Key) -> bool:
         """Returns whether the bundle declares the object only because its next release is withheld."""
@@ -148,7 +151,8 @@ class ObjectIndex:
         if key.type == CRD:
             self._crds.add(key)
         tracked = self.objects.get(key)
-        holder = next(name for name in (to, tracked and tracked.bundle, min(claims)) if name in claims)
+        entitled = _entitled(claims)
+        holder = next(name for name in (to, tracked and tracked.bundle, min(entitled)) if name in entitled)
         assert holder and self._interpreters
         manifest = claims[holder]
         # Bundles share a Namespace, which gets the fields of all.
@@ -167,7 +171,7 @@ class ObjectIndex:
 
     def follow_mark(self, key: Key, marked_for: str | None) -> bool:
         """Gives an object to the bundle that its mark names, since that one came first. Returns whether it moved."""
-        if marked_for == self.objects[key].bundle or marked_for not in self.claims[key]:
+        if marked_for == self.objects[key].bundle or marked_for not in _entitled(self.claims[key]):
             return False
         assert marked_for
         if key.type == NAMESPACE or (key, "") in self.approved or self.records.yields(marked_for, key):
@@ -178,6 +182,14 @@ class ObjectIndex:
 
 def _release(indexed: IndexedRelease | None) -> Release | None:
     return indexed.release if indexed else None
+
+
+def _entitled(claims: Mapping[str, Manifest]) -> Collection[str]:
+    """Returns the bundles that may hold an object. A chart's `crds/` give way to any other declaration."""
+    if len(claims) == 1:
+        return claims
+    declaring = [name for name, manifest in claims.items() if not manifest.policy.chart_crd]
+    return declaring or [name for name, manifest in claims.items() if manifest.is_updated_chart_crd] or claims
 
 
 def _distinct(claims: Mapping[str, Manifest]) -> Iterable[Object]:

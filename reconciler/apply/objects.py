@@ -4,7 +4,7 @@ import hashlib
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from reconciler.api.annotations import BUNDLE_MARK, INTENT_MARK, RELEASE_NAME_MARK, REPO_LABEL
 from reconciler.api.data import Json, Object, dig, digest, encode
@@ -76,10 +76,29 @@ class Failure:
     request: ApprovalRequest | None = None
 
 
+class Gap(NamedTuple):
+    """How a live object falls short of the one in a chart's `crds/`."""
+
+    text: str
+    serious: bool  # A version or field is missing, so objects that need it would be refused.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LeftAlone:
+    """The decision not to write an object from a chart's `crds/`. It holds for one state of the live object."""
+
+    reason: str  # With its remedy. It is empty if the object is as the chart has it already.
+    version: str  # The resourceVersion that was judged.
+    gaps: Mapping[str, Gap | None]  # By the digest of each chart's manifest.
+    rolled_back: bool = False
+    request: ApprovalRequest | None = None  # The takeover that would end another tool's claim.
+
+
 @dataclass(slots=True, kw_only=True)
 class Observed:
     """What is kept of a live object in place of its body."""
 
+    version: str  # Its resourceVersion. It is kept only for an object from a chart's `crds/`.
     fingerprint: str
     spec_hash: str  # The `TrackedObject.spec_hash` under which the fingerprint was taken.
     other_manager: str  # Who else last wrote the object.
@@ -133,6 +152,8 @@ class TrackedObject:
     created: bool = False  # This process created the object, as opposed to finding it.
     repairs: int = 0  # How many repairs have followed each other closely.
     repaired_at: float = -math.inf
+    left_alone: LeftAlone | None = None
+    written_at: float = -math.inf  # It is kept only for a CRD, whose schema takes effect a moment later.
     absences: int = 0  # For a Patch, how many times in a row its target was missing.
 
     def assign(
@@ -146,6 +167,9 @@ class TrackedObject:
         self.intent = intent_of(self.identity.label, bundle, manifest)
         if manifest.ignored:
             self.intent += "." + self._remember_ignored_values()
+        if self.left_alone:  # Another bundle's claim, or an option, may have changed.
+            self.left_alone = None
+            self.forget()
         spec_hash = self.intent
         if self.compares_all_fields or settings.ignored_conditions:
             comparison = (self.compares_all_fields, manifest.ignored, settings.ignored_conditions)
@@ -171,7 +195,7 @@ class TrackedObject:
     def admits(self, bundle: str, manifest: Manifest) -> bool:
         """Returns whether a bundle's claim agrees with the one that holds the object."""
         alike = manifest.policy.shared and manifest.digest == self.manifest.digest
-        return bundle == self.bundle or self.key.type == NAMESPACE or alike
+        return bundle == self.bundle or self.key.type == NAMESPACE or alike or manifest.policy.chart_crd
 
     @property
     def other_manager(self) -> str:
@@ -210,13 +234,16 @@ class TrackedObject:
     @property
     def settled(self) -> bool:
         """Whether there is nothing to do. That is also so if no watch shows the object, but a read found it right."""
+        if self.left_alone and self.observed and self.observed.version == self.left_alone.version:
+            return True
         unwatched = self.observed is None or self.manifest.is_patch
         return self.in_sync or (unwatched and self.checked_at is not None)
 
     @property
     def applied(self) -> bool:
         """Whether the manifest has landed, whatever has happened to the object since."""
-        return self.confirmed is not None or self.checked_at is not None or self.failure_is_tolerated
+        landed = self.confirmed is not None or self.checked_at is not None
+        return landed or self.left_alone is not None or self.failure_is_tolerated
 
     @property
     def available(self) -> bool:
@@ -326,6 +353,15 @@ class TrackedObject:
 def is_ready(health: Health) -> bool:
     """Returns whether an object lets others proceed, as one that was suspended on purpose also does."""
     return health.status in ("Healthy", "Suspended")
+
+
+def is_marked_as_hook(live: Object | None) -> bool:
+    return str(dig(live, "metadata", "annotations", INTENT_MARK)).startswith(HOOK_INTENT)
+
+
+def is_at_work(hook: Object) -> bool:
+    """A hook that cannot start is not at work, and the next commit may be meant to fix it."""
+    return bool(dig(hook, "status", "ready")) or dig(hook, "status", "phase") == "Running"
 
 
 def intent_of(label: str, bundle: str, manifest: Manifest) -> str:

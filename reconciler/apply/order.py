@@ -9,7 +9,7 @@ from reconciler.api.release import Manifest, Release
 from reconciler.interpret.interpreters import Interpreters
 from reconciler.runtime.workers import to_worker_thread
 
-Groups = list[list[list[Manifest]]]
+Groups = dict[int, list[list[Manifest]]]
 
 _LONGEST_CHAIN = 16
 _ORDERS: WeakKeyDictionary[Release, tuple[Interpreters, Groups]] = WeakKeyDictionary()
@@ -49,7 +49,7 @@ def _order(release: Release, interpreters: Interpreters) -> Groups:
         return group, waves[manifest.key]
 
     groups = groupby(sorted(release.manifests, key=rank), lambda manifest: rank(manifest)[0])
-    return [[list(members) for _, members in groupby(group, rank)] for _, group in groups]
+    return {number: [list(members) for _, members in groupby(group, rank)] for number, group in groups}
 
 
 def needed_by(manifest: Manifest, interpreters: Interpreters) -> list[Key]:

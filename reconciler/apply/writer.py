@@ -29,6 +29,7 @@ def must_read_first(tracked: TrackedObject) -> bool:
         or observed.inherits
         or tracked.compares_all_fields
         or tracked.manifest.policy.disable_updates
+        or tracked.manifest.policy.chart_crd
         or _replaces(tracked)
         or (observed.headless and creation.wants_an_address(tracked.manifest.parse()))
         or (observed.owns_replicas and dig(tracked.manifest.parse(), "spec", "replicas") is None)

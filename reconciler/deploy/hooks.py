@@ -1,22 +1,47 @@
 """Runs a release's hooks as Helm would, one step at a time and across restarts."""
 
+import logging
+import math
 from typing import Literal
 
-from reconciler.api.annotations import BUNDLE_MARK, INTENT_MARK, REPO_LABEL, Hook, asks_to_be_kept, is_hook
+from reconciler.api.annotations import (
+    BUNDLE_MARK,
+    INTENT_MARK,
+    REPO_LABEL,
+    Hook,
+    asks_to_be_kept,
+    is_hook,
+    read_policy,
+)
 from reconciler.api.data import Object, dig, digest
 from reconciler.api.errors import ReconcilerError, TransientError
-from reconciler.api.kinds import JOB, wave
+from reconciler.api.kinds import JOB, NAMESPACE
 from reconciler.api.release import Manifest, Release
-from reconciler.apply import writer
+from reconciler.apply import creation, writer
+from reconciler.apply.applier import make_namespace, may_be_schema_lag
 from reconciler.apply.cache import ClusterCache
-from reconciler.apply.objects import HOOK_INTENT, Blocked, TrackedObject
+from reconciler.apply.objects import HOOK_INTENT, Blocked, TrackedObject, is_at_work, is_marked_as_hook
+from reconciler.kube.cluster import KindUnavailable
 from reconciler.kube.errors import ApiError, describe, is_outage
 from reconciler.ledger.entries import Entry
 from reconciler.prune.filters import holds_data
+from reconciler.runtime import clock
 from reconciler.state.deployments import RepoSync, RunMemory
+
+log = logging.getLogger(__name__)
 
 Outcome = Literal["running", "succeeded", "failed"]
 _WAITED_FOR = (JOB, ("", "Pod"))
+_SCHEMA_RETRY_SECONDS = 0.2
+# The order in which Helm installs kinds. Any other kind follows, by the alphabet.
+_HELM_KINDS = (
+    "PriorityClass", "Namespace", "NetworkPolicy", "ResourceQuota", "LimitRange", "PodSecurityPolicy",
+    "PodDisruptionBudget", "ServiceAccount", "Secret", "ConfigMap", "StorageClass", "PersistentVolume",
+    "PersistentVolumeClaim", "CustomResourceDefinition", "ClusterRole", "ClusterRoleBinding", "Role",
+    "RoleBinding", "Service", "DaemonSet", "Pod", "ReplicationController", "ReplicaSet", "Deployment",
+    "HorizontalPodAutoscaler", "StatefulSet", "Job", "CronJob", "IngressClass", "Ingress", "APIService",
+    "MutatingWebhookConfiguration", "ValidatingWebhookConfiguration",
+)  # fmt: skip
 
 
 class ReleaseFailed(ReconcilerError):
@@ -24,8 +49,16 @@ class ReleaseFailed(ReconcilerError):
 
 
 def hooks_for(release: Release, event: str) -> list[tuple[Manifest, Hook]]:
+    """Returns an event's hooks in the order in which they run."""
     found = [(m, m.hook) for m in release.hooks if m.hook and event in m.hook.events]
-    return sorted(found, key=lambda pair: (pair[1].weight, wave(pair[0].key), pair[0].key.name))
+    return sorted(found, key=lambda pair: _rank(*pair))
+
+
+def _rank(manifest: Manifest, hook: Hook) -> tuple[int, bool, str, int, str, str]:
+    key = manifest.key
+    place = _HELM_KINDS.index(key.kind) if key.kind in _HELM_KINDS else len(_HELM_KINDS)
+    # A Namespace comes first whatever its name is, since the other hooks may be in it.
+    return hook.weight, key.type != NAMESPACE, hook.sort_name, place, key.kind, key.name
 
 
 class Hooks:
@@ -41,8 +74,11 @@ class Hooks:
         self._kube = cache.kube
         self._succeeded = memory.hook_succeeded
 
-    async def run(self, entry: Entry, release: Release, event: str) -> None:
-        """Returns once all have succeeded. Raises Blocked while one runs, and ReleaseFailed."""
+    async def run(self, entry: Entry, release: Release, event: str, *, up_to: float = math.inf) -> None:
+        """Returns once all have succeeded. Raises Blocked while one runs, and ReleaseFailed.
+
+        Hooks with a weight above `up_to` are left for a later call, and so is the end of the event.
+        """
         hooks = hooks_for(release, event)
         if not hooks or entry.hooks_done(event):
             return
@@ -51,13 +87,12 @@ class Hooks:
         self._kube = self._cache.kube.acting_as(release.settings.service_account)
         objects = [self._tracked(manifest, release) for manifest, _ in hooks]
         for index, (tracked, (_, hook)) in enumerate(zip(objects, hooks, strict=True)):
+            if hook.weight > up_to:
+                return
             try:
                 outcome = await self._advance(entry, tracked, hook, event)
-            except ApiError as error:
-                message = f"the {event} hook {tracked.key}: {describe(error, secret=tracked.manifest.secret)}"
-                if error.permanent:
-                    raise ReleaseFailed(message) from None
-                raise (TransientError if is_outage(error) else ReconcilerError)(message) from None
+            except (ApiError, KindUnavailable) as error:
+                raise self._explained(error, tracked, event) from None
             if outcome == "running":
                 raise Blocked(f"waiting for the {event} hook {tracked.key}", reconciling=True)
             if outcome == "failed":
@@ -69,6 +104,14 @@ class Hooks:
                 raise ReleaseFailed(failure)
         await self._record_progress(entry, hooks_done_in={event: entry.run})
         await self._clean_up(_disposable(objects))
+
+    def _explained(self, error: ReconcilerError, tracked: TrackedObject, event: str) -> ReconcilerError:
+        message = f"the {event} hook {tracked.key}: {describe(error, secret=tracked.manifest.secret)}"
+        if may_be_schema_lag(error, self._cache.crd_for(tracked.key)):
+            return Blocked(message, reconciling=True, until=clock.now() + _SCHEMA_RETRY_SECONDS)
+        if isinstance(error, ApiError) and error.permanent:
+            return ReleaseFailed(message)
+        return TransientError(message) if is_outage(error) else ReconcilerError(message)
 
     async def _record_progress(self, entry: Entry, **progress: dict[str, str]) -> None:
         await self._sync.journal.record_progress(self._bundle, entry, **progress)
@@ -126,41 +169,71 @@ class Hooks:
         """Returns None while the previous run's object is still going away."""
         body = await writer.desired_body(tracked, None, self._cache.interpreters)
         tracked.mark(body, mark)
-        if old and not self._is_old_hook(tracked, old):
-            raise ReleaseFailed(
-                f"the hook {tracked.key} would replace an object that is no hook of ours; rename it"
-            )
-        if old and not await self._may_delete(old):
-            return await self._kube.apply(path, body, tracked.identity.manager)
-        if old and ("deletionTimestamp" in old["metadata"] or await self._make_way(tracked, hook, path, old)):
-            return None
-        if tracked.settings.create_namespace and tracked.key.namespace == tracked.settings.namespace:
-            await self._kube.ensure_namespace(tracked.key.namespace)
+        if old:
+            if not self._may_replace(tracked, old):
+                raise ReleaseFailed(
+                    f"the hook {tracked.key} would replace an object that is no hook of ours; rename it"
+                )
+            if "deletionTimestamp" in old["metadata"]:
+                return None
+            self._wait_for_earlier_run(tracked, old)
+            if updated := await self._update_in_place(tracked, hook, path, old, body):
+                return updated
+            if await self._kube.delete(path, old):
+                return None
+        await make_namespace(self._cache, self._kube, tracked)
         return await writer.create(self._kube, path, tracked, body)
 
-    async def _make_way(self, tracked: TrackedObject, hook: Hook, path: str, old: Object) -> Object | None:
-        """Deletes an earlier run's object. Returns it if finalizers are holding it."""
-        outcome = _outcome(tracked, old)
+    def _wait_for_earlier_run(self, tracked: TrackedObject, old: Object) -> None:
+        """Raises Blocked while the old object may be halfway through a migration."""
         bundle = dig(old, "metadata", "annotations", BUNDLE_MARK)
         anothers = bundle != self._bundle and bundle in self._sync.ledger.entries
-        if outcome == "running" and (anothers or _is_at_work(old)):  # It may be halfway through a migration.
+        if _outcome(tracked, old) == "running" and (anothers or is_at_work(old)):
             raise Blocked(f"waiting for an earlier run of the hook {tracked.key} to end", reconciling=True)
+
+    async def _update_in_place(
+        self, tracked: TrackedObject, hook: Hook, path: str, old: Object, body: Object
+    ) -> Object | None:
+        """Applies the hook over the old object, or returns None if that is to be deleted first.
+
+        Like Helm, it applies over what no policy deletes. An object that was no hook before keeps its UID too.
+        """
+        outcome = _outcome(tracked, old)
         # A newer commit or a restart can come between a hook and its clean-up.
         overdue = _mark_of(old) and (
             hook.delete_on_failure if outcome == "failed" else hook.delete_on_success
         )
-        if not (hook.delete_before or overdue):
-            raise ReconcilerError(f"the hook {tracked.key} is left from an earlier run; delete it")
-        return await self._kube.delete(path, old)
+        deletable = bool(hook.delete_before or overdue) and await self._may_delete(tracked, old)
+        if deletable and (is_hook(old["metadata"]) or tracked.key.type in _WAITED_FOR):
+            return None
+        leftover = ReconcilerError(f"the hook {tracked.key} is left from an earlier run; delete it")
+        if outcome == "failed":
+            raise leftover
+        if outcome == "succeeded" and tracked.key.type in _WAITED_FOR:
+            log.warning("the hook %s does not run again, since no policy deletes its last run", tracked.key)
+        try:
+            return await writer.apply(self._kube, path, tracked, body)
+        except ApiError as error:
+            if not creation.immutable_fields(error):
+                raise
+        if not deletable:
+            raise leftover
+        return None
 
-    def _is_old_hook(self, tracked: TrackedObject, live: Object) -> bool:
-        """Returns whether the object is our hook from another run, or one that Helm or Argo CD left."""
+    def _may_replace(self, tracked: TrackedObject, live: Object) -> bool:
+        """Returns whether the object is a hook that we, Helm or Argo CD left, or an object of this repository's.
+
+        A chart may declare an object both as a hook and as part of the release. No other bundle may declare it.
+        """
         owner = dig(live, "metadata", "labels", REPO_LABEL)
-        return (
-            owner in (None, tracked.identity.label)
-            and is_hook(live["metadata"])
-            and not self._cache.wanted(tracked.key)
-        )
+        label = tracked.identity.label
+        if declared := self._cache.wanted(tracked.key):
+            is_own = all((each.identity.label, each.bundle) == (label, self._bundle) for each in declared)
+            return is_own and owner == label and tracked.key.type not in _WAITED_FOR
+        if owner == label:
+            has_left_git = tracked.key in self._sync.records.tombstones
+            return is_hook(live["metadata"]) or is_marked_as_hook(live) or has_left_git
+        return owner is None and is_hook(live["metadata"])
 
     async def _clean_up(self, objects: list[TrackedObject]) -> None:
         for tracked in reversed(objects):
@@ -168,11 +241,14 @@ class Hooks:
                 tracked.key
             )
             live = await self._kube.client.get(path)
-            if live and (_mark_of(live) or "").startswith(HOOK_INTENT) and await self._may_delete(live):
+            if live and is_marked_as_hook(live) and await self._may_delete(tracked, live):
                 await self._kube.delete(path, live)
 
-    async def _may_delete(self, live: Object) -> bool:
-        return not (asks_to_be_kept(live["metadata"]) or await holds_data(self._cache, live))
+    async def _may_delete(self, tracked: TrackedObject, live: Object) -> bool:
+        if self._cache.wanted(tracked.key) or asks_to_be_kept(live["metadata"]):
+            return False
+        asks_for_approval = read_policy(live["metadata"]).allow_deletion is False
+        return not (asks_for_approval or await holds_data(self._cache, live))
 
 
 def _disposable(objects: list[TrackedObject]) -> list[TrackedObject]:
@@ -184,11 +260,6 @@ def _disposable(objects: list[TrackedObject]) -> list[TrackedObject]:
 def _mark_of(live: Object | None) -> str | None:
     mark: str | None = dig(live, "metadata", "annotations", INTENT_MARK)
     return mark
-
-
-def _is_at_work(live: Object) -> bool:
-    """A hook that cannot start is not at work, and the next commit may be meant to fix it."""
-    return bool(dig(live, "status", "ready")) or dig(live, "status", "phase") == "Running"
 
 
 def _outcome(tracked: TrackedObject, live: Object) -> Outcome:

@@ -58,5 +58,5 @@ async def _live_objects(cache: ClusterCache, release: Release) -> dict[Key, Cach
 def _follows_manifest(manifest: Manifest) -> bool:
     """Returns whether an object always exists as this manifest has it. A Namespace may merge several."""
     policy = manifest.policy
-    left_alone = policy.disable_updates or policy.disable_reconciliation
+    left_alone = policy.disable_updates or policy.disable_reconciliation or policy.chart_crd
     return not (left_alone or manifest.is_patch or manifest.may_vanish or manifest.key.type == NAMESPACE)

@@ -61,6 +61,8 @@ async def approve(
             cluster.cache.enqueue_claimants(sync.index, request.key)
     for tracked in sync.index.of_bundle(bundle):
         tracked.failure = None
+        if tracked.left_alone:
+            tracked.forget()
 
     def with_approvals(entry: Entry) -> Entry:
         tombstones = dict(entry.tombstones)

@@ -6,18 +6,19 @@ next. So a step can be repeated at any time, and after a restart.
 
 import math
 import random
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from functools import partial
-from itertools import islice
 
 from reconciler.api.errors import Interrupted, ReconcilerError
 from reconciler.api.kinds import CRD, JOB, Key
 from reconciler.api.release import Manifest, Release
+from reconciler.apply import chart_crds
 from reconciler.apply.applier import apply_objects
 from reconciler.apply.health import excuse_unused_claim, is_pending_claim
-from reconciler.apply.objects import ApprovalRequest, Blocked, Refused, TrackedObject
+from reconciler.apply.objects import ApprovalRequest, Blocked, Gap, Refused, TrackedObject
 from reconciler.apply.order import order_of
 from reconciler.deploy.hooks import Hooks, ReleaseFailed, hooks_for
+from reconciler.deploy.summary import summarise
 from reconciler.kube.errors import is_outage
 from reconciler.ledger.entries import Finalizing
 from reconciler.ledger.succession import fallback_of
@@ -27,17 +28,12 @@ from reconciler.runtime.backoff import exponential
 from reconciler.runtime.tasks import together
 from reconciler.runtime.workqueue import Requeue
 from reconciler.state.clusters import ManagedCluster
-from reconciler.state.deployments import NOT_STARTED, RepoSync, RunMemory, Status, StatusReason
+from reconciler.state.deployments import RepoSync, RunMemory, Status, StatusReason
 
 _PATIENCE = 3  # Outages in a row that are still reported as a wait.
 _ATOMIC_SECONDS = 300  # Helm's default.
 _UNWATCHED_POLL_SECONDS = 5
 _LOOKS_FOR_PATCH_TARGET = 9  # After 1, 2, 4 and up to 256 seconds. The resync does the rest.
-_NAMED_IN_A_MESSAGE = 3
-
-
-class Unconfirmed(Blocked):
-    """The entry may be from a copy of the ledger that is older than the cluster."""
 
 
 class Step:
@@ -57,6 +53,7 @@ class Step:
         self._error: ReconcilerError | None = None
         self._objects: list[TrackedObject] = []
         self._contested: list[ApprovalRequest] = []
+        self._stale_crds: dict[Key, Gap] = {}
         self._pruning = Pruning()
 
     async def run(self, failures: int) -> tuple[Status, Requeue]:
@@ -81,17 +78,15 @@ class Step:
     async def _deploy(self, release: Release) -> None:
         groups = await order_of(release, self._cache.interpreters)
         self._check_current()
-        waves = [[self._own(wave) for wave in group] for group in groups]
-        self._objects = [tracked for group in waves for wave in group for tracked in wave]
+        waves = {number: [self._own(wave) for wave in group] for number, group in groups.items()}
+        self._objects = [tracked for group in waves.values() for wave in group for tracked in wave]
         _forget_due(self._objects)
+        if release.chart_crds:
+            await self._apply_chart_crds(release)
         if not self._gate and release.hooks:
             await self._before_objects(release)
-        for number, group in enumerate(waves, 1):
-            for wave in group:
-                await self._apply(wave)
-            if number < len(waves) and not self._gate:
-                self._wait_for([tracked for wave in group for tracked in wave], "its readiness group")
-        hooks_remain = self._has_hooks(release, "pre") or self._has_hooks(release, "post")
+        await self._apply_groups(release, waves)
+        hooks_remain = any(self._has_hooks(release, when) for when in ("pre", "sync", "post"))
         if not (self._error or hooks_remain) and self._landed:
             self._gate = None  # It only held back what had not landed.
         await self._record_what_landed(release)
@@ -99,6 +94,49 @@ class Step:
             self._wait_for(self._ready_before_hooks(release), "the hooks that follow")
             if not self._gate:
                 await self._run_hooks(release, "post")
+
+    async def _apply_chart_crds(self, release: Release) -> None:
+        """Applies a chart's `crds/`, and closes the gate until those that are to be updated have been.
+
+        Another bundle of the repository may hold one. Its manifest is then the one that is applied, since
+        that bundle may be waiting for this one.
+        """
+        index = self._sync.index
+        pairs = [(m, index.get(self._name, m)) for m in release.manifests if m.policy.chart_crd]
+        pairs = [pair for pair in pairs if not pair[1].manifest.policy.disable_reconciliation]
+        objects = [tracked for _, tracked in pairs]
+        _forget_due(objects)
+        for tracked in objects:
+            was_rolled_back = tracked.left_alone is not None and tracked.left_alone.rolled_back
+            if was_rolled_back and not index.records.is_rolled_back(tracked.bundle):
+                tracked.forget()
+        await self._apply([tracked for tracked in objects if tracked.key.type == CRD])
+        await self._apply([tracked for tracked in objects if tracked.key.type != CRD])
+        for manifest, tracked in pairs:
+            if gap := chart_crds.report(tracked, manifest, tracked.left_alone):
+                self._stale_crds[tracked.key] = gap
+            if tracked.manifest.digest != manifest.digest and tracked.observed and tracked.failure:
+                continue  # The failure is that of the other bundle's manifest.
+            self._objects.append(tracked)
+            if manifest.is_updated_chart_crd and not (tracked.applied or self._gate):
+                self._wait_for([tracked], "the rest of the chart")
+
+    async def _apply_groups(self, release: Release, groups: dict[int, list[list[TrackedObject]]]) -> None:
+        """Applies each readiness group, and then runs the Argo CD `Sync` hooks that have its number as their wave."""
+        hooks = hooks_for(release, f"sync-{self._entry.event}") if self._has_hooks(release, "sync") else []
+        hook_waves = {hook.weight for _, hook in hooks}
+        numbers = sorted(groups.keys() | hook_waves)
+        for number in numbers:
+            waves = groups.get(number, [])
+            for wave in waves:
+                await self._apply(wave)
+            members = [tracked for wave in waves for tracked in wave]
+            if number in hook_waves and not self._gate:
+                self._wait_for([tracked for tracked in members if not tracked.applied], "its wave's hooks")
+                if not self._gate:
+                    await self._run_hooks(release, "sync", up_to=number)
+            if number != numbers[-1] and not self._gate:
+                self._wait_for(members, "its readiness group")
 
     @property
     def _landed(self) -> bool:
@@ -123,10 +161,10 @@ class Step:
         await self._sync.journal.record_progress(self._name, self._entry, **progress)
 
     def _own(self, wave: list[Manifest]) -> list[TrackedObject]:
-        """Returns the objects of a wave that are this bundle's to write."""
+        """Returns the objects of a wave that are this bundle's to write. A chart's `crds/` come before all waves."""
         own = []
         for manifest in wave:
-            if manifest.policy.disable_reconciliation:
+            if manifest.policy.disable_reconciliation or manifest.policy.chart_crd:
                 continue
             tracked = self._sync.index.get(self._name, manifest)
             if tracked.admits(self._name, manifest):
@@ -157,22 +195,29 @@ class Step:
 
     async def _before_objects(self, release: Release) -> None:
         if self._has_hooks(release, "pre"):
-            from_crds_folder = [
-                o for o in self._objects if o.key.type == CRD and o.manifest.policy.disable_updates
+            crds = [each for each in self._objects if each.key.type == CRD]
+            await self._apply([each for each in crds if each.manifest.policy.disable_updates])
+            # A hook may be an object of a kind that the chart's `crds/` define.
+            kinds = {hook.key.type for hook in release.hooks}
+            needed = [
+                each for each in crds if each.key in release.chart_crds and each.manifest.defines in kinds
             ]
-            await self._apply(from_crds_folder)
-            await self._run_hooks(release, "pre")
+            self._wait_for(needed, "the hooks that follow")
+            if not self._gate:
+                await self._run_hooks(release, "pre")
         elif self._entry.event == "install":  # This record is what makes the next release an upgrade.
             await self._record(hooks_done_in={"pre-install": self._entry.run})
             self._check_current()
 
     def _has_hooks(self, release: Release, when: str) -> bool:
         event = f"{when}-{self._entry.event}"
+        if when == "sync" and self._entry.hooks_done(f"post-{self._entry.event}"):
+            return False  # Earlier versions ran these among the later hooks, and recorded only that.
         return bool(release.hooks and hooks_for(release, event)) and not self._entry.hooks_done(event)
 
-    async def _run_hooks(self, release: Release, when: str) -> None:
+    async def _run_hooks(self, release: Release, when: str, *, up_to: float = math.inf) -> None:
         try:
-            await self._hooks().run(self._entry, release, f"{when}-{self._entry.event}")
+            await self._hooks().run(self._entry, release, f"{when}-{self._entry.event}", up_to=up_to)
         except Interrupted:
             raise
         except Blocked as running:
@@ -317,7 +362,8 @@ class Step:
         elif error is None and isinstance(gate, Refused):
             error = gate
         gave_up = self._entry.progress.failure if self._entry.release else ""
-        status = _compose(self._objects, self._contested, self._pruning, gave_up or str(error or ""), gate)
+        problem = gave_up or str(error or "")
+        status = summarise(self._objects, self._contested, self._stale_crds, self._pruning, problem, gate)
         before = self._deployment.status
         was_ready = before.was_ready
         if self._entry.release and status.reason is not StatusReason.LEDGER_UNCONFIRMED:
@@ -328,6 +374,8 @@ class Step:
     def _requeue(self) -> Requeue:
         times = [tracked.failure.retry_at for tracked in self._objects if tracked.failure]
         times += map(_recheck_at, self._objects)
+        if self._gate and self._gate.until:
+            times.append(self._gate.until)
         memory = self._deployment.memory
         # A deadline stays due until a step has seen it pass, since it may pass in the middle of one.
         if memory and memory.deadline_judged_at < memory.deadline:
@@ -348,7 +396,7 @@ def _recheck_at(tracked: TrackedObject) -> float:
         return math.inf
     policy = tracked.manifest.policy
     interval = policy.reconcile_interval or math.inf
-    if (tracked.manifest.is_patch or policy.disable_updates) and not tracked.available:
+    if (tracked.manifest.is_patch or policy.disable_updates or tracked.left_alone) and not tracked.available:
         interval = min(interval, _UNWATCHED_POLL_SECONDS)
     if 0 < tracked.absences <= _LOOKS_FOR_PATCH_TARGET:
         # A Patch's target often comes moments later, like a namespace's default account.
@@ -365,57 +413,3 @@ def _forget_due(objects: Iterable[TrackedObject]) -> None:
         if lateness >= 0:
             metrics.LATENESS_SECONDS.labels("reconcile-interval").observe(lateness)
             tracked.forget()
-
-
-def _compose(
-    objects: Sequence[TrackedObject],
-    contested: Sequence[ApprovalRequest],
-    pruning: Pruning,
-    error: str,
-    gate: Blocked | None,
-) -> Status:
-    failures = {each.key: each.failure for each in objects if each.failure and not each.failure_is_tolerated}
-    errors = {key: failure.message for key, failure in failures.items() if not failure.reconciling}
-    errors |= {request.key: request.reason for request in contested} | pruning.errors
-    retrying = {key: failure.message for key, failure in failures.items() if failure.reconciling}
-    modified = {
-        each.key: each.failure.message if each.failure else each.drift for each in objects if each.drift
-    }
-    unavailable = [each for each in objects if not each.available]
-    non_ready = {
-        each.key: each.health.message or each.health.status
-        for each in unavailable
-        if each.applied and not (each.drift and each.observed is None)
-    }
-    if error or errors:
-        reason, message = StatusReason.FAILED, error or listing(errors)
-    elif gate:
-        unconfirmed = isinstance(gate, Unconfirmed)
-        reason, message = StatusReason.LEDGER_UNCONFIRMED if unconfirmed else StatusReason.WAITING, str(gate)
-    elif retrying or not all(each.applied for each in objects):
-        reason, message = StatusReason.APPLYING, listing(retrying)
-    elif non_ready:
-        reason, message = StatusReason.UNHEALTHY, listing(non_ready)
-    else:
-        reason, message = StatusReason.DRIFTED if modified else StatusReason.SYNCED, listing(modified)
-    in_progress = gate.reconciling if gate else reason is StatusReason.APPLYING
-    requests = [each.failure.request for each in objects if each.failure and each.failure.request]
-    return Status(
-        reason=reason,
-        message=message,
-        ready=reason in (StatusReason.SYNCED, StatusReason.DRIFTED) and not unavailable,
-        degraded=any(each.health.status == "Degraded" for each in unavailable),
-        reconciling=bool(retrying or pruning.reconciling or in_progress),
-        outage=listing({key: failure.message for key, failure in failures.items() if failure.outage}),
-        modified=modified or NOT_STARTED.modified,
-        non_ready=non_ready or NOT_STARTED.non_ready,
-        removing=pruning.pending or NOT_STARTED.removing,
-        held=(*pruning.held, *requests, *contested),
-    )
-
-
-def listing(messages: Mapping[Key, str]) -> str:
-    lines = [f"{key}: {message}" for key, message in islice(messages.items(), _NAMED_IN_A_MESSAGE)]
-    if len(messages) > len(lines):
-        lines.append(f"and {len(messages) - len(lines)} more")
-    return "\n".join(lines)

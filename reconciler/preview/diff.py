@@ -1,6 +1,6 @@
 """Compares live objects with desired ones, as the server sees them. It makes only reads and dry runs."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal
@@ -9,12 +9,21 @@ from reconciler.api.annotations import MARKS, REPO_LABEL
 from reconciler.api.data import Object, deep_merge
 from reconciler.api.diff import unified
 from reconciler.api.errors import ReconcilerError
-from reconciler.api.kinds import NAMESPACE, Key
+from reconciler.api.kinds import CRD, NAMESPACE, Key
 from reconciler.api.secrecy import Secrecy
-from reconciler.apply import claimants, creation, ownership, patches, prediction, writer
+from reconciler.apply import (
+    chart_crds,
+    claimants,
+    crd_schemas,
+    creation,
+    ownership,
+    patches,
+    prediction,
+    writer,
+)
 from reconciler.apply.cache import ClusterCache
 from reconciler.apply.decision import Action, Presence, decide
-from reconciler.apply.objects import TrackedObject, content
+from reconciler.apply.objects import LeftAlone, TrackedObject, content
 from reconciler.kube.cluster import ClusterClient, KindUnavailable
 from reconciler.kube.errors import ApiError, describe
 from reconciler.kube.informer import Unlistable
@@ -53,9 +62,10 @@ async def differences(
     secrets = LiveSecrets([*stored, *(each.ledger for each in cluster.syncs.values())])
     comparison = _Comparison(cluster.cache, sync, secrets)
     index = sync.index
-    found = await together(
-        comparison.of_object(each) for each in index.everything() if only in ("", each.bundle)
-    )
+    own = index.of_bundle(only) if only else index.everything()
+    found = await together(comparison.of_object(each) for each in own)
+    found += comparison.stale_crds()
+    found = [each for each in found if each and only in ("", each.bundle)]
     found += await together(
         comparison.of_tombstone(name, tombstone)
         for name in sync.removing
@@ -82,6 +92,17 @@ class _Comparison:
         self._sync = sync
         self._secrets = secrets
         self._filters = PruneFilters(cache, sync)
+        self._left_alone: dict[TrackedObject, LeftAlone | None] = {}
+        self._redefined: dict[TrackedObject, bool] = {}
+
+    def stale_crds(self) -> Iterator[Difference]:
+        """Yields the objects from charts' `crds/` that stay unlike them. Those must have been compared first."""
+        index = self._sync.index
+        for key, claims in index.claims.items():
+            tracked = index.objects[key]
+            for bundle, manifest in claims.items():
+                if gap := chart_crds.report(tracked, manifest, self._left_alone.get(tracked)):
+                    yield Difference(bundle=bundle, key=key, action="keep", note=gap.text)
 
     async def of_object(self, tracked: TrackedObject) -> Difference | None:
         manifest = tracked.manifest
@@ -134,9 +155,36 @@ class _Comparison:
             if live is None:
                 body = await writer.overridden_body(tracked, None)
                 return None, body, await self._refusal(kube, path, tracked)
+            if await self._is_left_alone(tracked, live):
+                return _SAME
             return live, *await self._updated(kube, path, tracked, live, secret=secret)
         except ApiError as error:  # A refusal may quote the live object too.
             raise ReconcilerError(describe(error, secret=secret)) from None
+
+    async def _is_left_alone(self, tracked: TrackedObject, live: Object) -> bool:
+        if not tracked.manifest.is_updated_chart_crd:
+            return False
+        if tracked not in self._left_alone:
+            kube = self._cache.kube.acting_as(tracked.settings.service_account)
+            index = self._cache.indexes[tracked.identity.label]
+            self._left_alone[tracked] = await chart_crds.judge(kube, index, tracked, live)
+        return self._left_alone[tracked] is not None
+
+    async def _is_redefined(self, key: Key) -> bool:
+        """Returns whether the sync would first change the CRD of an object's kind, so that a refusal is no proof."""
+        crd = self._cache.crd_for(key)
+        if crd is None or crd.in_sync:
+            return False
+        kube = self._cache.kube
+        async with kube.locks.hold((self, crd.key)):
+            if crd not in self._redefined:
+                live = await kube.client.get(kube.mapper.preferred[CRD].path_of(crd.key))
+                self._redefined[crd] = live is None or not (
+                    decide(crd.manifest, Presence.PRESENT) is not Action.UPDATE
+                    or crd_schemas.has_same_spec(crd.manifest.parse(), live)
+                    or await self._is_left_alone(crd, live)
+                )
+        return self._redefined[crd]
 
     def _decide(self, tracked: TrackedObject, live: Object | None) -> Action:
         has_run = self._sync.records.once(tracked.bundle, tracked.key.id) == tracked.manifest.digest
@@ -159,7 +207,7 @@ class _Comparison:
         try:
             await writer.apply(kube, path, tracked, body, dry_run=True)
         except ApiError as error:
-            if error.permanent and self._cache.crd_for(tracked.key) is None:
+            if error.permanent and not await self._is_redefined(tracked.key):
                 return f"it would be refused: {describe(error, secret=tracked.manifest.secret)}"
         return ""
 
@@ -168,7 +216,7 @@ class _Comparison:
     ) -> tuple[Object, str]:
         """Returns what the live object would become, and a note if its update would meet an obstacle."""
         claim = None
-        if tracked.key.type != NAMESPACE:
+        if tracked.key.type != NAMESPACE and not tracked.manifest.is_updated_chart_crd:
             claim = await claimants.claimant(live, kube, tracked.identity.label)
         body = await writer.desired_body(tracked, live, self._cache.interpreters)
         tracked.mark_or_share(body, live)
@@ -182,6 +230,8 @@ class _Comparison:
         except ApiError as error:
             if error.status != 422 and not (error.permanent and self._cache.crd_for(tracked.key)):
                 raise
+            if await self._is_redefined(tracked.key):
+                return prediction.estimate(tracked, body, live), claim or ""
             note = f"a plain apply would be refused: {describe(error, secret=secret)}"
             return prediction.estimate(tracked, body, live), note
 

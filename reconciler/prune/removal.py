@@ -6,13 +6,13 @@ from collections.abc import Callable
 from enum import Enum, auto
 from typing import Literal
 
-from reconciler.api.annotations import BUNDLE_MARK, MARKS, REPO_LABEL, asks_to_be_kept
+from reconciler.api.annotations import BUNDLE_MARK, INTENT_MARK, MARKS, REPO_LABEL, asks_to_be_kept
 from reconciler.api.data import Object, dig
 from reconciler.api.errors import ReconcilerError
 from reconciler.api.identity import Identity
 from reconciler.api.kinds import BUILT_IN_GROUPS, CRD, NAMESPACE, Key
 from reconciler.apply.cache import ClusterCache
-from reconciler.apply.objects import Blocked
+from reconciler.apply.objects import HOOK_INTENT, Blocked, is_marked_as_hook
 from reconciler.kube import fields
 from reconciler.kube.client import JSON_PATCH, METADATA_LIST
 from reconciler.kube.cluster import ClusterClient
@@ -46,7 +46,7 @@ def decide_removal(
     identity: Identity, tombstone: Tombstone, live: Object | None, ledger_namespace: str
 ) -> Removal:
     """Decides what becomes of an object that no bundle of the repository declares. `sync` and `diff` both ask."""
-    if live is None:
+    if live is None or (tombstone.keep and is_marked_as_hook(live)):  # A hook has taken its place.
         return Removal.FORGET
     is_namespace = tombstone.key.type == NAMESPACE
     ours = is_ours(identity, live)
@@ -169,6 +169,9 @@ class Remover:
             return "spared"
         kube = self._kube.acting_as(tombstone.service_account)
         path = informer.resource.path_of(key)
+        if removal is Removal.RELEASE and is_ours(sync.identity, live) and self._is_hook(key):
+            informer.answered(key, await _leave_to_hook(sync.identity, kube, path, live))
+            return "done"
         if removal is Removal.RELEASE:
             informer.answered(key, await _release(sync.identity, kube, path, live))
             metrics.PRUNES.labels("kept").inc()
@@ -213,6 +216,11 @@ class Remover:
             return []
         return [tracked.identity.name for tracked in self._cache.wanted(key)]
 
+    def _is_hook(self, key: Key) -> bool:
+        releases = (entry.release for entry in self._sync.ledger.entries.values())
+        hooks = (hook for release in releases if release for hook in release.hooks)
+        return any(self._kube.mapper.identify(hook.key) == key for hook in hooks)
+
     def _is_declared(self, key: Key, live: Object) -> bool:
         """Returns whether the repository declares the object, perhaps as another API group serves it."""
         declared = self._sync.index.objects
@@ -222,6 +230,16 @@ class Remover:
             if seen and seen.uid == live["metadata"]["uid"] and alias in declared:
                 return True
         return key in declared
+
+
+async def _leave_to_hook(identity: Identity, kube: ClusterClient, path: str, live: Object) -> Object:
+    """Marks an object whose manifest is now a hook for a later event, so that the hook may replace it then."""
+    mark = {
+        "op": "add",
+        "path": f"/metadata/annotations/{INTENT_MARK.replace('/', '~1')}",
+        "value": HOOK_INTENT,
+    }
+    return await kube.patch(path, live, [mark], identity.manager)
 
 
 async def _release(identity: Identity, kube: ClusterClient, path: str, live: Object) -> Object:

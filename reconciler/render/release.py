@@ -4,14 +4,16 @@ import asyncio
 import base64
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 
 from reconciler.api import limits
 from reconciler.api.annotations import (
     MARKS,
     PREFIX,
     REPO_LABEL,
+    RESOURCE_POLICY,
     AnnotationError,
+    has_unclear_resource_policy,
+    ignored_words,
     is_the_daemons,
     read_hook,
     read_policy,
@@ -26,6 +28,7 @@ from reconciler.api.schema import parse
 from reconciler.api.secrecy import shown_key
 from reconciler.api.yaml_reader import Document
 from reconciler.interpret.cel import override_expression
+from reconciler.render import chart_crds
 from reconciler.render.job import Rendered
 from reconciler.runtime.workers import to_worker_thread
 
@@ -54,6 +57,7 @@ def settings_for(options: Options, confined_to: str) -> Settings:
         keep_resources=options.keep_resources,
         delete_namespace=options.delete_namespace,
         delete_crds=options.delete_crd_resources,
+        crds=helm.crds,
         allow_empty=options.allow_empty,
         correct_drift=drift is None or drift.enabled,
         force=helm.force or (drift is not None and drift.force),
@@ -101,22 +105,22 @@ def finish(
     rendered: Rendered, added: Sequence[Object], settings: Settings, source: str
 ) -> tuple[Release, list[str]]:
     """Returns the release and its warnings. `added` objects come from the options in the file `source`."""
-    documents = [*map(_installed_once, rendered.chart_crds), *rendered.objects]
     cluster_scoped = CLUSTER_SCOPED | {
         (dig(d.value, "spec", "group"), dig(d.value, "spec", "names", "kind"))
-        for d in documents
+        for d in (*rendered.chart_crds, *rendered.objects)
         if d.value["kind"] == CRD[1] and dig(d.value, "spec", "scope") == "Cluster"
     }
     objects: dict[object, tuple[Object, Document]] = {}
     errors: list[ReconcilerError] = []
     warnings = list(rendered.warnings)
-    for document in documents:
+    for document in (*chart_crds.to_apply(rendered, settings.crds, warnings), *rendered.objects):
         try:
             _refuse_secrets_in_names(document)
             obj = _clean(document, settings, cluster_scoped)
             if is_federated(group_of(document.value["apiVersion"]), document.value["kind"]):
                 parse(Federated, document, warnings)  # Its lines are unknown by the time it is unwrapped.
             if obj is not None:
+                warnings += [str(_located(document, each)) for each in ignored_words(obj["metadata"])]
                 _add(objects, obj, document, warnings)
         except (InputError, InputErrors) as error:
             errors.append(error)
@@ -134,14 +138,6 @@ def finish(
             limit = f"{limits.OBJECT_BYTES // limits.MIB} MiB that Kubernetes accepts"
             raise origin.error((), f"{manifest.key} is larger than the {limit}", remedy="split it")
     return release, warnings
-
-
-def _installed_once(document: Document) -> Document:
-    """Marks an object from a chart's `crds/` to be created, but never updated or deleted."""
-    metadata = document.value["metadata"]
-    rules = {PREFIX + "disable-updates": "true", PREFIX + "deletion-strategy": "orphan"}
-    annotations = rules | (metadata.get("annotations") or {})
-    return replace(document, value=document.value | {"metadata": metadata | {"annotations": annotations}})
 
 
 def _add(
@@ -163,7 +159,7 @@ def _add(
     elif earlier != obj:
         problem = f"{key} is declared differently at {location(first.path, first.line)}"
         raise document.error((), problem, remedy="remove or rename one of the two")
-    elif key.type != CRD:  # Subcharts often ship the same CRD.
+    elif key.type != CRD:  # Several components often bring the same CRD.
         warnings.append(str(document.error((), f"{key} is declared twice", remedy="remove one")))
 
 
@@ -259,6 +255,9 @@ def _check_annotations(document: Document, metadata: Object) -> None:
     try:
         policy = read_policy(metadata)
         read_hook(metadata)
+        # Only a file's own text has lines. Its author can correct it, unlike the user of a chart.
+        if document.line and not policy.chart_crd and has_unclear_resource_policy(metadata):
+            raise AnnotationError(RESOURCE_POLICY, "should be keep")
         for key, expression in policy.readiness:
             _check_cel(key, expression)
         for override in policy.overrides:
@@ -266,8 +265,12 @@ def _check_annotations(document: Document, metadata: Object) -> None:
             for expression in filter(None, (override.condition, override.value_expression)):
                 _check_cel(key, expression)
     except AnnotationError as error:
-        problem = f"{document.value['kind']} {metadata['name']}: {error}"
-        raise document.error(("metadata", "annotations", error.key), problem, remedy=error.remedy) from None
+        raise _located(document, error) from None
+
+
+def _located(document: Document, error: AnnotationError) -> InputError:
+    problem = f"{document.value['kind']} {document.value['metadata']['name']}: {error}"
+    return document.error(("metadata", "annotations", error.key), problem, remedy=error.remedy)
 
 
 def _check_cel(key: str, expression: str) -> None:

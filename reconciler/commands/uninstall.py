@@ -10,7 +10,7 @@ from reconciler.api.errors import ReconcilerError, UsageError
 from reconciler.api.identity import Identity
 from reconciler.api.kinds import Key
 from reconciler.deploy.recording import approve, record
-from reconciler.deploy.step import listing
+from reconciler.deploy.summary import listing
 from reconciler.kube.cluster import LEDGER_PREFIX
 from reconciler.kube.discovery import SECRETS
 from reconciler.ledger.codec import UNREADABLE

@@ -10,7 +10,8 @@ from reconciler.api.errors import Interrupted, ReconcilerError
 from reconciler.api.kinds import CRD, NAMESPACE
 from reconciler.apply.objects import Blocked
 from reconciler.deploy.old_ledgers import is_behind_cluster
-from reconciler.deploy.step import Step, Unconfirmed
+from reconciler.deploy.step import Step
+from reconciler.deploy.summary import Unconfirmed
 from reconciler.ledger.entries import Entry, Reason
 from reconciler.runtime import clock
 from reconciler.runtime.budget import FairBudget, Flow, working_for

@@ -164,8 +164,10 @@ def _lives_on(change: holds.Change, tombstones: list[Tombstone], leaving: Mappin
     """Returns whether the objects of a bundle that has left are going to stay."""
     if not tombstones:  # It has only hooks, so there is nothing that could be held in their place.
         return holds.doubt(change) is not None
-    # Bundles share a Namespace, so it is no sign that this one lives on.
-    handed_over = any(each.key not in leaving and each.key.type != NAMESPACE for each in tombstones)
+    # Bundles share a Namespace and a chart's `crds/`, so those are no sign that this one lives on.
+    shared = change.old.release.chart_crds if change.old.release else frozenset()
+    staying = {each.key for each in tombstones} - leaving.keys() - shared
+    handed_over = any(key.type != NAMESPACE for key in staying)
     return handed_over or all(tombstone.keep for tombstone in leaving.values())
 
 

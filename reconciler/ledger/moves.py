@@ -16,7 +16,7 @@ def moves_by_content(entries: Mapping[str, Entry], desired: Desired) -> dict[str
         for name in entries.keys() - present
         if (release := entries[name].release)
         for manifest in release.manifests
-        if manifest.key.type != NAMESPACE
+        if manifest.key.type != NAMESPACE and not manifest.policy.chart_crd
     }
     if not former:
         return {}

@@ -6,6 +6,7 @@ from reconciler.api.kinds import Key
 from reconciler.kube.cluster import ClusterClient
 from reconciler.ledger.entries import Tombstone
 from reconciler.ledger.journal import Journal
+from reconciler.ledger.succession import is_rolled_back
 
 
 class LedgerRecords:
@@ -56,6 +57,10 @@ class LedgerRecords:
 
     async def verify(self) -> None:
         await self._journal.check()
+
+    def is_rolled_back(self, bundle: str) -> bool:
+        entry = self._journal.ledger.entries.get(bundle)
+        return entry is not None and is_rolled_back(entry)
 
     def yields(self, bundle: str, key: Key) -> bool:
         offer = self._journal.ledger.offer

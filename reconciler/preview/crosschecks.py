@@ -54,7 +54,7 @@ def double_claims(copies: Sequence[Copy]) -> Iterator[Finding]:
         if not (release and copy.clusters):
             continue
         for manifest in release.manifests:
-            if not manifest.is_patch and manifest.key.type != NAMESPACE:
+            if not (manifest.is_patch or manifest.policy.chart_crd) and manifest.key.type != NAMESPACE:
                 own = manifest.key.namespace == copy.confined_to  # Each cluster may have another.
                 claims[manifest.key._replace(namespace="") if own else manifest.key].append((copy, manifest))
     for key, claimed in claims.items():

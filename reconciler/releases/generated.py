@@ -253,7 +253,10 @@ def with_objects_of(last: Release, release: Release) -> Release:
     """Returns a release with the objects that `last` has from its files, and the options of `release`."""
     # Options may add labels to a Namespace that the files declare, and so the new one is taken.
     namespaces = {m.key: m for m in release.from_files if m.key.type == NAMESPACE}
-    from_files = [namespaces.get(manifest.key, manifest) for manifest in last.from_files]
+    # `helm.crds` is an option too, and nothing in `crds/` is generated.
+    from_files = [m for m in release.from_files if m.policy.chart_crd]
+    crds = release.chart_crds | last.chart_crds
+    from_files += [namespaces.get(m.key, m) for m in last.from_files if m.key not in crds]
     sensitive = release.settings.sensitive or last.settings.sensitive
     settings = release.settings.model_copy(update={"sensitive": sensitive})
     return make_release(_parsed([*from_files, *last.hooks, *_from_options(release)]), settings)

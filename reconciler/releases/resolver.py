@@ -28,6 +28,7 @@ from reconciler.releases.cache import ReleaseCache
 from reconciler.releases.chart_inputs import ChartInputs, chart_inputs
 from reconciler.releases.cluster_view import GuardedView
 from reconciler.releases.export import check_unchanged
+from reconciler.releases.former_crds import with_current_crds
 from reconciler.releases.overrides import HOSTING_DEPLOYER, ClusterOverrides
 from reconciler.releases.rendering import Rendering
 from reconciler.releases.revision import Revision, Variant
@@ -138,7 +139,7 @@ class Resolver:
         if old and rendering.needs_next_revision(result, unchanged=unchanged):
             rendering = replace(rendering, helm_revision=next_helm_revision(old))
             result = await rendering.result(shared, unchanged=False, upgrade=old.installed or upgrade)
-        release = result.release
+        release = await with_current_crds(result.release, recipe.chart)
 
         if old is None and (recipe.uses_helm or release.hooks):
             marked = await self._marked_objects(revision, variant, release)

@@ -11,7 +11,7 @@ from reconciler.api.data import digest
 from reconciler.api.fleet import State
 from reconciler.api.kinds import Key
 from reconciler.apply.objects import ApprovalRequest
-from reconciler.deploy.step import listing
+from reconciler.deploy.summary import listing
 from reconciler.ledger.entries import Reason
 from reconciler.releases.installed import unpinned_note
 from reconciler.rollout.gate import ITS_TURN

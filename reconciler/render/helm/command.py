@@ -41,6 +41,7 @@ _PLACEHOLDER_NAMESPACE = "namespace-7c1e0b5a9d3f"
 _NOT_YAML = re.compile("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
 
 _HEADER = re.compile(rb"^---\n# Source: (.*)\n", re.MULTILINE)
+_UNKNOWN_HOOK = re.compile(rb'msg="skipping unknown hooks" hookTypes="?([-a-zA-Z, ]{0,200})')
 _TESTS = {"test", "test-success"}
 
 _HIDDEN = "***"
@@ -89,7 +90,13 @@ class Charts:
         if not chart.portable or holds_template(context.values):
             return await self._run(chart, helm, context)
         cluster = context.cluster and (context.cluster.version, list(context.cluster.api_versions))
-        options = helm.skip_schema_validation, context.release_name, context.values, context.upgrade
+        options = (
+            helm.skip_schema_validation,
+            helm.crds,
+            context.release_name,
+            context.values,
+            context.upgrade,
+        )
         anywhere = replace(context, namespace=_PLACEHOLDER_NAMESPACE)
         key = digest(chart.digest, dict(chart.origins), options, context.helm_revision, cluster)
         rendered = await self._renders.get(key, lambda: self._run(chart, helm, anywhere))
@@ -143,7 +150,8 @@ async def run_helm(chart: Chart, helm: Helm, context: Context, folder: Path) -> 
         from reconciler.render.helm.api_proxy import ApiProxy  # aiohttp's server is slow to import.
 
         await asyncio.to_thread(_divert_output, chart, folder / output)
-        proxy = ApiProxy(context.cluster, chart, lookups=per_cluster)
+        as_served = replace(chart, own_kinds=()) if helm.crds == "Skip" else chart
+        proxy = ApiProxy(context.cluster, as_served, lookups=per_cluster)
         async with proxy.serving() as url:
             flags = ["--dry-run=server", "--take-ownership", f"--output-dir={output}"]
             # helm would sync a cache file to disk for every API group, and passes over a failure to.
@@ -151,6 +159,9 @@ async def run_helm(chart: Chart, helm: Helm, context: Context, folder: Path) -> 
         looked_up = proxy.secrets
     if finished.status != 0:
         raise await asyncio.to_thread(_explain_failure, finished.stderr, chart, [context.values, *looked_up])
+    for events in sorted(set(_UNKNOWN_HOOK.findall(finished.stderr))):
+        problem = f"helm leaves out a hook, because it does not know all of the events {events.decode()}"
+        warnings.append(f"{chart.path or '.'}: {problem}; correct its helm.sh/hook annotation")
     objects, crds = await asyncio.to_thread(_read_output, finished.stdout, chart, output)
     return Rendered(objects=objects, chart_crds=crds, warnings=warnings, sensitive=bool(looked_up))
 

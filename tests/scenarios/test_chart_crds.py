@@ -36,10 +36,10 @@ class Gadgets:
         spec = dict.fromkeys(fields, "set")
         return o.manifest(f"{self.group}/{version}", "Gadget", name, spec=spec, **metadata)
 
-    def chart(self, folder, crds, *objects, fleet=None, **helm):
+    def chart(self, folder, shipped, *objects, fleet=None, **helm):
         options = {"defaultNamespace": self.app.namespace, "helm": {"releaseName": folder, **helm}}
         templates = {"all": [o.config_map(folder), *objects]}
-        return chart(folder, templates, files={"crds/all.yaml": crds}, fleet=options | (fleet or {}))
+        return chart(folder, templates, files={"crds/all.yaml": shipped}, fleet=options | (fleet or {}))
 
     def sync(self, files, *arguments, status=0):
         """Returns each bundle's state and message, by its folder."""
@@ -126,7 +126,7 @@ def test_bundles_that_ship_one_crd_all_deploy_and_only_one_writes_it(gadgets, ap
         "b", old, gadgets.gadget("b", "size")
     )
     assert gadgets.sync(first) == {"a": ("Ready", ""), "b": ("Ready", "")}
-    assert cli("validate", app.repo.url).returncode == 0
+    assert cli("validate", *app.source).returncode == 0
 
     mark = server.audit_mark()
     state, message = gadgets.sync(gadgets.chart("b", new))["b"]

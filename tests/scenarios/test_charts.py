@@ -137,7 +137,7 @@ def test_a_chart_gives_the_same_objects_as_helm_install_and_upgrade(
     dependencies = [
         {"name": name, "version": "1.0.0", "condition": f"{name}.enabled"} for name in ("store", "extra")
     ]
-    fleet = {"defaultNamespace": namespace, "helm": {"releaseName": "shop"}}
+    fleet = {"defaultNamespace": namespace, "helm": {"releaseName": "shop", "crds": "Create"}}
     repo.commit(chart("shop", templates, files=files, fleet=fleet, dependencies=dependencies))
 
     def deploy(verb, job):

@@ -116,7 +116,13 @@ class Step:
             if gap := chart_crds.report(tracked, manifest, tracked.left_alone):
                 self._stale_crds[tracked.key] = gap
             if tracked.manifest.digest != manifest.digest and tracked.observed and tracked.failure:
-                continue  # The failure is that of the other bundle's manifest.
+                # The failure is that of the other bundle's manifest, and this chart may do without the update.
+                text = (
+                    f"it may be stale, because bundle {tracked.bundle}, to which it belongs, cannot update it"
+                )
+                if manifest.is_updated_chart_crd:
+                    self._stale_crds.setdefault(tracked.key, Gap(text, serious=False))
+                continue
             self._objects.append(tracked)
             if manifest.is_updated_chart_crd and not (tracked.applied or self._gate):
                 self._wait_for([tracked], "the rest of the chart")

@@ -142,6 +142,9 @@ def test_bundles_that_ship_one_crd_all_deploy_and_only_one_writes_it(gadgets, ap
     assert gadgets.sync(raw("crds", newest) | user) == {"b": ("Ready", ""), "crds": ("Ready", "")}
     assert gadgets.live()["metadata"]["annotations"]["reconciler.gitops/bundle"].endswith("-crds")
 
+    states = gadgets.sync(raw("crds", newest | {"spec": newest["spec"] | {"scope": "Cluster"}}), status=1)
+    assert states["crds"][0] == "ErrApplied" and states["b"][0] == "Ready" and states["b"][1]
+
 
 def test_a_crd_of_another_repository_is_taken_only_once_that_lets_go(gadgets, app, cli, make_repo, server):
     other = make_repo("other")

@@ -194,11 +194,15 @@ def kind_and_name(key: Key) -> str:
 
 
 def secrecy_of(*manifests: Manifest | None) -> Secrecy:
-    """Returns what may be shown of these versions of one object."""
+    """Returns what may be shown of these versions of one object, of which the last is the newest.
+
+    A secret field of the newest is secret in the others too: a chart may have generated what it now looks up.
+    """
     secrecy = Secrecy()
+    inherited = set(manifests[-1].secret_fields) - {*EVERY_FIELD} if manifests and manifests[-1] else set()
     for manifest in filter(None, manifests):
         whole = manifest.is_patch and manifest.secret
-        secrecy.add(manifest.parse(), EVERY_FIELD if whole else manifest.secret_fields)
+        secrecy.add(manifest.parse(), EVERY_FIELD if whole else {*manifest.secret_fields, *inherited})
     return secrecy
 
 

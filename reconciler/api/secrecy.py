@@ -33,6 +33,7 @@ EVERY_FIELD = ("",)
 Shape = tuple[str | None, ...]
 _IDENTITY = {("apiVersion",), ("kind",), ("metadata", "name"), ("metadata", "namespace")}
 _SHORTEST_COPY = 4  # A shorter text turns up inside others by chance.
+_SHORTEST_PASSWORD = 8  # Secrets also hold words such as `admin`, which many labels contain.
 
 
 def holds_secret(obj: Object) -> bool:
@@ -233,13 +234,15 @@ def _fields_of_secret(secret: Object) -> Iterator[str]:
     for text in list(texts):
         with contextlib.suppress(ValueError):
             texts.add(base64.b64decode(text).decode().strip())
+    passwords = {text for text in texts if len(text) >= _SHORTEST_PASSWORD}
     for section, entries in secret["metadata"].items():
         pointer = _below("/metadata", section)
         if section not in ("labels", "annotations") or not isinstance(entries, dict):
             yield pointer
             continue
         for key, text in entries.items():
-            if not may_show_key(key, text) or _quotes(str(text), texts) or "{" in str(text):
+            quotes = str(text) in texts or _quotes(str(text), passwords)
+            if quotes or "{" in str(text) or not may_show_key(key, text):  # Tools put whole manifests there.
                 yield _below(pointer, key)
 
 

@@ -17,8 +17,6 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import aiohttp
-from kubernetes.aio.config import incluster_config
-from kubernetes.aio.config.config_exception import ConfigException
 from yarl import URL
 
 from reconciler.api.data import Object
@@ -67,7 +65,7 @@ class Credentials:
             login = await self._log_in(context, refused=rejected is not None and rejected is previous)
         except tls.NoCertificate:
             raise UsageError("the kubeconfig's certificate authority is not PEM text; correct it") from None
-        except (ConfigException, OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             # These messages can quote a kubeconfig's entry.
             cause = type(error).__name__
             if isinstance(error, OSError) and error.filename:
@@ -138,6 +136,10 @@ class Credentials:
 
 
 def _in_cluster() -> Context:
+    # Importing this package takes a fifth of a second.
+    from kubernetes.aio.config import incluster_config
+    from kubernetes.aio.config.config_exception import ConfigException
+
     if incluster_config.SERVICE_HOST_ENV_NAME not in os.environ:
         raise UsageError(
             "no kubeconfig was found, and this is not a pod; pass --kubeconfig or set KUBECONFIG"
@@ -145,7 +147,10 @@ def _in_cluster() -> Context:
     token = incluster_config.SERVICE_TOKEN_FILENAME
     authority = incluster_config.SERVICE_CERT_FILENAME
     found = SimpleNamespace(api_key={})
-    incluster_config.InClusterConfigLoader(token, authority, try_refresh_token=False).load_and_set(found)
+    try:
+        incluster_config.InClusterConfigLoader(token, authority, try_refresh_token=False).load_and_set(found)
+    except ConfigException as error:
+        raise ValueError(str(error)) from None
     return Context("", {"server": found.host, "certificate-authority": authority}, {"tokenFile": token})
 
 

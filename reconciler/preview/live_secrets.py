@@ -48,7 +48,7 @@ class LiveSecrets:
         if not (wanted.secret or self.may_be_in(live)):
             return Secrecy()
         known = self._manifests_for(live) if live else set()
-        secrecy = secrecy_of(*(manifest for manifest in {wanted, *known} if not manifest.is_patch))
+        secrecy = secrecy_of(*(manifest for manifest in (*known, wanted) if not manifest.is_patch))
         if wanted.is_patch and wanted.secret:
             secrecy.hide_unknown()
         elif wanted.is_patch:

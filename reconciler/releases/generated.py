@@ -280,7 +280,8 @@ async def keep_generated(
     """
     recorded = {manifest.key: manifest for manifest in _rendered(last)} if last else {}
     present = await live([manifest for manifest in _rendered(release) if manifest.key not in recorded])
-    if not (present or last or marked):
+    keeps_recorded = last is not None and (edit is not Edit.OPAQUE or bool(spared))
+    if not (present or keeps_recorded or marked):
         return release
     second = await render_again()
     if second is release:

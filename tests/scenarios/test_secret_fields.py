@@ -166,17 +166,16 @@ data: {crt: {{ b64enc $ca.Cert }}, key: {{ b64enc $ca.Key }} }
 apiVersion: v1
 kind: ConfigMap
 metadata: {name: app}
-data: {colour: {{ .Values.colour }}, key: {{ quote $ca.Key }} }
+data: {colour: {{ .Values.colour }}, key: {{ quote $ca.Key }}, sum: {{ print $ca.Key .Values.colour | sha256sum | quote }} }
 """
     for colour in ("red", "green", "blue"):
         app.repo.commit(chart("app", {"all": template}, fleet={"helm": {"values": {"colour": colour}}}))
-        if colour != "blue":
-            app.cli("sync")
-
-    diff = app.cli("diff", status=1)
-
-    assert "-  colour: green\n+  colour: blue" in diff
-    assert "PRIVATE" not in diff
+        diff = app.cli("diff", status=1)
+        app.cli("sync")
+        if colour != "red":
+            assert f"+  colour: {colour}" in diff
+            assert "-  sum: (hidden, old value)" in diff
+            assert "PRIVATE" not in diff
 
 
 def test_the_refusal_of_an_object_with_a_secret_field_is_not_quoted(app, sops):

@@ -12,7 +12,10 @@ class InputError(ReconcilerError):
 
     def __init__(self, path: str, line: int | None, problem: str, *, remedy: str) -> None:
         super().__init__(f"{location(path, line)}: {problem}; {remedy}")
-        self.path, self.line = path, line
+        self.path = path
+        self.line = line
+        self.problem = problem
+        self.remedy = remedy
 
 
 class InputErrors(ReconcilerError):

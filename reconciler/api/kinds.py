@@ -72,6 +72,23 @@ CLUSTER_SCOPED = frozenset(
 )
 BUILT_IN_GROUPS = frozenset(_CLUSTER_SCOPED)
 
+_ARGO_CD_KINDS = {("argoproj.io", kind) for kind in ("Application", "ApplicationSet", "AppProject")}
+
+
+def other_format_advice(group: str, kind: str) -> str:
+    """Returns what to tell a user who has one of Flux's or Argo CD's own objects, or "" for any other kind."""
+    if group.endswith(".toolkit.fluxcd.io"):
+        tool, format = "Flux", "flux"
+    elif (group, kind) in _ARGO_CD_KINDS:
+        tool, format = "Argo CD", "argocd"
+    else:
+        return ""
+    return (
+        f"only a cluster that runs {tool} acts on it, and this version cannot yet read such objects itself "
+        f"(--format {format}); to move from {tool}, see docs/migrating.md"
+    )
+
+
 _NEEDED_BY_PODS = {
     "ServiceAccount", "Secret", "ConfigMap", "Service", "PersistentVolume", "PersistentVolumeClaim",
     "ResourceQuota", "LimitRange", "NetworkPolicy", "Role", "ClusterRole",

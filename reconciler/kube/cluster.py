@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from reconciler.api.annotations import is_the_daemons
 from reconciler.api.data import Object, dig
 from reconciler.api.errors import ReconcilerError
-from reconciler.api.kinds import BUILT_IN_GROUPS, NAMESPACE, SECRET, Key, group_of
+from reconciler.api.kinds import BUILT_IN_GROUPS, NAMESPACE, SECRET, Key, group_of, other_format_advice
 from reconciler.api.release import Settings
 from reconciler.kube.client import APPLY, JSON_PATCH, METADATA_LIST, Client
 from reconciler.kube.discovery import NAMESPACES, SECRETS, Discovery, Resource, RESTMapper
@@ -89,9 +89,8 @@ class ClusterClient:
                 f"the cluster does not serve {kind} as {api_version}; use {other.api_version}"
                 + ("" if other.kind == kind else f" and {other.kind}")
             )
-        raise KindUnavailable(
-            f"the cluster has no kind {kind} in {api_version}; install its CRD, or correct the name"
-        )
+        remedy = other_format_advice(group_of(api_version), kind) or "install its CRD, or correct the name"
+        raise KindUnavailable(f"the cluster has no kind {kind} in {api_version}; {remedy}")
 
     def _namesake(self, api_version: str, kind: str) -> Resource | None:
         """Finds the kind that was meant, after a slip of case or a move out of the `extensions` group."""

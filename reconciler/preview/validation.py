@@ -1,47 +1,24 @@
 """Finds every problem that configuration and bundles show without a cluster."""
 
 import contextlib
-import re
-from collections.abc import AsyncIterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
-from reconciler.api.config import Cluster, Ref
 from reconciler.api.data import Object
-from reconciler.api.errors import InputError, InputErrors, ReconcilerError, UsageError
-from reconciler.api.fleet import Customization
+from reconciler.api.errors import InputError, InputErrors, UsageError
 from reconciler.config.inputs import Inputs
 from reconciler.controllers.manager import offline
-from reconciler.ledger.entries import Entry
-from reconciler.placement.options import options_for
-from reconciler.preview.comparison import split
-from reconciler.preview.crosschecks import Copy, double_claims, unmet_dependencies
+from reconciler.formats.fleet.scan import Scan
+from reconciler.preview.copies import Copy, cause_across_objects, copies_of
+from reconciler.preview.crosschecks import double_claims, unmet_dependencies
+from reconciler.preview.neighbours import neighbours
+from reconciler.preview.object_checks import object_problems
+from reconciler.preview.problems import Problem, listed, one_for_each_cause, single_errors
 from reconciler.preview.revisions import working_tree_opener
-from reconciler.preview.side import Side, doubts_about, is_templated, read_sides
-from reconciler.releases.revision import Variant
+from reconciler.preview.side import read_sides
+from reconciler.render.folders import within
 from reconciler.runtime.tasks import together
-from reconciler.state.stores import Stores
-
-_PLACE = re.compile(r"(?s)(?:([^:\n]+):(\d+)|([^\s:]+)): (.+)")
-
-
-class Problem(NamedTuple):
-    severity: str
-    repo: str
-    text: str
-
-    def described(self) -> Object:
-        found = _PLACE.fullmatch(self.text)
-        file = (found[1] or found[3]) if found else ""
-        line = found[2] if found else None
-        message = found[4] if found else self.text
-        return {
-            "severity": self.severity,
-            "repo": self.repo,
-            "file": file,
-            "line": line and int(line),
-            "message": message,
-        }
+from reconciler.state.stores import Repository, Stores
 
 
 async def find_problems(inputs: Inputs) -> list[Object]:
@@ -54,113 +31,113 @@ async def find_problems(inputs: Inputs) -> list[Object]:
             cause = error.__context__
             if not (inputs.config and isinstance(cause, InputError | InputErrors)):
                 raise
-            return [Problem("error", "", text).described() for text in _texts(cause)]
+            return [Problem.of("error", "", each).described() for each in single_errors(cause)]
         problems = await _examine(stores)
-    config = stores.config
-    warnings = {
-        *config.documents.warnings,
-        *(repo.warning for repo in config.repos.values()),
-        *stores.releases.warnings,
-    }
-    problems += [
-        Problem("warning", "", text) for text in warnings - {"", *(problem.text for problem in problems)}
-    ]
-    described = [problem.described() for problem in dict.fromkeys(problems)]
-    return sorted(
-        described, key=lambda p: (p["severity"], p["repo"], p["file"], p["line"] or 0, p["message"])
-    )
+    urls = {repo.identity.name: repo.identity.url for repo in stores.repos.values()}
+    return [problem.described() for problem in one_for_each_cause(problems, urls)]
 
 
 async def _examine(stores: Stores) -> list[Problem]:
+    inputs = stores.inputs
     sides = await read_sides(stores)
-    chosen = frozenset(stores.config.chosen)
-    problems: list[Problem] = []
-    copies: list[Copy] = []
-    for label, repository in stores.repos.items():
-        name = repository.identity.name
-        problems += [Problem("error", name, text) for text in repository.problems(unknowable=False)]
-        if side := sides.get(label):
-            scan = side.revision.scan
-            problems += [Problem("warning", name, text) for text in scan.warnings]
-            problems += [
-                Problem("error", name, text) for f in scan.failures.values() for text in _texts(f.error)
-            ]
-            cases = [case async for case in _cases(side, chosen)]
-            for copy, found in await together(_render(side, *case) for case in cases):
-                copies.append(copy)
-                problems += found
-    failed = {name for side in sides.values() for name in side.revision.scan.failures}
-    complete = not stores.config.documents.implied_cluster and len(sides) == len(stores.repos)
-    for copy, error in (*double_claims(copies), *unmet_dependencies(copies, failed, complete=complete)):
-        problems.append(Problem("error", copy.variant.access.repo.name, str(error)))
+    scans = [side.revision.scan for side in sides.values()]
+    all_read = len(sides) == len(stores.repos) and not any(scan.errors for scan in scans)
+    if all_read:
+        _require_matches(inputs, [name for scan in scans for name in (*scan.bundles, *scan.failures)])
+    problems = [each for repo in stores.repos.values() for each in _repository_problems(repo, inputs)]
+
+    clusters = frozenset(stores.config.chosen)
+    copies = [copy for side in sides.values() async for copy in copies_of(side, clusters)]
+    chosen = [copy for copy in copies if inputs.chooses(copy.name)]
+    for found in await together(copy.render() for copy in chosen):
+        problems += found
+    problems += _warnings(stores, chosen, problems)  # These are taken before other bundles add theirs.
+    if others := [copy for copy in copies if not inputs.chooses(copy.name)]:
+        await together(copy.prepare() for copy in others)
+        await together(copy.render() for copy in neighbours(chosen, others))
+
+    problems += await object_problems(chosen, copies)
+    problems += double_claims(copies, inputs.chooses)
+    problems += unmet_dependencies(
+        copies,
+        inputs.chooses,
+        {name for scan in scans for name in scan.failures},
+        all_read=all_read,
+        real_clusters=not stores.config.documents.implied_cluster,
+    )
+    if inputs.config:
+        problems += _missing_decryption(chosen)
     return problems
 
 
-async def _cases(
-    side: Side, chosen: frozenset[Ref]
-) -> AsyncIterator[tuple[Variant, Cluster, frozenset[Ref]]]:
-    """Yields each variant, with a cluster to render it for and the clusters that get the same.
-
-    A customization or bundle that no cluster gets is yielded too, so that its mistakes show.
-    """
-    revision = side.revision
-    clusters = {ref: side.resolvers[ref].cluster for ref in chosen}
-    # Whether a cluster is confined matters, but to which namespace does not.
-    namespaces = split(chosen, lambda ref: bool(clusters[ref].spec.namespace))
-    for name, bundle in revision.scan.bundles.items():
-        used: set[int] = set()
-        for variant, placed in side.placed([name]):
-            for alike in filter(None, (placed & some for some in namespaces)):
-                used.update(map(id, variant.customizations))
-                for some in await _by_failure(side, variant, alike):
-                    yield variant, clusters[min(some)], some
-        entries = (*bundle.spec.targets, *bundle.spec.target_customizations)
-        unused = [each for each in entries if id(each) not in used and not each.do_not_deploy]
-        for customization in unused:
-            options = options_for(bundle.spec, [customization], revision.access.repo.spec)
-            variant = Variant(bundle, (customization,), options, revision.access)
-            yield variant, _imagined(customization, clusters[min(chosen)]), frozenset()
-        if not (entries or any(placed & chosen for _, placed in side.placed([name]))):
-            yield revision.base_variant(name), clusters[min(chosen)], frozenset()
+def _require_matches(inputs: Inputs, names: Sequence[str]) -> None:
+    for pattern in inputs.bundles:
+        if not any(map(replace(inputs, bundles=(pattern,)).chooses, names)):
+            known = f"there are {listed(sorted(names))}" if names else "there are none"
+            raise UsageError(f"--bundle {pattern} matches no bundle; {known}")
 
 
-async def _by_failure(side: Side, variant: Variant, alike: frozenset[Ref]) -> list[frozenset[Ref]]:
-    """Groups the clusters by the error that the variant's templates give. Those that succeed form one group."""
-    if not is_templated(variant):
-        return [alike]
-    values = await side.values(variant, alike)
-    return split(alike, lambda ref: values[ref][1])
+def _repository_problems(repository: Repository, inputs: Inputs) -> Iterator[Problem]:
+    """Yields what reading a repository has found. A part that cannot be read may hold any bundle, so it counts."""
+    name = repository.identity.name
+    revision = repository.revision
+    errors = {str(error): error for error in (repository.error, *(revision.scan.errors if revision else ()))}
+    about_others = {
+        trouble.message
+        for key, trouble in repository.troubles.items()
+        if revision
+        and key in revision.requests
+        and not any(map(inputs.chooses, revision.requests[key].bundles))
+    }
+    for text in repository.problems(unknowable=False):
+        if text not in about_others:
+            yield Problem.of("error", name, errors.get(text) or text)
+    if revision is None or repository.error:
+        return
+    for bundle, failure in revision.scan.failures.items():
+        if inputs.chooses(bundle):
+            yield from (Problem.of("error", name, each) for each in single_errors(failure.error))
+    for text in revision.scan.warnings:
+        warning = Problem.of("warning", name, text)
+        if not inputs.bundles or any(map(inputs.chooses, _bundles_holding(warning.file, revision.scan))):
+            yield warning
 
 
-def _imagined(customization: Customization, like: Cluster) -> Cluster:
-    """Returns a copy of a cluster, with the labels that a customization asks for."""
-    selector = customization.cluster_selector
-    labels = like.metadata.labels | (selector.match_labels if selector else {})
-    return like.model_copy(update={"metadata": like.metadata.model_copy(update={"labels": labels})})
+def _bundles_holding(path: str, scan: Scan) -> list[str]:
+    """Returns the bundles of the innermost folder above a file."""
+    folders = {name: each.directory for name, each in (*scan.bundles.items(), *scan.failures.items())}
+    above = {name: folder for name, folder in folders.items() if path and within(folder, path)}
+    return [name for name, folder in above.items() if folder == max(above.values(), key=len)]
 
 
-async def _render(
-    side: Side, variant: Variant, cluster: Cluster, refs: frozenset[Ref]
-) -> tuple[Copy, list[Problem]]:
-    resolver = replace(side.resolvers[cluster.ref], cluster=cluster)
-    repo = variant.access.repo.name
-    tree = side.revision.snapshot.tree
-    entry: Entry | None = None
-    problems = []
-    try:
-        entry = await resolver.entry(side.revision, variant, None)
-    except ReconcilerError as error:
-        # A template may need a label or value that only a real cluster's document has.
-        guessed = (not refs or resolver.config.implied_cluster) and f"cluster {cluster.name}" in str(error)
-        doubt = "; ".join(doubts_about(variant, str(error)))
-        if not doubt and guessed:
-            doubt = "no such cluster is configured"
-        suffix = f" (but {doubt})" if doubt else ""
-        problems = [Problem("warning" if suffix else "error", repo, text + suffix) for text in _texts(error)]
-    return Copy(variant, tree, refs, entry, cluster.spec.namespace), problems
+def _warnings(stores: Stores, chosen: Iterable[Copy], reported: Iterable[Problem]) -> list[Problem]:
+    """Returns the warnings of the configuration and of the renders, unless they are `reported` already."""
+    config = stores.config
+    texts = set(stores.releases.warnings)
+    # A release that comes from the store does not repeat its recipe's warnings.
+    texts.update(text for copy in chosen if copy.variant.recipe for text in copy.variant.recipe.warnings)
+    if not stores.inputs.bundles:
+        texts.update(config.documents.warnings, (repo.warning for repo in config.repos.values()))
+    known = {(problem.file, problem.line, problem.message) for problem in reported}
+    warnings = (Problem.of("warning", "", text) for text in texts if text)
+    return [
+        replace(each, cause=cause_across_objects(each))
+        for each in warnings
+        if (each.file, each.line, each.message) not in known
+    ]
 
 
-def _texts(error: ReconcilerError) -> list[str]:
-    if isinstance(error, InputErrors):
-        return [text for each in error.errors for text in _texts(each)]
-    return [str(error)]
+def _missing_decryption(copies: Iterable[Copy]) -> Iterator[Problem]:
+    """Yields a warning for each GitRepo that has encrypted files, for which the daemon would have no key."""
+    warned = set()
+    for copy in copies:
+        variant = copy.variant
+        repo = variant.access.repo
+        is_encrypted = variant.bundle.sensitive or (variant.recipe and variant.recipe.uses_stand_ins)
+        if is_encrypted and repo.spec.decryption is None and repo.ref not in warned:
+            warned.add(repo.ref)
+            message = (
+                f"bundle {copy.name} has files that are encrypted with SOPS, but GitRepo {repo.name} has no "
+                "decryption; set its spec.decryption.secretName to a Secret that holds the key"
+            )
+            yield Problem(severity="warning", repo=repo.name, message=message)

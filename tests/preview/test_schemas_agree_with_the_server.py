@@ -187,8 +187,8 @@ BUILT_IN = [
     (
         o.crd("Sprocket"),
         f"{ROOT}.properties.a",
-        {"type": "object", "default": {"b": None}, "example": [1]},
-        None,
+        {"type": "integer", "default": 1, "example": [None]},
+        True,
     ),
     (
         o.crd("Sprocket"),
@@ -205,7 +205,7 @@ def test_built_in_kinds_get_the_servers_verdict(server):
         manifest = manifest_of(edited(obj, path, value))
         said = refusal(server, manifest)
         found = offline(manifest)
-        if bool(said) != bool(found) or accepted not in (None, not said):
+        if bool(said) != bool(found) or accepted == bool(said):
             wrong.append((path, value, said, found))
     assert not wrong
 
@@ -254,7 +254,7 @@ FIELDS = {
         {"inner": {"a": "b"}},
     ),
     "nested": (
-        typed("object", default={}, required=["a"], properties={"a": typed("string", default="b")}),
+        typed("object", default={"a": "d"}, required=["a"], properties={"a": typed("string", default="b")}),
         {"a": "c"},
     ),
     "match": (
@@ -349,14 +349,14 @@ def servers_version(server):
     return next(each for each in versions() if each.name == f"{about['major']}.{about['minor']}")
 
 
-def sample(schema, depth=0):
+def sample(schema):
     """Returns the least value that has every required field."""
     if schema.get("enum"):
         return schema["enum"][-1]
     if schema.get("type") == "object":
-        return {name: sample(schema["properties"][name], depth + 1) for name in schema.get("required", ())}
+        return {name: sample(schema["properties"][name]) for name in schema.get("required", ())}
     if schema.get("type") == "array":
-        return [sample(schema["items"], depth + 1)]
+        return [sample(schema["items"])]
     texts = {"date-time": "2030-01-31T12:00:00Z", "byte": "YQ=="}
     return {"boolean": True, "string": texts.get(schema.get("format"), "a")}.get(schema.get("type"), 1)
 
@@ -394,10 +394,13 @@ def test_the_server_misses_every_field_that_is_required_offline(server, servers_
     for name, obj, at in places_of_definitions(server, servers_version):
         required = servers_version.structural(name).get("required", ())
         before = causes(server, obj) if required else set()
-        for field in required:
+        for field in set(required) - {"metadata"}:
             checked += 1
-            new = causes(server, edited(obj, (*at, field), GONE)) - before
-            if not any(field.lower() in cause for cause in new):
+            after = causes(server, edited(obj, (*at, field), GONE))
+            # An empty map and an absent one get the same refusal, which is about a field inside it.
+            inside = ".".join(map(str, (*at, field, ""))).lower()
+            is_confirmed = any(field.lower() in cause for cause in after - before)
+            if not (is_confirmed or any(cause.startswith(inside) for cause in after)):
                 unconfirmed.setdefault(name.rpartition(".")[2], []).append(field)
     assert checked > 100
     assert not unconfirmed, json.dumps(

@@ -1,6 +1,6 @@
 """The schemas of Kubernetes' own kinds, from the data files of the kubernetes-validate package.
 
-The package holds the published OpenAPI definitions of the last few versions of Kubernetes. A cluster's version is
+The package holds the published OpenAPI definitions of many versions of Kubernetes. A cluster's version is
 not known offline, so an object is wrong only where every one of those versions says so.
 """
 
@@ -18,7 +18,7 @@ from reconciler.preview.openapi import corrections
 from reconciler.preview.openapi.check import Rule, Violation, near_miss, violations
 from reconciler.preview.openapi.schema import NULL_ITEMS, QUANTITY, Schema
 
-_VERSIONS = 8  # Providers support a version of Kubernetes for up to about this many releases.
+_OLDEST_VERSION = (1, 27)  # The daemon does not work with older clusters.
 _OBJECT_META = "io.k8s.apimachinery.pkg.apis.meta.v1.ObjectMeta"
 _SPECIAL_TYPES: dict[str, Object] = {
     "io.k8s.apimachinery.pkg.api.resource.Quantity": {QUANTITY: True},
@@ -87,13 +87,13 @@ class KubernetesVersion:
 
 @cache
 def versions() -> list[KubernetesVersion]:
-    """Returns the latest versions in the package, newest first. It imports none of the package's code."""
+    """Returns the supported versions in the package, newest first. It imports none of the package's code."""
     root = Path(str(distribution("kubernetes-validate").locate_file("kubernetes_validate")))
     found = {}
     for path in root.glob("kubernetes-json-schema/v*-local/_definitions.json"):
         major, minor, *_ = map(int, re.findall(r"\d+", path.parent.name))
         found[major, minor] = KubernetesVersion(f"{major}.{minor}", path)
-    return [found[number] for number in sorted(found, reverse=True)[:_VERSIONS]]
+    return [found[number] for number in sorted(found, reverse=True) if number >= _OLDEST_VERSION]
 
 
 def object_meta() -> Schema:

@@ -23,8 +23,8 @@ def unified(before: Object | None, after: Object | None, secrecy: Secrecy) -> li
         old = before and _masked(before, after or _ABSENT, (), secrecy, "old")
         after = after and _masked(after, before or _ABSENT, (), secrecy, "new")
         before = old
-    lines = (write_documents([obj]).splitlines() if obj else [] for obj in (before, after))
-    return list(difflib.unified_diff(*lines, lineterm=""))[2:]
+    old_lines, new_lines = (write_documents([obj]).splitlines() if obj else [] for obj in (before, after))
+    return list(difflib.unified_diff(old_lines, new_lines, lineterm=""))[2:]
 
 
 def _masked(value: Json, counterpart: Json, shape: Shape, secrecy: Secrecy, side: str) -> Json:
@@ -93,17 +93,19 @@ def _changes(field: _Field, secrecy: Secrecy) -> Iterator[FieldChange]:
         for part in parts:
             yield from _changes(part, secrecy)
     elif secrecy.hides_anything:
-        old = _masked(before, after, shape, secrecy, "old")
-        new = _masked(after, before, shape, secrecy, "new")
-        yield FieldChange(path, _collapsed(old), _collapsed(new))
+        sides = _masked(before, after, shape, secrecy, "old"), _masked(after, before, shape, secrecy, "new")
+        if any(map(_is_all_hidden, sides)):
+            before, after = (side if side is _ABSENT or side == UNKNOWN else HIDDEN for side in sides)
+        else:
+            before, after = sides
+        yield FieldChange(path, before, after)
     else:
         yield FieldChange(path, before, after)
 
 
-def _collapsed(masked: Json) -> Json:
-    """Returns HIDDEN for a masked value of which nothing is left to see."""
+def _is_all_hidden(masked: Json) -> bool:
     values = set(leaves(masked))
-    return HIDDEN if values and values <= {HIDDEN, "(hidden, old value)", "(hidden, new value)"} else masked
+    return bool(values) and values <= {HIDDEN, "(hidden, old value)", "(hidden, new value)"}
 
 
 def blurred(one: Json, other: Json) -> Json:

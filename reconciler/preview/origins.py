@@ -82,7 +82,7 @@ async def places_of(copy: Copy, fields: Sequence[Field]) -> list[Place]:
         sources += await asyncio.to_thread(lambda: [s for f in source_files(copy) for s in _file_sources(f)])
     by_kind: defaultdict[str, list[_Source]] = defaultdict(list)
     for source in sources:
-        by_kind["" if source.pointer else str(dig(source.value, "kind"))].append(source)
+        by_kind["" if source.pointer else str(dig(source.value, "kind") or "")].append(source)
     best = [_best_source([*by_kind[field.obj["kind"]], *by_kind[""]], field) for field in fields]
     places = [Place(_default_file(copy), None)] * len(fields)
     # Lines are looked up file by file, because only the last file's positions are kept.

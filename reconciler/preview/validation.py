@@ -105,9 +105,11 @@ def _repository_problems(repository: Repository, inputs: Inputs) -> Iterator[Pro
 
 def _bundles_holding(path: str, scan: Scan) -> list[str]:
     """Returns the bundles of the innermost folder above a file."""
-    folders = {name: each.directory for name, each in (*scan.bundles.items(), *scan.failures.items())}
-    above = {name: folder for name, folder in folders.items() if path and within(folder, path)}
-    return [name for name, folder in above.items() if folder == max(above.values(), key=len)]
+    folders = [(name, bundle.directory) for name, bundle in scan.bundles.items()]
+    folders += [(name, folder) for name, failure in scan.failures.items() for folder in failure.directories]
+    above = [(name, folder) for name, folder in folders if path and within(folder, path)]
+    innermost = max((folder for _, folder in above), key=len, default="")
+    return [name for name, folder in above if folder == innermost]
 
 
 def _warnings(stores: Stores, chosen: Iterable[Copy], reported: Iterable[Problem]) -> list[Problem]:

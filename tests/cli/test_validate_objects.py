@@ -281,7 +281,10 @@ def test_every_other_cause_is_reported_once(validate, tools):
             "Chart.yaml": CHART,
         },
         **{f"ring{n}": {"fleet.yaml": ring, "a.yaml": o.config_map(f"ring{n}")} for n in range(5)},
-        **{f"overlay{n}": {"kustomization.yaml": {"resources": ["../.base"]}} for n in range(3)},
+        **{
+            f"overlay{n}": {"kustomization.yaml": {"resources": ["../.base"], "namePrefix": f"n{n}"}}
+            for n in range(3)
+        },
     )
     files |= {".base/kustomization.yaml": {"resources": ["a.yaml"]}, ".base/a.yaml": [maps[0], maps[0]]}
     assert_says(

@@ -66,10 +66,10 @@ class _Catalogue:
             found: list[Violation] = []
             for digests in self._on_one_cluster(manifest, clusters):
                 definitions = (self._definitions[digest] for digest in digests)
+                verdicts = [each.violations(manifest, judges_content=judges_content) for each in definitions]
                 # Where a cluster gets a CRD twice, either may be the one in force.
-                found += min(
-                    (d.violations(manifest, judges_content=judges_content) for d in definitions), key=len
-                )
+                mildest = min(verdicts, key=len)
+                found.extend(mildest)
             return list(dict.fromkeys(found))
         if is_built_in(manifest.api_version):
             return built_in_violations(

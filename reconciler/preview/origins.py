@@ -9,7 +9,7 @@ import contextlib
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import NamedTuple
@@ -25,6 +25,7 @@ from reconciler.render.folders import KUSTOMIZATION_FILES, Reads
 from reconciler.render.job import Context
 from reconciler.render.kustomize.stage import StagingArea
 
+_LONGEST_NAME = 253
 _KEY_LINE = re.compile(r"""( *+(?:- ++)*+)["']?([\w./-]++)["']?:(?: ++(.*))?\s*""")
 
 
@@ -57,6 +58,29 @@ class _Source(NamedTuple):
     pointer: tuple[str, ...] = ()  # An operation puts its value here.
 
 
+class _Index:
+    """Holds a bundle's sources by kind and name. A patch may have neither, or may reach objects of any name."""
+
+    def __init__(self, sources: Iterable[_Source]) -> None:
+        self._sources: defaultdict[tuple[str, str], list[_Source]] = defaultdict(list)
+        for source in sources:
+            kind = "" if source.pointer else str(dig(source.value, "kind") or "")
+            self._sources[kind, "" if source.is_patch else _name_in(source)].append(source)
+        self._lengths = sorted({len(name) for _, name in self._sources})
+
+    def candidates(self, obj: Object) -> list[_Source]:
+        """Returns the sources that may have gone into an object. kustomize adds prefixes and suffixes to a name."""
+        name = obj["metadata"]["name"][:_LONGEST_NAME]
+        parts = (name[start : start + n] for n in self._lengths for start in range(len(name) - n + 1))
+        keys = dict.fromkeys([*((obj["kind"], part) for part in parts), ("", "")])
+        return [source for key in keys for source in self._sources.get(key, ())]
+
+
+def _name_in(source: _Source) -> str:
+    metadata = None if source.pointer else dig(source.value, "metadata")
+    return str(dig(metadata, "name") or dig(metadata, "generateName") or "")
+
+
 def source_files(copy: Copy) -> Iterator[SourceFile]:
     """Yields the raw files of a prepared copy, and all that its kustomization reads."""
     recipe = copy.variant.recipe
@@ -80,16 +104,14 @@ async def places_of(copy: Copy, fields: Sequence[Field]) -> list[Place]:
         sources += await _chart_sources(copy)
     with contextlib.suppress(ReconcilerError):
         sources += await asyncio.to_thread(lambda: [s for f in source_files(copy) for s in _file_sources(f)])
-    by_kind: defaultdict[str, list[_Source]] = defaultdict(list)
-    for source in sources:
-        by_kind["" if source.pointer else str(dig(source.value, "kind") or "")].append(source)
-    best = [_best_source([*by_kind[field.obj["kind"]], *by_kind[""]], field) for field in fields]
+    index = _Index(sources)
+    best = [_best_source(index.candidates(field.obj), field) for field in fields]
     places = [Place(_default_file(copy), None)] * len(fields)
     # Lines are looked up file by file, because only the last file's positions are kept.
-    for _, index in sorted((found[0].file, index) for index, found in enumerate(best) if found):
-        if found := best[index]:
+    for _, number in sorted((found[0].file, number) for number, found in enumerate(best) if found):
+        if found := best[number]:
             source, at = found
-            places[index] = Place(source.file, None if at is None else source.line_of(at))
+            places[number] = Place(source.file, None if at is None else source.line_of(at))
     return places
 
 
@@ -107,11 +129,8 @@ def _best_source(sources: Sequence[_Source], field: Field) -> tuple[_Source, Ste
     best = None
     best_rank: tuple[int, ...] = ()
     for order, source in enumerate(sources):
-        name = "" if source.pointer else str(dig(source.value, "metadata", "name") or "")
-        shared_name = len(name) if name in metadata["name"] else 0  # kustomize adds prefixes and suffixes.
-        is_unnamed_hook = bool(dig(source.value, "metadata", "generateName"))
-        if not (shared_name or source.is_patch or is_unnamed_hook):
-            continue
+        name = _name_in(source)
+        shared_name = len(name) if name in metadata["name"] else 0
         at = _path_in(source, field)
         if at is None and source.is_patch:
             continue

@@ -20,7 +20,11 @@ _WORDS = {
     "boolean": "true or false",
 }
 _TYPE_NAMES = {dict: "object", list: "array", str: "string", int: "integer", float: "number", bool: "boolean"}
-_SIZES = {str: ("Length", "characters"), list: ("Items", "items"), dict: ("Properties", "keys")}
+_SIZES: dict[type, tuple[str, str]] = {
+    str: ("Length", "characters"),
+    list: ("Items", "items"),
+    dict: ("Properties", "keys"),
+}
 
 # Each of these accepts all that the server's own check accepts, and some of them accept a little more.
 _FORMATS = {

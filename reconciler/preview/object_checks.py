@@ -210,11 +210,10 @@ def _spelt(manifest: Manifest, field: Field) -> str:
         if isinstance(step, FreeKey):
             key = str(step)
             value = _value_at(field.obj, field.at[: depth + 1])
-            is_secret = secrecy and HIDDEN_KEY in (
-                shown_key(key, value),
-                secrecy.keys(shape, {key: value})[key],
-            )
-            if is_secret or not is_name(key):
+            shown = secrecy.keys(shape, {key: value})[key] if secrecy else key
+            if secrecy or value is None:  # A comma in a value turns the rest of it into a key with no value.
+                shown = shown_key(shown, value)
+            if shown != key or not is_name(key):
                 return f"{text}.{HIDDEN_KEY}".lstrip(".")
         text += f"[{step}]" if isinstance(step, int) else f".{step}"
         shape = (*shape, None if isinstance(step, int) else step)

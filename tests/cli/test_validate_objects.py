@@ -228,9 +228,9 @@ def test_no_message_quotes_a_value_or_a_key_that_may_be_one(validate):
     )
     secret = write_documents([o.secret("a")]) + "hunter2: ''\npw:hunter2: a\n"
     container = {"env": [{"name": "A", "value:hunter2": "a"}], "resources": {"limits": {"cpu": "hunter2"}}}
-    resource = widget(a="hunter2", b="hunter2", c="hunter2")
+    resource = widget(a="hunter2", b="hunter2", c="hunter2", hunter2=None)
     found = validate({"a.yaml": [crd, resource, o.deployment("a", container=container)], "b.yaml": secret})
-    assert len(found) == 7
+    assert len(found) == 8
     assert "hunter2" not in str(found)
 
 

@@ -61,7 +61,7 @@ class Credentials:
     async def _renew(self, rejected: Login | None) -> Login:
         previous = self._login.current
         try:
-            context = await asyncio.to_thread(select, self._address) or _in_cluster()
+            context = await asyncio.to_thread(lambda: select(self._address) or _in_cluster())
             login = await self._log_in(context, refused=rejected is not None and rejected is previous)
         except tls.NoCertificate:
             raise UsageError("the kubeconfig's certificate authority is not PEM text; correct it") from None

@@ -52,4 +52,6 @@ def _text_of(copy: Copy) -> str:
             encode([copy.name, cluster.name, cluster.metadata.labels, cluster.spec.template_values])
         )
         pieces += recipe.chart.files().values()
+    for inflation in recipe.inflations:
+        pieces += inflation.chart.files().values()
     return b"\n".join(pieces).decode(errors="replace").lower()

@@ -51,7 +51,7 @@ async def _examine(stores: Stores) -> list[Problem]:
     chosen = [copy for copy in copies if inputs.chooses(copy.name)]
     for found in await together(copy.render() for copy in chosen):
         problems += found
-    problems += _warnings(stores, chosen, problems)  # These are taken before other bundles add theirs.
+    problems += _warnings(stores, problems)  # These are taken before other bundles add theirs.
     if others := [copy for copy in copies if not inputs.chooses(copy.name)]:
         await together(copy.prepare() for copy in others)
         await together(copy.render() for copy in neighbours(chosen, others))
@@ -112,12 +112,10 @@ def _bundles_holding(path: str, scan: Scan) -> list[str]:
     return [name for name, folder in above if folder == innermost]
 
 
-def _warnings(stores: Stores, chosen: Iterable[Copy], reported: Iterable[Problem]) -> list[Problem]:
+def _warnings(stores: Stores, reported: Iterable[Problem]) -> list[Problem]:
     """Returns the warnings of the configuration and of the renders, unless they are `reported` already."""
     config = stores.config
     texts = set(stores.releases.warnings)
-    # A release that comes from the store does not repeat its recipe's warnings.
-    texts.update(text for copy in chosen if copy.variant.recipe for text in copy.variant.recipe.warnings)
     if not stores.inputs.bundles:
         texts.update(config.documents.warnings, (repo.warning for repo in config.repos.values()))
     known = {(problem.file, problem.line, problem.message) for problem in reported}

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -27,7 +27,7 @@ from reconciler.runtime.single_flight import SingleFlight
 
 log = logging.getLogger(__name__)
 
-Making = Callable[[], Awaitable[Release]]
+Making = Callable[[], Awaitable[tuple[Release, Sequence[str]]]]  # It gives a release and its warnings.
 
 _FAILURE_SECONDS = 2  # This is long enough for a whole fleet to share one failure.
 _SHARING_SECONDS = 10
@@ -134,17 +134,21 @@ class ReleaseCache:
         return rendered
 
     async def _make(self, reference: str, make: Making, stored: bool) -> Release:
-        release = await (self._through_store(reference, make) if stored else make())
+        release, warnings = await (self._through_store(reference, make) if stored else make())
+        for warning in warnings:
+            self.warn(warning)
         self._made[reference] = release
         return release
 
-    async def _through_store(self, reference: str, make: Making) -> Release:
+    async def _through_store(self, reference: str, make: Making) -> tuple[Release, Sequence[str]]:
         if blob := await asyncio.to_thread(self._store.get, reference):
-            return await asyncio.to_thread(lambda: restore_release(orjson.loads(blob)))
-        release = await make()
+            stored = await asyncio.to_thread(orjson.loads, blob)
+            return await asyncio.to_thread(restore_release, stored), stored["warnings"]
+        release, warnings = await make()
         if not release.secret:  # Secrets stay in memory and in the ledger.
-            await asyncio.to_thread(lambda: self._store.put(reference, orjson.dumps(release.stored())))
-        return release
+            stored = release.stored() | {"warnings": warnings}
+            await asyncio.to_thread(lambda: self._store.put(reference, orjson.dumps(stored)))
+        return release, warnings
 
     async def _search(self, revision: Revision) -> FederatedNamespaces:
         """Collects the FederatedNamespaces. It skips charts, because their output depends on the cluster."""

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import re
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
@@ -343,20 +343,25 @@ class Rendering:
         # Offline, `lookup` finds nothing, and many charts refuse an upgrade if they cannot find their password.
         return await self._finished(replace(context, upgrade=False))
 
-    async def _render_shared(self, context: Context) -> Release:
-        release = await self._finished(context)
-        return await self._traced(release, context, self._finished) if release.settings.sensitive else release
+    async def _render_shared(self, context: Context) -> tuple[Release, Sequence[str]]:
+        release, warnings = await self._render(context)
+        if release.settings.sensitive:
+            release = await self._traced(release, context, self._finished)
+        return release, warnings
 
     async def _traced(self, release: Release, context: Context, render: Render) -> Release:
         values = partial(self.inputs.decoy_values, self.variant, self.overrides.cluster)
         return await with_secret_fields(release, context, values, render)
 
     async def _finished(self, context: Context) -> Release:
-        tree = self.revision.snapshot.tree
-        rendered = await self.releases.rendered(tree, self.recipe, context, shared=self.shares_output)
-        source = self.variant.bundle.options_path
-        release, warnings = await finish_without_blocking(rendered, self.added, self.settings, source)
+        release, warnings = await self._render(context)
         if not context.decoys:
             for warning in warnings:
                 self.releases.warn(warning)
         return release
+
+    async def _render(self, context: Context) -> tuple[Release, list[str]]:
+        tree = self.revision.snapshot.tree
+        rendered = await self.releases.rendered(tree, self.recipe, context, shared=self.shares_output)
+        source = self.variant.bundle.options_path
+        return await finish_without_blocking(rendered, self.added, self.settings, source)

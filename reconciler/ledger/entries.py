@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any, Literal, Self
 
+from reconciler.api.data import Object
 from reconciler.api.fleet import Dependency
 from reconciler.api.kinds import Key
 from reconciler.api.release import Release
@@ -51,6 +52,10 @@ class Writer:
     cluster: str  # The name by which the process knows the cluster.
     ref: str  # What it follows, in words, such as "branch main".
     settings: str  # A digest of the configuration that decides what it deploys.
+    # With these, `diff` in a clone renders as the writer does. They hold nothing that may be secret.
+    spec: Object | None = field(default=None, compare=False)  # Part of the GitRepo's.
+    labels: dict[str, str] = field(default_factory=dict, compare=False)  # The Cluster's.
+    configured: bool = False  # It has a configuration, which may hold groups and template values.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -69,8 +69,16 @@ def describe_writer(spec: GitRepoSpec, cluster: Cluster, before: Writer | None) 
     )
     # Each connection has an id of its own, since one process may reach one cluster under two names.
     process = before.process if before else f"{_PROCESS}/{secrets.token_hex(4)}"
-    host = socket.gethostname()
-    return Writer(process=process, host=host, cluster=cluster.name, ref=ref, settings=settings[:20])
+    return Writer(
+        process=process,
+        host=socket.gethostname(),
+        cluster=cluster.name,
+        ref=ref,
+        settings=settings[:20],
+        spec=spec.model_dump(include=_DECIDING_FIELDS - {"targets"}, exclude_defaults=True),
+        labels=cluster.metadata.labels,
+        configured=bool(cluster.kind or spec.targets),
+    )
 
 
 def _in_one_process(one: Writer | None, other: Writer) -> bool:

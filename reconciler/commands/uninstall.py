@@ -11,11 +11,8 @@ from reconciler.api.identity import Identity
 from reconciler.api.kinds import Key
 from reconciler.deploy.recording import approve, record
 from reconciler.deploy.step import listing
-from reconciler.kube.cluster import LEDGER_PREFIX
-from reconciler.kube.discovery import SECRETS
-from reconciler.ledger.codec import UNREADABLE
 from reconciler.ledger.entries import Desired
-from reconciler.ledger.store import list_ledgers, read_head
+from reconciler.ledger.store import read_heads
 from reconciler.runtime.tasks import together
 from reconciler.sources import urls
 from reconciler.state.clusters import ManagedCluster
@@ -68,18 +65,13 @@ async def find_installation(stores: Stores, what: str) -> Installation:
 async def _identities(cluster: ManagedCluster, installation: Installation) -> list[Identity]:
     """Returns the repositories that have a ledger on the cluster. A failure is added to the installation's errors."""
     kube = cluster.kube
-    found = []
     try:
         if cluster.refusal:
             raise cluster.refusal
-        for name in (await list_ledgers(kube.client, kube.ledger_namespace)).versions:
-            if name.startswith(LEDGER_PREFIX) and "." not in name:
-                head = await kube.client.send("GET", SECRETS.path(kube.ledger_namespace, name))
-                with contextlib.suppress(*UNREADABLE):
-                    found.append(read_head(head).repo)
+        return [head.repo for head in await read_heads(kube.client, kube.ledger_namespace)]
     except ReconcilerError as error:
         installation.errors.append(f"cluster {cluster.name}: {error}")
-    return found
+        return []
 
 
 async def remove_installation(

@@ -290,6 +290,17 @@ async def list_ledgers(client: Client, namespace: str) -> LedgerList:
     return LedgerList(versions, as_version(pages[0]["metadata"].get("resourceVersion", "")))
 
 
+async def read_heads(client: Client, namespace: str) -> list[codec.Head]:
+    """Returns the head of every ledger in the namespace, but for those that are damaged."""
+    names = (await list_ledgers(client, namespace)).versions
+    wanted = (name for name in names if name.startswith(LEDGER_PREFIX) and "." not in name)
+    heads = []
+    for secret in filter(None, await together(client.get(SECRETS.path(namespace, name)) for name in wanted)):
+        with contextlib.suppress(*codec.UNREADABLE):
+            heads.append(read_head(secret))
+    return heads
+
+
 def read_head(secret: Object) -> codec.Head:
     """Parses a head's Secret. Raises one of `codec.UNREADABLE`, or ReconcilerError for too new a format."""
     try:

@@ -1,6 +1,6 @@
 """Compares live objects with desired ones, as the server sees them. It makes only reads and dry runs."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal
@@ -47,25 +47,28 @@ class Difference:
 
 
 async def differences(
-    cluster: ManagedCluster, sync: RepoSync, *, stored: Iterable[Ledger] = (), only: str = ""
+    cluster: ManagedCluster,
+    sync: RepoSync,
+    *,
+    stored: Iterable[Ledger] = (),
+    only: Container[str] | None = None,
 ) -> list[Difference]:
     """Compares a ledger with the cluster. `stored` are the ledgers that a preview has replaced in memory."""
+    only = sync.ledger.entries if only is None else only
     secrets = LiveSecrets([*stored, *(each.ledger for each in cluster.syncs.values())])
     comparison = _Comparison(cluster.cache, sync, secrets)
     index = sync.index
-    found = await together(
-        comparison.of_object(each) for each in index.everything() if only in ("", each.bundle)
-    )
+    found = await together(comparison.of_object(each) for each in index.everything() if each.bundle in only)
     found += await together(
         comparison.of_tombstone(name, tombstone)
         for name in sync.removing
-        if only in ("", name)
+        if name in only
         for tombstone in sync.ledger.entries[name].tombstones.values()
     )
     for key, claims in index.claims.items():
         holder = index.objects[key]
         for other, manifest in claims.items():
-            if only in ("", other) and not holder.admits(other, manifest):
+            if other in only and not holder.admits(other, manifest):
                 note = f"it is also declared by bundle {holder.bundle}"
                 found.append(Difference(bundle=other, key=key, action="error", note=note))
     return sorted(filter(None, found), key=lambda difference: (difference.bundle, difference.key))

@@ -53,7 +53,7 @@ async def describe_diffs(stores: Stores, label: str, bundle: str, ref: Ref) -> O
     entry = deployment.entry or Entry(release=None)
     staged = deployment.rendered.release if deployment.rendered else None
     offline = cluster.offline
-    live = [] if offline else await differences(cluster, sync, only=bundle)
+    live = [] if offline else await differences(cluster, sync, only=[bundle])
 
     def compare() -> Object:
         return {

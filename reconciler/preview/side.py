@@ -1,7 +1,7 @@
 """Presents one repository at the base or the head of a change, and says what it wants on a cluster."""
 
 import contextlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from reconciler.api.config import Ref
@@ -31,6 +31,17 @@ class Side:
 
     def placed(self, names: Collection[str]) -> Iterator[tuple[Variant, frozenset[Ref]]]:
         return (each for name in names for each in self.revision.placed.get(name, ()))
+
+    async def prepare(self, names: Iterable[str]) -> None:
+        """Reads the bundles' files and fetches their charts, which gives their variants a recipe."""
+
+        async def prepare(variant: Variant, cluster: Ref) -> None:
+            with contextlib.suppress(ReconcilerError):  # It is reported when it is rendered.
+                await self.resolvers[cluster].releases.prepare(self.revision.snapshot.tree, variant)
+
+        await together(
+            prepare(variant, next(iter(refs))) for variant, refs in self.placed(list(names)) if refs
+        )
 
     async def desired(self, names: Collection[str], cluster: Ref, ledger: Ledger) -> Desired:
         """Returns what the cluster would get if the repository held only these bundles."""
@@ -71,13 +82,8 @@ async def read_sides(stores: Stores) -> dict[str, Side]:
         for label, repo in stores.repos.items()
         if repo.revision and not repo.error
     }
-
-    async def prepare(side: Side, variant: Variant) -> None:
-        with contextlib.suppress(ReconcilerError):  # It is reported when it is rendered.
-            await stores.releases.prepare(side.revision.snapshot.tree, variant)
-
     await together(
-        prepare(side, variant) for side in sides.values() for variant, _ in side.placed(side.revision.placed)
+        side.prepare(filter(stores.inputs.chooses, side.revision.placed)) for side in sides.values()
     )
     return sides
 

@@ -41,14 +41,14 @@ def reading_git(stores: Stores, retries: Retries = never) -> list[Controller]:
     return [SourceController(stores, retries), PlacementController(stores)]
 
 
+def reading_ledgers(stores: Stores) -> list[Controller]:
+    """These serve a `diff` of some bundles, which renders those by itself."""
+    return [*reading_git(stores), ClusterController(stores, never), LocalFleet(stores)]
+
+
 def reading_clusters(stores: Stores) -> list[Controller]:
     """These serve `diff` and `discover`, which write nothing."""
-    return [
-        *reading_git(stores),
-        ClusterController(stores, never),
-        LocalFleet(stores),
-        BundleController(stores, never, patience=None),
-    ]
+    return [*reading_ledgers(stores), BundleController(stores, never, patience=None)]
 
 
 def removing(stores: Stores) -> list[Controller]:

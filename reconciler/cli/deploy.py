@@ -13,6 +13,7 @@ from reconciler.cli.inputs import execute, inputs_from
 from reconciler.cli.remote import ask
 from reconciler.commands.sync import failures, run_sync
 from reconciler.commands.uninstall import find_installation, remove_installation
+from reconciler.config import deployed_folders
 from reconciler.config.current import Role
 from reconciler.controllers.manager import never, removing, running, syncing
 from reconciler.kube.errors import is_outage
@@ -47,7 +48,9 @@ def run(args: Namespace) -> int:
             lease_seconds=args.lease_duration,
         ),
     )
-    execute(daemon.run(inputs_from(args), options))
+    inputs = inputs_from(args)
+    deployed_folders.remember(inputs)
+    execute(daemon.run(inputs, options))
     return 0
 
 
@@ -63,6 +66,8 @@ async def _sync(args: Namespace) -> int:
         if progress:
             progress.cancel()
             await asyncio.wait([progress])
+        if any(each.ledger.entries for each in stores.all_syncs()):
+            deployed_folders.remember(stores.inputs)
         rows = await StatusCache(stores).local()
         described = describe_status(stores, rows)
         if args.output == "json":
@@ -103,6 +108,8 @@ async def _uninstall(args: Namespace) -> int:
         if installation.syncs:
             questions.confirm("Delete them?", args)
         await remove_installation(stores, installation, approve_held=args.approve, seconds=args.timeout)
+        for each in installation.syncs:
+            deployed_folders.forget(args.state_dir, each.identity.url)
         remaining = list(installation.remaining())
         if args.output == "json":
             clusters = [each.cluster[1] for each in installation.syncs]

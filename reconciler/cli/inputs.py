@@ -43,6 +43,7 @@ def inputs_from(args: Namespace) -> Inputs:
         kubeconfig=args.kubeconfig or "",
         context=args.context or "",
         clusters=args.cluster,
+        bundles=getattr(args, "bundle", ()),
     )
 
 

@@ -52,7 +52,10 @@ def build_parser() -> Parser:
     summary = "print one cluster's manifests, offline"
     render = command("render", "preview:render", summary, ". --label env=prod")
 
-    diff = command("diff", "preview:diff", "compare clusters with Git, writing nothing", ".", failure=2)
+    summary = "compare clusters with Git or a working copy, writing nothing"
+    diff = command("diff", "preview:diff", summary, ".", ". --name shop --bundle 'shop-web*'", failure=2)
+    for sub in (render, diff):
+        switch(sub, "--fetch", help="with --config, fetch a GitRepo even when run in a clone of it")
 
     summary = "show what a change would do to the fleet, offline"
     examples = (". --base HEAD --label env=prod", "--config fleet/ --base origin/main -o markdown")
@@ -61,6 +64,7 @@ def build_parser() -> Parser:
     option(plan, "--base", metavar="REV", required=True, help=help)
     help = "what they would get, instead of the working tree or a URL's head"
     option(plan, "--head", metavar="REV", help=help)
+    option(plan, "--repo", metavar="NAME", help="with --config, the GitRepo whose revisions these are")
     arguments.add_output(plan, "markdown")
 
     summary = "list every problem in configuration and bundles"
@@ -68,6 +72,8 @@ def build_parser() -> Parser:
     switch(validate, "--strict", help="fail on warnings too")
     for sub in (run, sync, render, diff, plan, validate):
         arguments.add_source(sub)
+    for sub in (render, diff, plan, validate):
+        repeated(sub, "--bundle", metavar="PATTERN", help="only this bundle; * and ? are wildcards")
 
     summary = "show what the running daemon sees"
     status = command("status", "status:status", summary, "", "'shop-*' --watch", "--state ErrApplied -o json")

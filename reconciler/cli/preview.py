@@ -3,70 +3,35 @@
 import sys
 from argparse import Namespace
 
-from reconciler.api.errors import UsageError
-from reconciler.api.kinds import wave
-from reconciler.api.release import Release
 from reconciler.api.yaml_writer import write_documents
 from reconciler.cli import output
 from reconciler.cli.inputs import execute, inputs_from
-from reconciler.commands.sync import run_diff
-from reconciler.config.current import Role
-from reconciler.controllers.manager import offline, reading_clusters, running
-from reconciler.ledger.entries import Ledger
+from reconciler.commands.diff import run_diff
+from reconciler.commands.render import run_render
 from reconciler.preview.diff import Difference
-from reconciler.releases.staging import desired_state
 from reconciler.runtime.logs import printable
 
 _LINE_COLOURS = {"+": output.GREEN, "-": output.RED}
 
 
 def render(args: Namespace) -> int:
-    return execute(_render(args))
-
-
-async def _render(args: Namespace) -> int:
-    async with offline(inputs_from(args)) as (stores, _):
-        clusters = list(stores.config.chosen.values())
-        if len(clusters) > 1:
-            names = ", ".join(cluster.name for cluster in clusters[:10])
-            raise UsageError(
-                f"there are {len(clusters)} clusters; choose one with --cluster, such as {names}"
-            )
-        await stores.activity.until_idle()
-        errors = []
-        for label in stores.config.repos_for(clusters[0].ref):
-            if revision := stores.repos[label].revision:
-                desired = await desired_state(revision, Ledger(), stores.resolver(clusters[0]), "")
-                for name, unknown in sorted(desired.unknown.items()):
-                    errors.append(f"bundle {name}: {unknown.message}")
-                for name in sorted(desired.wanted):
-                    _print_release(desired.wanted[name].release)
-        return int(output.complain([*stores.problems(), *errors]))
-
-
-def _print_release(release: Release | None) -> None:
-    if release:
-        for manifest in (*sorted(release.manifests, key=lambda m: wave(m.key)), *release.hooks):
-            sys.stdout.write("---\n" + write_documents([manifest.parse()]))
+    objects, errors = execute(run_render(inputs_from(args), fetch=args.fetch))
+    for obj in objects:
+        sys.stdout.write("---\n" + write_documents([obj]))
+    sys.stdout.flush()  # The errors come last, also where both streams go to one file.
+    return int(output.complain(errors))
 
 
 def diff(args: Namespace) -> int:
-    return execute(_diff(args))
-
-
-async def _diff(args: Namespace) -> int:
-    async with running(inputs_from(args), Role(writes=False), reading_clusters) as (stores, _):
-        found, unrendered = await run_diff(stores)
-        changes = [(cluster, each) for cluster, each in found if each.action != "error"]
-        if args.output == "json":
-            output.print_json({"differences": [_describe(cluster, each) for cluster, each in changes]})
-        else:
-            for cluster, each in changes:
-                _print(cluster, each)
-        errors = [f"{cluster}: {each.key}: {each.note}" for cluster, each in found if each.action == "error"]
-        if output.complain([*stores.problems(), *unrendered, *errors]):
-            return 2
-        return 1 if changes else 0
+    changes, errors = execute(run_diff(inputs_from(args), fetch=args.fetch))
+    if args.output == "json":
+        output.print_json({"differences": [_describe(cluster, each) for cluster, each in changes]})
+    else:
+        for cluster, each in changes:
+            _print(cluster, each)
+    if output.complain(errors):
+        return 2
+    return 1 if changes else 0
 
 
 def _describe(cluster: str, difference: Difference) -> dict[str, str]:

@@ -6,8 +6,9 @@ from argparse import Namespace
 from itertools import chain
 
 from reconciler.api.errors import location
-from reconciler.cli import output, plan_text
+from reconciler.cli import output, plan_markdown, plan_text
 from reconciler.cli.inputs import execute, inputs_from
+from reconciler.preview.clone import named_as_deployed
 from reconciler.preview.plan import plan as make_plan
 from reconciler.preview.validation import find_problems
 from reconciler.runtime.logs import printable
@@ -17,11 +18,13 @@ _COLOURS = {"+": output.GREEN, "-": output.RED, "!": output.YELLOW, "?": output.
 
 def plan(args: Namespace) -> int:
     _quieten(args)
-    found = execute(make_plan(inputs_from(args), args.base, args.head or ""))
+    found = execute(
+        make_plan(named_as_deployed(inputs_from(args)), args.base, args.head or "", args.repo or "")
+    )
     if args.output == "json":
         output.print_json(found)
     elif args.output == "markdown":
-        sys.stdout.write(plan_text.markdown(found))
+        sys.stdout.write(plan_markdown.markdown(found))
     else:
         sections = [*map(plan_text.bundle_lines, found["bundles"]), plan_text.note_lines(found)]
         for line in map(printable, chain.from_iterable([*lines, ""] for lines in sections if lines)):
@@ -34,7 +37,7 @@ def plan(args: Namespace) -> int:
 
 def validate(args: Namespace) -> int:
     _quieten(args)
-    problems = execute(find_problems(inputs_from(args)))
+    problems = execute(find_problems(named_as_deployed(inputs_from(args))))
     errors = sum(problem["severity"] == "error" for problem in problems)
     if args.output == "json":
         output.print_json({"valid": not errors, "problems": problems})

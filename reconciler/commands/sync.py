@@ -1,20 +1,17 @@
-"""Implements `sync` and `diff`, which run the controllers until nothing is left to do."""
+"""Implements `sync`, which runs the controllers until nothing is left to do."""
 
 import asyncio
 import contextlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from functools import partial
 
 from reconciler.api.errors import ReconcilerError, is_mistake
 from reconciler.apply.objects import ApprovalRequest
 from reconciler.commands.operations import Chosen, approve_held, approve_partitions
 from reconciler.kube.errors import is_outage
-from reconciler.preview.diff import Difference, differences
 from reconciler.prune.moves import PendingMoves
 from reconciler.prune.strays import hold_strays
 from reconciler.releases.rights import Awaited
-from reconciler.runtime.tasks import together
 from reconciler.state.deployments import RepoSync
 from reconciler.state.stores import Stores
 from reconciler.status.report import awaiting_approval
@@ -151,31 +148,3 @@ def failures(stores: Stores, clusters: Iterable[ClusterRows], *, wait: bool, in_
         yield f"bundle {event['bundle']} was rolled back {event['message']}"
     if not in_time:
         yield "time ran out before everything had finished; raise --timeout to wait longer"
-
-
-async def run_diff(stores: Stores) -> tuple[list[tuple[str, Difference]], list[str]]:
-    """Returns each difference with its cluster's name, and the bundles that cannot be rendered."""
-    await stores.activity.until_idle()
-    stored = {
-        ref: [each.ledger for each in cluster.syncs.values()] for ref, cluster in stores.clusters.items()
-    }
-    previewed = []
-    errors: set[str] = set()
-    for each in stores.all_syncs():
-        revision = stores.repos[each.label].revision
-        if revision and each.is_staged:
-            desired = each.staged(revision)
-            each.journal.preview(partial(each.advanced, desired=desired))
-            previewed.append(each)
-            errors |= {
-                f"bundle {name}: {why.message}" for name, why in desired.unknown.items() if not why.withheld
-            }
-    found = await together(
-        differences(stores.clusters[s.cluster], s, stored=stored[s.cluster]) for s in previewed
-    )
-    pairs = [
-        (each.cluster[1], difference)
-        for each, some in zip(previewed, found, strict=True)
-        for difference in some
-    ]
-    return pairs, sorted(errors)

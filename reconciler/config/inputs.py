@@ -52,10 +52,15 @@ class Inputs:
     clusters: tuple[str, ...] = ()  # These names narrow a fleet.
     bundles: tuple[str, ...] = ()  # These patterns narrow a preview.
     opener: Callable[..., Source] = open_source  # A preview reads other revisions through it.
+    amend: Callable[[Configuration], Configuration] = lambda config: config  # A preview may choose GitRepos.
 
     def chooses(self, bundle: str) -> bool:
         """Returns whether a preview covers the bundle of that name."""
-        return not self.bundles or any(fnmatchcase(bundle.lower(), each.lower()) for each in self.bundles)
+        return not self.bundles or any(matches(each, bundle) for each in self.bundles)
+
+
+def matches(pattern: str, bundle: str) -> bool:
+    return fnmatchcase(bundle.lower(), pattern.lower())
 
 
 class ConfigLoader:
@@ -101,7 +106,7 @@ class ConfigLoader:
         if inputs.webhook_secret_file:
             secret = _secret(GLOBAL_WEBHOOK_SECRET, {"token": _read(inputs.webhook_secret_file)})
             config = replace(config, secrets={**config.secrets, secret.ref: secret})
-        return config
+        return inputs.amend(config)
 
     def accepted(self, config: Configuration) -> None:
         """Notes that a loaded configuration is now in force."""

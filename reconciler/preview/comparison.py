@@ -13,10 +13,15 @@ from typing import TypeVar
 
 from reconciler.api.config import Ref
 from reconciler.api.errors import ReconcilerError
+from reconciler.api.kinds import Key
 from reconciler.api.placement import FEDERATED_NAMESPACE
+from reconciler.api.release import Manifest
 from reconciler.ledger.advance import advance
 from reconciler.ledger.entries import Desired, Entry, Ledger
+from reconciler.preview import crd_summary
 from reconciler.preview.outcome import Outcome, Transition, outcomes
+from reconciler.preview.scopes import Scopes
+from reconciler.preview.selection import may_be_federated
 from reconciler.preview.side import Side, federated_kinds, has_cluster_overrides, is_templated
 from reconciler.releases.resolver import Resolver
 from reconciler.releases.revision import Variant, changed_clusters
@@ -32,28 +37,70 @@ class Comparison:
     owns a cache of those classes. Its ledgers exist only in memory.
     """
 
-    def __init__(self, base: Side | None, head: Side, chosen: Clusters) -> None:
+    def __init__(self, base: Side | None, head: Side, chosen: Clusters, scopes: Scopes) -> None:
         self._base = base
         self._head = head
         self._sides = [side for side in (base, head) if side]
         self._chosen = chosen.intersection(head.revision.workspace.clusters)
+        self._scopes = scopes
         self._names = sorted({name for side in self._sides for name in side.revision.placed})
         self._splits: dict[Clusters, list[Clusters]] = {}
+        self._former_names: dict[str, str] = {}
 
-    async def outcomes(self) -> list[Outcome]:
-        """Returns what happens to each bundle on each class of clusters, without the bundles that do not change."""
-        touched = {name: clusters for name in self._names if (clusters := self._touched(name))}
-        alone = await together(self._evaluate([name], clusters) for name, clusters in touched.items())
+    async def outcomes(self, chooses: Callable[[str], bool]) -> list[Outcome]:
+        """Returns what happens to each chosen bundle on each class of clusters, if anything does.
+
+        The chosen bundles must have been prepared. Another is prepared only if it could alter their outcomes.
+        """
+        names = list(filter(chooses, self._names))
+        found = await self._each_alone(names)
+        if names and (others := [name for name in self._involved(names, found) if not chooses(name)]):
+            await together(side.prepare(others) for side in self._sides)
+            found += await self._each_alone(others)
+        if names or any(side.revision.propagating for side in self._sides):
+            found = await self._jointly(found)
+        return [
+            outcome
+            for outcome in found
+            if chooses(outcome.bundle) or chooses(self._former_names.get(outcome.bundle, outcome.bundle))
+        ]
+
+    async def _each_alone(self, names: Iterable[str]) -> list[Outcome]:
+        touched = {name: clusters for name in names if (clusters := self._touched(name))}
+        found = await together(self._evaluate([name], clusters) for name, clusters in touched.items())
+        return [outcome for some in found for outcome in some]
+
+    def _involved(self, names: Collection[str], alone: Collection[Outcome]) -> list[str]:
+        """Returns the bundles that could alter the outcomes which the named ones have alone."""
+        if len(names) == len(self._names):
+            return []
+        federated = any(may_be_federated(s.revision, v) for s in self._sides for v, _ in s.placed(names))
+        if federated or any(outcome.loses for outcome in alone):
+            return self._names
+        if self._base is None or not any(outcome.gains for outcome in alone):
+            return []
+        # What is gained may come from a bundle that has been edited or removed.
+        before = self._base.revision
+        after = self._head.revision
+        return [
+            name
+            for name in before.placed
+            if before.scan.bundles[name] is not after.scan.bundles.get(name)
+            or before.clusters_of(name) != after.clusters_of(name)
+        ]
+
+    async def _jointly(self, alone: list[Outcome]) -> list[Outcome]:
+        """Corrects the outcomes that the bundles have alone, where they affect each other."""
         variants = (variant for side in self._sides for variant, _ in side.placed(self._names))
         if any(v.options.propagate_deps or FEDERATED_NAMESPACE in federated_kinds(v) for v in variants):
+            await together(side.prepare(self._names) for side in self._sides)
             return await self._evaluate(self._names, self._chosen)  # These reach across bundles.
-        found = [outcome for some in alone for outcome in some]
-        if not any(outcome.loses for outcome in found):
-            return found
-        reshaped = {outcome.bundle for outcome in found if outcome.loses or outcome.gains} & touched.keys()
-        clusters = frozenset[Ref]().union(*(touched[name] for name in reshaped))
+        if not any(outcome.loses for outcome in alone):
+            return alone
+        reshaped = {outcome.bundle for outcome in alone if outcome.loses or outcome.gains}
+        clusters = frozenset[Ref]().union(*map(self._touched, reshaped))
         jointly = await self._evaluate(sorted(reshaped), clusters, with_bystanders=True)
-        return [outcome for outcome in found if outcome.bundle not in reshaped] + jointly
+        return [outcome for outcome in alone if outcome.bundle not in reshaped] + jointly
 
     def _touched(self, name: str) -> Clusters:
         """Returns the chosen clusters on which an input of the bundle differs between the sides."""
@@ -124,10 +171,22 @@ class Comparison:
                 each = await together(evaluate(frozenset([ref])) for ref in alike)
                 return [outcome for some in each for outcome in some]
             transitions = await self._among_bystanders(names, first) if with_bystanders else [first]
-            return [outcome for transition in transitions for outcome in await outcomes(transition)]
+            return [outcome for transition in transitions for outcome in await self._outcomes(transition)]
 
         found = await together(map(evaluate, await self._classes(names, clusters)))
         return [outcome for some in found for outcome in some]
+
+    async def _outcomes(self, transition: Transition) -> list[Outcome]:
+        self._former_names |= transition.desired.moves
+        found = await outcomes(transition)
+        before = _manifests(transition.before.entries)
+        after = _manifests(transition.desired.wanted)
+        for change in (change for outcome in found for change in outcome.changes):
+            key = Key(*(change[part] for part in Key._fields))
+            change["namespace"] = self._scopes.identify(key).namespace
+            if change["fields"] and key in after and change["action"] != "patch":
+                change |= crd_summary.described(before.get(key), after[key])
+        return found
 
     async def _transition(self, names: Collection[str], clusters: Clusters) -> Transition:
         cluster = min(clusters)
@@ -135,9 +194,13 @@ class Comparison:
         if self._base and self._has_ledger(cluster):
             before = _settled(await self._base.desired(names, cluster, Ledger()))
         desired = await self._head.desired(names, cluster, before)
-        return Transition(
-            self._base, self._head, clusters, cluster, before, desired, advance(before, desired)
-        )
+        old = _manifests(before.entries)
+        new = _manifests(desired.wanted)
+        self._scopes.learn([*new.values(), *old.values()])
+        versions = ({(key, manifest.digest) for key, manifest in side.items()} for side in (old, new))
+        await self._scopes.look_up(key for key, _ in set.symmetric_difference(*versions))
+        after = advance(before, desired, identify=self._scopes.identify)
+        return Transition(self._base, self._head, clusters, cluster, before, desired, after)
 
     async def _among_bystanders(self, names: Collection[str], alone: Transition) -> list[Transition]:
         """Repeats a transition with the other bundles in the ledger, once for each class that they form."""
@@ -147,7 +210,8 @@ class Comparison:
             cluster = min(clusters)
             entries = {name: entry for name, entry, refs in bystanders if cluster in refs}
             before = replace(alone.before, entries={**entries, **alone.before.entries}, size=0)
-            after = advance(before, replace(alone.desired, wanted={**entries, **alone.desired.wanted}))
+            desired = replace(alone.desired, wanted={**entries, **alone.desired.wanted})
+            after = advance(before, desired, identify=self._scopes.identify)
             found.append(replace(alone, clusters=clusters, after=after))
         return found
 
@@ -182,6 +246,11 @@ def place_of(resolver: Resolver) -> tuple[str, ...]:
     """Returns the fields that say where the cluster's ledger is."""
     spec = resolver.cluster.spec
     return spec.namespace, spec.context, spec.kubeconfig, spec.kube_config_secret
+
+
+def _manifests(entries: Mapping[str, Entry]) -> dict[Key, Manifest]:
+    releases = [entry.release for entry in entries.values() if entry.release]
+    return {m.key: m for release in releases for m in (*release.hooks, *release.manifests) if not m.is_patch}
 
 
 def _settled(desired: Desired) -> Ledger:

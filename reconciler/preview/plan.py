@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from operator import itemgetter
@@ -16,7 +16,10 @@ from reconciler.controllers.manager import Manager, offline
 from reconciler.preview.comparison import Clusters, Comparison, place_of
 from reconciler.preview.outcome import Outcome
 from reconciler.preview.revisions import BaseAndHead
+from reconciler.preview.scopes import Scopes
+from reconciler.preview.selection import bundles_in, refuse_unmatched
 from reconciler.preview.side import Side, read_sides
+from reconciler.preview.subject import find_subject
 from reconciler.rollout.partitions import DEFAULT_STRATEGY, is_staged, lay_out
 from reconciler.state.stores import Stores
 
@@ -24,10 +27,12 @@ from reconciler.state.stores import Stores
 _DOCUMENTS = ("repos", "groups", "schedules", "rules")
 
 
-async def plan(inputs: Inputs, base: str, head: str) -> Object:
-    """Returns the report of `reconciler plan`. An empty `head` means the SOURCE or configuration as it is now."""
-    revisions = BaseAndHead(inputs.source or inputs.config, base, head)
-    whole = replace(inputs, opener=revisions.open, clusters=())  # A chosen cluster may be new.
+async def plan(inputs: Inputs, base: str, head: str, repo_name: str = "") -> Object:
+    """Returns the report of `reconciler plan`. An empty `head` means the repository as it is now."""
+    subject = await find_subject(inputs, base, repo_name)
+    revisions = BaseAndHead(subject, base, head)
+    # A chosen cluster may be new.
+    whole = replace(inputs, opener=revisions.open, amend=subject.narrow, clusters=())
     async with contextlib.AsyncExitStack() as stack:
         manager = None
         before: dict[str, Side] = {}
@@ -39,7 +44,7 @@ async def plan(inputs: Inputs, base: str, head: str) -> Object:
             documents = manager.stores.config.documents
             unread = {label: repo.error for label, repo in manager.stores.repos.items() if repo.error}
         except UsageError as error:
-            if not (inputs.config and await revisions.lacks(inputs.config)):
+            if not (inputs.config and subject.is_given and await revisions.lacks(inputs.config)):
                 raise UsageError(f"at {base}: {error}") from None
         base_commit = await revisions.commit()
         revisions.at_head = True
@@ -47,7 +52,10 @@ async def plan(inputs: Inputs, base: str, head: str) -> Object:
         stores = manager.stores
         after = {label: side for label, side in (await _read_again(manager)).items() if label not in unread}
         chosen = frozenset(choose_clusters(stores.config.documents, inputs.clusters, stores.role))
-        bundles = await _bundles(chosen, before, after)
+        if not (unread or any(repo.error for repo in stores.repos.values())):
+            sides = (*before.values(), *after.values())
+            refuse_unmatched(inputs.bundles, bundles_in(side.revision for side in sides))
+        bundles = await _bundles(chosen, inputs.chooses, before, after)
         return {
             "base": base_commit,
             "head": await revisions.commit(),
@@ -76,11 +84,14 @@ async def _read_again(manager: Manager) -> dict[str, Side]:
     return await read_sides(manager.stores)
 
 
-async def _bundles(chosen: Clusters, before: Mapping[str, Side], after: Mapping[str, Side]) -> list[Object]:
+async def _bundles(
+    chosen: Clusters, chooses: Callable[[str], bool], before: Mapping[str, Side], after: Mapping[str, Side]
+) -> list[Object]:
+    scopes = Scopes([(side.revision, side.resolvers) for side in (*after.values(), *before.values())])
     found = []
     for label, head in after.items():
         by_bundle: defaultdict[str, list[Outcome]] = defaultdict(list)
-        for outcome in await Comparison(before.get(label), head, chosen).outcomes():
+        for outcome in await Comparison(before.get(label), head, chosen, scopes).outcomes(chooses):
             by_bundle[outcome.bundle].append(outcome)
         found += [_bundle(name, by_bundle[name], before.get(label), head) for name in sorted(by_bundle)]
     return found
@@ -158,7 +169,9 @@ def _summary(bundles: Sequence[Object]) -> Object:
 def _errors(stores: Stores, after: Mapping[str, Side], bundles: Sequence[Object]) -> Iterator[str]:
     yield from stores.problems(unknowable=False)
     for side in after.values():
-        yield from (f"bundle {name}: {each.error}" for name, each in side.revision.scan.failures.items())
+        for name, failure in side.revision.scan.failures.items():
+            if stores.inputs.chooses(name):
+                yield f"bundle {name}: {failure.error}"
     yield from dict.fromkeys(
         f"bundle {bundle['bundle']}: {group['error']}"
         for bundle in bundles

@@ -1,6 +1,5 @@
 """Stands in for the controllers' sources, so that they see first the base revision and then the head."""
 
-import contextlib
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,7 +9,9 @@ from pathlib import Path
 from reconciler.api.config import GitRepo
 from reconciler.api.data import digest
 from reconciler.api.errors import UsageError
-from reconciler.api.tree import Objects, Snapshot, Tree, TreeEntry
+from reconciler.api.tree import Lineage, Objects, Snapshot, Tree, TreeEntry
+from reconciler.preview.subject import Subject
+from reconciler.preview.working_copies import WorkingCopies, read_from
 from reconciler.sources import urls
 from reconciler.sources.git.checkout import Checkout
 from reconciler.sources.source import Secrets, Source, open_source
@@ -21,53 +22,63 @@ Opener = Callable[[GitRepo], Source]
 class BaseAndHead:
     """Opens sources that show the base until the caller sets `at_head`, and the head from then on.
 
-    `subject` is the SOURCE or the configuration. An empty `head` means the subject as it is now. The instance
-    owns the snapshots that it has read, so a repository outside the change is the same on both sides.
+    An empty `head` means the subject as it is now. The instance owns the snapshots that it has read, so a
+    repository outside the change is the same on both sides.
     """
 
-    def __init__(self, subject: str, base: str, head: str) -> None:
+    def __init__(self, subject: Subject, base: str, head: str) -> None:
         self.at_head = False
         self.passed_over: set[str] = set()  # These GitRepos follow another branch or a pinned revision.
+        self._subject = subject
         self._revisions = base, head
-        self.branch = ""  # The change is for this branch, if that is known.
-        self._subject: tuple[GitRepo, Opener] | None = None
+        self._branch = ""  # The change is for this branch, if that is known.
+        self._opened = 0
+        self._access: tuple[GitRepo, Opener] | None = None  # The subject is fetched as this GitRepo would be.
         self._snapshots: dict[object, Snapshot] = {}
-        self._checkout = _checkout_of(subject)
-        self._addresses = {urls.normalise(subject)}
+        self._checkout = _checkout_of(subject.address)
         if checkout := self._checkout:
             self._revisions = checkout.commit(base), head and checkout.commit(head)
-            self.branch = checkout.branch(base)
-            self._addresses = checkout.addresses()
+            self._branch = checkout.branch(base)
         elif re.search(r"[~^]|@\{", f"{base} {head}"):
             raise UsageError(
                 "a remote has only branches, tags and full commit ids; name one, or use a checkout"
             )
-        self._on_disk = not urls.is_url(subject)
+        self._on_disk = not urls.is_url(subject.address)
 
     def open(
         self, repo: GitRepo, secrets: Callable[[], Secrets], cache_dir: Path, ignore: Sequence[Path] = ()
     ) -> Source:
-        """Takes the place of `open_source`. The first source to be opened must be the subject."""
+        """Takes the place of `open_source`. The first source to be opened is the SOURCE or the configuration."""
+        ignore = (*ignore, *self._subject.ignore)
         opener = partial(open_source, secrets=secrets, cache_dir=cache_dir, ignore=ignore)
         spec = repo.spec
-        is_subject = self._subject is None
-        self._subject = self._subject or (repo, opener)
-        if is_subject:
-            self.branch = spec.branch or self.branch
+        self._opened += 1
+        is_given = self._opened == 1
+        unchanging = _StandIn(partial(self._read, repo, opener))
+        if is_given and not self._subject.is_given:
+            return unchanging
+        self._access = self._access or (repo, opener)
+        if is_given:
+            self._branch = spec.branch or self._branch
         if not urls.is_url(spec.repo):
             opener(repo)  # This refuses what a folder cannot have, such as a branch.
             if self._checkout and (path := self._checkout.within(spec.repo)) is not None:
                 return _StandIn(partial(self._folder, repo, opener, path))
-        elif is_subject or urls.normalise(spec.repo) in self._addresses:
-            other_branch = spec.branch and self.branch not in ("", spec.branch)
-            if is_subject or not (spec.revision or other_branch):
+        if is_given or self._is_subject(spec.repo):
+            other_branch = spec.branch and self._branch not in ("", spec.branch)
+            if is_given or self._subject.is_named or not (spec.revision or other_branch):
                 return _StandIn(self._whole)
             self.passed_over.add(repo.name)
-        return _StandIn(partial(self._read, repo, opener))
+        return unchanging
+
+    def _is_subject(self, url: str) -> bool:
+        if self._checkout:
+            return self._checkout.is_clone_of(url)
+        return urls.normalise(url) == urls.normalise(self._subject.address)
 
     async def commit(self) -> str:
         """Returns the commit of the side that is being shown, or an empty string for the working tree."""
-        if self._on_disk and not self._revisions[self.at_head]:
+        if self._access is None or (self._on_disk and not self._revisions[self.at_head]):
             return ""
         return (await self._whole()).commit
 
@@ -78,13 +89,13 @@ class BaseAndHead:
 
     async def _whole(self) -> Snapshot:
         """Returns the subject's whole repository, at the side that is being shown."""
-        assert self._subject
-        repo, opener = self._subject
+        assert self._access
+        repo, opener = self._access
         revision = self._revisions[self.at_head]
-        update: dict[str, object] = {"branch": "", "revision": revision} if revision else {}
         if self._checkout and self._on_disk:
             root = self._checkout.root
-            update["repo"] = root.as_uri() if revision else str(root)
+            repo = read_from(root.as_uri() if revision else str(root), repo)
+        update = {"verify": None, **({"branch": "", "revision": revision} if revision else {})}
         return await self._read(repo.model_copy(update={"spec": repo.spec.model_copy(update=update)}), opener)
 
     async def _folder(self, repo: GitRepo, opener: Opener, path: str) -> Snapshot:
@@ -99,21 +110,16 @@ class BaseAndHead:
         if key not in self._snapshots:
             source = opener(repo)
             try:
-                self._snapshots.setdefault(key, await source.poll())
+                # The head is to be merged into the base, so it never counts as another branch.
+                self._snapshots.setdefault(key, replace(await source.poll(), lineage=Lineage()))
             finally:
                 await source.close()
         return self._snapshots[key]
 
 
 def working_tree_opener(config: str) -> Callable[..., Source]:
-    """Returns an opener that reads a GitRepo from disk if it follows the remote of the configuration's checkout."""
-    with contextlib.suppress(UsageError):
-        if config and not urls.is_url(config):
-            revisions = BaseAndHead(config, "HEAD", "")
-            revisions.at_head = True
-            revisions.branch = ""
-            return revisions.open
-    return open_source
+    """Returns an opener that reads a GitRepo from disk if the configuration or the process is in a clone of it."""
+    return WorkingCopies(config).open if config else open_source
 
 
 def _checkout_of(subject: str) -> Checkout | None:

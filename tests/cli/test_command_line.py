@@ -53,11 +53,11 @@ def test_examples_parse_and_the_manual_covers_every_command():
     assert set(status.STATES) == set(get_args(State))
 
 
-def test_the_sample_workflow_uses_real_options():
-    lines = re.findall(
-        r"reconciler ((?:plan|validate) [^>\n]*)", (ROOT / "samples/ci/github.yaml").read_text()
-    )
-    assert [parse(*shlex.split(line)).function for line in lines] == ["review:validate", "review:plan"]
+@pytest.mark.parametrize(("name", "commands"), [("github", ["validate", "plan"]), ("github-app", ["plan"])])
+def test_the_sample_workflows_use_real_options(name, commands):
+    workflow = (ROOT / f"samples/ci/{name}.yaml").read_text()
+    lines = re.findall(r"reconciler ((?:plan|validate) [^>\n]*)", workflow)
+    assert [parse(*shlex.split(line)).function for line in lines] == [f"review:{each}" for each in commands]
 
 
 @pytest.mark.parametrize(

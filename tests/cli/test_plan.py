@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from reconciler.api.errors import UsageError
-from reconciler.cli.plan_text import markdown
+from reconciler.cli.plan_markdown import markdown
 from reconciler.preview.comparison import refine
 from reconciler.sources.git.checkout import Checkout
 from tests.support import objects as o
@@ -286,7 +286,7 @@ def test_markdown_is_bounded_and_users_text_stays_in_its_block(text, count):
             assert line == ("```" if inside else "```diff")
             inside = not inside
         elif not inside:
-            assert not set(line) & set("@<é")
+            assert not set(re.sub("</?(details|summary|code)>", "", line)) & set("@<é")
     assert not inside
     assert len(text) > 100 or "- delete K" in comment
 

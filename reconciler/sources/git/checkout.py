@@ -7,12 +7,14 @@ import stat
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from dulwich.errors import NotGitRepository
-from dulwich.objects import ObjectID
+from dulwich.config import Config, apply_instead_of, read_submodules
+from dulwich.errors import NotGitRepository, NotTreeError
+from dulwich.object_store import tree_lookup_path
+from dulwich.objects import ObjectID, SubmoduleEncountered
 from dulwich.objectspec import AmbiguousShortId, parse_commit, parse_object, parse_ref
 from dulwich.refs import HEADREF
 from dulwich.repo import Repo
@@ -24,6 +26,7 @@ from reconciler.sources.git.revisions import HEADS
 from reconciler.sources.source import object_id
 
 _LONGEST_HISTORY = 2000  # Commits that are read in search of the first.
+_HOST_PORT_PATH = re.compile(r"(?P<host>[^/]+?)(?P<port>:\d+)?(?P<path>/.*)")
 _GITLINK = 0o160000
 _LONGEST_TARGET = 4096
 _SPARSE = "a sparse checkout leaves it out; add it with `git sparse-checkout add`"
@@ -64,7 +67,7 @@ def _first_commit(checkout: str, id: ObjectID) -> str:
     return ""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Checkout:
     """A repository on this machine, whose revisions are named as its user would name them to git."""
 
@@ -80,21 +83,76 @@ class Checkout:
                 f"{path} is not in a Git checkout, so it has no revisions; give a checkout or a URL"
             ) from None
 
+    @classmethod
+    def around(cls, path: str) -> "Checkout | None":
+        """Returns the working tree that holds a path, or None if there is none that can be read."""
+        if urls.is_url(path):
+            return None
+        try:
+            top = enclosing_worktree(Path(os.path.realpath(urls.absolute(path))))
+            return top and cls.holding(top)
+        except Exception:  # dulwich's errors share no base class.
+            return None
+
     def within(self, path: str) -> str | None:
         """Returns `path` relative to the root, or None if it is outside."""
         real = Path(os.path.realpath(path))
         return real.relative_to(self.root).as_posix() if real.is_relative_to(self.root) else None
 
-    def addresses(self) -> set[str]:
-        """Returns the normalised addresses of the checkout itself and of its remotes."""
+    @cached_property
+    def remotes(self) -> list[str]:
+        """The URLs of the remotes, without credentials. Those of `upstream` come first, and then `origin`'s."""
         with Repo(self.root) as repo:
-            return {urls.normalise(str(self.root)), *_remote_urls(repo)}
+            config = repo.get_config()
+            try:
+                rewrites = repo.get_config_stack()
+            except (OSError, ValueError):  # The user's own file cannot be read.
+                return [*_urls_of_remotes(config, config, self.root)]
+            return [*_urls_of_remotes(config, rewrites, self.root)]
+
+    @cached_property
+    def addresses(self) -> list[str]:
+        """The URLs of this repository: its remotes, itself, and the checkout of which it is a linked worktree."""
+        with Repo(self.root) as repo:
+            return [*self.remotes, self.root.as_uri(), Path(repo.commondir()).resolve().as_uri()]
+
+    def is_clone_of(self, url: str) -> bool:
+        address = urls.normalise(url)
+        return any(is_same_repository(each, address) for each in self.addresses)
+
+    def tracks(self, path: str) -> bool:
+        """Returns whether the commit that is checked out has something at a path relative to the root."""
+        with Repo(self.root) as repo, contextlib.suppress(KeyError, NotTreeError, SubmoduleEncountered):
+            tree_lookup_path(repo.get_object, parse_commit(repo, repo.head()).tree, os.fsencode(path))
+            return True
+        return False
+
+    def lacks(self, commit: str) -> bool:
+        """Returns whether a commit is surely not in the history of the one that is checked out."""
+        from dulwich.graph import can_fast_forward
+
+        with Repo(self.root) as repo:
+            try:
+                return not (
+                    repo.get_shallow() or can_fast_forward(repo, ObjectID(commit.encode()), repo.head())
+                )
+            except KeyError:
+                return True
+
+    def default_branch(self) -> str:
+        """Returns the branch that the remote's HEAD named when it was cloned, or "" if that is unknown."""
+        return self.branch("upstream/HEAD") or self.branch("origin/HEAD")
 
     def branch(self, revision: str) -> str:
-        """Returns the branch that `revision` names, without its remote, or "" if it names none."""
+        """Returns the branch that `revision` names, without its remote, or "" if it names none.
+
+        HEAD names none, since a change that starts from it may be meant for any branch.
+        """
         with Repo(self.root) as repo, contextlib.suppress(KeyError, ValueError):
-            ref = parse_ref(repo.refs, revision).decode()
-            found = re.fullmatch(r"refs/(?:heads|remotes/[^/]+)/(.+)", ref)
+            ref = parse_ref(repo.refs, revision)
+            if ref != HEADREF:
+                ref = repo.refs.follow(ref)[0][-1]
+            found = re.fullmatch(r"refs/(?:heads|remotes/[^/]+)/(.+)", ref.decode())
             return found[1] if found and found[1] != "HEAD" else ""
         return ""
 
@@ -115,6 +173,43 @@ class Checkout:
                 shallow = "this clone is shallow, so fetch more of its history"
                 remedy = shallow if repo.get_shallow() else "check the name, or run `git fetch`"
                 raise UsageError(f"{self.root} has no revision {revision!r}; {remedy}") from None
+
+
+def _urls_of_remotes(config: Config, rewrites: Config, root: Path) -> Iterator[str]:
+    """Yields each valid URL of each remote, as it is written and as `insteadOf` rewrites it."""
+    rank = {b"upstream": 0, b"origin": 1}
+    remotes = [section for section in config.sections() if section[0] == b"remote"]
+    for section in sorted(remotes, key=lambda section: rank.get(section[-1], 2)):
+        written = [value for key, value in config.items(section) if key.lower() in (b"url", b"pushurl")]
+        for url in map(os.fsdecode, written):
+            for spelling in dict.fromkeys([apply_instead_of(rewrites, url), url]):
+                with contextlib.suppress(UsageError):
+                    if urls.is_url(spelling):
+                        urls.parse(spelling)
+                        yield urls.redact(spelling)
+                    else:
+                        yield Path(os.path.normpath(root / os.path.expanduser(spelling))).as_uri()  # noqa: PTH111
+
+
+def is_same_repository(url: str, address: str) -> bool:
+    """Returns whether a URL and a normalised address are likely to name one repository.
+
+    This is more lenient than a repository's identity. A server's SSH port says nothing of its HTTPS port, forges
+    ignore the case of a path, and a folder may be reached through a link.
+    """
+    own = urls.normalise(url)
+    if own.startswith("/") or address.startswith("/"):
+        return own.startswith("/") and address.startswith("/") and _real(own) == _real(address)
+    ours = _HOST_PORT_PATH.fullmatch(own.lower())
+    theirs = _HOST_PORT_PATH.fullmatch(address.lower())
+    if not (ours and theirs) or ours.group("host", "path") != theirs.group("host", "path"):
+        return False
+    ports = {ours["port"], theirs["port"]}
+    return len(ports) == 1 or None in ports or urls.parse(url).scheme == "ssh"
+
+
+def _real(path: str) -> str:
+    return urls.normalise(os.path.realpath(path))
 
 
 class Gap(NamedTuple):
@@ -166,8 +261,6 @@ def _declared_submodules(top: Path) -> list[Path]:
     file = top / ".gitmodules"
     with contextlib.suppress(OSError, ValueError):  # The index names them too.
         if file.is_file() and not file.is_symlink():
-            from dulwich.config import read_submodules
-
             paths = [os.path.normpath(os.fsdecode(path)) for path, _, _ in read_submodules(file)]
             return [top / path for path in paths if not path.startswith(("/", ".."))]
     return []

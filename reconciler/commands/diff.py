@@ -130,7 +130,7 @@ class _Preview:
     async def compare(self, cluster: ManagedCluster) -> list[tuple[str, Difference]]:
         stored = [sync.ledger for sync in cluster.syncs.values()]
         parts = [
-            _Part(sync, revision, self._chosen(sync, revision), sync.staged(revision))
+            _Part(sync, revision, self._chosen(sync, revision), sync.gather_staged(revision))
             for sync in cluster.syncs.values()
             if (revision := self._stores.repos[sync.label].revision) and (self._narrowed or sync.is_staged)
         ]
@@ -162,7 +162,7 @@ class _Preview:
         deployed = self._deployed
         if deployed and deployed.clone.paths:
             folders = {name: entry.origin.directory for name, entry in sync.ledger.entries.items()}
-            folders |= {name: failure.directory for name, failure in revision.scan.failures.items()}
+            folders |= {name: failure.directories[0] for name, failure in revision.scan.failures.items()}
             folders |= {name: bundle.directory for name, bundle in revision.scan.bundles.items()}
             in_clone = {name: join(deployed.folder, folder) for name, folder in folders.items()}
             # A folder that is in no bundle, such as a kustomize base, may be read by any.

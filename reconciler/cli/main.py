@@ -156,6 +156,9 @@ def main(argv: Sequence[str] | None = None) -> Never:
         sys.stdin = Path(os.devnull).open()  # noqa: SIM115
     args = build_parser().parse_args(argv)
     arguments.read_variables(args.parser, args)
+    if isinstance(getattr(sys.stdout, "buffer", None), io.RawIOBase):
+        # Under PYTHONUNBUFFERED, Python drops the rest of a write that a pipe has taken only in part.
+        sys.stdout = open(sys.stdout.fileno(), "w", buffering=1, closefd=False)  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # YAML and JSON are UTF-8, whatever the locale.
     logs.configure(args.log_format, args.log_level)

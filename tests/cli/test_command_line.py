@@ -3,7 +3,9 @@
 import os
 import pty
 import re
+import select
 import shlex
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -92,6 +94,17 @@ def test_variables_stand_in_for_options_and_yield_to_them(monkeypatch):
     )
     args = parse("plan", "-o", "text", "--config", "fleet", "--path", "c")
     assert (args.base, args.source, args.path) == ("main", None, ("c",))
+
+
+def test_a_long_result_is_whole_although_a_signal_cuts_an_unbuffered_write_short(environment, tmp_path):
+    write_files(tmp_path / "app", {"a.yaml": o.config_map("a", text="x" * 500_000)})
+    env = environment({"PYTHONUNBUFFERED": "1"})
+    with subprocess.Popen([*COMMAND, "render", tmp_path / "app"], env=env, stdout=subprocess.PIPE) as process:
+        select.select([process.stdout], [], [])
+        process.send_signal(signal.SIGSTOP)
+        os.waitpid(process.pid, os.WUNTRACED)
+        process.send_signal(signal.SIGCONT)
+        assert process.stdout.read().endswith(b"metadata:\n  name: a\n  namespace: default\n")
 
 
 def test_colour_is_for_terminals_and_yields_to_no_color(environment, tmp_path):

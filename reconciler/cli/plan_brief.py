@@ -1,5 +1,6 @@
 """Shortens a plan's changes for a reviewer: what repeats is said once, and what is long is measured."""
 
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,11 +9,12 @@ from typing import NamedTuple
 from reconciler.api.data import Json, Object, encode
 from reconciler.api.secrecy import HIDDEN
 from reconciler.cli import plan_text
-from reconciler.cli.output import counted, name_of
+from reconciler.cli.output import counted, name_of, some
 
 _MANY = 3  # A change that so many objects have is said once.
 _MOST_NAMED = 4
 _LONG_TEXT = 200
+_LINE_BYTES = 100
 _MARK = re.compile(r"(.*\.)?(metadata\.(?:labels|annotations)[.\[].*)")
 _IN_TEMPLATE = "template.metadata."
 _IMAGE_PATH = re.compile(r"(?i).*image(\.(tag|repository|digest)|\"\])?")
@@ -24,9 +26,10 @@ class Detail(NamedTuple):
 
     lines: int  # A longer value, or a longer new object, is only measured.
     fields: int
+    of_a_kind: float = 8  # If more objects of one kind are updated, they share a line.
 
 
-DETAILS = (Detail(60, 30), Detail(12, 12), Detail(4, 6), Detail(1, 2), Detail(0, 0))
+DETAILS = (Detail(60, 30, math.inf), Detail(60, 30), Detail(12, 12), Detail(4, 6), Detail(1, 2), Detail(0, 0))
 
 
 def change_lines(changes: Sequence[Object], detail: Detail) -> Iterator[str]:
@@ -35,13 +38,31 @@ def change_lines(changes: Sequence[Object], detail: Detail) -> Iterator[str]:
     changes = [change for change in changes if not plan_text.is_deletion(change)]
     repeated = _repeated(changes)
     yield from _repeated_lines(changes, repeated, detail)
+    rest = []
     for change in changes:
         fields = list(plan_text.own_fields(change))
         left = fields if _is_new(change) else [field for field in fields if _key(field) not in repeated]
         summary = list(plan_text.crd_lines(change))
         is_told = change["action"] == "update" and fields and not (left or summary or change["note"])
         if not is_told:
+            rest.append((change, left, summary))
+    by_kind = defaultdict(list)
+    for change, _, _ in rest:
+        if _is_plain_update(change):
+            by_kind[change["kind"]].append(change)
+    in_bulk = {kind: alike for kind, alike in by_kind.items() if len(alike) > detail.of_a_kind}
+    for change, left, summary in rest:
+        if not (change["kind"] in in_bulk and _is_plain_update(change)):
             yield from _object_lines(change, left, summary, detail)
+    for kind, alike in in_bulk.items():
+        names = some([change["name"] for change in alike])
+        yield f"~ update {len(alike):,} of kind {kind}, each in its own way: {names}"
+
+
+def _is_plain_update(change: Object) -> bool:
+    """Returns whether it is an update of something like a dashboard or a rule file, and so of no CRD or Pod."""
+    runs_pods = any(".template." in field["path"] for field in change["fields"])
+    return change["action"] == "update" and not (runs_pods or change["note"] or "crd" in change)
 
 
 def _is_new(change: Object) -> bool:
@@ -65,7 +86,7 @@ def _repeated(changes: Sequence[Object]) -> dict[bytes, dict[int, Object]]:
     """Finds the fields that many objects change alike. For each it returns the field, by the object's index."""
     found: defaultdict[bytes, dict[int, Object]] = defaultdict(dict)
     for index, change in enumerate(changes):
-        if change["action"] in ("update", "hook") and not _is_new(change):
+        if change["action"] in ("update", "hook", "keep") and not _is_new(change):
             for field in plan_text.own_fields(change):
                 found[_key(field)][index] = field  # The last is the innermost, such as a Pod template's.
     return {key: fields for key, fields in found.items() if len(fields) >= _MANY}
@@ -80,7 +101,9 @@ def _repeated_lines(
         alike[tuple(fields)].append(_general(next(iter(fields.values()))))
         in_templates |= {index for index, field in fields.items() if _IN_TEMPLATE in field["path"]}
     for indexes in sorted(alike, key=len, reverse=True):
-        yield f"~ update {_objects([changes[index] for index in indexes])}"
+        sharing = [changes[index] for index in indexes]
+        is_kept = all(change["action"] == "keep" for change in sharing)
+        yield f"{'= keep' if is_kept else '~ update'} {_objects(sharing)}"
         for field in alike[indexes]:
             yield from _field_lines(field, detail)
     if workloads := [
@@ -90,7 +113,7 @@ def _repeated_lines(
 
 
 def _objects(changes: Sequence[Object]) -> str:
-    if len(changes) <= _MOST_NAMED:
+    if len(changes) <= _MANY:
         return ", ".join(map(name_of, changes))
     kinds = Counter(change["kind"] for change in changes).most_common(_MOST_NAMED)
     rest = len(changes) - sum(count for _, count in kinds)
@@ -102,8 +125,9 @@ def _object_lines(change: Object, fields: list[Object], summary: list[str], deta
     title = plan_text.title(change)
     if _is_new(change):
         size = sum(1 + len(plan_text.block(field.get("after"))) for field in fields)
-        if size > detail.lines or "crd" in change or len(encode(fields)) > _LONG_TEXT * detail.lines:
-            yield title if "crd" in change else f"{title} ({counted(size, 'line')})"
+        if size > detail.lines or "crd" in change or len(encode(fields)) > _LINE_BYTES * detail.lines:
+            amount = counted(size, "line") if size > detail.lines else f"{len(encode(fields)):,} bytes"
+            yield title if "crd" in change else f"{title} ({amount})"
             yield from summary
             return
     yield title

@@ -17,7 +17,7 @@ COMMENT_BYTES = 60_000  # GitHub takes 65,536 characters. The rest is for what a
 _LINE_LENGTH = 300
 _LEAD_LINES = 20  # Of each section before the bundles.
 _UNFOLDED_LINES = 40  # If the bundles take more in all, each is folded.
-_BUNDLE_LINES = 300  # A longer bundle is told in less detail.
+_BUNDLE_LINES = 200  # A longer bundle is told in less detail.
 _PLAIN_NAME = re.compile(r"[a-z0-9][a-z0-9-]{0,62}")
 
 

@@ -1,10 +1,10 @@
 """Puts a plan into words. Every change is shown, but for the schemas of CRDs, which are summed up."""
 
-import difflib
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from reconciler.api.data import Json, Object
+from reconciler.api.line_diff import unified_lines
 from reconciler.api.secrecy import HIDDEN
 from reconciler.api.yaml_writer import write_documents
 from reconciler.cli.output import counted, name_of, some
@@ -143,7 +143,7 @@ def field_lines(field: Object, context: int = 2) -> Iterator[str]:
         old = lines.get("-", [])
         new = lines.get("+", [])
         yield f"{mark}     {path}:"
-        for line in list(difflib.unified_diff(old, new, n=context, lineterm=""))[3:]:
+        for line in list(unified_lines(old, new, context))[1:]:
             yield "        ..." if line.startswith("@@") else f"{line[0]}       {line[1:]}"
 
 

@@ -14,7 +14,7 @@ def described(old: Manifest | None, new: Manifest) -> Object:
     """Returns the keys that a CRD's change has besides those of any other. It is empty for other kinds."""
     if new.key.type != CRD or any(map(_may_hide_versions, filter(None, (old, new)))):
         return {}
-    summary = summarise(old and old.parse(), new.parse())
+    summary = summarise(old.parse() if old else None, new.parse())
     return {"crd": summary} if summary else {}
 
 

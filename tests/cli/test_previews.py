@@ -185,9 +185,11 @@ def test_in_an_applications_clone_the_head_is_the_working_tree(cli, repo, make_r
     clone.git("worktree", "add", "-b", "feature", tmp_path / "tree")
     fleet = make_repo("fleet")
     fleet.commit(configuration(shop="https://127.0.0.1/team/shop.git", bank="file:///nowhere"))
-    Clone(fleet, tmp_path / "tree/fleet")
     write_files(tmp_path / "tree", {"a.yaml": o.config_map("a")})
 
-    for config in (fleet.path, "fleet"):
-        done = cli("plan", "--config", config, "--base", "origin/main", "-o", "json", cwd=tmp_path / "tree")
-        assert planned(done) == ["delete b in shop"]
+    def plan(config):
+        return cli("plan", "--config", config, "--base", "origin/main", "-o", "json", cwd=tmp_path / "tree")
+
+    assert planned(plan(fleet.path)) == ["delete b in shop"]
+    Clone(fleet, tmp_path / "tree/fleet")
+    assert planned(plan("fleet")) == ["delete b in shop"]

@@ -90,7 +90,7 @@ class Checkout:
             return None
         try:
             top = enclosing_worktree(Path(os.path.realpath(urls.absolute(path))))
-            return top and cls.holding(top)
+            return cls.holding(top) if top else None
         except Exception:  # dulwich's errors share no base class.
             return None
 

@@ -4,12 +4,12 @@
 whose objects differ elsewhere still show the same change.
 """
 
-import difflib
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from reconciler.api.data import Json, Object, encode, leaves
+from reconciler.api.line_diff import unified_lines
 from reconciler.api.secrecy import HIDDEN, Secrecy, Shape
 from reconciler.api.yaml_writer import write_documents
 
@@ -24,7 +24,7 @@ def unified(before: Object | None, after: Object | None, secrecy: Secrecy) -> li
         after = after and _masked(after, before or _ABSENT, (), secrecy, "new")
         before = old
     old_lines, new_lines = (write_documents([obj]).splitlines() if obj else [] for obj in (before, after))
-    return list(difflib.unified_diff(old_lines, new_lines, lineterm=""))[2:]
+    return list(unified_lines(old_lines, new_lines))
 
 
 def _masked(value: Json, counterpart: Json, shape: Shape, secrecy: Secrecy, side: str) -> Json:

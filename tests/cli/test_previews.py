@@ -193,3 +193,15 @@ def test_in_an_applications_clone_the_head_is_the_working_tree(cli, repo, make_r
     assert planned(plan(fleet.path)) == ["delete b in shop"]
     Clone(fleet, tmp_path / "tree/fleet")
     assert planned(plan("fleet")) == ["delete b in shop"]
+
+
+def test_a_named_gitrepo_beside_its_configuration_is_planned_alone(cli, repo):
+    files = {"fleet/config.yaml": configuration(shop="../shop", bank="../bank")["config.yaml"]}
+    repo.commit(files | bundle("shop", o.config_map("a")) | bundle("bank", o.config_map("b")))
+    write_files(
+        repo.path, bundle("shop", o.config_map("a", v="1")) | bundle("bank", o.config_map("b", v="1"))
+    )
+
+    done = cli("plan", "--config", "fleet", "--base", "HEAD", "--repo", "bank", "-o", "json", cwd=repo.path)
+
+    assert planned(done) == ["update b in bank"]

@@ -7,6 +7,7 @@ import pytest
 
 from reconciler.ledger import codec
 from tests.support import objects as o
+from tests.support.charts import PASSWORD
 from tests.support.clones import Clone
 from tests.support.fleets import Fleet, document
 from tests.support.git_servers import HttpServer
@@ -73,6 +74,9 @@ def test_a_feature_branch_shows_what_merging_would_do(repo, clone, sync, diff, s
 
 
 def test_a_worktree_that_is_behind_is_told_so(repo, clone, sync, diff, tmp_path):
+    chart = {"apiVersion": "v2", "name": "random", "version": "1.0.0"}
+    repo.commit({"apps/c/fleet.yaml": "", "apps/c/Chart.yaml": chart, "apps/c/templates/a.yaml": PASSWORD})
+    clone.git("pull")
     repo.commit({"apps/db/more.yaml": o.config_map("more")})
     sync(repo.url, "--path", "apps")
     clone.git("worktree", "add", "-b", "old", tmp_path / "tree")

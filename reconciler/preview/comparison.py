@@ -12,10 +12,12 @@ from functools import cached_property
 from typing import TypeVar
 
 from reconciler.api.config import Ref
+from reconciler.api.data import Object
+from reconciler.api.diff import field_changes
 from reconciler.api.errors import ReconcilerError
 from reconciler.api.kinds import Key
 from reconciler.api.placement import FEDERATED_NAMESPACE
-from reconciler.api.release import Manifest
+from reconciler.api.release import Manifest, secrecy_of
 from reconciler.ledger.advance import advance
 from reconciler.ledger.entries import Desired, Entry, Ledger
 from reconciler.preview import crd_summary
@@ -179,14 +181,13 @@ class Comparison:
     async def _outcomes(self, transition: Transition) -> list[Outcome]:
         self._former_names |= transition.desired.moves
         found = await outcomes(transition)
-        before = _manifests(transition.before.entries)
-        after = _manifests(transition.desired.wanted)
-        for change in (change for outcome in found for change in outcome.changes):
-            key = Key(*(change[part] for part in Key._fields))
-            change["namespace"] = self._scopes.identify(key).namespace
-            if change["fields"] and key in after and change["action"] != "patch":
-                change |= crd_summary.described(before.get(key), after[key])
-        return found
+        identify = self._scopes.identify
+        before = {identify(key): each for key, each in _manifests(transition.before.entries).items()}
+        after = {identify(key): each for key, each in _manifests(transition.desired.wanted).items()}
+        for outcome in found:
+            completed = (_completed(change, identify, before, after) for change in outcome.changes)
+            outcome.changes = list(filter(None, completed))
+        return [outcome for outcome in found if outcome.changed or outcome.error]
 
     async def _transition(self, names: Collection[str], clusters: Clusters) -> Transition:
         cluster = min(clusters)
@@ -246,6 +247,27 @@ def place_of(resolver: Resolver) -> tuple[str, ...]:
     """Returns the fields that say where the cluster's ledger is."""
     spec = resolver.cluster.spec
     return spec.namespace, spec.context, spec.kubeconfig, spec.kube_config_secret
+
+
+def _completed(
+    change: Object,
+    identify: Callable[[Key], Key],
+    before: Mapping[Key, Manifest],
+    after: Mapping[Key, Manifest],
+) -> Object | None:
+    """Returns a change with a CRD's summary, and without a namespace that its kind lacks. Nothing may be left."""
+    rendered = Key(*(change[part] for part in Key._fields))
+    key = identify(rendered)
+    change = change | {"namespace": key.namespace}
+    old = before.get(key)
+    new = after.get(key)
+    if new is None or change["action"] == "patch":
+        return change
+    if change["action"] == "create" and old and old.key != rendered:  # Only its bundle's namespace is new.
+        found = field_changes(old.parse(), new.parse(), secrecy_of(old, new))
+        fields = [each.described() for each in found if each.path != "metadata.namespace"]
+        return change | {"action": "update", "fields": fields} if fields else None
+    return change | crd_summary.described(old, new) if change["fields"] else change
 
 
 def _manifests(entries: Mapping[str, Entry]) -> dict[Key, Manifest]:

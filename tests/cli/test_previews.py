@@ -122,10 +122,11 @@ def test_a_crd_in_any_bundle_says_that_its_kind_has_no_namespace(cli, tools, rep
     expected = {"widget": None, "gadget": None, "local": "default", "other": "default"}
     assert rendered(cli("render", repo.path, "--bundle", "repo-app")) == expected
 
-    write_files(repo.path, {"app/fleet.yaml": "defaultNamespace: shop"})
+    resources[1]["spec"] = {"size": 2}
+    write_files(repo.path, bundle("app", *resources) | {"app/fleet.yaml": "defaultNamespace: shop"})
     printed = cli("plan", repo.path, "--base", "HEAD").stdout
     assert "delete Local default/local" in printed
-    assert "delete Widget" not in printed and "/widget" not in printed
+    assert "Widget" not in printed and printed.count("Gadget") == printed.count("update Gadget gadget") == 1
 
 
 def test_a_narrowed_plan_is_a_part_of_the_whole_and_fetches_no_other_chart(cli, repo):

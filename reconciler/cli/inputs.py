@@ -52,9 +52,7 @@ def execute(work: Coroutine[Any, Any, T]) -> T:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # Each watch is a connection.
-    # Parsed JSON has no cycles, so the collector's frequent passes over it find nothing.
-    gc.freeze()
-    gc.set_threshold(50_000, 50, 50)
+    gc.freeze()  # Everything that has been imported stays.
     sys.setswitchinterval(0.001)  # After each system call, a repair waits this long for a rendering thread.
     try:
         return uvloop.run(work)

@@ -1,6 +1,7 @@
 """The command line. Each command's code is imported only when it runs, so that help starts quickly."""
 
 import argparse
+import gc
 import importlib
 import io
 import os
@@ -151,6 +152,8 @@ class _Version(argparse.Action):
 
 
 def main(argv: Sequence[str] | None = None) -> Never:
+    # Imports and parsed JSON leave no cycles, so the collector's frequent passes over them find nothing.
+    gc.set_threshold(50_000, 50, 50)
     if sys.stdin is None:
         # Standard input is closed. The event loop would take its descriptor, and libuv aborts on closing that.
         sys.stdin = Path(os.devnull).open()  # noqa: SIM115

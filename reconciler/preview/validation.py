@@ -1,7 +1,7 @@
 """Finds every problem that configuration and bundles show without a cluster."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from reconciler.api.data import Object
@@ -13,8 +13,9 @@ from reconciler.preview.copies import Copy, cause_across_objects, copies_of
 from reconciler.preview.crosschecks import double_claims, unmet_dependencies
 from reconciler.preview.neighbours import neighbours
 from reconciler.preview.object_checks import object_problems
-from reconciler.preview.problems import Problem, listed, one_for_each_cause, single_errors
+from reconciler.preview.problems import Problem, one_for_each_cause, single_errors
 from reconciler.preview.revisions import working_tree_opener
+from reconciler.preview.selection import bundles_in, refuse_unmatched
 from reconciler.preview.side import read_sides
 from reconciler.render.folders import within
 from reconciler.runtime.tasks import together
@@ -43,7 +44,7 @@ async def _examine(stores: Stores) -> list[Problem]:
     scans = [side.revision.scan for side in sides.values()]
     all_read = len(sides) == len(stores.repos) and not any(scan.errors for scan in scans)
     if all_read:
-        _require_matches(inputs, [name for scan in scans for name in (*scan.bundles, *scan.failures)])
+        refuse_unmatched(inputs.bundles, bundles_in(side.revision for side in sides.values()))
     problems = [each for repo in stores.repos.values() for each in _repository_problems(repo, inputs)]
 
     clusters = frozenset(stores.config.chosen)
@@ -68,13 +69,6 @@ async def _examine(stores: Stores) -> list[Problem]:
     if inputs.config:
         problems += _missing_decryption(chosen)
     return problems
-
-
-def _require_matches(inputs: Inputs, names: Sequence[str]) -> None:
-    for pattern in inputs.bundles:
-        if not any(map(replace(inputs, bundles=(pattern,)).chooses, names)):
-            known = f"there are {listed(sorted(names))}" if names else "there are none"
-            raise UsageError(f"--bundle {pattern} matches no bundle; {known}")
 
 
 def _repository_problems(repository: Repository, inputs: Inputs) -> Iterator[Problem]:

@@ -3,7 +3,6 @@
 Every read is recorded in a `Footprint`, which tells whether a later commit touches the bundle.
 """
 
-import fnmatch
 import posixpath
 import re
 from collections.abc import Callable, Container, Iterator, Mapping
@@ -11,6 +10,7 @@ from dataclasses import dataclass, field
 
 from reconciler.api import limits
 from reconciler.api.errors import InputError, ReconcilerError
+from reconciler.api.globs import glob_matcher
 from reconciler.api.tree import Tree, TreeEntry, broken_link, may_be_folder, refuse_link_as_text
 from reconciler.api.yaml_reader import decode
 
@@ -21,8 +21,6 @@ KUSTOMIZATION_FILES = ("kustomization.yaml", "kustomization.yml", "Kustomization
 CHART_FILE = "Chart.yaml"
 
 _IgnoreRule = Callable[[str, TreeEntry], object]
-
-_GO_GLOB_SYNTAX = re.compile(r"\\(.)|\[\^|\[!", re.DOTALL)
 
 
 def join(directory: str, path: str) -> str:
@@ -277,21 +275,3 @@ def _ignore_rule(pattern: str, path: str, line: int) -> _IgnoreRule:
 def _leads_back(folder: Folder | None, real: str) -> bool:
     """Whether a link to `real` leads to a folder that the walk has come through."""
     return folder is not None and (within(real, folder.real) or _leads_back(folder.parent, real))
-
-
-def glob_matcher(pattern: str, path: str, line: int | None = None) -> Callable[[str], object]:
-    """Compiles a Go glob for one element of a path. `path` and `line` say where it was written.
-
-    fnmatch lacks Go's backslash and `[^`. Its expressions do not backtrack, but making one takes time quadratic
-    in the pattern.
-    """
-    if len(pattern) > limits.PATTERN_LENGTH:
-        problem = f"a pattern is longer than the limit of {limits.PATTERN_LENGTH:,} characters"
-        raise InputError(path, line, problem, remedy="shorten it")
-    return re.compile(fnmatch.translate(_GO_GLOB_SYNTAX.sub(_as_fnmatch, pattern))).match
-
-
-def _as_fnmatch(found: re.Match[str]) -> str:
-    if escaped := found[1]:
-        return f"[{escaped}]" if escaped in "*?[" else escaped
-    return "[!" if found[0] == "[^" else "[/!"  # No name has a slash; it only makes the `!` a member.

@@ -13,6 +13,7 @@ from reconciler.api.annotations import parse_overrides
 from reconciler.api.config import GitRepo, GitRepoRestriction
 from reconciler.api.errors import InputError, InputErrors
 from reconciler.api.fleet import FleetFile
+from reconciler.api.globs import glob_matcher
 from reconciler.api.release import restore_release
 from reconciler.api.schema import parse
 from reconciler.api.selectors import compile_pattern
@@ -20,7 +21,6 @@ from reconciler.api.yaml_reader import Document
 from reconciler.interpret import cel
 from reconciler.placement.tenancy import Restricted, check_repo
 from reconciler.render import strategic
-from reconciler.render.folders import glob_matcher
 from reconciler.render.helm.values import _keys_above
 from reconciler.sources.charts.logins import matches
 from reconciler.sources.charts.reference import Reference

@@ -8,12 +8,12 @@ from typing import NamedTuple
 from reconciler.api import limits
 from reconciler.api.data import changed_keys
 from reconciler.api.errors import InputError, ReconcilerError
+from reconciler.api.globs import glob_matcher
 from reconciler.api.tree import Objects, Tree, TreeEntry, broken_link, may_be_folder
 from reconciler.render.folders import (
     FLEET_FILES,
     Reads,
     Walker,
-    glob_matcher,
     join,
     refuse_folder_link_as_text,
 )

@@ -65,14 +65,38 @@ def leaves(value: Json) -> Iterator[Json]:
         yield value
 
 
+class Replacement(dict[str, Json]):
+    """A map that `deep_merge` puts in the place of the one below it, and does not merge with it."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Replacement) and super().__eq__(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+
 def deep_merge(base: Mapping[str, Json], over: Mapping[str, Json]) -> Object:
     """Merges maps by key. In every other case, lists and nulls included, `over` wins."""
     merged = dict(base)
     for key, value in over.items():
         below = merged.get(key)
-        both_maps = isinstance(below, dict) and isinstance(value, dict)
-        merged[key] = deep_merge(merged[key], value) if both_maps else value
+        merges = isinstance(below, dict) and isinstance(value, dict) and not isinstance(value, Replacement)
+        merged[key] = deep_merge(merged[key], value) if merges else value
     return merged
+
+
+def compose(first: Mapping[str, Json], second: Mapping[str, Json]) -> Object:
+    """Returns one map whose `deep_merge` over any base equals that of `first` and then `second`.
+
+    Merging the two would not do: if `first` clears a map with null and `second` starts it afresh, the base's keys
+    would come back.
+    """
+    composed = Replacement(first) if isinstance(first, Replacement) else dict(first)
+    for key, value in second.items():
+        if isinstance(value, dict) and key in first:
+            value = compose(first[key], value) if isinstance(first[key], dict) else Replacement(value)
+        composed[key] = value
+    return composed
 
 
 def without_nulls(value: Json) -> Json:

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
 
 from reconciler.api import quota
-from reconciler.api.data import Json, changed_keys, deep_merge, encode
+from reconciler.api.data import Json, Object, changed_keys, compose, deep_merge, encode
 from reconciler.api.errors import InputError, InputErrors, ReconcilerError
 from reconciler.api.fleet import Bundle, Customization, FleetFile, Options, release_name
 from reconciler.api.schema import parse
 from reconciler.api.secrecy import leaves_by_pointer
 from reconciler.api.tree import Tree
-from reconciler.api.yaml_reader import Document, read_one
+from reconciler.api.yaml_reader import Document, read_documents, read_one
 from reconciler.formats.fleet import search
 from reconciler.render.folders import FLEET_FILES, ByteBudget, Footprint, Reads, join, within
 from reconciler.render.job import Access, blocks_of
@@ -61,12 +61,13 @@ class _UnmergedBundle:
 
         def with_values_files(block: _Block) -> _Block:
             merged = block.helm.values
+            merge = compose if isinstance(block, Customization) else deep_merge
             for name in block.helm.values_files:
                 path = join(self.bundle.directory, name)
                 # A merge copies maps. Parsing a file has paid for its first merge.
                 quota.charge("values", len(merged) + (0 if path in paid_for else sizes[path]), path)
                 paid_for.discard(path)
-                merged = deep_merge(merged, values[path])
+                merged = merge(merged, values[path])
             if not block.helm.values_files:
                 return block
             return block.model_copy(update={"helm": block.helm.model_copy(update={"values": merged})})
@@ -79,7 +80,7 @@ class _UnmergedBundle:
         }
         secret: set[tuple[str, Json]] = set()
         for path in decrypted:
-            readable = leaves_by_pointer(read_one(self.values_files[path], path).value)
+            readable = leaves_by_pointer(_parse_values(self.values_files[path], path))
             secret |= set(leaves_by_pointer(values[path])).difference(readable)
         return replace(
             self.bundle,
@@ -342,7 +343,19 @@ def _read_bundle(reads: Reads, document: Document | None, name: str, warnings: l
 
 
 def _parse_values(data: bytes, path: str) -> Mapping[str, object]:
-    document = read_one(data, path)
-    if not isinstance(document.value, dict | None):
-        raise document.error((), "a values file should be a map of keys", remedy="correct it")
-    return document.value or {}
+    """Reads a values file. As under helm, its documents are merged in order."""
+    values: Object = {}
+    for document in read_documents(data, path):
+        if not isinstance(document.value, dict):
+            raise document.error((), "a values file should be a map of keys", remedy="correct it")
+        _merge_into(values, document.value)
+    return values
+
+
+def _merge_into(values: Object, over: Object) -> None:
+    """Does what `deep_merge` does, in place. Its copies would take time quadratic in the number of documents."""
+    for key, value in over.items():
+        if isinstance(value, dict) and isinstance(values.get(key), dict):
+            _merge_into(values[key], value)
+        else:
+            values[key] = value

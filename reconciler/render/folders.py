@@ -3,10 +3,11 @@
 Every read is recorded in a `Footprint`, which tells whether a later commit touches the bundle.
 """
 
+import contextlib
 import posixpath
 import re
 from collections.abc import Callable, Container, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from reconciler.api import limits
 from reconciler.api.errors import InputError, ReconcilerError
@@ -176,10 +177,43 @@ class Walker:
         found.files = {path: id for path, id in files if not path.startswith(overlays)}
         return found
 
+    def with_hidden(self, folder: Folder) -> Folder:
+        """Returns the folder with its hidden entries too, as a chart has them."""
+        hidden = {
+            name: entry
+            for name, entry in self.reads.tree.listing(folder.real).items()
+            if name[0] == "." and not any(rule(name, entry) for rule in folder.rules)
+        }
+        return replace(folder, entries={**hidden, **folder.entries})
+
+    def descend(self, folder: Folder, name: str) -> Folder | TreeEntry | None:
+        """Returns one subfolder or file, for a caller that walks by itself. A link that loops gives None."""
+        found = self._child(folder, name, lambda name: True)
+        if found is None or found[1].kind == "file":
+            return found and found[1]
+        path = posixpath.join(folder.path, name)
+        self._count(path, folder.depth + 1)
+        return self._folder(path, *found, folder.rules, folder)
+
     def follow_links(self, path: str) -> None:
-        """Adds a folder that was read without this walker to the footprint, with its links' targets."""
-        if folder := self.open(path):
-            list(self.files(folder, wanted=lambda name: False))
+        """Adds a folder that was read without this walker to the footprint, with its links' targets.
+
+        Its reader has judged the links, so one that is broken here is one that was not needed.
+        """
+        pending = [path]
+        listed = set()
+        while pending:
+            path = pending.pop()
+            listing: Mapping[str, TreeEntry] = {}
+            with contextlib.suppress(ReconcilerError):
+                found = self.reads.resolve(path)
+                if found and found[1].kind == "dir" and found[0] not in listed:
+                    listed.add(found[0])
+                    listing = self.reads.tree.objects.listing(found[1].id)
+            for name, entry in listing.items():
+                self._count(path, 0)
+                if entry.kind != "file":
+                    pending.append(join(path, name))
 
     def _child(
         self, folder: Folder, name: str, wanted: Callable[[str], bool]

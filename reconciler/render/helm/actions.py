@@ -27,7 +27,9 @@ _PRINTED = re.compile(
 _MAY_READ_NAMESPACE = re.compile(rb"\bRelease\b(?!\.(Name|Service|IsInstall|IsUpgrade|Revision)\b)")
 # Through these, a template's output becomes a string that can be hashed or encoded.
 _INCLUDES_A_FILE = re.compile(rb"\bTemplate\b|templates/")
-_WHOLE_RELEASE = re.compile(rb"\.Release\b(?!\.)")
+# Charts often build a context with `dict "Release" .Release`. Whatever reads that still says `.Release`.
+_FORWARDED_RELEASE = re.compile(rb'"Release" {1,9}[\w$.]{0,99}\.Release\b(?!\.)')
+_WHOLE_RELEASE = re.compile(rb'\{\{[^{}]{0,500}(\.Release\b(?!\.)|["`]Release\\?["`])')
 _DEFINES = re.compile(rb"\{\{-?\s*(define|block)\b")
 
 
@@ -90,8 +92,13 @@ def is_portable(files: Mapping[str, bytes]) -> bool:
 
 
 def reads_revision(text: bytes) -> bool:
-    """Whether a template may read `.Release.Revision`, also through `with`, a variable or `index`."""
-    return b"Revision" in text and bool(b"Release.Revision" in text or _WHOLE_RELEASE.search(text))
+    """Whether a template may read `.Release.Revision`.
+
+    One that takes `.Release` as a whole may print it, or pass it to a template in another file.
+    """
+    if b"Release" not in text:
+        return False
+    return b"Release.Revision" in text or bool(_WHOLE_RELEASE.search(_FORWARDED_RELEASE.sub(b"", text)))
 
 
 def holds_template(values: Object) -> bool:

@@ -1,5 +1,6 @@
 """Works out what a chart's output depends on, so that clusters can share its renders."""
 
+import contextlib
 import json
 import marshal
 import posixpath
@@ -12,13 +13,16 @@ from reconciler.api import limits
 from reconciler.api.data import dig, digest, digest_bytes
 from reconciler.api.errors import InputError
 from reconciler.api.tree import refuse_placeholder
-from reconciler.api.yaml_reader import read_documents
+from reconciler.api.yaml_reader import Document, read_documents
 from reconciler.render.helm.actions import TemplateUsage, is_portable, reads_revision, strings
 from reconciler.render.helm.package import SOURCE, Package
 from reconciler.render.job import ANY_API, IS_UPGRADE, KUBE_VERSION
+from reconciler.sources.charts.ignore import is_hidden
 
 _SCHEMA = "values.schema.json"
 _PROSE = re.compile(r"(?i)(README|LICEN[CS]E|CHANGELOG|NOTICE|OWNERS)[^/]*|([^/]*|docs/.*)\.md|[^/]*\.lock")
+_FOR_TOOLS = re.compile(r"\.helmignore|\.git.*")
+_SUBCHART_FOLDERS = re.compile(r"\A(charts/[^/]+/)+")
 _QUOTED_API = re.compile(rb'["`]((?:[a-z][a-z0-9.-]{0,252}/)?v\d\w{0,20}(?:/[A-Z]\w{0,62})?)["`]')
 _COMPUTED_API = re.compile(rb'APIVersions(?!\.Has {1,9}["`])')
 
@@ -37,10 +41,14 @@ class Chart:
     portable: bool  # Whether one render can serve every namespace.
     floating: bool  # Whether loading it again may give a newer chart, with no commit.
     reads: frozenset[str]  # Folders of the repository, outside the chart, that went into it.
+    ignored: tuple[str, ...]  # The files and folders that would count, but for a `.helmignore`.
+    reads_hidden: bool  # Whether a hidden file counts.
     path: str
     origins: Mapping[str, str] = field(repr=False)  # helm's name for a chart's folder -> ours.
     templates: frozenset[str] = field(repr=False)  # By helm's names, and including `crds/`.
     own_kinds: tuple[str, ...] = field(repr=False)  # Each `group/version/Kind` that `crds/` surely defines.
+    # Subcharts that values can turn off define these. They are known only if the chart asks for them.
+    optional_kinds: tuple[str, ...] = field(repr=False)
     warnings: tuple[str, ...]
     packed: bytes = field(repr=False)  # Compressed, because thousands of charts may be held at once.
 
@@ -52,6 +60,12 @@ class Chart:
     @property
     def looks_up(self) -> bool:
         return "lookup" in self.unstable
+
+    @property
+    def ignored_digest(self) -> str:
+        """A digest of `ignored` that stays the same when the chart moves. It is empty if nothing is ignored."""
+        names = [posixpath.relpath(f"/{path}", f"/{self.path}") for path in self.ignored]
+        return digest(names) if names else ""
 
     def files(self) -> dict[str, bytes]:
         files: dict[str, bytes] = marshal.loads(zlib.decompress(self.packed))
@@ -71,7 +85,7 @@ def analyse(root: Package, *, floating: bool, reads: Iterable[str]) -> Chart:
     warnings = tuple(warning for _, package in packages for warning in _drop_unsafe_schema(package))
     usage = _scan_templates([package for _, package in packages])
     for _, package in packages:
-        _refuse_placeholders(package, usage)
+        _refuse_missing_content(package, usage)
     files = {folder + name: data for folder, package in packages for name, data in package.files.items()}
     relevant = {
         folder + name: digest_bytes(data)
@@ -80,15 +94,24 @@ def analyse(root: Package, *, floating: bool, reads: Iterable[str]) -> Chart:
         if SOURCE.fullmatch(name) or _is_readable(name, usage)
     }
     named = _helm_names(root)
-    kinds = {kind for _, package, always in named if always for kind in _defined_kinds(package)}
+    kinds = {kind for _, package, always in named if always for kind in _kinds_of(package)}
+    questions = frozenset(_questions(data for name, data in files.items() if name in relevant))
+    ignored = [
+        posixpath.join(package.path, name)
+        for _, package in packages
+        for name in package.ignored
+        if _would_count(name, usage) and not is_hidden(name)  # An editor's hidden files come and go.
+    ]
     return Chart(
         digest=digest(relevant),
         unstable=frozenset(usage.unstable),
-        questions=frozenset(_questions(data for name, data in files.items() if name in relevant)),
+        questions=questions,
         counts_revisions=any(reads_revision(files[name]) for name in relevant if "NOTES.txt" not in name),
         portable=not usage.unstable and is_portable({name: files[name] for name in relevant}),
         floating=floating,
         reads=frozenset(reads),
+        ignored=tuple(sorted(ignored)),
+        reads_hidden=any(map(is_hidden, relevant)),
         path=root.path,
         origins={name: package.path for name, package, _ in named},
         templates=frozenset(
@@ -97,7 +120,8 @@ def analyse(root: Package, *, floating: bool, reads: Iterable[str]) -> Chart:
             for file in package.files
             if file.startswith(("templates/", "crds/")) and not re.match(r"templates/(.*/)?_[^/]*$", file)
         ),
-        own_kinds=tuple("/".join(kind) for kind in sorted(kinds)),
+        own_kinds=tuple(sorted(kinds)),
+        optional_kinds=tuple(sorted(_optional_kinds(named, questions) - kinds)),
         warnings=warnings,
         packed=zlib.compress(marshal.dumps(files), 1),
     )
@@ -115,14 +139,25 @@ def _helm_names(root: Package) -> list[tuple[str, Package, bool]]:
     return named
 
 
-def _refuse_placeholders(package: Package, usage: TemplateUsage) -> None:
-    """Checks only the files that helm reads: a logo in Git LFS does no harm."""
+def _refuse_missing_content(package: Package, usage: TemplateUsage) -> None:
+    """Checks only the files that helm reads: a logo in Git LFS does no harm, nor does an editor's swap file."""
     if package.home is None:  # An archive holds what its author packed.
         return
+    for name, error in package.unreadable.items():
+        if _would_count(name, usage):
+            raise error
     read_by_templates = tuple(usage.file_prefixes)
     for name, data in package.files.items():
         if SOURCE.fullmatch(name) or name.startswith(read_by_templates):
             refuse_placeholder(data, posixpath.join(package.path, name))
+
+
+def _would_count(name: str, usage: TemplateUsage) -> bool:
+    """Whether helm or a template would read a file or folder that was passed over, perhaps in a subchart."""
+    inner = _SUBCHART_FOLDERS.sub("", name)
+    if SOURCE.fullmatch(inner) or re.fullmatch(r"|charts/([^._].*\.tgz)?", inner):
+        return True
+    return any(inner.startswith(prefix) or prefix.startswith(inner) for prefix in usage.file_prefixes)
 
 
 def _drop_unsafe_schema(package: Package) -> list[str]:
@@ -174,19 +209,41 @@ def _questions(files: Iterable[bytes]) -> Iterator[str]:
 
 
 def _is_readable(name: str, usage: TemplateUsage) -> bool:
-    """Whether a template can read a data file. With `tpl`, values could name any file but prose."""
-    return name.startswith(tuple(usage.file_prefixes)) or (usage.tpl and not _PROSE.fullmatch(name))
+    """Whether a template can read a data file. With `tpl`, values could name any but prose and tools' files."""
+    if name.startswith(tuple(usage.file_prefixes)):
+        return True
+    return usage.tpl and not (_PROSE.fullmatch(name) or _FOR_TOOLS.fullmatch(name))
 
 
-def _defined_kinds(package: Package) -> Iterator[tuple[str, str]]:
-    for name, data in package.files.items():
-        if name.startswith("crds/") and name.lower().endswith((".yaml", ".yml", ".json")):
-            for document in read_documents(data, posixpath.join(package.path, name)):
-                spec = dig(document.value, "spec")
-                group, kind, versions = dig(spec, "group"), dig(spec, "names", "kind"), dig(spec, "versions")
-                if isinstance(versions, list):
-                    served = (dig(version, "name") for version in versions if dig(version, "served"))
-                    yield from ((f"{group}/{version}", str(kind)) for version in served)
+def _optional_kinds(named: list[tuple[str, Package, bool]], questions: frozenset[str]) -> set[str]:
+    """Returns the kinds of subcharts with a condition or tag, as far as the templates ask for them."""
+    if not any(question == ANY_API or "." in question.partition("/")[0] for question in questions):
+        return set()  # A custom group has a dot, and CRDs are slow to parse.
+    kinds: set[str] = set()
+    for package in {id(package): package for _, package, always in named if not always}.values():
+        with contextlib.suppress(InputError):  # The subchart may be turned off.
+            kinds |= _kinds_of(package)
+    return {kind for kind in kinds if not questions.isdisjoint((ANY_API, kind, kind.rpartition("/")[0]))}
+
+
+def _kinds_of(package: Package) -> set[str]:
+    return defined_kinds(
+        document
+        for name, data in package.files.items()
+        if name.startswith("crds/") and name.lower().endswith((".yaml", ".yml", ".json"))
+        for document in read_documents(data, posixpath.join(package.path, name))
+    )
+
+
+def defined_kinds(crds: Iterable[Document]) -> set[str]:
+    """Returns each `group/version/Kind` that the CRDs serve."""
+    kinds = set()
+    for document in crds:
+        spec = dig(document.value, "spec")
+        group, kind, versions = dig(spec, "group"), dig(spec, "names", "kind"), dig(spec, "versions")
+        if isinstance(versions, list):
+            kinds |= {f"{group}/{dig(each, 'name')}/{kind}" for each in versions if dig(each, "served")}
+    return kinds
 
 
 def _refers_outside(schema: bytes, path: str) -> bool:

@@ -20,8 +20,9 @@ from reconciler.api.secrecy import hidden_keys
 from reconciler.api.tree import Tree
 from reconciler.api.yaml_reader import Document, read_documents
 from reconciler.render.helm.actions import holds_template, strings
-from reconciler.render.helm.chart import Chart, analyse
+from reconciler.render.helm.chart import Chart, analyse, defined_kinds
 from reconciler.render.helm.package import Assembler
+from reconciler.render.helm.staging import CHART, staged_files
 from reconciler.render.helm.values import unstable_in
 from reconciler.render.job import Access, Context, Rendered
 from reconciler.render.objects import objects_in
@@ -96,20 +97,30 @@ class Charts:
         return await asyncio.to_thread(_in_namespace, rendered, context.namespace)
 
     async def _run(self, chart: Chart, helm: Helm, context: Context) -> Rendered:
-        files = await asyncio.to_thread(chart.files)
-        if context.helm_revision > 1:
-            files |= _revision_template(chart, context.helm_revision)
-        async with self._scratch.folder({f"chart/{name}": data for name, data in files.items()}) as folder:
+        """Renders with the kinds that the cluster will serve once it has the `crds/` of the enabled subcharts.
+
+        Only helm's output tells which those are. The first run supposes that all are enabled, as most are.
+        """
+        supposed = (
+            set(chart.optional_kinds).difference(context.cluster.api_versions) if context.cluster else set()
+        )
+        enabled: set[str] = set()
+        if supposed:
+            with contextlib.suppress(InputError):
+                rendered = await self._run_once(_serving(chart, supposed), helm, context)
+                enabled = supposed & defined_kinds(rendered.chart_crds)
+                if enabled == supposed:
+                    return rendered
+        return await self._run_once(_serving(chart, enabled), helm, context)
+
+    async def _run_once(self, chart: Chart, helm: Helm, context: Context) -> Rendered:
+        files = await asyncio.to_thread(staged_files, chart, context.helm_revision)
+        async with self._scratch.folder(files) as folder:
             return await run_helm(chart, helm, context, folder)
 
 
-def _revision_template(chart: Chart, revision: int) -> dict[str, bytes]:
-    """Returns a template that sets `.Release.Revision`, for which `helm template` has no option.
-
-    All templates share one `.Release`, and helm runs the one with the deepest path first.
-    """
-    depth = max((name.count("/") for name in chart.templates), default=0)
-    return {f"templates/{'r/' * depth}revision.yaml": b'{{- $_ := set .Release "Revision" %d -}}' % revision}
+def _serving(chart: Chart, kinds: set[str]) -> Chart:
+    return replace(chart, own_kinds=(*chart.own_kinds, *sorted(kinds)))
 
 
 def _in_namespace(rendered: Rendered, namespace: str) -> Rendered:
@@ -124,7 +135,7 @@ def _in_namespace(rendered: Rendered, namespace: str) -> Rendered:
 
 
 async def run_helm(chart: Chart, helm: Helm, context: Context, folder: Path) -> Rendered:
-    """Renders the chart that `folder` holds under `chart/`."""
+    """Renders the chart that `folder` holds, as `staged_files` gave it."""
     output = f"output-{secrets.token_hex(8)}"
     per_cluster = chart.per_cluster or bool(unstable_in(context.values))
     warnings = list(chart.warnings)
@@ -132,7 +143,7 @@ async def run_helm(chart: Chart, helm: Helm, context: Context, folder: Path) -> 
 
     async def run(flags: Sequence[str], env: dict[str, str]) -> programs.Finished:
         # After `--` nothing is a flag.
-        arguments = ["template", *_flags(helm, context), *flags, "--", context.release_name, "./chart"]
+        arguments = ["template", *_flags(helm, context), *flags, "--", context.release_name, f"./{CHART}"]
         return await programs.run("helm", arguments, cwd=folder, stdin=_as_yaml(context.values), env=env)
 
     if context.cluster is None:

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 
 from reconciler.api.errors import InputError
 from reconciler.api.fleet import Bundle, Options
-from reconciler.api.tree import refuse_link_as_text, refuse_placeholder
-from reconciler.render.folders import FLEET_FILES, ByteBudget, Folder, Walker, join
-from reconciler.render.job import options_error, values_paths
+from reconciler.api.tree import refuse_placeholder
+from reconciler.render.folders import FLEET_FILES, Folder, Walker, join
+from reconciler.render.job import blocks_of, options_error, values_paths
 from reconciler.render.sops import sops_format
 
+_DEFAULTS = "values.yaml"
 _REMOTE_CHART = re.compile(r"\w+::|[\w+]+://|[\w.-]+@[\w.-]+:|(github\.com|gitlab\.com|bitbucket\.org)/")
 
 
@@ -39,19 +40,50 @@ def find_chart(walker: Walker, root: Folder, bundle: Bundle, options: Options) -
     raise options_error(bundle, problem, remedy="correct the path, or set helm.repo for a remote chart")
 
 
-def _chart_files(walker: Walker, folder: Folder, bundle: Bundle) -> dict[str, bytes]:
-    """Reads a local chart, without the bundle's options and values files."""
-    left_out = values_paths(bundle) | {bundle.options_path, *(join(folder.path, n) for n in FLEET_FILES)}
-    defaults = join(folder.path, "values.yaml")
-    if defaults not in {join(bundle.directory, name) for name in bundle.spec.helm.values_files}:
-        left_out.discard(defaults)  # If only a customization lists it, the other clusters still need it.
-    budget = ByteBudget()
-    files = {}
-    for path, id in walker.files(folder, skip=left_out):
-        data = budget.spend(path, walker.reads.tree.objects.blob(id))
-        refuse_link_as_text(data, path, walker.reads.tree)
-        if path == defaults and sops_format(data, path):
-            remedy = "list it under the top-level helm.valuesFiles"
-            raise InputError(path, None, "a chart's own values are not decrypted", remedy=remedy)
-        files[posixpath.relpath(f"/{path}", f"/{folder.path}")] = data
+def _chart_files(walker: Walker, root: Folder, bundle: Bundle) -> dict[str, bytes]:
+    """Reads a local chart as helm does, but without the files that are the bundle's or in `.fleetignore`."""
+    from reconciler.sources.charts import ignore
+
+    tree = walker.reads.tree
+    helmignore = b""
+    if ignore.HELMIGNORE in walker.with_hidden(root).entries:
+        walker.reads.resolve(join(root.path, ignore.HELMIGNORE))  # It may be a link, and ignore itself.
+        helmignore = ignore.read_helmignore(tree, root.path)
+    files = ignore.FolderFiles(helmignore, root.path)
+    left_out = values_paths(bundle) | {bundle.options_path, *(join(root.path, n) for n in FLEET_FILES)}
+    left_out.discard(join(root.path, _DEFAULTS))
+    pending = [("", root)]
+    while pending:
+        above, folder = pending.pop()
+        folder = walker.with_hidden(folder)
+        for child, entry in sorted(folder.entries.items()):
+            name = posixpath.join(above, child)
+            path = posixpath.join(folder.path, child)
+            if path in left_out or child == ".fleetignore":
+                continue
+            if not files.admits(name, is_folder=ignore.leads_to_folder(tree, path, entry)):
+                continue
+            with files.reading(name):
+                found = walker.descend(folder, child)
+                if isinstance(found, Folder):
+                    pending.append((name, found))
+                elif found:
+                    files.read(name, tree, found.id)
+    if _DEFAULTS in files and not _serves_as_defaults(files[_DEFAULTS], join(root.path, _DEFAULTS), bundle):
+        del files[_DEFAULTS]
     return files
+
+
+def _serves_as_defaults(data: bytes, path: str, bundle: Bundle) -> bool:
+    """Returns whether helm gets the chart's own `values.yaml`, which `helm.valuesFiles` may list as well.
+
+    If it does, the file stays in the chart, since a null removes only a default. The exception is a file that is
+    not final as it stands, whose raw text would show through.
+    """
+    listed = path in {join(bundle.directory, name) for name in bundle.spec.helm.values_files}
+    encrypted = sops_format(data, path) is not None
+    if encrypted and not listed:
+        remedy = "list it under the top-level helm.valuesFiles"
+        raise InputError(path, None, "a chart's own values are not decrypted", remedy=remedy)
+    templated = b"${" in data or any(block.helm.template_values for _, block in blocks_of(bundle.spec))
+    return not (listed and (encrypted or templated))

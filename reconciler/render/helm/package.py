@@ -6,7 +6,7 @@ import json
 import posixpath
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Annotated
 
 from pydantic import Field
@@ -16,9 +16,10 @@ from reconciler.api.data import Json
 from reconciler.api.errors import InputError, ReconcilerError
 from reconciler.api.schema import S, Spec, matching, parse
 from reconciler.api.tree import Tree, refuse_placeholder
-from reconciler.api.yaml_reader import read_one
+from reconciler.api.yaml_reader import Document, read_documents
 from reconciler.sources.charts.fetcher import ChartFetcher
 from reconciler.sources.charts.files import Folder, files_in, unpack_chart
+from reconciler.sources.charts.ignore import FolderFiles, without_ignored
 from reconciler.sources.charts.logins import Keyring
 from reconciler.sources.charts.reference import Reference, parse_dependency
 from reconciler.sources.semver import newest
@@ -59,6 +60,9 @@ class Package:
     locked: list[Dependency]
     subcharts: list["Package"]
     home: Folder | None  # Where `file://` starts from; None in an archive.
+    # A chart that was loaded from a folder has these, which cover its `charts/` too. See `FolderFiles`.
+    ignored: list[str] = field(default_factory=list)
+    unreadable: dict[str, ReconcilerError] = field(default_factory=dict)
 
     def walk(self, folder: str = "") -> Iterator[tuple[str, "Package"]]:
         """Yields this chart and every subchart, each with the folder in which helm is given it."""
@@ -104,7 +108,12 @@ def _read_package(
     if "Chart.yaml" not in own:
         raise InputError(path or ".", None, "there is no Chart.yaml", remedy="name the folder that holds it")
     metadata = _read(_Metadata, own, path, "Chart.yaml")
-    listing = "requirements.yaml" if "requirements.yaml" in own else "Chart.yaml"
+    old_style = _read(_Requirements, own, path, "requirements.yaml")
+    requirements = _read(_Requirements, own, path, "Chart.yaml")
+    lock = "Chart.lock"
+    if "dependencies" in old_style.model_fields_set:
+        requirements = old_style
+        lock = "requirements.lock"
     subcharts = []
     for name, content in sorted(below.items()):
         inner = posixpath.join(path, "charts", name)
@@ -114,16 +123,20 @@ def _read_package(
         else:
             inner_home = Folder(home.tree, posixpath.join(home.path, "charts", name)) if home else None
             subcharts.append(_read_package(content, inner, inner_home, budget, depth + 1))
-    return Package(
+    package = Package(
         name=metadata.name,
         version=metadata.version,
         path=path,
         files=own,
-        dependencies=_read(_Requirements, own, path, listing).dependencies,
-        locked=_read(_Requirements, own, path, listing.replace(".yaml", ".lock")).dependencies,
+        dependencies=requirements.dependencies,
+        locked=_read(_Requirements, own, path, lock).dependencies,
         subcharts=subcharts,
         home=home,
     )
+    if isinstance(files, FolderFiles):
+        package.ignored = files.ignored
+        package.unreadable = files.unreadable
+    return package
 
 
 def _split_subcharts(files: Mapping[str, bytes]) -> tuple[dict[str, bytes], dict[str, dict[str, bytes]]]:
@@ -132,8 +145,7 @@ def _split_subcharts(files: Mapping[str, bytes]) -> tuple[dict[str, bytes], dict
     below: dict[str, dict[str, bytes]] = {}
     for name, data in files.items():
         if not name.startswith("charts/"):
-            if name != ".helmignore":  # It applies when a chart is packaged, not when it is installed.
-                own[name] = _normalise_text(data) if SOURCE.fullmatch(name) else data
+            own[name] = _normalise_text(data) if SOURCE.fullmatch(name) else data
             continue
         entry, _, rest = name.removeprefix("charts/").partition("/")
         if not entry.startswith(("_", ".")) and (rest or entry.endswith(".tgz")):
@@ -148,8 +160,9 @@ def _normalise_text(data: bytes) -> bytes:
 
 
 def _read(model: type[S], files: Mapping[str, bytes], path: str, name: str) -> S:
-    document = read_one(files.get(name, b""), posixpath.join(path, name))
-    # The keys that only helm needs are for helm to judge.
+    file = posixpath.join(path, name)
+    # helm reads only the first document. The keys that only helm needs are for helm to judge.
+    document = next(iter(read_documents(files.get(name, b""), file)), Document(None, file, 1))
     value = _known_keys(model, document.value)
     if isinstance(value, dict) and isinstance(value.get("dependencies"), list):
         value["dependencies"] = [_known_keys(Dependency, entry) for entry in value["dependencies"]]
@@ -157,7 +170,10 @@ def _read(model: type[S], files: Mapping[str, bytes], path: str, name: str) -> S
 
 
 def _known_keys(model: type[Spec], value: Json) -> Json:
-    return {k: v for k, v in value.items() if k in model.model_fields} if isinstance(value, dict) else value
+    """Keeps the keys that the model has, which helm matches in any case."""
+    if not isinstance(value, dict):
+        return value
+    return {key.lower(): item for key, item in value.items() if key.lower() in model.model_fields}
 
 
 class Assembler:
@@ -179,7 +195,11 @@ class Assembler:
     async def fetch(self, reference: Reference, into: str, depth: int = 0) -> Package:
         fetched = await self._fetcher.fetch(reference, self._keyring)
         self.floating |= not reference.pinned
-        return await self.read(fetched.files, posixpath.join(into, reference.label), fetched.home, depth)
+        files = fetched.files
+        path = posixpath.join(into, reference.label)
+        if reference.kind == "archive" and reference.subdir:  # This is a source folder, not a packaged chart.
+            files = await asyncio.to_thread(without_ignored, files, path)
+        return await self.read(files, path, fetched.home, depth)
 
     async def complete(self, package: Package, depth: int = 0) -> None:
         """Adds the dependencies that are missing from a chart, at any depth."""

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from reconciler.api import limits
 from reconciler.api.errors import InputError
-from reconciler.api.tree import Tree, broken_link, may_be_folder, refuse_link_as_text
+from reconciler.api.tree import Tree, broken_link, may_be_folder
+from reconciler.sources.charts.ignore import FolderFiles, leads_to_folder, read_helmignore
 
 
 class _Refused(Exception):
@@ -95,27 +96,23 @@ class Folder(NamedTuple):
     path: str
 
 
-def files_in(folder: Folder) -> dict[str, bytes]:
-    """Reads every file below a folder, through links. As in a bundle, hidden files are left out."""
-    files: dict[str, bytes] = {}
+def files_in(folder: Folder) -> FolderFiles:
+    """Reads a chart's folder as helm does: through links, and without what its `.helmignore` matches."""
+    tree = folder.tree
+    files = FolderFiles(read_helmignore(tree, folder.path), folder.path)
     pending = [""]
-    entries = 0
-    size = 0
     while pending:
         name = pending.pop()
         path = posixpath.join(folder.path, name)
-        found = folder.tree.resolve(path)
-        if found and found[1].kind == "dir":
-            listing = folder.tree.objects.listing(found[1].id)
-            pending += [posixpath.join(name, child) for child in listing if not child.startswith(".")]
-            entries += len(listing)
-        elif found:
-            files[name] = folder.tree.objects.blob(found[1].id)
-            size += len(files[name])
-            refuse_link_as_text(files[name], path, folder.tree)
-        elif name and (may_be_folder(name) or name.endswith((".yaml", ".yml", ".json", ".tpl", ".tgz"))):
-            raise broken_link(path)
-        if entries > limits.BUNDLE_FILES or size > limits.BUNDLE_BYTES:
-            problem = f"the chart passes {limits.BUNDLE_FILES:,} files or {limits.BUNDLE_BYTES >> 20} MiB"
-            raise InputError(folder.path, None, problem, remedy="split it")
+        with files.reading(name):
+            found = tree.resolve(path)
+            if found and found[1].kind == "dir":
+                for child, entry in tree.objects.listing(found[1].id).items():
+                    is_folder = leads_to_folder(tree, posixpath.join(path, child), entry)
+                    if files.admits(posixpath.join(name, child), is_folder=is_folder):
+                        pending.append(posixpath.join(name, child))
+            elif found:
+                files.read(name, tree, found[1].id)
+            elif name and (may_be_folder(name) or name.endswith((".yaml", ".yml", ".json", ".tpl", ".tgz"))):
+                raise broken_link(path)
     return files

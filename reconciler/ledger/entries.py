@@ -94,6 +94,7 @@ class Origin:
     recipe: str = ""  # A digest of the files and the options that affect a render.
     content: str = ""  # A digest of the files, values, release name and namespace, without any other option.
     chart_content: str = ""  # A digest of the chart's own files and values.
+    ignored: str = ""  # A digest of the names that `.helmignore` kept out of the chart.
     helm_revision: int = 0  # The `.Release.Revision` that the chart was given, if it reads that.
     other_source: bool = False  # The ledger has moved to another origin, branch or scope since.
     tailored: bool = False  # Placement or federation has fitted the release to this cluster.

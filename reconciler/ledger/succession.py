@@ -9,7 +9,16 @@ from reconciler.api.release import Release, make_release
 from reconciler.ledger.entries import NO_PROGRESS, Entry, Origin, Progress
 
 _FACTS = ("origin", "labels", "depends_on", "clusters", "strategy", "paused")  # They change with no release.
-_RENDERED_FROM = ("style", "content", "chart_content", "other_source", "tailored", "answers", "helm_revision")
+_RENDERED_FROM = (
+    "style",
+    "content",
+    "chart_content",
+    "ignored",
+    "other_source",
+    "tailored",
+    "answers",
+    "helm_revision",
+)
 
 
 def succeed(old: Entry | None, new: Entry, commit: str, now: float, was_healthy: bool | None) -> Entry:

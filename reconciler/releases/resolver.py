@@ -160,6 +160,7 @@ class Resolver:
                 folder=folder[1].id if folder else "",
                 content=rendering.content(),
                 chart_content=rendering.chart_content(),
+                ignored=recipe.chart.ignored_digest if recipe.chart else "",
                 helm_revision=rendering.helm_revision,
                 tailored=result.input != shared,
                 input=result.input,

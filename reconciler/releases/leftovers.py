@@ -1,6 +1,6 @@
 """Finds files that still declare an object although they are no longer read.
 
-A mistyped extension, a pattern in `.fleetignore` and a folder that has left the GitRepo's paths all make
+A mistyped extension, a pattern in an ignore file and a folder that has left the GitRepo's paths all make
 objects vanish from a render. Nobody has removed those objects, so the ledger holds them.
 """
 
@@ -15,7 +15,7 @@ from difflib import get_close_matches
 from typing import NamedTuple
 
 from reconciler.api import limits
-from reconciler.api.data import dig, digest
+from reconciler.api.data import Object, Replacement, dig, digest
 from reconciler.api.errors import ReconcilerError
 from reconciler.api.kinds import Key
 from reconciler.api.quota import RepositoryQuota
@@ -71,7 +71,9 @@ class Leftovers:
         tree = revision.snapshot.tree
         if mistyped := await asyncio.to_thread(_mistyped_file, tree, directory, recipe):
             return dict.fromkeys(keys, mistyped)
-        skipped = _paths_read(recipe)
+        if reason := _newly_ignored(recipe, old) or _read_differently(variant, recipe, old):
+            return dict.fromkeys(keys, reason)
+        skipped = _paths_accounted_for(recipe)
         if recipe.manifests or old.style == "raw":
             skipped |= _overlays_passed_over(tree, variant)
         elif recipe.chart and recipe.kustomization:
@@ -188,12 +190,42 @@ def _starts_a_bundle(name: str) -> bool:
     return name in (CHART_FILE, *KUSTOMIZATION_FILES) or name.lower().lstrip("._").startswith("fleet.")
 
 
-def _paths_read(recipe: Recipe) -> set[str]:
+def _newly_ignored(recipe: Recipe, old: Origin) -> str | None:
+    """Returns a message if `.helmignore` leaves out other files than it did for the old release.
+
+    Any object may have come from such a file, be it a template, a subchart or data for `.Files`.
+    """
+    chart = recipe.chart
+    if chart is None or not chart.ignored or chart.ignored_digest == old.ignored:
+        return None
+    shown = ", ".join(chart.ignored[:3]) + (", ..." if len(chart.ignored) > 3 else "")
+    return f"it may have come from a file that .helmignore now leaves out: {shown}"
+
+
+def _read_differently(variant: Variant, recipe: Recipe, old: Origin) -> str | None:
+    """Returns a message if the old release is from reconciler 0.1, which read this chart unlike helm."""
+    if recipe.chart is None or old.content:
+        return None
+    if recipe.chart.reads_hidden:
+        return "the chart now sees its hidden files, as under helm"
+    if _replaces_a_map(variant.options.helm.values):
+        return "a null in a customization's values now clears the bundle's own, as under helm"
+    return None
+
+
+def _replaces_a_map(values: Object) -> bool:
+    maps = (value for value in values.values() if isinstance(value, dict))
+    return isinstance(values, Replacement) or any(map(_replaces_a_map, maps))
+
+
+def _paths_accounted_for(recipe: Recipe) -> set[str]:
+    """Returns the paths that are read, and those that `.helmignore` left out of the old release too."""
     paths = set()
     if recipe.manifests:
         paths |= {file.path for stack in recipe.manifests.stacks.values() for file in stack}
     if recipe.chart:
         paths |= {recipe.chart.locate(name)[0] for name in recipe.chart.templates}
+        paths |= {path.removesuffix("/") for path in recipe.chart.ignored}
     return paths
 
 

@@ -199,7 +199,7 @@ def _newly_ignored(recipe: Recipe, old: Origin) -> str | None:
     if chart is None or not chart.ignored or chart.ignored_digest == old.ignored:
         return None
     shown = ", ".join(chart.ignored[:3]) + (", ..." if len(chart.ignored) > 3 else "")
-    return f"it may have come from a file that .helmignore now leaves out: {shown}"
+    return f"it may have come from a file that .helmignore or helm now leaves out: {shown}"
 
 
 def _read_differently(variant: Variant, recipe: Recipe, old: Origin) -> str | None:

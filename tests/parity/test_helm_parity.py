@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from reconciler.api.errors import InputError
+from reconciler.api.secrecy import leaves_by_pointer
 from reconciler.api.yaml_reader import read_documents
 from reconciler.placement.options import options_for
 from reconciler.render.job import Context
@@ -61,7 +62,11 @@ def assert_same(ours, theirs):
     __tracebackhide__ = True
     assert ours.keys() == theirs.keys()
     for name in ours:
-        assert ours[name] == theirs[name], name
+        if ours[name] != theirs[name]:
+            one, other = (dict(leaves_by_pointer(each[name])) for each in (ours, theirs))
+            fields = sorted(field for field in one | other if one.get(field, ...) != other.get(field, ...))
+            lines = [f"{field}\n  ours: {one.get(field)!r}\n  helm: {other.get(field)!r}" for field in fields]
+            pytest.fail("\n".join([f"{name} differs", *lines]))
 
 
 @pytest.mark.parametrize("seed", seeds("PARITY_RENDERS", "1-20"))

@@ -36,7 +36,7 @@ def test_a_new_pattern_holds_and_an_old_one_does_not(cli, app, tools):
     assert held(synced(cli, *app.source)) == {} and names(app) == {"stays", "board"}
 
     app.repo.commit({"app/.helmignore": "*.off\n"})
-    assert ".helmignore now leaves out: app/boards/board.off" in held(synced(cli, *app.source))["board"]
+    assert "now leaves out: app/boards/board.off" in held(synced(cli, *app.source))["board"]
     assert names(app) == {"stays", "board"}
 
 

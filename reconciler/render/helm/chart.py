@@ -22,6 +22,7 @@ from reconciler.sources.charts.ignore import is_hidden
 _SCHEMA = "values.schema.json"
 _PROSE = re.compile(r"(?i)(README|LICEN[CS]E|CHANGELOG|NOTICE|OWNERS)[^/]*|([^/]*|docs/.*)\.md|[^/]*\.lock")
 _FOR_TOOLS = re.compile(r"\.helmignore|\.git.*")
+_LITTER = re.compile(r"(\.sw[a-p]|~|/\.?#[^/]*|\.DS_Store|\.gitkeep)\Z")  # These come and go with no meaning.
 _SUBCHART_FOLDERS = re.compile(r"\A(charts/[^/]+/)+")
 _QUOTED_API = re.compile(rb'["`]((?:[a-z][a-z0-9.-]{0,252}/)?v\d\w{0,20}(?:/[A-Z]\w{0,62})?)["`]')
 _COMPUTED_API = re.compile(rb'APIVersions(?!\.Has {1,9}["`])')
@@ -41,7 +42,7 @@ class Chart:
     portable: bool  # Whether one render can serve every namespace.
     floating: bool  # Whether loading it again may give a newer chart, with no commit.
     reads: frozenset[str]  # Folders of the repository, outside the chart, that went into it.
-    ignored: tuple[str, ...]  # The files and folders that would count, but for a `.helmignore`.
+    ignored: tuple[str, ...]  # The files and folders that would count, but for helm's ignore rules.
     reads_hidden: bool  # Whether a hidden file counts.
     path: str
     origins: Mapping[str, str] = field(repr=False)  # helm's name for a chart's folder -> ours.
@@ -100,7 +101,7 @@ def analyse(root: Package, *, floating: bool, reads: Iterable[str]) -> Chart:
         posixpath.join(package.path, name)
         for _, package in packages
         for name in package.ignored
-        if _would_count(name, usage) and not is_hidden(name)  # An editor's hidden files come and go.
+        if _would_count(name, usage) and not _LITTER.search(name)
     ]
     return Chart(
         digest=digest(relevant),

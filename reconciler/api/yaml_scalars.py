@@ -30,6 +30,15 @@ _TAG_TYPES: dict[str, tuple[type, ...]] = {
     _TAG + "null": (type(None),),
 }
 _FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
+# JSON may hold these as they are, but YAML refuses them, or folds them with the spaces around them.
+_NOT_YAML = re.compile("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
+
+
+def json_as_yaml(data: bytes) -> bytes:
+    """Returns JSON that keeps its meaning when it is read as YAML, as helm's values and an apply's body are."""
+    if data.isascii() and b"\x7f" not in data:
+        return data
+    return _NOT_YAML.sub(lambda found: f"\\u{ord(found[0]):04x}", data.decode()).encode()
 
 
 def plain(text: str) -> Scalar:

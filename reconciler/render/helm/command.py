@@ -19,6 +19,7 @@ from reconciler.api.fleet import Helm
 from reconciler.api.secrecy import hidden_keys
 from reconciler.api.tree import Tree
 from reconciler.api.yaml_reader import Document, read_documents
+from reconciler.api.yaml_scalars import json_as_yaml
 from reconciler.render.helm.actions import holds_template, strings
 from reconciler.render.helm.chart import Chart, analyse, defined_kinds
 from reconciler.render.helm.package import Assembler
@@ -37,9 +38,6 @@ from reconciler.sources.charts.reference import parse_reference
 _SHARING_SECONDS = 60  # For a commit to reach every cluster of a large fleet.
 
 _PLACEHOLDER_NAMESPACE = "namespace-7c1e0b5a9d3f"
-
-# JSON may hold these as they are, but YAML, as which helm reads it, refuses or folds them.
-_NOT_YAML = re.compile("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
 
 _HEADER = re.compile(rb"^---\n# Source: (.*)\n", re.MULTILINE)
 _TESTS = {"test", "test-success"}
@@ -177,7 +175,7 @@ def _flags(helm: Helm, context: Context) -> list[str]:
 
 
 def _as_yaml(values: Object) -> bytes:
-    return _NOT_YAML.sub(lambda found: f"\\u{ord(found[0]):04x}", encode(values).decode()).encode() + b"\n"
+    return json_as_yaml(encode(values)) + b"\n"
 
 
 def _divert_output(chart: Chart, output: Path) -> None:

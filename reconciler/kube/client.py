@@ -15,6 +15,7 @@ from yarl import URL
 
 from reconciler.api.data import Json, Object
 from reconciler.api.errors import TransientError
+from reconciler.api.yaml_scalars import json_as_yaml
 from reconciler.kube.credentials import Credentials, Login
 from reconciler.kube.errors import ApiError
 from reconciler.runtime import http
@@ -119,6 +120,8 @@ class Client:
         ticket = await self.budget.acquire()
         try:
             data = None if body is None else orjson.dumps(body)
+            if data and content_type == APPLY:
+                data = json_as_yaml(data)
             while True:
                 try:
                     async with self._open(method, path, query, headers, data, timeout) as response:

@@ -15,7 +15,9 @@ from tests.parity.charts import RELEASE, Case
 from tests.support import objects as o
 from tests.support.removals import held, synced
 from tests.support.repo import write_files
+from tests.support.wait import until
 
+DISCOVERY = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList"
 MARKS = ("reconciler.gitops/", "meta.helm.sh/", "app.kubernetes.io/managed-by")
 
 
@@ -58,6 +60,13 @@ def never_runs(obj):
     return (obj["metadata"].get("annotations") or {}).get("helm.sh/hook") == "test"
 
 
+def difference(field, ours, theirs):
+    start = max(0, len(os.path.commonprefix([ours, theirs])) - 60)
+    return (
+        f"{field}, from {start}:\n  ours: {ours[start : start + 200]}\n  helm: {theirs[start : start + 200]}"
+    )
+
+
 def assert_same(ours, theirs):
     __tracebackhide__ = True
     assert ours.keys() == theirs.keys()
@@ -65,7 +74,7 @@ def assert_same(ours, theirs):
         if ours[name] != theirs[name]:
             one, other = (dict(leaves_by_pointer(each[name])) for each in (ours, theirs))
             fields = sorted(field for field in one | other if one.get(field, ...) != other.get(field, ...))
-            lines = [f"{field}\n  ours: {one.get(field)!r}\n  helm: {other.get(field)!r}" for field in fields]
+            lines = [difference(field, repr(one.get(field)), repr(other.get(field))) for field in fields]
             pytest.fail("\n".join([f"{name} differs", *lines]))
 
 
@@ -113,12 +122,26 @@ def deployed(server, case, namespace):
     return by_name(json.loads(json.dumps(objects).replace(namespace, "NAMESPACE")))
 
 
-def add_new_crds(helm, server, namespace):
-    """helm leaves the CRDs of a subchart that an upgrade enables to the user. reconciler installs them."""
-    for obj in printed(helm("template", f"--namespace={namespace}", "--include-crds")):
-        if obj["kind"] == "CustomResourceDefinition" and not server.get(obj["kind"], obj["metadata"]["name"]):
-            name = server.create(obj)["metadata"]["name"]
-            server.kubectl("wait", "--for=condition=Established", f"crd/{name}")
+def add_crds(helm, server, namespace):
+    """Creates the CRDs that helm would install, and waits until discovery shows their kinds.
+
+    An upgrade leaves new ones to the user, and after an install helm may ask for the capabilities too soon.
+    """
+    objects = printed(helm("template", f"--namespace={namespace}", "--include-crds"))
+    wanted = set()
+    for crd in (obj for obj in objects if obj["kind"] == "CustomResourceDefinition"):
+        server.apply(crd)
+        wanted.add(crd["metadata"]["name"])
+
+    def served():
+        groups = server.request("GET", "/apis", headers={"Accept": DISCOVERY})["items"]
+        return {
+            f"{resource['resource']}.{group['metadata']['name']}"
+            for group in groups
+            for resource in group["versions"][0].get("resources", ())
+        }
+
+    until(lambda: wanted <= served())
 
 
 @pytest.mark.parametrize("seed", seeds("PARITY_INSTALLS", "1-2"))
@@ -130,8 +153,7 @@ def test_a_chart_installs_and_upgrades_as_under_helm(
     for edition, verb in enumerate([["install"], ["upgrade", "--reset-values"]]):
         ours, theirs = (Case(seed, edition, each, on_cluster=True) for each in (namespace, peer))
         helm = Helm(theirs, tmp_path / f"helm-{edition}", environment())
-        if edition:
-            add_new_crds(helm, server, peer)
+        add_crds(helm, server, peer)
         done = helm(*verb, f"--namespace={peer}")
         write_files(repo.path, {path.name: None for path in repo.path.iterdir() if path.name != ".git"})
         repo.commit(ours.repository)

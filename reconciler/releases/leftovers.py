@@ -71,8 +71,8 @@ class Leftovers:
         tree = revision.snapshot.tree
         if mistyped := await asyncio.to_thread(_mistyped_file, tree, directory, recipe):
             return dict.fromkeys(keys, mistyped)
-        if reason := _newly_ignored(recipe, old) or _read_differently(variant, recipe, old):
-            return dict.fromkeys(keys, reason)
+        if doubt := _newly_ignored(recipe, old) or _read_differently(variant, recipe, old):
+            return dict.fromkeys(keys, doubt)
         skipped = _paths_accounted_for(recipe)
         if recipe.manifests or old.style == "raw":
             skipped |= _overlays_passed_over(tree, variant)

@@ -26,6 +26,7 @@ printed: {{ toString .Values | quote }}
 chart: {{ list .Chart.Name .Chart.Version .Chart.IsRoot .Template.Name (keys .Subcharts | sortAlpha) | quote }}
 release: {{ list .Release.Name .Release.Service .Release.IsInstall .Release.IsUpgrade | quote }}
 owner: {{ include "owner" . | quote }}
+nothing: {{ if .Values.b }}something{{ end }}
 """
 MORE_FACTS = [
     "files: {{ range $name, $_ := .Files.Glob `**` }}{{ $name }},{{ end }}.\n",
@@ -249,6 +250,7 @@ metadata:
   labels:
   annotations:
     version: {{{{ .Chart.Version }}}}
+    empty:
     {{{{- if .Values.a }}}}
     a: set
     {{{{- end }}}}

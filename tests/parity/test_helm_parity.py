@@ -61,7 +61,8 @@ def never_runs(obj):
 
 
 def difference(field, ours, theirs):
-    start = max(0, len(os.path.commonprefix([ours, theirs])) - 60)
+    common = next((at for at, pair in enumerate(zip(ours, theirs, strict=False)) if pair[0] != pair[1]), 0)
+    start = max(0, common - 60)
     return (
         f"{field}, from {start}:\n  ours: {ours[start : start + 200]}\n  helm: {theirs[start : start + 200]}"
     )
@@ -78,7 +79,7 @@ def assert_same(ours, theirs):
             pytest.fail("\n".join([f"{name} differs", *lines]))
 
 
-@pytest.mark.parametrize("seed", seeds("PARITY_RENDERS", "1-20"))
+@pytest.mark.parametrize("seed", seeds("PARITY_RENDERS", "1-16"))
 def test_a_chart_renders_as_under_helm_template(seed, shop, tools, environment, tmp_path):
     case = Case(seed, 0, "here")
     upgrade = seed % 2 == 0

@@ -207,6 +207,8 @@ class Assembler:
         for dependency in package.dependencies:
             if dependency.name in vendored:
                 continue
+            if depth and "://" not in dependency.repository:
+                continue  # It cannot be fetched, and helm insists only on the top chart's dependencies.
             subchart = await self._obtain(package, dependency, depth + 1)
             # Aliases name one chart several times.
             if all((s.name, s.version) != (subchart.name, subchart.version) for s in package.subcharts):

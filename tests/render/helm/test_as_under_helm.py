@@ -59,6 +59,12 @@ def test_dependencies_are_found_where_helm_finds_them(runner, more):
     assert runner.versions(files, repository=under("db", chart_files(name="db"))).keys() == {"app", "db"}
 
 
+@pytest.mark.parametrize("repository", ["", "@stable"])
+def test_a_subchart_goes_without_a_dependency_that_has_no_url(runner, repository):
+    db = chart_files(name="db", dependencies=[{"name": "common", "version": "1.x", "repository": repository}])
+    assert runner.versions(chart_files() | under("charts/db", db)).keys() == {"app", "db"}
+
+
 @pytest.mark.parametrize(
     ("text", "expected"),
     [

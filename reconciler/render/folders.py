@@ -3,14 +3,15 @@
 Every read is recorded in a `Footprint`, which tells whether a later commit touches the bundle.
 """
 
-import fnmatch
+import contextlib
 import posixpath
 import re
 from collections.abc import Callable, Container, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from reconciler.api import limits
 from reconciler.api.errors import InputError, ReconcilerError
+from reconciler.api.globs import glob_matcher
 from reconciler.api.tree import Tree, TreeEntry, broken_link, may_be_folder, refuse_link_as_text
 from reconciler.api.yaml_reader import decode
 
@@ -21,8 +22,6 @@ KUSTOMIZATION_FILES = ("kustomization.yaml", "kustomization.yml", "Kustomization
 CHART_FILE = "Chart.yaml"
 
 _IgnoreRule = Callable[[str, TreeEntry], object]
-
-_GO_GLOB_SYNTAX = re.compile(r"\\(.)|\[\^|\[!", re.DOTALL)
 
 
 def join(directory: str, path: str) -> str:
@@ -178,10 +177,43 @@ class Walker:
         found.files = {path: id for path, id in files if not path.startswith(overlays)}
         return found
 
+    def with_hidden(self, folder: Folder) -> Folder:
+        """Returns the folder with its hidden entries too, as a chart has them."""
+        hidden = {
+            name: entry
+            for name, entry in self.reads.tree.listing(folder.real).items()
+            if name[0] == "." and not any(rule(name, entry) for rule in folder.rules)
+        }
+        return replace(folder, entries={**hidden, **folder.entries})
+
+    def descend(self, folder: Folder, name: str) -> Folder | TreeEntry | None:
+        """Returns one subfolder or file, for a caller that walks by itself. A link that loops gives None."""
+        found = self._child(folder, name, lambda name: True)
+        if found is None or found[1].kind == "file":
+            return found and found[1]
+        path = posixpath.join(folder.path, name)
+        self._count(path, folder.depth + 1)
+        return self._folder(path, *found, folder.rules, folder)
+
     def follow_links(self, path: str) -> None:
-        """Adds a folder that was read without this walker to the footprint, with its links' targets."""
-        if folder := self.open(path):
-            list(self.files(folder, wanted=lambda name: False))
+        """Adds a folder that was read without this walker to the footprint, with its links' targets.
+
+        Its reader has judged the links, so one that is broken here is one that was not needed.
+        """
+        pending = [path]
+        listed = set()
+        while pending:
+            path = pending.pop()
+            listing: Mapping[str, TreeEntry] = {}
+            with contextlib.suppress(ReconcilerError):
+                found = self.reads.resolve(path)
+                if found and found[1].kind == "dir" and found[0] not in listed:
+                    listed.add(found[0])
+                    listing = self.reads.tree.objects.listing(found[1].id)
+            for name, entry in listing.items():
+                self._count(path, 0)
+                if entry.kind != "file":
+                    pending.append(join(path, name))
 
     def _child(
         self, folder: Folder, name: str, wanted: Callable[[str], bool]
@@ -277,21 +309,3 @@ def _ignore_rule(pattern: str, path: str, line: int) -> _IgnoreRule:
 def _leads_back(folder: Folder | None, real: str) -> bool:
     """Whether a link to `real` leads to a folder that the walk has come through."""
     return folder is not None and (within(real, folder.real) or _leads_back(folder.parent, real))
-
-
-def glob_matcher(pattern: str, path: str, line: int | None = None) -> Callable[[str], object]:
-    """Compiles a Go glob for one element of a path. `path` and `line` say where it was written.
-
-    fnmatch lacks Go's backslash and `[^`. Its expressions do not backtrack, but making one takes time quadratic
-    in the pattern.
-    """
-    if len(pattern) > limits.PATTERN_LENGTH:
-        problem = f"a pattern is longer than the limit of {limits.PATTERN_LENGTH:,} characters"
-        raise InputError(path, line, problem, remedy="shorten it")
-    return re.compile(fnmatch.translate(_GO_GLOB_SYNTAX.sub(_as_fnmatch, pattern))).match
-
-
-def _as_fnmatch(found: re.Match[str]) -> str:
-    if escaped := found[1]:
-        return f"[{escaped}]" if escaped in "*?[" else escaped
-    return "[!" if found[0] == "[^" else "[/!"  # No name has a slash; it only makes the `!` a member.

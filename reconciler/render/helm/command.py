@@ -167,11 +167,11 @@ async def run_helm(chart: Chart, helm: Helm, context: Context, folder: Path) -> 
             finished = await run(flags, {"HELM_KUBEAPISERVER": url, "KUBECACHEDIR": os.devnull})
         looked_up = proxy.secrets
     if finished.status != 0:
-        raise await asyncio.to_thread(_explain_failure, finished.stderr, chart, [context.values, *looked_up])
+        raise await asyncio.to_thread(explain_failure, finished.stderr, chart, [context.values, *looked_up])
     for events in sorted(set(_UNKNOWN_HOOK.findall(finished.stderr))):
         problem = f"helm leaves out a hook, because it does not know all of the events {events.decode()}"
         warnings.append(f"{chart.path or '.'}: {problem}; correct its helm.sh/hook annotation")
-    objects, crds = await asyncio.to_thread(_read_output, finished.stdout, chart, output)
+    objects, crds = await asyncio.to_thread(read_output, finished.stdout, chart, output)
     return Rendered(objects=objects, chart_crds=crds, warnings=warnings, sensitive=bool(looked_up))
 
 
@@ -201,7 +201,7 @@ def _divert_output(chart: Chart, output: Path) -> None:
         link.symlink_to("/dev/stdout")
 
 
-def _read_output(stdout: bytes, chart: Chart, output: str) -> tuple[list[Document], list[Document]]:
+def read_output(stdout: bytes, chart: Chart, output: str) -> tuple[list[Document], list[Document]]:
     """Returns the templates' objects, and those from `crds/`. `output` is what `--output-dir` was given."""
     notice = re.compile(rb"^wrote %b/(.*)\n" % re.escape(output.encode()), re.MULTILINE)
     if not {name.decode(errors="replace") for name in notice.findall(stdout)} <= chart.templates:
@@ -236,7 +236,7 @@ def _is_test(document: Document) -> bool:
     return isinstance(events, str) and {event.strip().lower() for event in events.split(",")} <= _TESTS
 
 
-def _explain_failure(stderr: bytes, chart: Chart, private: Sequence[Json]) -> InputError:
+def explain_failure(stderr: bytes, chart: Chart, private: Sequence[Json]) -> InputError:
     """Rewrites helm's error with the repository's paths, and without any of the `private` values."""
     text = stderr.decode(errors="replace")
     text = text.partition("Error: ")[2] or text

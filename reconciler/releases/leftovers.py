@@ -15,7 +15,7 @@ from difflib import get_close_matches
 from typing import NamedTuple
 
 from reconciler.api import limits
-from reconciler.api.data import Object, Replacement, dig, digest
+from reconciler.api.data import Object, Replacement, dig, digest, leaves
 from reconciler.api.errors import ReconcilerError
 from reconciler.api.kinds import Key
 from reconciler.api.quota import RepositoryQuota
@@ -211,6 +211,9 @@ def _read_differently(variant: Variant, recipe: Recipe, old: Origin) -> str | No
         return None
     if recipe.chart.reads_hidden:
         return "the chart now sees its hidden files, as under helm"
+    listed = {join(variant.bundle.directory, name) for name in variant.bundle.spec.helm.values_files}
+    if join(recipe.chart.path, "values.yaml") in listed and None in leaves(variant.options.helm.values):
+        return "a null now removes a default of the values.yaml that helm.valuesFiles lists, as under helm"
     if _replaces_a_map(variant.options.helm.values):
         return "a null in a customization's values now clears the bundle's own, as under helm"
     return None

@@ -166,7 +166,10 @@ data: {crt: {{ b64enc $ca.Cert }}, key: {{ b64enc $ca.Key }} }
 apiVersion: v1
 kind: ConfigMap
 metadata: {name: app}
-data: {colour: {{ .Values.colour }}, key: {{ quote $ca.Key }}, sum: {{ print $ca.Key .Values.colour | sha256sum | quote }} }
+data:
+  colour: {{ .Values.colour }}
+  key: {{ quote $ca.Key }}
+  sum: {{ print $ca.Key .Values.colour | sha256sum | quote }}
 """
     for colour in ("red", "green", "blue"):
         app.repo.commit(chart("app", {"all": template}, fleet={"helm": {"values": {"colour": colour}}}))

@@ -15,6 +15,7 @@ from reconciler.api.errors import InputError
 from reconciler.api.tree import refuse_placeholder
 from reconciler.api.yaml_reader import Document, read_documents
 from reconciler.render.helm.actions import TemplateUsage, is_portable, reads_revision, strings
+from reconciler.render.helm.crd_files import CrdFiles
 from reconciler.render.helm.package import SOURCE, Package
 from reconciler.render.job import ANY_API, IS_UPGRADE, KUBE_VERSION
 from reconciler.sources.charts.ignore import is_hidden
@@ -50,6 +51,7 @@ class Chart:
     own_kinds: tuple[str, ...] = field(repr=False)  # Each `group/version/Kind` that `crds/` surely defines.
     # Subcharts that values can turn off define these. They are known only if the chart asks for them.
     optional_kinds: tuple[str, ...] = field(repr=False)
+    crd_files: CrdFiles = field(repr=False, compare=False)
     warnings: tuple[str, ...]
     packed: bytes = field(repr=False)  # Compressed, because thousands of charts may be held at once.
 
@@ -95,7 +97,8 @@ def analyse(root: Package, *, floating: bool, reads: Iterable[str]) -> Chart:
         if SOURCE.fullmatch(name) or _is_readable(name, usage)
     }
     named = _helm_names(root)
-    kinds = {kind for _, package, always in named if always for kind in _kinds_of(package)}
+    crd_files = CrdFiles()
+    kinds = {kind for _, package, always in named if always for kind in _kinds_of(package, crd_files)}
     questions = frozenset(_questions(data for name, data in files.items() if name in relevant))
     ignored = [
         posixpath.join(package.path, name)
@@ -122,7 +125,8 @@ def analyse(root: Package, *, floating: bool, reads: Iterable[str]) -> Chart:
             if file.startswith(("templates/", "crds/")) and not re.match(r"templates/(.*/)?_[^/]*$", file)
         ),
         own_kinds=tuple(sorted(kinds)),
-        optional_kinds=tuple(sorted(_optional_kinds(named, questions) - kinds)),
+        optional_kinds=tuple(sorted(_optional_kinds(named, questions, crd_files) - kinds)),
+        crd_files=crd_files,
         warnings=warnings,
         packed=zlib.compress(marshal.dumps(files), 1),
     )
@@ -216,23 +220,25 @@ def _is_readable(name: str, usage: TemplateUsage) -> bool:
     return usage.tpl and not (_PROSE.fullmatch(name) or _FOR_TOOLS.fullmatch(name))
 
 
-def _optional_kinds(named: list[tuple[str, Package, bool]], questions: frozenset[str]) -> set[str]:
+def _optional_kinds(
+    named: list[tuple[str, Package, bool]], questions: frozenset[str], crd_files: CrdFiles
+) -> set[str]:
     """Returns the kinds of subcharts with a condition or tag, as far as the templates ask for them."""
     if not any(question == ANY_API or "." in question.partition("/")[0] for question in questions):
         return set()  # A custom group has a dot, and CRDs are slow to parse.
     kinds: set[str] = set()
     for package in {id(package): package for _, package, always in named if not always}.values():
         with contextlib.suppress(InputError):  # The subchart may be turned off.
-            kinds |= _kinds_of(package)
+            kinds |= _kinds_of(package, crd_files)
     return {kind for kind in kinds if not questions.isdisjoint((ANY_API, kind, kind.rpartition("/")[0]))}
 
 
-def _kinds_of(package: Package) -> set[str]:
+def _kinds_of(package: Package, crd_files: CrdFiles) -> set[str]:
     return defined_kinds(
         document
         for name, data in package.files.items()
         if name.startswith("crds/") and name.lower().endswith((".yaml", ".yml", ".json"))
-        for document in read_documents(data, posixpath.join(package.path, name))
+        for document in crd_files.read(data, posixpath.join(package.path, name))
     )
 
 

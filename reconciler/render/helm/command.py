@@ -216,7 +216,7 @@ def read_output(stdout: bytes, chart: Chart, output: str) -> tuple[list[Document
         if (name := source.decode(errors="replace")) in chart.templates:
             path, inner = chart.locate(name)
             into = crds if inner.startswith("crds/") else objects
-        into += read_documents(text, path) if into is crds else _read_rendered(text, path)
+        into += chart.crd_files.read(text, path) if into is crds else _read_rendered(text, path)
     return [document for document in objects_in(objects) if not _is_test(document)], objects_in(crds)
 
 

@@ -85,6 +85,15 @@ def deep_merge(base: Mapping[str, Json], over: Mapping[str, Json]) -> Object:
     return merged
 
 
+def merge_into(values: Object, over: Object) -> None:
+    """Does what `deep_merge` does, in place. Its copies would take time quadratic in the number of documents."""
+    for key, value in over.items():
+        if isinstance(value, dict) and isinstance(values.get(key), dict):
+            merge_into(values[key], value)
+        else:
+            values[key] = value
+
+
 def compose(first: Mapping[str, Json], second: Mapping[str, Json]) -> Object:
     """Returns one map whose `deep_merge` over any base equals that of `first` and then `second`.
 

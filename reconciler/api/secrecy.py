@@ -31,8 +31,15 @@ EVERY_FIELD = ("",)
 
 # A Shape is a path with None for each list index, since admission webhooks add to lists and shift their items.
 Shape = tuple[str | None, ...]
-_IDENTITY = {("apiVersion",), ("kind",), ("metadata", "name"), ("metadata", "namespace")}
+IDENTITY = {
+    ("apiVersion",),
+    ("kind",),
+    ("metadata", "name"),
+    ("metadata", "namespace"),
+}  # It is always shown.
 _SHORTEST_COPY = 4  # A shorter text turns up inside others by chance.
+_MOST_SEARCHED = 500  # With more secret values than this, any text is taken to quote one.
+_LONGEST_POINTER = 500
 _SHORTEST_PASSWORD = 8  # Secrets also hold words such as `admin`, which many labels contain.
 
 
@@ -92,7 +99,12 @@ def with_decoys(value: Json, is_secret: Callable[[str, Json], bool], pointer: st
     Booleans, zeros and empty values stay. They decide what a chart renders, so they cannot be hidden anyway.
     """
     if isinstance(value, dict):
-        return {key: with_decoys(item, is_secret, _below(pointer, key)) for key, item in value.items()}
+        decoys = {}
+        for key, item in value.items():
+            below = _below(pointer, key)
+            may_be_a_slip = not may_show_key(key, item) and is_secret(below, None)
+            decoys[stand_in(below) if may_be_a_slip else key] = with_decoys(item, is_secret, below)
+        return decoys
     if isinstance(value, list):
         return [with_decoys(item, is_secret, _below(pointer, index)) for index, item in enumerate(value)]
     if not value or value is True or not is_secret(pointer, value):
@@ -159,7 +171,7 @@ class Secrecy:
 
     def shows(self, shape: Shape, value: Json) -> bool:
         """Says whether a value that is neither a map nor a list may be shown at that place."""
-        if shape in _IDENTITY or not self.hides_anything:
+        if shape in IDENTITY or not self.hides_anything:
             return True
         if (shape, value) in self._secret:
             return False
@@ -247,11 +259,15 @@ def _fields_of_secret(secret: Object) -> Iterator[str]:
 
 
 def _quotes(text: str, secrets: Collection[Json]) -> bool:
+    if len(secrets) > _MOST_SEARCHED:
+        return True
     return any(isinstance(each, str) and len(each) >= _SHORTEST_COPY and each in text for each in secrets)
 
 
 def _below(pointer: str, step: str | int) -> str:
-    return f"{pointer}/{escape(str(step))}"
+    """Returns a child's pointer. A very long one is a digest, or every value below a long key would copy it."""
+    below = f"{pointer}/{escape(str(step))}"
+    return below if len(below) <= _LONGEST_POINTER else f"/{digest(below)}"
 
 
 def _is_secret_with_data(part: Object) -> bool:

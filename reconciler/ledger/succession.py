@@ -40,6 +40,8 @@ def succeed(old: Entry | None, new: Entry, commit: str, now: float, was_healthy:
         if old.rendered_early and not new.early:
             old = old.with_progress(rendered_early_in="")
         return _with_facts(old, new)
+    if old.release and _only_adopts_crds(old.release, new.release):
+        return _with_facts(_with_same_progress(old, new.release), new)
     previous, previous_commit, previous_origin = _last_good(old, new, was_healthy)
     entry = replace(
         new,
@@ -55,6 +57,32 @@ def succeed(old: Entry | None, new: Entry, commit: str, now: float, was_healthy:
         provenance={},
     )
     return _begun(entry)
+
+
+def _only_adopts_crds(old: Release, new: Release) -> bool:
+    """Returns whether `old` is from before `helm.crds`, and `new` differs only in marking its chart's CRDs."""
+    marked = {manifest.key for manifest in new.manifests if manifest.policy.chart_crd}
+    unmarked = {manifest.key for manifest in old.manifests if not manifest.policy.chart_crd}
+    if not (marked and marked <= unmarked):
+        return False
+
+    def rest(release: Release) -> object:
+        digests = {m.digest for m in (*release.manifests, *release.hooks) if m.key not in marked}
+        return digests, release.settings.model_dump(exclude={"crds", "secret_fields"})
+
+    return rest(old) == rest(new)
+
+
+def _with_same_progress(old: Entry, release: Release) -> Entry:
+    """Puts another release in the entry's place without making it an upgrade, so that no hook runs again."""
+    entry = replace(old, release=release)
+    done = {event: entry.run for event, run in old.progress.hooks_done_in.items() if run == old.run}
+    flags = {
+        name: entry.run
+        for name in ("healthy_in", "rendered_early_in")
+        if getattr(old.progress, name) == old.run
+    }
+    return entry.with_progress(hooks_done_in=done, **flags)
 
 
 def _begun(entry: Entry) -> Entry:

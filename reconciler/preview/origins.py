@@ -259,7 +259,7 @@ async def _chart_sources(copy: Copy) -> list[_Source]:
         release_name=name,
         view=None,
         added=(),
-        deployed=frozenset(),
+        old=None,
     )
     context = Context(release_name=name, namespace=settings.namespace, values=inputs.values)
     chart_alone = replace(recipe, kustomization=None, manifests=None)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import orjson
 
@@ -11,16 +12,18 @@ from reconciler.api.config import Cluster
 from reconciler.api.data import Object
 from reconciler.api.errors import InputError, InputErrors
 from reconciler.api.fleet import Helm
-from reconciler.api.kinds import MOUNTED, Key
+from reconciler.api.kinds import Key
 from reconciler.api.release import Settings
 from reconciler.api.secrecy import with_decoys
 from reconciler.api.tree import Tree
+from reconciler.ledger.entries import Entry
 from reconciler.releases.cache import ReleaseCache
 from reconciler.releases.cluster_view import GuardedView
 from reconciler.releases.revision import Variant
 from reconciler.releases.values_from import Layer, Source, ValuesReader, laid_over
 from reconciler.render.job import Context
 from reconciler.render.release import finish
+from reconciler.render.renderer import Recipe
 from reconciler.runtime.workers import to_worker_thread
 
 
@@ -42,9 +45,9 @@ class ChartInputs:
             return {}
         secret = variant.bundle.secret_values
         helm = variant.options.helm
-        values = with_decoys(helm.values, lambda pointer, value: (pointer, value) in secret)
+        values = await asyncio.to_thread(with_decoys, helm.values, lambda *leaf: leaf in secret)
         filled = await _filled_in(helm.model_copy(update={"values": values}), variant, cluster)
-        return laid_over(filled, self.layers, decoys=True)
+        return await asyncio.to_thread(laid_over, filled, self.layers, decoys=True)
 
 
 async def chart_inputs(
@@ -57,9 +60,9 @@ async def chart_inputs(
     release_name: str,
     view: GuardedView | None,
     added: Sequence[Object],
-    deployed: frozenset[Key],
+    old: Entry | None,
 ) -> ChartInputs:
-    """Returns the inputs of a variant whose recipe has a chart. `deployed` are the objects of its last release."""
+    """Returns the inputs of a variant whose recipe has a chart. `old` is the bundle's entry on the cluster."""
     from reconciler.render.helm import actions
     from reconciler.render.helm.values import unstable_in
 
@@ -68,24 +71,15 @@ async def chart_inputs(
     assert recipe.chart
     values = await _filled_in(variant.options.helm, variant, cluster)
 
-    async def own_sources() -> dict[Key, Source]:
-        if not (recipe.kustomization or recipe.manifests):
-            return {}
-        context = Context(
-            release_name=release_name, namespace=settings.namespace, values=values, cluster=view
-        )
-        # A kustomization may patch the chart's objects, and then it cannot be built without them.
-        for attempt in (replace(context, leaves_out_chart=True), context):
-            with contextlib.suppress(InputError, InputErrors):
-                rendered = await releases.rendered(tree, recipe, attempt, shared=False)
-                sources = [each for each in rendered.objects if Key.of(each.value).type in MOUNTED]
-                release, _ = await to_worker_thread(
-                    finish, replace(rendered, objects=sources, chart_crds=()), (), settings, ""
-                )
-                return {m.key: Source(m.parse(), m.secret) for m in release.manifests}
-        return {}
+    def is_foreign(key: Key) -> bool:
+        """Only a render shows what a bundle declares, but the ledger remembers that until its files change."""
+        if old is None or old.release is None or old.origin.recipe != recipe.digest:
+            return False
+        return key not in old.release.declared
 
-    reader = ValuesReader(view, added, deployed, own_sources)
+    context = Context(release_name=release_name, namespace=settings.namespace, values=values)
+    own_sources = partial(_own_sources, releases, tree, recipe, settings, context)
+    reader = ValuesReader(view, added, is_foreign, own_sources)
     layers = await reader.layers(variant.options.helm, settings.namespace)
     if reader.left_out:
         releases.warn(
@@ -99,6 +93,29 @@ async def chart_inputs(
         unstable=recipe.chart.unstable | unstable_in(final),
         counts_revisions=recipe.chart.counts_revisions or actions.reads_revision(orjson.dumps(final)),
     )
+
+
+async def _own_sources(
+    releases: ReleaseCache, tree: Tree, recipe: Recipe, settings: Settings, context: Context
+) -> dict[Key, Source]:
+    """Returns the ConfigMaps and Secrets of a bundle's kustomization or raw files, apart from random ones."""
+    if not (recipe.kustomization or recipe.manifests):
+        return {}
+
+    async def render(context: Context) -> dict[Key, Source]:
+        rendered = await releases.rendered(tree, recipe, context, shared=False)
+        sources = [each for each in rendered.objects if each.value["kind"] in ("ConfigMap", "Secret")]
+        only_sources = replace(rendered, objects=sources, chart_crds=())
+        release, _ = await to_worker_thread(finish, only_sources, (), settings, "")
+        return {manifest.key: Source(manifest.parse(), manifest.secret) for manifest in release.manifests}
+
+    # A kustomization may patch the chart's objects, and then it cannot be built without them.
+    for attempt in (replace(context, leaves_out_chart=True), context):
+        with contextlib.suppress(InputError, InputErrors):
+            found = await render(attempt)
+            again = await render(attempt) if found and recipe.per_cluster else found
+            return {key: source for key, source in found.items() if again.get(key) == source}
+    return {}
 
 
 async def _filled_in(helm: Helm, variant: Variant, cluster: Cluster) -> Object:

@@ -71,14 +71,14 @@ class ClusterOverrides:
             return input == self._input(shared, federated=True, elsewhere=(await self.search()).placements)
         return any(input == self._input(shared, federated=federated) for federated in (False, True))
 
-    async def fit(self, release: Release, shared: str) -> tuple[Release, str]:
-        """Returns the release for this cluster, and its input."""
+    async def fit(self, release: Release, shared: str, *, decoy: bool = False) -> tuple[Release, str]:
+        """Returns the release for this cluster, and its input. A `decoy` may have any number of replicas."""
         federated = [m.key for m in release.manifests if is_federated(*m.key.type)]
         elsewhere = await self._borrow(federated)
         input = self._input(shared, federated=bool(federated), elsewhere=elsewhere)
         if federated:
             release = await to_worker_thread(self._unwrapped, release, elsewhere or {})
-        if self.shares:
+        if self.shares and not decoy:
             await to_worker_thread(check_totals, release, self.shares, self.interpreters)
         return await self.refit(release), input
 

@@ -2,11 +2,10 @@
 
 import asyncio
 import contextlib
-import re
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from reconciler.api.data import Object, digest
 from reconciler.api.errors import InputError, ReconcilerError, TransientError
@@ -17,6 +16,7 @@ from reconciler.ledger.entries import Entry
 from reconciler.releases import answers
 from reconciler.releases.answers import AnsweringView, Answers
 from reconciler.releases.cache import ReleaseCache
+from reconciler.releases.chart_edits import ChartEdits
 from reconciler.releases.chart_inputs import ChartInputs
 from reconciler.releases.cluster_view import GuardedView
 from reconciler.releases.generated import Edit, keep_generated, live_objects, with_objects_of
@@ -27,14 +27,10 @@ from reconciler.render.job import IS_UPGRADE, Context
 from reconciler.render.release import finish_without_blocking
 from reconciler.render.renderer import Recipe
 
-if TYPE_CHECKING:
-    from reconciler.render.kustomize.inflation import Inflation
-
 _CLUSTER_CHANGED = "the chart no longer renders it, because the cluster answers it differently"
 _CLUSTER_MAY_HAVE_CHANGED = "the chart may have stopped rendering it only because the cluster has changed"
 _NOT_EDITED = "it is no longer rendered, although the bundle's files and values are the same"
 _ASKING = frozenset({"lookup", "getHostByName"})
-_DERIVING = re.compile(r"gen[A-Z]\w*|htpasswd|bcrypt|encryptAES|shuffle")
 
 
 class Result(NamedTuple):
@@ -89,13 +85,9 @@ class Rendering:
         namespace = self.settings.namespace, self.settings.namespace_forced
         return digest(self.recipe.files, self.inputs.values, self.helm_release_name, namespace)
 
-    def chart_content(self) -> str:
-        """Returns, for each chart, a digest of what someone must edit for a generated value to change."""
-        inflated = (inflation.content for inflation in self.recipe.inflations if inflation.unstable)
-        return " ".join([self._own_chart_content(), *inflated]).strip()
-
-    def _own_chart_content(self) -> str:
-        return digest(self.recipe.chart.digest, self.inputs.values) if self.recipe.chart else ""
+    @property
+    def chart_edits(self) -> ChartEdits:
+        return ChartEdits(self.recipe, self.inputs, self.old)
 
     async def result(self, shared: str, *, unchanged: bool, upgrade: bool) -> Result:
         """Returns the release, with the generated values that the cluster already has.
@@ -116,7 +108,7 @@ class Rendering:
         if self.per_cluster and result.release.settings.sensitive:
 
             async def render_fitted(context: Context) -> Release:
-                return (await self.overrides.fit(await self._finished(context), shared))[0]
+                return (await self.overrides.fit(await self._finished(context), shared, decoy=True))[0]
 
             context = self._context(given, upgrade=upgrade)
             return result._replace(release=await self._traced(result.release, context, render_fitted))
@@ -150,8 +142,14 @@ class Rendering:
 
         live = partial(live_objects, self.inputs.view, self.repo_label)
         marked = () if last else await self.marked(result.release)
-        edit = self._chart_edit()
-        spared = await self._of_unedited_charts(result.release) if edit is not Edit.NONE else ()
+        edit = self.chart_edits.edit()
+        spared: Collection[Key] = ()
+        if edit is not Edit.NONE and self.recipe.inflations:
+            tree = self.revision.snapshot.tree
+            rendered = await self.releases.rendered(
+                tree, self.recipe, self._context({}, upgrade=True), shared=False
+            )
+            spared = self.chart_edits.of_unedited_charts(rendered, result.release)
         release = await keep_generated(
             result.release, render_again, last, live, marked, edit=edit, spared=spared
         )
@@ -166,44 +164,6 @@ class Rendering:
             return False
         same_recipe = old.origin.recipe == self.recipe.digest
         return (same_generation and same_recipe) or self.inputs.unstable.isdisjoint(_ASKING)
-
-    def _chart_edit(self) -> Edit:
-        unstable = [inflation.unstable for inflation in self.recipe.inflations if self._renews(inflation)]
-        if self._is_new_content(self._own_chart_content()):
-            unstable.append(self.inputs.unstable)
-        if not unstable:
-            return Edit.NONE
-        derives = any(_DERIVING.fullmatch(function) for functions in unstable for function in functions)
-        return Edit.OPAQUE if derives else Edit.COMPARABLE
-
-    def _is_new_content(self, chart_content: str) -> bool:
-        recorded = self.old.origin.chart_content.split() if self.old else []
-        return bool(chart_content and recorded) and chart_content not in recorded
-
-    def _renews(self, inflation: "Inflation") -> bool:
-        """Returns whether an edit gives a kustomization's chart new generated values.
-
-        A chart that calls `lookup` means to keep them. It finds nothing in a kustomization, so they are kept for it.
-        """
-        may_renew = bool(inflation.unstable) and not inflation.chart.looks_up
-        return may_renew and self._is_new_content(inflation.content)
-
-    async def _of_unedited_charts(self, release: Release) -> set[Key]:
-        """Returns the objects that keep their generated values although another chart of the bundle is edited."""
-        if not self.recipe.inflations:
-            return set()
-        renews = {inflation.place: self._renews(inflation) for inflation in self.recipe.inflations}
-        own_renews = self._is_new_content(self._own_chart_content())
-        context = self._context({}, upgrade=True)
-        rendered = await self.releases.rendered(
-            self.revision.snapshot.tree, self.recipe, context, shared=False
-        )
-        names = {
-            (document.value["kind"], document.value["metadata"]["name"])
-            for document in rendered.objects
-            if not renews.get((document.path, document.line), own_renews)
-        }
-        return {m.key for m in (*release.manifests, *release.hooks) if (m.key.kind, m.key.name) in names}
 
     async def unedited(self, result: Result, shared: str) -> dict[Key, str]:
         """Returns the objects that have vanished from the release although no edit removed them, with reasons."""

@@ -162,7 +162,7 @@ class Resolver:
                 style=recipe.style,
                 folder=folder[1].id if folder else "",
                 content=rendering.content(),
-                chart_content=rendering.chart_content(),
+                chart_content=rendering.chart_edits.content(),
                 ignored=recipe.chart.ignored_digest if recipe.chart else "",
                 helm_revision=rendering.helm_revision,
                 tailored=result.input != shared,
@@ -294,7 +294,7 @@ class Resolver:
                 release_name=name,
                 view=view,
                 added=added,
-                deployed=old.release.declared if old and old.release else frozenset(),
+                old=old,
             )
         finally:
             if view:

@@ -2,14 +2,14 @@
 
 import asyncio
 import base64
-from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from http import HTTPStatus
 from typing import NamedTuple
 from urllib.parse import quote
 
 import orjson
 
-from reconciler.api.data import Object, deep_merge, dig
+from reconciler.api.data import Object, deep_merge, dig, merge_into
 from reconciler.api.errors import InputError, ReconcilerError, TransientError
 from reconciler.api.fleet import Helm
 from reconciler.api.kinds import Key
@@ -46,15 +46,19 @@ class ValuesReader:
     """Finds the sources of one bundle on one cluster. It renders the bundle's own objects at most once.
 
     A source that the bundle declares is taken from Git, since the cluster gets it only with the release. `added`
-    are the objects that the bundle's options declare, and `deployed` are those that its last release had.
+    are the objects that the bundle's options declare, and `is_foreign` says which it is known not to declare.
     """
 
     def __init__(
-        self, cluster: ClusterView | None, added: Sequence[Object], deployed: Collection[Key], own: OwnSources
+        self,
+        cluster: ClusterView | None,
+        added: Sequence[Object],
+        is_foreign: Callable[[Key], bool],
+        own: OwnSources,
     ) -> None:
         self._cluster = cluster
         self._added = {Key.of(obj): Source(obj, obj["kind"] == "Secret") for obj in added}
-        self._deployed = deployed
+        self._is_foreign = is_foreign
         self._render_own = own
         self._own: Mapping[Key, Source] | None = None
         self.left_out = False  # Some source is on a cluster that is not contacted.
@@ -71,19 +75,18 @@ class ValuesReader:
                     continue
                 key = Key("", kind, reference.namespace or namespace, reference.name)
                 if source := await self._find(key):
-                    layers += await asyncio.to_thread(_parse, source, reference.key or "values.yaml", key)
+                    layers.append(
+                        await asyncio.to_thread(_parse, source, reference.key or "values.yaml", key)
+                    )
         return layers
 
     async def _find(self, key: Key) -> Source | None:
         if key in self._added:
             return self._added[key]
-        # Rendering costs far more than a request, so the cluster is asked first unless the object is the bundle's.
-        if key in self._deployed and (source := await self._declared(key)):
+        if not self._is_foreign(key) and (source := await self._declared(key)):
             return source
         if self._cluster and (live := await _read(key, self._cluster)):
             return Source(live, key.kind == "Secret")
-        if source := await self._declared(key):
-            return source
         if self._cluster:
             raise TransientError(f"helm.valuesFrom: {key} does not exist; create it")
         self.left_out = True
@@ -113,7 +116,7 @@ async def _read(key: Key, cluster: ClusterView) -> Object | None:
     return dict(orjson.loads(answer.body))
 
 
-def _parse(source: Source, entry: str, key: Key) -> list[Layer]:
+def _parse(source: Source, entry: str, key: Key) -> Layer:
     what = f"helm.valuesFrom: {key}"
     content = dig(source.object, "data", entry)
     if content is None:
@@ -128,4 +131,7 @@ def _parse(source: Source, entry: str, key: Key) -> list[Layer]:
         raise TransientError(f"{what}, key {entry}, line {error.line}: invalid YAML; correct it") from None
     if not all(isinstance(document.value, dict) for document in documents):
         raise TransientError(f"{what}, key {entry}, is not a map of values; correct it")
-    return [Layer(document.value, source.secret) for document in documents]
+    values: Object = {}
+    for document in documents:
+        merge_into(values, document.value)
+    return Layer(values, source.secret)

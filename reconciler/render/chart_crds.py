@@ -61,16 +61,18 @@ def has_former_annotations(manifest: Manifest) -> bool:
     return policy.disable_updates and policy.deletion_strategy == "orphan" and not policy.chart_crd
 
 
-def brought_up_to_date(release: Release, in_crds_folder: Container[str]) -> Release:
+def brought_up_to_date(release: Release, in_crds_folder: Container[tuple[str, str]]) -> Release:
     """Returns a release from before `helm.crds` as it would be rendered now, without rendering it again.
 
-    `in_crds_folder` has the names of the objects that the chart ships there.
+    `in_crds_folder` has the kind and name of each object that the chart ships there.
     """
     mode = release.settings.crds
     objects = []
     for manifest in (*release.manifests, *release.hooks):
         obj = manifest.parse()
-        if not (has_former_annotations(manifest) and manifest.key.name in in_crds_folder):
+        if not (
+            has_former_annotations(manifest) and (manifest.key.kind, manifest.key.name) in in_crds_folder
+        ):
             objects.append(obj)
         elif mode != "Skip":
             obj["metadata"]["annotations"].pop(PREFIX + "disable-updates", None)

@@ -69,7 +69,7 @@ class Rendered:
     """The output of a render. Each document is one object, whose path and line say where it came from."""
 
     objects: Sequence[Document]
-    chart_crds: Sequence[Document] = ()  # From `crds/`, which Helm creates but never changes or deletes.
+    chart_crds: Sequence[Document] = ()  # From `crds/`. `helm.crds` says what happens to them.
     warnings: Sequence[str] = ()
     sensitive: bool = False  # Decrypted or looked-up values have gone into it.
 

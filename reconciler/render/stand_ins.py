@@ -11,7 +11,7 @@ from typing import Literal
 
 from reconciler.api.data import Json, dig, digest, encode
 from reconciler.api.fleet import Place
-from reconciler.api.secrecy import leaves_by_pointer, stand_in
+from reconciler.api.secrecy import IDENTITY, leaves_by_pointer, stand_in
 from reconciler.api.yaml_reader import read_documents
 from reconciler.api.yaml_writer import write_documents
 
@@ -20,7 +20,6 @@ Format = Literal["yaml", "json", "binary", "dotenv", "ini"]
 _CIPHERTEXT = re.compile(r"ENC\[AES256_GCM,[^\]\[]*+\]")
 _FIXED = {"bool": True, "int": 1, "float": 1.0}
 _FLAT_METADATA = re.compile(r"(?m)^(sops_|[#;] ?ENC\[).*\n?|^\[sops\]$(\n(?!\[).*)*")
-_IDENTITY = (("apiVersion",), ("kind",), ("metadata", "name"), ("metadata", "namespace"))
 
 
 def with_stand_ins(text: str, format: Format, path: str) -> bytes:
@@ -45,7 +44,7 @@ def with_decoys(text: str, format: Format, path: str, decrypted: bytes = b"") ->
         )
     decoys = [_replaced(each, decoys=True) for each in documents]
     for decoy, real in zip(decoys, read_documents(decrypted, path), strict=False):
-        for *above, key in _IDENTITY:
+        for *above, key in IDENTITY:
             if dig(decoy, *above, key) is not None:
                 dig(decoy, *above)[key] = dig(real.value, *above, key)
     return _written(decoys, format)
@@ -86,7 +85,7 @@ def _type_of(value: Json) -> str:
 
 def _is_nameless(value: Json) -> bool:
     is_manifest = dig(value, "apiVersion") is not None and dig(value, "metadata") is not None
-    return is_manifest and any(_type_of(dig(value, *at)) for at in _IDENTITY)
+    return is_manifest and any(_type_of(dig(value, *at)) for at in IDENTITY)
 
 
 def _replaced(value: Json, *, decoys: bool) -> Json:

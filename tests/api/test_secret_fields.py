@@ -95,3 +95,18 @@ def test_a_secrets_labels_are_shown_unless_they_quote_its_data():
         ("metadata.annotations.copy", "(hidden)", "(hidden)"),
         ("metadata.labels.chart", "db-1", "db-2"),
     ]
+
+
+def test_a_key_that_a_slip_has_made_of_a_secret_value_is_hidden():
+    values = {"user": "ada", f"password:{OLD}": None, NEW: None}
+    real, decoy = (
+        o.manifest("example.com/v1", "App", "web", spec=spec)
+        for spec in (values, with_decoys(values, lambda *_: True))
+    )
+    secrecy = Secrecy()
+    secrecy.add(real, list(secret_fields(real, decoy)))
+
+    lines = unified(None, real, secrecy)
+
+    assert "+  user: (hidden)" in lines
+    assert not leaked([OLD, NEW], "".join(lines))

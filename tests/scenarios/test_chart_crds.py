@@ -264,8 +264,10 @@ def test_the_first_releases_ledger_gets_its_stale_crds_updated(first_release, ga
     frozen = {"reconciler.gitops/disable-updates": "true", "reconciler.gitops/deletion-strategy": "orphan"}
     for fields in (["size"], ["size", "colour"]):
         template = gadgets.crd(*fields, kind="Frozen", annotations=frozen)
+        migration = o.config_map("migration", annotations={"helm.sh/hook": "pre-upgrade,post-upgrade"})
         app.repo.commit(
-            gadgets.chart("shop", gadgets.crd(*fields), template) | {"shop/templates/db.yaml": PASSWORD}
+            gadgets.chart("shop", gadgets.crd(*fields), template, migration)
+            | {"shop/templates/db.yaml": PASSWORD}
         )
         assert cli("sync", *app.source, env=first_release).returncode == 0
     assert gadgets.fields() == {"size"}

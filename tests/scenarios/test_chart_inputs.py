@@ -156,6 +156,8 @@ def test_values_may_come_from_a_config_map_of_the_same_bundle(app, tools, patche
         )
 
     base = release("red")
+    if patches:
+        app.server.create(o.config_map("own", app.namespace, data={"values.yaml": "colour: stale"}))
     app.cli("sync")
     assert app.get("ConfigMap", "result", "data", "colour") == "red"
 

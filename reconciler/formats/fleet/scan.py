@@ -8,7 +8,7 @@ from operator import itemgetter
 from typing import NamedTuple, TypeVar
 
 from reconciler.api import quota
-from reconciler.api.data import Json, Object, changed_keys, compose, deep_merge, encode
+from reconciler.api.data import Json, Object, changed_keys, compose, deep_merge, encode, merge_into
 from reconciler.api.errors import InputError, InputErrors, ReconcilerError
 from reconciler.api.fleet import Bundle, Customization, FleetFile, Options, release_name
 from reconciler.api.schema import parse
@@ -348,14 +348,5 @@ def _parse_values(data: bytes, path: str) -> Mapping[str, object]:
     for document in read_documents(data, path):
         if not isinstance(document.value, dict):
             raise document.error((), "a values file should be a map of keys", remedy="correct it")
-        _merge_into(values, document.value)
+        merge_into(values, document.value)
     return values
-
-
-def _merge_into(values: Object, over: Object) -> None:
-    """Does what `deep_merge` does, in place. Its copies would take time quadratic in the number of documents."""
-    for key, value in over.items():
-        if isinstance(value, dict) and isinstance(values.get(key), dict):
-            _merge_into(values[key], value)
-        else:
-            values[key] = value

@@ -14,7 +14,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
-from reconciler.api import limits
+from reconciler.api import limits, quota
 from reconciler.api.errors import InputError, ReconcilerError
 from reconciler.api.globs import glob_matcher
 from reconciler.api.quota import BundleLimitError
@@ -22,6 +22,7 @@ from reconciler.api.tree import Tree, TreeEntry, broken_link, refuse_link_as_tex
 
 HELMIGNORE = ".helmignore"
 
+_MOST_COMPARISONS = 2_000_000
 _MEMBER = r"(?:[^\\\]-]|\\.)"
 _WELL_FORMED = re.compile(rf"(?:[^\\\[]|\\.|\[\^?+(?:{_MEMBER}(?:-{_MEMBER})?+)++\])*+")
 
@@ -105,6 +106,11 @@ class FolderFiles(dict[str, bytes]):
         self._entries += 1
         if self._entries > limits.BUNDLE_FILES:
             raise self._too_large()
+        if self._entries * len(self._rules) > _MOST_COMPARISONS:
+            problem = f"its patterns times the chart's files pass the limit of {_MOST_COMPARISONS:,}"
+            remedy = "use wildcards, or ignore whole folders"
+            raise BundleLimitError(posixpath.join(self._folder, HELMIGNORE), None, problem, remedy=remedy)
+        quota.charge("values", len(self._rules) // 4, self._folder or ".")  # A bundle may have many charts.
         names = name.split("/")
         if any(rule.ignores(names, is_folder=is_folder) for rule in self._rules):
             self.ignored.append(name + "/" if is_folder else name)

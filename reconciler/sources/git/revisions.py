@@ -79,11 +79,16 @@ class Wanted:
         return f"there is no tag or branch {self.revision!r}; check its name"
 
 
+_STARTS_WITH_YEAR = re.compile(r"v?\d{4}")
+
+
 def _version_tags(refs: Iterable[str]) -> list[str]:
     """Returns the tags that a range chooses from. A date, a build number or a `v2` that moves is no version.
 
-    Tags of two numbers count only in a repository that has none of three.
+    A tag such as `2024.01` counts only in a repository whose versions all start with a year.
     """
     tags = sorted((name.removeprefix(TAGS) for name in refs if name.startswith(TAGS)), reverse=True)
-    full = [tag for tag in tags if semver.count_numbers(tag) == 3]
-    return full or [tag for tag in tags if semver.count_numbers(tag) == 2]
+    versions = [tag for tag in tags if semver.count_numbers(tag) in (2, 3)]
+    if all(map(_STARTS_WITH_YEAR.match, versions)):
+        return versions
+    return [tag for tag in versions if semver.count_numbers(tag) == 3 or not _STARTS_WITH_YEAR.match(tag)]

@@ -191,7 +191,7 @@ def resolve(view, namespace, *entries):
     async def declares_none():
         return {}
 
-    layers = asyncio.run(ValuesReader(view, (), (), declares_none).layers(helm, namespace))
+    layers = asyncio.run(ValuesReader(view, (), lambda key: False, declares_none).layers(helm, namespace))
     return laid_over({"db": {"host": "a", "user": "a", "password": "a"}}, layers)
 
 

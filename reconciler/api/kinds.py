@@ -1,5 +1,6 @@
 """Identity of objects, and what is known of Kubernetes' own kinds without asking a cluster."""
 
+import re
 from typing import NamedTuple
 
 from reconciler.api.data import Object
@@ -32,6 +33,11 @@ class Key(NamedTuple):
 
 def group_of(api_version: str) -> str:
     return api_version.rpartition("/")[0]
+
+
+def without_content_hash(name: str) -> str:
+    """Returns a name without the suffix that kustomize's generators append, which has an alphabet of its own."""
+    return re.sub(r"-[245-9bcdfghkmt]{10}$", "", name)
 
 
 NAMESPACE = ("", "Namespace")

@@ -12,15 +12,17 @@ Not even the start of such a key is shown, since a value may itself hold `:` or 
 import base64
 import contextlib
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass
 
-from jsonpointer import escape
+from jsonpointer import escape, unescape
 
-from reconciler.api.data import Json, Object, digest, encode, leaves
+from reconciler.api.data import Json, Object, dig, digest, encode, leaves
 
 HIDDEN = "(hidden)"
 HIDDEN_KEY = "(hidden key)"
 
+_WORD = re.compile(r"\w+")
 _NAME = re.compile(r"[-\w./$~]{1,253}", re.ASCII)
 # A line of padded base64 in an env file is read as a key whose value is "=", which a Secret holds as "PQ==".
 _NO_VALUE = (None, "", "=", "PQ==")
@@ -80,6 +82,14 @@ def shown_path(path: str, value: Json) -> str:
     return path
 
 
+def without_secret_keys(text: str, fields: Iterable[str]) -> str:
+    """Hides in a server's message the keys that a secret input has given to an object with these secret fields."""
+    keys = {unescape(field.rpartition("/")[2]) for field in fields if field.startswith(_SECRET_KEY)}
+    for key in sorted(filter(None, keys), key=len, reverse=True):
+        text = text.replace(key, HIDDEN_KEY)
+    return text
+
+
 def stand_in(seed: str) -> str:
     """Returns a text that takes the place of a secret. It is base64 of plain text, so that it fits anywhere."""
     return base64.b64encode(f"hidden{digest(seed)[:12]}".encode()).decode()
@@ -93,25 +103,35 @@ def leaves_by_pointer(value: Json, pointer: str = "") -> Iterator[tuple[str, Jso
         yield pointer, value
 
 
-def with_decoys(value: Json, is_secret: Callable[[str, Json], bool], pointer: str = "") -> Json:
-    """Returns a chart's values with a decoy for each secret text and number. `is_secret` gets a pointer and a value.
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Decoys:
+    """Puts a decoy in the place of each secret text and number among a chart's values.
 
     Booleans, zeros and empty values stay. They decide what a chart renders, so they cannot be hidden anyway.
     """
-    if isinstance(value, dict):
-        decoys = {}
-        for key, item in value.items():
-            below = _below(pointer, key)
-            may_be_a_slip = not may_show_key(key, item) and is_secret(below, None)
-            decoys[stand_in(below) if may_be_a_slip else key] = with_decoys(item, is_secret, below)
-        return decoys
-    if isinstance(value, list):
-        return [with_decoys(item, is_secret, _below(pointer, index)) for index, item in enumerate(value)]
-    if not value or value is True or not is_secret(pointer, value):
-        return value
-    if isinstance(value, str):
-        return stand_in(pointer)
-    return 3 if value == 2 else 2  # A chart may loop over a number, so it stays small.
+
+    is_secret: Callable[[str, Json], bool] = lambda pointer, value: True
+    # Keys are secret too if this is given. It says which of them the chart knows by name, and so must find.
+    is_known_key: Callable[[str], bool] | None = None
+    keeps_punctuation: bool = False  # A chart that takes a URL apart needs that.
+
+    def in_place_of(self, value: Json, pointer: str = "") -> Json:
+        if isinstance(value, dict):
+            return dict(self._entry(key, item, _below(pointer, key)) for key, item in value.items())
+        if isinstance(value, list):
+            return [self.in_place_of(item, _below(pointer, index)) for index, item in enumerate(value)]
+        if not value or value is True or not self.is_secret(pointer, value):
+            return value
+        if not isinstance(value, str):
+            return 3 if value == 2 else 2  # A chart may loop over a number, so it stays small.
+        decoy = stand_in(pointer)
+        if self.keeps_punctuation and _WORD.search(value):
+            return _WORD.sub(decoy, value)
+        return decoy
+
+    def _entry(self, key: str, item: Json, pointer: str) -> tuple[str, Json]:
+        stays = self.is_known_key is None or self.is_known_key(key)
+        return key if stays else stand_in(f"key {pointer}"), self.in_place_of(item, pointer)
 
 
 def secret_fields(real: Json, decoy: Json, pointer: str = "") -> Iterator[str]:
@@ -124,9 +144,13 @@ def secret_fields(real: Json, decoy: Json, pointer: str = "") -> Iterator[str]:
                 yield from secret_fields(item, decoy[key], _below(pointer, key))
             else:
                 yield _SECRET_KEY + _below(pointer, key)
-    elif isinstance(real, list) and isinstance(decoy, list) and len(real) == len(decoy):
+    elif isinstance(real, list) and isinstance(decoy, list):
+        public = set(map(encode, decoy))  # A secret may add items, and so shift the others.
+        named = {str(dig(item, "name")): item for item in decoy}
         for index, item in enumerate(real):
-            yield from secret_fields(item, decoy[index], _below(pointer, index))
+            if encode(item) not in public:
+                twin = decoy[index] if len(real) == len(decoy) else named.get(str(dig(item, "name")))
+                yield from secret_fields(item, twin, _below(pointer, index))
     else:
         yield pointer
 

@@ -437,7 +437,7 @@ def _failure(
             retry_at = math.inf
         elif error.until:
             retry_at = error.until
-    message = describe(error, secret=secret)
+    message = describe(error, secret=secret, fields=tracked.manifest.secret_fields)
     forbidden = isinstance(error, OutOfBounds) or (isinstance(error, ApiError) and error.status == 403)
     if forbidden and tracked.manifest.policy.chart_crd:
         message += "; to leave the chart's crds/ to someone else, set helm.crds to Skip"

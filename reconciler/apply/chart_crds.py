@@ -71,7 +71,7 @@ async def judge(
         remedy = "migrate those objects, and then remove the version from its status.storedVersions"
         own = Gap(f"the chart's drops {', '.join(dropped)}", serious=True)
         return await left_alone(f"objects may still be stored in that version; {remedy}", own=own)
-    if owner and bundle == tracked.bundle:
+    if owner and bundle in (tracked.bundle, index.records.former_name(tracked.bundle)):
         return None
     if owner is None and await asyncio.to_thread(_needs_no_write, wanted, live):
         return await left_alone("")
@@ -132,8 +132,8 @@ def _needs_no_write(wanted: Object, live: Object) -> bool:
 
 
 def _what_would_be_lost(wanted: Object, live: Object) -> list[str]:
-    """Names what an update would take from a CRD to which it would add nothing."""
-    return [] if crd_schemas.lacking(wanted, live) else crd_schemas.lacking(live, wanted)
+    """Names what an update would take from a CRD that seems to be newer than the chart's."""
+    return crd_schemas.lacking(live, wanted) if crd_schemas.seems_newer(live, wanted) else []
 
 
 def _gaps(manifests: Iterable[Manifest], live: Object) -> dict[str, Gap | None]:

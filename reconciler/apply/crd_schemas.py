@@ -1,5 +1,6 @@
 """Compares two versions of a CRD, either of which may have passed through an API server. Everything here is pure."""
 
+import re
 from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
@@ -14,6 +15,7 @@ _DROPPED_IF_EMPTY = {
 }  # fmt: skip
 _DEFAULTED = {("names", "listKind"), ("names", "singular")}
 _NAMED = 3
+_RELEASE = re.compile(r"v?(\d{1,9})\.(\d{1,9})\.(\d{1,9})")
 
 
 class Difference(NamedTuple):
@@ -40,9 +42,35 @@ def has_same_spec(wanted: Object, live: Object) -> bool:
 
 def lacking(wanted: Object, other: Object) -> list[str]:
     """Names the first few versions, fields and enum values that `wanted` accepts and `other` does not."""
-    versions = [f"version {name}" for name in sorted(served_versions(wanted) - served_versions(other))]
-    fields = (_field(each.path) for each in differences(wanted, other) if each.absent)
-    return [*versions, *islice(filter(None, fields), _NAMED)][:_NAMED]
+    return list(islice(_all_lacking(wanted, other), _NAMED))
+
+
+def _all_lacking(wanted: Object, other: Object) -> Iterator[str]:
+    yield from (f"version {name}" for name in sorted(served_versions(wanted) - served_versions(other)))
+    yield from filter(None, (_field(each.path) for each in differences(wanted, other) if each.absent))
+
+
+def seems_newer(live: Object, wanted: Object) -> bool:
+    """Returns whether an update would take something from a CRD that is from a later release of its project.
+
+    Many projects write their version in a label or annotation. Otherwise the CRD that accepts more is the later.
+    """
+    lost = sum(1 for _ in _all_lacking(live, wanted))
+    if not lost:
+        return False
+    ours = _project_versions(wanted)
+    orders = {
+        theirs > ours[key]
+        for key, theirs in _project_versions(live).items()
+        if ours.get(key, theirs) != theirs
+    }
+    return orders.pop() if len(orders) == 1 else lost > sum(1 for _ in _all_lacking(wanted, live))
+
+
+def _project_versions(crd: Object) -> dict[str, tuple[int, ...]]:
+    marks = {**(dig(crd, "metadata", "labels") or {}), **(dig(crd, "metadata", "annotations") or {})}
+    found = {key: _RELEASE.match(text) for key, text in marks.items() if key.endswith("version")}
+    return {key: tuple(map(int, numbers.groups())) for key, numbers in found.items() if numbers}
 
 
 def differs_in_effect(wanted: Object, other: Object) -> bool:

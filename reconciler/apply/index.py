@@ -37,6 +37,9 @@ class Records(Protocol):
     async def verify(self) -> None:
         """Raises Interrupted if another process has changed the inventory."""
 
+    def former_name(self, bundle: str) -> str:
+        """Returns the name that a bundle had before the latest commit."""
+
     def is_rolled_back(self, bundle: str) -> bool:
         """Returns whether the bundle has gone back from a release that Git still asks for."""
 

@@ -106,7 +106,8 @@ class Hooks:
         await self._clean_up(_disposable(objects))
 
     def _explained(self, error: ReconcilerError, tracked: TrackedObject, event: str) -> ReconcilerError:
-        message = f"the {event} hook {tracked.key}: {describe(error, secret=tracked.manifest.secret)}"
+        words = describe(error, secret=tracked.manifest.secret, fields=tracked.manifest.secret_fields)
+        message = f"the {event} hook {tracked.key}: {words}"
         if may_be_schema_lag(error, self._cache.crd_for(tracked.key)):
             return Blocked(message, reconciling=True, until=clock.now() + _SCHEMA_RETRY_SECONDS)
         if isinstance(error, ApiError) and error.permanent:

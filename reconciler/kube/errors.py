@@ -4,13 +4,14 @@ The `kubernetes` package's ApiException does not read the Status in an answer, a
 """
 
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import orjson
 
 from reconciler.api.data import Json, dig
 from reconciler.api.errors import ReconcilerError, TransientError
-from reconciler.api.secrecy import HIDDEN_KEY, shown_path
+from reconciler.api.secrecy import HIDDEN_KEY, shown_path, without_secret_keys
 
 _LONGEST_MESSAGE = 1000
 # Parts of a refusal that the server words itself, from names alone.
@@ -104,5 +105,8 @@ def is_outage(error: ReconcilerError) -> bool:
     return isinstance(error, TransientError)
 
 
-def describe(error: ReconcilerError, *, secret: bool) -> str:
-    return error.discreet() if secret and isinstance(error, ApiError) else str(error)
+def describe(error: ReconcilerError, *, secret: bool, fields: Iterable[str] = ()) -> str:
+    """Words an error about an object that may hold a `secret`. `fields` are its manifest's secret fields."""
+    if secret and isinstance(error, ApiError):
+        return without_secret_keys(error.discreet(), fields)
+    return str(error)

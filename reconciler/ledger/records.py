@@ -58,6 +58,11 @@ class LedgerRecords:
     async def verify(self) -> None:
         await self._journal.check()
 
+    def former_name(self, bundle: str) -> str:
+        """Returns the name that a bundle had before the latest commit."""
+        offer = self._journal.ledger.offer
+        return offer.moves.get(bundle, bundle) if offer else bundle
+
     def is_rolled_back(self, bundle: str) -> bool:
         entry = self._journal.ledger.entries.get(bundle)
         return entry is not None and is_rolled_back(entry)

@@ -17,6 +17,7 @@ from reconciler.api.yaml_reader import Path, read_one
 from reconciler.placement.tenancy import labels_of
 from reconciler.preview.copies import Copy
 from reconciler.preview.problems import Problem, listed
+from reconciler.preview.side import STAND_INS, guesses_switches
 
 Chooses = Callable[[str], bool]
 
@@ -58,7 +59,11 @@ def double_claims(copies: Sequence[Copy], chooses: Chooses) -> Iterator[Problem]
             else:
                 problem = f"bundles {names} all declare {objects}, and cluster {cluster} gets more than one"
                 remedy = f"keep {them} in only one bundle"
-            yield _error(reported[-1], (), problem, remedy)
+            if any(guesses_switches(copy.variant) for copy in bundles):
+                doubtful = _error(reported[-1], (), problem, f"{remedy} (but {STAND_INS})")
+                yield replace(doubtful, severity="warning")
+            else:
+                yield _error(reported[-1], (), problem, remedy)
 
 
 def _contested(claimed: Sequence[tuple[Copy, Manifest]]) -> set[Ref]:

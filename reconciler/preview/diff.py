@@ -10,6 +10,7 @@ from reconciler.api.data import Object, deep_merge
 from reconciler.api.diff import unified
 from reconciler.api.errors import ReconcilerError
 from reconciler.api.kinds import CRD, NAMESPACE, Key
+from reconciler.api.release import Manifest
 from reconciler.api.secrecy import Secrecy
 from reconciler.apply import (
     chart_crds,
@@ -112,7 +113,7 @@ class _Comparison:
         try:
             live, after, note = await self._states(tracked)
         except ReconcilerError as error:
-            note = describe(error, secret=manifest.secret)
+            note = _describe(error, manifest)
             return Difference(bundle=tracked.bundle, key=tracked.key, action="error", note=note)
         before = live and _shown(live, tracked)
         after = after and _shown(after, tracked)
@@ -162,7 +163,7 @@ class _Comparison:
                 return _SAME
             return live, *await self._updated(kube, path, tracked, live, secret=secret)
         except ApiError as error:  # A refusal may quote the live object too.
-            raise ReconcilerError(describe(error, secret=secret)) from None
+            raise ReconcilerError(_describe(error, manifest, secret=secret)) from None
 
     async def _is_left_alone(self, tracked: TrackedObject, live: Object) -> bool:
         if not tracked.manifest.is_updated_chart_crd:
@@ -211,7 +212,7 @@ class _Comparison:
             await writer.apply(kube, path, tracked, body, dry_run=True)
         except ApiError as error:
             if error.permanent and not await self._is_redefined(tracked.key):
-                return f"it would be refused: {describe(error, secret=tracked.manifest.secret)}"
+                return f"it would be refused: {_describe(error, tracked.manifest)}"
         return ""
 
     async def _updated(
@@ -235,7 +236,7 @@ class _Comparison:
                 raise
             if await self._is_redefined(tracked.key):
                 return prediction.estimate(tracked, body, live), claim or ""
-            note = f"a plain apply would be refused: {describe(error, secret=secret)}"
+            note = f"a plain apply would be refused: {_describe(error, tracked.manifest, secret=secret)}"
             return prediction.estimate(tracked, body, live), note
 
     async def of_tombstone(self, bundle: str, tombstone: Tombstone) -> Difference | None:
@@ -267,6 +268,11 @@ class _Comparison:
         except ReconcilerError:
             pass  # It would only have to wait.
         return difference(action="delete")
+
+
+def _describe(error: ReconcilerError, manifest: Manifest, *, secret: bool = False) -> str:
+    """Words an error about an object. `secret` says that the live one may hold a secret, whatever its manifest."""
+    return describe(error, secret=secret or manifest.secret, fields=manifest.secret_fields)
 
 
 def _shown(obj: Object, tracked: TrackedObject) -> Object:

@@ -8,12 +8,10 @@ from collections.abc import Iterator, Sequence
 
 from reconciler.api.data import encode
 from reconciler.api.errors import ReconcilerError
-from reconciler.api.kinds import CRD, NAMESPACE
+from reconciler.api.kinds import CRD, NAMESPACE, without_content_hash
 from reconciler.preview.copies import Copy
 from reconciler.preview.openapi.built_in import is_built_in
 from reconciler.preview.origins import source_files
-
-_CONTENT_HASH = re.compile(r"-[a-z0-9]{10}$")  # kustomize appends one to the names that it generates.
 
 
 def neighbours(chosen: Sequence[Copy], others: Sequence[Copy]) -> Iterator[Copy]:
@@ -33,7 +31,7 @@ def _may_declare(copy: Copy, text: str, kind: str, name: str) -> bool:
     if copy.variant.recipe and not (copy.variant.recipe.chart or copy.variant.recipe.kustomization):
         return name in text
     # A program puts a name together from pieces, and may compute its digits.
-    return kind in text and all(word in text for word in re.findall("[a-z]+", _CONTENT_HASH.sub("", name)))
+    return kind in text and all(word in text for word in re.findall("[a-z]+", without_content_hash(name)))
 
 
 def _text_of(copy: Copy) -> str:

@@ -18,7 +18,7 @@ from reconciler.preview.openapi.check import FreeKey, Rule, Steps, Violation
 from reconciler.preview.openapi.custom import Definition
 from reconciler.preview.origins import Field, Place, places_of
 from reconciler.preview.problems import Problem
-from reconciler.preview.side import blind_spots
+from reconciler.preview.side import STAND_INS, blind_spots, guesses_switches
 from reconciler.render.job import ANY_API
 from reconciler.runtime.tasks import together
 
@@ -141,6 +141,8 @@ def _is_secret_field(manifest: Manifest, at: Steps) -> bool:
 
 def _doubts(copy: Copy, manifest: Manifest, violation: Violation) -> list[str]:
     """Returns the reasons why the chart might render the field otherwise for a real cluster."""
+    if guesses_switches(copy.variant):
+        return [STAND_INS]
     chart = copy.variant.recipe and copy.variant.recipe.chart
     if not chart or violation.rule is Rule.UNKNOWN_FIELD:
         return []

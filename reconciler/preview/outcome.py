@@ -1,6 +1,6 @@
 """Works out what happens to each object between a cluster's ledger at the base and its ledger at the head."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from reconciler.api.config import Ref
@@ -101,15 +101,22 @@ async def _outcome(transition: Transition, name: str) -> Outcome:
     # The base is rendered last as well as first, so that a clock that ticked meanwhile shows in it.
     bodies = await _steady(transition.head, transition.cluster, name, now, old)
     bodies |= await _steady(transition.base, transition.cluster, former, was if now else None, None)
-    if now:
-        _compare(transition, outcome, was, now, bodies)
     unsteady = {m.key for m, body in bodies.items() if _has_no_name(body)}
+    renamed: set[Key] = set()
+    if was and now and variant and variant.recipe and variant.recipe.uses_stand_ins:
+        renamed = _renamed_by_stand_ins(was, now)
+        kinds = sorted({key.kind for key in renamed})
+        outcome.unknown += [
+            f"a {kind} is named after an encrypted value that may have changed" for kind in kinds
+        ]
+    if now:
+        _compare(transition, outcome, was, now, bodies, renamed)
     entry = transition.after.entries.get(name)
     tombstones = entry.tombstones.values() if entry else ()
     interpreters = transition.head.resolvers[transition.cluster].interpreters
     manifests = {manifest.key: manifest for manifest in was.manifests} if was else {}
     for tombstone in tombstones:
-        if tombstone.key not in unsteady:
+        if tombstone.key not in unsteady and tombstone.key not in renamed:
             outcome.changes.append(_removal(tombstone, manifests.get(tombstone.key), interpreters))
     return outcome
 
@@ -147,6 +154,21 @@ async def _steady(
     return {one: blurred(one.parse(), other.parse()) for one, other in pairs}
 
 
+def _renamed_by_stand_ins(was: Release, now: Release) -> set[Key]:
+    """Returns the objects that seem to leave or come only because the stand-in in their name has changed."""
+
+    def only_in(one: Release, other: Release) -> set[Key]:
+        named = {
+            m.key for m in one.manifests if {"/metadata/name", "/metadata/namespace"} & {*m.secret_fields}
+        }
+        return named - _keys(other)
+
+    leaving = only_in(was, now)
+    coming = only_in(now, was)
+    kinds = {key.type for key in leaving} & {key.type for key in coming}
+    return {key for key in leaving | coming if key.type in kinds}
+
+
 def _has_no_name(body: Object) -> bool:
     return dig(body, "metadata", "name") in (None, UNKNOWN)
 
@@ -157,6 +179,7 @@ def _compare(
     was: Release | None,
     now: Release,
     bodies: Mapping[Manifest, Object],
+    renamed: Container[Key],
 ) -> None:
     """Adds to the outcome the options and objects that differ between the two releases."""
     if variant := transition.head.revision.variant(outcome.bundle, transition.cluster):
@@ -169,6 +192,8 @@ def _compare(
     own = {_slot(m): m for m in (*was.manifests, *was.hooks)} if was else {}
     elsewhere = dict(_declared(transition.before)) if outcome.gains else {}
     for manifest in (*now.manifests, *now.hooks):
+        if manifest.key in renamed:
+            continue
         slot = _slot(manifest)
         old: Manifest | None = own.get(slot)
         former = ""

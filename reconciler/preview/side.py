@@ -18,6 +18,8 @@ from reconciler.runtime.tasks import together
 from reconciler.runtime.workers import to_worker_thread
 from reconciler.state.stores import Stores
 
+STAND_INS = "encrypted values have stand-ins, since there is no key"
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Side:
@@ -170,11 +172,17 @@ def unreadable_changes(base: Variant, head: Variant) -> list[str]:
     return [f"{place} has changed, with an effect that only its key would show" for place in sorted(changed)]
 
 
+def guesses_switches(variant: Variant) -> bool:
+    """Returns whether a chart is given a stand-in for a boolean or number, which may turn objects on or off."""
+    has_chart = variant.recipe is not None and bool(variant.recipe.chart or variant.recipe.inflations)
+    return has_chart and any(place.pointer for place in _unreadable(variant))
+
+
 def doubts_about(variant: Variant, error: str) -> list[str]:
     """Returns the reasons why a render that failed here might succeed in the daemon."""
     if "parse error" in error:
         return []
     doubts = blind_spots(variant)
     if variant.recipe and variant.recipe.uses_stand_ins:
-        doubts.append("encrypted values have stand-ins, since there is no key")
+        doubts.append(STAND_INS)
     return doubts

@@ -1,7 +1,7 @@
 """Finds the fields of a release that a secret input flows into, by rendering it again from decoys."""
 
 import asyncio
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import replace
 from http import HTTPStatus
@@ -10,22 +10,23 @@ import orjson
 
 from reconciler.api.data import Object, encode
 from reconciler.api.errors import ReconcilerError, TransientError
-from reconciler.api.release import Release, kind_and_name, make_release
+from reconciler.api.release import Manifest, Release, kind_and_name, make_release
 from reconciler.api.secrecy import EVERY_FIELD, secret_fields
 from reconciler.kube.client import JSON
 from reconciler.releases.answers import NOT_FOUND, lasting_part
 from reconciler.render.job import Answer, ClusterView, Context
 
 Render = Callable[[Context], Awaitable[Release]]
+DecoyValues = Callable[[bool], Awaitable[Object]]
 
 
 async def with_secret_fields(
-    release: Release, context: Context, decoy_values: Callable[[], Awaitable[Object]], render: Render
+    release: Release, context: Context, decoy_values: DecoyValues, render: Render
 ) -> Release:
     """Returns the release with its secret fields recorded. If no decoy renders, every field stays secret."""
-    for attempt in _decoy_contexts(context):
+    for attempt, keeps_punctuation in _attempts(context):
         try:
-            decoy = await render(replace(attempt, values=await decoy_values()))
+            decoy = await render(replace(attempt, values=await decoy_values(keeps_punctuation)))
         except TransientError:
             raise
         except ReconcilerError:
@@ -34,29 +35,43 @@ async def with_secret_fields(
     return release
 
 
-def _decoy_contexts(context: Context) -> Iterator[Context]:
+def _attempts(context: Context) -> Iterator[tuple[Context, bool]]:
+    """Yields the contexts to try, each with whether its decoy values keep their punctuation."""
     cluster = context.cluster
-    yield replace(context, decoys=True, cluster=cluster and _DecoyView(cluster, has_secrets=True))
+    with_secrets = replace(context, decoys=True, cluster=cluster and _DecoyView(cluster, has_secrets=True))
+    yield with_secrets, False
     # A chart that parses what it looks up, such as a certificate, fails on a decoy. It can still make its own.
+    without = replace(with_secrets, cluster=cluster and _DecoyView(cluster, has_secrets=False), upgrade=False)
     if cluster or context.upgrade:
-        cluster = cluster and _DecoyView(cluster, has_secrets=False)
-        yield replace(context, decoys=True, cluster=cluster, upgrade=False)
+        yield without, False
+    yield without, True
 
 
 def _compared(release: Release, decoy: Release) -> Release:
-    twins = {(m.key, m.is_patch, m.hook): m for m in (*decoy.manifests, *decoy.hooks)}
+    manifests = (*release.manifests, *release.hooks)
+    twins = {_slot(manifest): manifest for manifest in (*decoy.manifests, *decoy.hooks)}
+    # An object that is named after a secret has a twin of another name, which comes in the same order.
+    renamed: defaultdict[object, deque[Manifest]] = defaultdict(deque)
+    slots = set(map(_slot, manifests))
+    for slot, twin in twins.items():
+        if slot not in slots:
+            renamed[twin.key.type].append(twin)
     found: defaultdict[str, set[str]] = defaultdict(set)
-    objects = []
-    for manifest in (*release.manifests, *release.hooks):
-        objects.append(manifest.parse())
-        twin = twins.get((manifest.key, manifest.is_patch, manifest.hook))
+    objects = [manifest.parse() for manifest in manifests]
+    for manifest, obj in zip(manifests, objects, strict=True):
+        others = renamed[manifest.key.type]
+        counterpart = twins.get(_slot(manifest)) or (others.popleft() if others else None)
         fields = found[kind_and_name(manifest.key)]
-        if twin is None:
+        if counterpart is None:
             fields.update(EVERY_FIELD)
-        elif twin.digest != manifest.digest:
-            fields.update(secret_fields(objects[-1], twin.parse()))
+        elif counterpart.digest != manifest.digest:
+            fields.update(secret_fields(obj, counterpart.parse()))
     recorded = {name: sorted(fields) for name, fields in found.items()}
     return make_release(objects, release.settings.model_copy(update={"secret_fields": recorded}))
+
+
+def _slot(manifest: Manifest) -> object:
+    return manifest.key, manifest.is_patch, manifest.hook
 
 
 def differs_only_in_secret_fields(old: Release, new: Release) -> bool:

@@ -14,7 +14,7 @@ from reconciler.api.errors import InputError, ReconcilerError, TransientError
 from reconciler.api.fleet import Helm
 from reconciler.api.kinds import Key
 from reconciler.api.quota import BundleLimitError
-from reconciler.api.secrecy import with_decoys
+from reconciler.api.secrecy import Decoys
 from reconciler.api.yaml_reader import read_documents
 from reconciler.render.job import ClusterView
 
@@ -34,11 +34,12 @@ class Source(NamedTuple):
 OwnSources = Callable[[], Awaitable[Mapping[Key, Source]]]
 
 
-def laid_over(values: Object, layers: Iterable[Layer], *, decoys: bool = False) -> Object:
-    """Returns `values` with each layer merged over them. With `decoys`, those replace the secret values."""
+def laid_over(values: Object, layers: Iterable[Layer], decoys: Decoys | None = None) -> Object:
+    """Returns `values` with each layer merged over them. Any `decoys` replace the secret layers' values."""
     for layer in layers:
-        hides = decoys and layer.secret
-        values = deep_merge(values, with_decoys(layer.values, lambda *_: True) if hides else layer.values)
+        values = deep_merge(
+            values, decoys.in_place_of(layer.values) if decoys and layer.secret else layer.values
+        )
     return values
 
 

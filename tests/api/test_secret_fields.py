@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from reconciler.api.diff import field_changes, unified
-from reconciler.api.secrecy import Secrecy, secret_fields, with_decoys
+from reconciler.api.secrecy import Decoys, Secrecy, secret_fields
 from tests.support import objects as o
 from tests.support.slips import leaked
 
@@ -54,7 +54,7 @@ def rendered(template, secret, image, secrecy):
         )
 
     real = render(secret)
-    secrecy.add(real, list(secret_fields(real, render(with_decoys(secret, lambda *_: True)))))
+    secrecy.add(real, list(secret_fields(real, render(Decoys().in_place_of(secret)))))
     return real
 
 
@@ -101,7 +101,7 @@ def test_a_key_that_a_slip_has_made_of_a_secret_value_is_hidden():
     values = {"user": "ada", f"password:{OLD}": None, NEW: None}
     real, decoy = (
         o.manifest("example.com/v1", "App", "web", spec=spec)
-        for spec in (values, with_decoys(values, lambda *_: True))
+        for spec in (values, Decoys(is_known_key={"user"}.__contains__).in_place_of(values))
     )
     secrecy = Secrecy()
     secrecy.add(real, list(secret_fields(real, decoy)))

@@ -8,6 +8,7 @@ import pytest
 
 from tests.support import objects as o
 from tests.support.bundles import chart
+from tests.support.charts import config_map_if
 from tests.support.sops import ONLY_DATA
 
 
@@ -86,3 +87,22 @@ def test_a_generators_encrypted_file_is_changed(cli, repo, sops, field, name, fo
 
     [field_line] = [line for line in planned(cli, repo).splitlines() if line.startswith("      ")]
     assert field_line.endswith(": changed (hidden)")
+
+
+def test_stand_ins_invent_no_deletion_and_no_error(cli, repo, sops):
+    templates = {
+        "map": o.config_map("{{ .Values.name }}"),
+        "shared": config_map_if(".Values.shares", "shared"),
+    }
+    values = {"name": "web", "shares": False}
+    for folder in "ab":
+        files = chart(folder, templates, fleet={"helm": {"valuesFiles": ["secret.yaml"]}})
+        repo.commit(files | {f"{folder}/secret.yaml": sops.encrypt(values)})
+    checked = cli("validate", repo.path)
+    assert (checked.returncode, "warning" in checked.stdout, "stand-ins" in checked.stdout) == (0, True, True)
+
+    (repo.path / "a/secret.yaml").write_text(sops.encrypt(values))
+
+    printed = planned(cli, repo)
+    assert "a ConfigMap is named after an encrypted value" in printed
+    assert "delete" not in printed

@@ -216,3 +216,59 @@ def test_an_encrypted_manifest_hides_nothing_of_its_neighbours(app, sops, flags)
         assert [field["after"] for field in change["fields"]] == ["nginx:2"]
     app.cli("validate", "--strict")
     assert "there is no key" in app.cli("diff", status=2)
+
+
+def test_keys_and_parts_of_secret_values_show_nowhere(app, sops):
+    token, password, field = "Xk3vPq9wLm2zRt7bNc5d", "Bn8sWe4yHj6uFg1aZq0p", "Jd5rTy7uKl3vCx9bMw2e"
+    values = f"{{tokens: {{{token}: ada}}, dsn: 'ada:{password}', extra: {{{field}: 1}}}}"
+    app.server.create(o.secret("source", app.namespace, data={"values.yaml": values}))
+    from_secret = {"helm": {"valuesFrom": [{"secretKeyRef": {"name": "source"}}]}}
+    head = "apiVersion: v1\nmetadata: {name: app}\n"
+    parts = """kind: ConfigMap
+data:
+  tokens: {{ keys .Values.tokens | join "," }}
+  password: {{ index (splitList ":" .Values.dsn) 1 }}
+  colour: red
+"""
+    app.repo.commit(
+        chart("parts", {"map": head + parts}, fleet=from_secret)
+        | chart("field", {"web": head + "kind: Service\nspec: {{ toJson .Values.extra }}"}, fleet=from_secret)
+        | chart(
+            "fails",
+            {"a": '{{ fail (cat "wrong" (splitList ":" .Values.dsn | last | upper)) }}'},
+            fleet=from_secret,
+        )
+        | chart("dollar", {"map": o.config_map("other")}, fleet={"helm": {"valuesFiles": ["secret.yaml"]}})
+        | {"dollar/secret.yaml": sops.encrypt({"password": f"a${{ .{password} }}"})}
+    )
+    app.source += ("--age-key-file", sops.key_file)
+
+    printed = app.cli("diff", status=2) + app.cli("sync", status=1)
+
+    assert not leaked([token, password, field], printed)
+    for words in (
+        "+  colour: red",
+        "helm: wrong ***",
+        "(hidden key): field not declared",
+        "disablePreProcess",
+    ):
+        assert words in printed
+
+
+def test_values_from_the_bundles_own_generator_hide_only_what_is_encrypted(app, sops):
+    generators = [{"name": name, "files": [f"values.yaml={name}.yaml"]} for name in ("plain", "private")]
+    sources = [{"configMapKeyRef": {"name": name}} for name in ("plain", "private")]
+    template = o.config_map("result", colour="{{ .Values.colour }}", password="{{ .Values.password }}")
+    files = chart("app", {"map": template}, fleet={"helm": {"valuesFrom": sources}}) | {
+        "app/kustomization.yaml": {"configMapGenerator": generators},
+        "app/private.yaml": sops.encrypt({"password": "Xk3vPq9wLm2zRt7bNc5d"}),
+    }
+    app.repo.commit(files | {"app/plain.yaml": "colour: red"})
+    app.source += ("--age-key-file", sops.key_file)
+    app.cli("sync")
+    app.cli("diff")
+    app.repo.commit({"app/plain.yaml": "colour: green"})
+
+    diff = app.cli("diff", status=1)
+
+    assert "-  colour: red\n+  colour: green\n   password: (hidden)" in diff

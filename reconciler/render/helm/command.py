@@ -44,6 +44,7 @@ _UNKNOWN_HOOK = re.compile(rb'msg="skipping unknown hooks" hookTypes="?([-a-zA-Z
 _TESTS = {"test", "test-success"}
 
 _HIDDEN = "***"
+_WORD = re.compile(r"\w+")
 _SHORTEST_SECRET = 4
 _LONGEST_MESSAGE = 1000
 _YAML_SIGNS = ",:-?[]{}"
@@ -241,6 +242,7 @@ def explain_failure(stderr: bytes, chart: Chart, private: Sequence[Json]) -> Inp
     text = stderr.decode(errors="replace")
     text = text.partition("Error: ")[2] or text
     text = text.partition("\n\nUse --debug")[0]
+    is_the_charts_message = "execution error at" in text
     name = re.escape(min(chart.origins, key=len))
     place = re.compile(rf"(?<![\w/.-])({name}/(?:charts/[^/\s]+/)*templates/[^\s:\"()]+)(?::(\d+)(?::\d+)?)?")
     path, line = posixpath.join(chart.path, "Chart.yaml"), None
@@ -259,6 +261,9 @@ def explain_failure(stderr: bytes, chart: Chart, private: Sequence[Json]) -> Inp
     # The YAML parser quotes its input, which may be a Secret that the chart spells out.
     public, defaults = (_YAML_SIGNS, []) if about_yaml else _public_text_and_defaults(chart)
     problem = " ".join(_redact(text, public, [*private, *defaults]).split())
+    if is_the_charts_message:  # `fail` may print any part or form of a value, so only the chart's words stay.
+        words = set(_WORD.findall(public))
+        problem = _WORD.sub(lambda word: word[0] if word[0] in words else _HIDDEN, problem)
     return InputError(path, line, f"helm: {problem}", remedy=remedy)
 
 

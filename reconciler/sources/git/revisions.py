@@ -10,6 +10,7 @@ from reconciler.api.errors import ReconcilerError
 from reconciler.sources import semver
 
 HEADS, TAGS = "refs/heads/", "refs/tags/"
+_STARTS_WITH_YEAR = re.compile(r"v?\d{4}")
 _NOT_A_REF = re.compile(r"[\x00-\x20\x7f~^:?*\[\\]|\.\.|//|@\{|(^|/)\.|^/|[/.]$|\.lock(/|$)")
 
 
@@ -77,9 +78,6 @@ class Wanted:
         if re.fullmatch("[0-9a-fA-F]{4,39}", self.revision):
             return f"there is no tag {self.revision!r}; for a commit, give all 40 digits of its id"
         return f"there is no tag or branch {self.revision!r}; check its name"
-
-
-_STARTS_WITH_YEAR = re.compile(r"v?\d{4}")
 
 
 def _version_tags(refs: Iterable[str]) -> list[str]:

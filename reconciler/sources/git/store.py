@@ -44,6 +44,7 @@ _MOST_LISTINGS = 100_000
 # A block is up to 128 entries, each a mode and name, a zero byte and an id. Anything else takes the whole rest.
 _BLOCK = re.compile(rb"(?:[^\0]++\0.{20}){1,128}+|.+", re.DOTALL)
 _CACHED_BLOCK_BYTES = range(2048, 32768)
+_MOST_CACHED_BLOCKS = 512
 Listing = Mapping[str, TreeEntry]
 
 
@@ -320,7 +321,17 @@ def _parse_block(data: bytes) -> _Block:
     )
 
 
-_parse_block_cached = lru_cache(maxsize=512)(_parse_block)
+_CACHED_BLOCKS: dict[bytes, tuple[bytes, _Block]] = {}  # Each block's latest version, by its first name.
+
+
+def _parse_block_cached(data: bytes) -> _Block:
+    first = data.partition(b"\0")[0]
+    known = _CACHED_BLOCKS.get(first)
+    if known is None or known[0] != data:
+        if len(_CACHED_BLOCKS) >= _MOST_CACHED_BLOCKS:
+            _CACHED_BLOCKS.clear()
+        known = _CACHED_BLOCKS[first] = data, _parse_block(data)
+    return known[1]
 
 
 def _parse_listing(data: bytes) -> Listing:

@@ -151,7 +151,7 @@ async def _steady(
         return {}
     twins = (*again.manifests, *again.hooks) if again else ()
     pairs = zip((*release.manifests, *release.hooks), twins, strict=False)
-    return {one: blurred(one.parse(), other.parse()) for one, other in pairs}
+    return {one: blurred(one.parse(), other.parse()) for one, other in pairs if one.digest != other.digest}
 
 
 def _renamed_by_stand_ins(was: Release, now: Release) -> set[Key]:

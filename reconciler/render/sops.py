@@ -36,7 +36,9 @@ _STATUSES_FILE_CHANGED = (24, 25, 51, 52)
 
 _MARK = "ENC[AES256_GCM,"
 _MARKS = [_MARK.encode(encoding) for encoding in ("utf-8", "utf-16-le", "utf-32-le")]
-_CIPHERTEXT = re.compile(rb'(?<!\\)"(ENC\[AES256_GCM,|RU5DW0FFUzI1Nl9HQ00s)')  # Plain, or in base64.
+_CIPHERTEXT_STARTS = (_MARK.encode(), base64.b64encode(_MARK.encode()))
+# This is slow to search for, since it starts with no fixed text.
+_CIPHERTEXT = re.compile(rb'(?<!\\)"(%b)' % b"|".join(map(re.escape, _CIPHERTEXT_STARTS)))
 _FORMAT_SIGNS: dict[Format, str] = {
     "dotenv": r"(?m)^sops_mac=ENC\[",
     "ini": r"(?m)^\[sops\]$",
@@ -186,7 +188,8 @@ def sops_format(data: bytes, path: str) -> Format | None:
 
 def refuse_ciphertext(document: Document) -> None:
     """Raises if a rendered object holds ciphertext, which arrived by a way that is not decrypted."""
-    if _CIPHERTEXT.search(encode(document.value)):
+    encoded = encode(document.value)
+    if any(mark in encoded for mark in _CIPHERTEXT_STARTS) and _CIPHERTEXT.search(encoded):
         name = f"{document.value['kind']} {document.value['metadata']['name']}"
         remedy = "keep the file's `sops` block, and use it as a manifest, a kustomize input or a values file"
         raise document.error((), f"{name} holds values that are still encrypted", remedy=remedy)

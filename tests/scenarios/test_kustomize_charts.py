@@ -92,7 +92,10 @@ def test_hooks_run_tests_do_not_and_an_unread_template_is_held(app, cli):
 
 def test_a_password_survives_its_charts_move_out_of_the_kustomization_and_back(app, tools):
     inside = {"kustomization.yaml": {"helmCharts": [{"name": "db", "releaseName": "db"}]}, "fleet.yaml": "{}"}
-    outside = {"kustomization.yaml": None, "fleet.yaml": {"helm": {"chart": "charts/db", "releaseName": "db"}}}
+    outside = {
+        "kustomization.yaml": None,
+        "fleet.yaml": {"helm": {"chart": "charts/db", "releaseName": "db"}},
+    }
     app.repo.commit(under("charts/db", chart_files({"templates/db.yaml": PASSWORD}, name="db")))
     passwords = set()
     for files in (inside, outside, inside):

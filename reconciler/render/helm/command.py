@@ -39,7 +39,6 @@ _SHARING_SECONDS = 60  # For a commit to reach every cluster of a large fleet.
 
 _PLACEHOLDER_NAMESPACE = "namespace-7c1e0b5a9d3f"
 
-_HEADER = re.compile(rb"^---\n# Source: (.*)\n", re.MULTILINE)
 _UNKNOWN_HOOK = re.compile(rb'msg="skipping unknown hooks" hookTypes="?([-a-zA-Z, ]{0,200})')
 _TESTS = {"test", "test-success"}
 
@@ -204,12 +203,12 @@ def _divert_output(chart: Chart, output: Path) -> None:
 
 def read_output(stdout: bytes, chart: Chart, output: str) -> tuple[list[Document], list[Document]]:
     """Returns the templates' objects, and those from `crds/`. `output` is what `--output-dir` was given."""
-    notice = re.compile(rb"^wrote %b/(.*)\n" % re.escape(output.encode()), re.MULTILINE)
+    notice = _line_after(f"wrote {output}/")
     if not {name.decode(errors="replace") for name in notice.findall(stdout)} <= chart.templates:
         raise ReconcilerError(f"{chart.path or '.'}: helm wrote objects for a template that the chart lacks")
     objects: list[Document] = []
     crds: list[Document] = []
-    pieces = _HEADER.split(notice.sub(b"", stdout))
+    pieces = _line_after("---\n# Source: ").split(notice.sub(b"", stdout))
     path = chart.path
     into = objects
     for source, text in zip(pieces[1::2], pieces[2::2], strict=True):
@@ -219,6 +218,15 @@ def read_output(stdout: bytes, chart: Chart, output: str) -> tuple[list[Document
             into = crds if inner.startswith("crds/") else objects
         into += chart.crd_files.read(text, path) if into is crds else _read_rendered(text, path)
     return [document for document in objects_in(objects) if not _is_test(document)], objects_in(crds)
+
+
+def _line_after(start: str) -> re.Pattern[bytes]:
+    """Returns a pattern for a text at the start of a line, which captures the rest of that line.
+
+    A pattern that began with `^` would be tried at every byte of the output, which is many times slower.
+    """
+    text = re.escape(start.encode())
+    return re.compile(rb"%b(?<![^\n]%b)(.*)\n" % (text, text))
 
 
 def _read_rendered(text: bytes, path: str) -> list[Document]:

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import lru_cache, partial
 
 from reconciler.api.config import Cluster, Configuration, Ref
 from reconciler.api.data import Object, dig, digest
@@ -323,6 +323,11 @@ def _chart_name(tree: Tree, variant: Variant) -> str:
     helm = variant.options.helm
     with contextlib.suppress(ReconcilerError):
         data = None if helm.repo else tree.read(f"{variant.bundle.directory}/{helm.chart}/Chart.yaml")
-        if data and (name := dig(read_one(data, "").value, "name")):
-            return str(name)
+        if data and (name := _name_in(data)):
+            return name
     return digest(helm.repo, helm.chart.partition("?")[0])[:12]  # A URL may hold a password.
+
+
+@lru_cache(maxsize=256)  # Every cluster asks.
+def _name_in(chart_file: bytes) -> str:
+    return str(dig(read_one(chart_file, "").value, "name") or "")

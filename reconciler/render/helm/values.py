@@ -26,6 +26,12 @@ _LABEL_PREFIX = "global.fleet.clusterLabels."
 _KEPT_LABELS = ("fleet.cattle.io/", "management.cattle.io/")
 _PLAIN_LABEL = re.compile(r"(\w[\w ./-]*)?")
 
+# A lone `.` or `$` passes on all of a template's data. Anything that looks like one counts.
+_WHOLE_CONTEXT = re.compile(r"\.(?!\w)|\$(?![\w{])")
+_SHARED: dict[str, str] = {}  # Filled-in templates, by a digest of the template and its data.
+_MOST_SHARED = 1024
+_LONGEST_SHARED = 16_384
+
 _REFUSAL_SECONDS = 60
 _MISSING = re.compile(r"missing key or attribute ('[\w-]+')")
 
@@ -97,7 +103,7 @@ def _substitute_labels(values: Object, labels: Mapping[str, str]) -> Object:
 def _evaluate(source: str, data: Object, name: str, path: str) -> Json:
     cluster = data["ClusterName"]
     try:
-        text = fill_template(source, data)
+        text = _filled_in(source, data)
     except TemplateFailure as failure:
         where = ".".join([name, *_keys_above(source, failure.line)]) if name == "helm.values" else name
         problem = f"{where}, for cluster {cluster}: {failure}"
@@ -116,6 +122,21 @@ def _evaluate(source: str, data: Object, name: str, path: str) -> Json:
         problem = f"{where} is not valid YAML once filled in for cluster {cluster}"
         remedy = "pipe text through quote, and lists through toJson"
         raise InputError(path, None, problem, remedy=remedy) from None
+
+
+def _filled_in(source: str, data: Object) -> str:
+    """Fills in a template. Clusters that agree on all that it names share the result."""
+    if not _WHOLE_CONTEXT.search(source):
+        data = {name: value for name, value in data.items() if name in source}
+    key = digest(source, data)
+    text = _SHARED.get(key)
+    if text is None:
+        text = fill_template(source, data)
+        if len(_SHARED) >= _MOST_SHARED:
+            _SHARED.clear()
+        if len(text) <= _LONGEST_SHARED:
+            _SHARED[key] = text
+    return text
 
 
 def _keys_above(text: str, line: int) -> list[str]:

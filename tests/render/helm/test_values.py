@@ -194,3 +194,12 @@ def test_gotpl_agrees_with_helms_engine(runner):
     theirs = runner.data(chart_files({"templates/a.yaml": config_map(lines)}), values=data)
     ours = {probe: fill_template(f"${{ {probe} | print | b64enc }}", data) for probe in PROBES}
     assert ours == {probe: theirs[f"p{i}"] for i, probe in enumerate(PROBES)}
+
+
+@pytest.mark.parametrize(
+    "template",
+    ["${ .ClusterLabels.env }", "${ toJson . | sha1sum }", "${ $all := $}${ toJson $all | sha1sum }"],
+)
+def test_clusters_share_a_filled_in_template_only_if_it_cannot_tell_them_apart(template):
+    results = [values_for({"a": f"x{template}"}, {"env": env})["a"] for env in ("dev", "prod", "dev")]
+    assert results[0] == results[2] != results[1]

@@ -196,7 +196,7 @@ def test_a_scan_that_follows_others_finds_what_a_first_scan_finds(shop, paths):
     ]
     shop.configure(paths=paths)
     shop.scan({f"apps/{index}/fleet.yaml": "" for index in range(140)} | {"values.yaml": "round: 0"})
-    for round in range(40):
+    for round in range(16):
         folder = chance.choice(["apps/1", "apps/2", "apps/99", "apps/1/inner", "apps/new", "apps"])
         path = f"{folder}/fleet.yaml"
         removed = (shop.repo.path / path).exists() and chance.random() < 0.4

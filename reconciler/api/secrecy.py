@@ -14,6 +14,7 @@ import contextlib
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import accumulate
 
 from jsonpointer import escape, unescape
 
@@ -88,6 +89,12 @@ def without_secret_keys(text: str, fields: Iterable[str]) -> str:
     for key in sorted(filter(None, keys), key=len, reverse=True):
         text = text.replace(key, HIDDEN_KEY)
     return text
+
+
+def is_in_secret_field(steps: Iterable[str | int], fields: Iterable[str]) -> bool:
+    """Says whether a path leads to one of an object's secret fields, or into one."""
+    above = set(accumulate(steps, _below, initial=""))
+    return any(field.removeprefix(_SECRET_KEY) in above for field in fields)
 
 
 def stand_in(seed: str) -> str:
@@ -289,9 +296,9 @@ def _quotes(text: str, secrets: Collection[Json]) -> bool:
 
 
 def _below(pointer: str, step: str | int) -> str:
-    """Returns a child's pointer. A very long one is a digest, or every value below a long key would copy it."""
+    """Returns a child's pointer. A very long one ends in a digest, or every value below a long key would copy it."""
     below = f"{pointer}/{escape(str(step))}"
-    return below if len(below) <= _LONGEST_POINTER else f"/{digest(below)}"
+    return below if len(below) <= _LONGEST_POINTER else f"{below[: _LONGEST_POINTER // 2]}~{digest(below)}"
 
 
 def _is_secret_with_data(part: Object) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -39,9 +39,9 @@ def change_lines(changes: Sequence[Object], detail: Detail) -> Iterator[str]:
     repeated = _repeated(changes)
     yield from _repeated_lines(changes, repeated, detail)
     rest = []
-    for change in changes:
+    for index, change in enumerate(changes):
         fields = list(plan_text.own_fields(change))
-        left = fields if _is_new(change) else [field for field in fields if _key(field) not in repeated]
+        left = [field for field in fields if index not in repeated.get(_key(change, field), ())]
         summary = list(plan_text.crd_lines(change))
         is_told = change["action"] == "update" and fields and not (left or summary or change["note"])
         if not is_told:
@@ -78,8 +78,9 @@ def _general(field: Object) -> Object:
     return field | {"path": mark[2]} if mark else field
 
 
-def _key(field: Object) -> bytes:
-    return encode(_general(field))
+def _key(change: Object, field: Object) -> bytes:
+    """Returns what objects have in common if they share a line. One that is kept shares none with an update."""
+    return encode([change["action"] == "keep", _general(field)])
 
 
 def _repeated(changes: Sequence[Object]) -> dict[bytes, dict[int, Object]]:
@@ -88,7 +89,9 @@ def _repeated(changes: Sequence[Object]) -> dict[bytes, dict[int, Object]]:
     for index, change in enumerate(changes):
         if change["action"] in ("update", "hook", "keep") and not _is_new(change):
             for field in plan_text.own_fields(change):
-                found[_key(field)][index] = field  # The last is the innermost, such as a Pod template's.
+                found[_key(change, field)][index] = (
+                    field  # The last is the innermost, such as a Pod template's.
+                )
     return {key: fields for key, fields in found.items() if len(fields) >= _MANY}
 
 
@@ -175,11 +178,13 @@ def image_changes(change: Object) -> Iterator[tuple[str, str]]:
         if len(gone) == len(come) == 1:
             yield gone[0], come[0]
             continue
+        unpaired: defaultdict[str, deque[str]] = defaultdict(deque)
+        for image in gone:
+            unpaired[repository_of(image)].append(image)
         for image in come:
-            before = next((each for each in gone if repository_of(each) == repository_of(image)), "")
-            gone = [each for each in gone if each != before]
-            yield before, image
-        yield from ((image, "") for image in gone)
+            alike = unpaired[repository_of(image)]
+            yield alike.popleft() if alike else "", image
+        yield from ((image, "") for images in unpaired.values() for image in images)
 
 
 def repository_of(image: str) -> str:

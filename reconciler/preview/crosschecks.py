@@ -17,6 +17,7 @@ from reconciler.api.yaml_reader import Path, read_one
 from reconciler.placement.tenancy import labels_of
 from reconciler.preview.copies import Copy
 from reconciler.preview.problems import Problem, listed
+from reconciler.preview.scopes import Scopes
 from reconciler.preview.side import STAND_INS, guesses_switches
 
 Chooses = Callable[[str], bool]
@@ -35,13 +36,16 @@ def _error(copy: Copy, at: Path, problem: str, remedy: str) -> Problem:
 def double_claims(copies: Sequence[Copy], chooses: Chooses) -> Iterator[Problem]:
     """Yields one error for each set of bundles that declare the same objects on a cluster without sharing them."""
     claims: defaultdict[Key, list[tuple[Copy, Manifest]]] = defaultdict(list)
+    scopes = Scopes(())
+    scopes.learn(manifest for copy in copies for manifest in copy.manifests)
     for copy in copies:
         if not copy.clusters:
             continue
         for manifest in copy.manifests:
             if not (manifest.hook or manifest.policy.chart_crd) and manifest.key.type != NAMESPACE:
-                own = manifest.key.namespace == copy.cluster.spec.namespace  # Each cluster may have another.
-                claims[manifest.key._replace(namespace="") if own else manifest.key].append((copy, manifest))
+                key = scopes.identify(manifest.key)
+                own = key.namespace == copy.cluster.spec.namespace  # Each cluster may have another.
+                claims[key._replace(namespace="") if own else key].append((copy, manifest))
     disputes: dict[Hashable, tuple[list[Copy], Ref, list[Key]]] = {}
     for key, claimed in claims.items():
         if len(claimed) > 1 and (contested := _contested(claimed)):

@@ -4,13 +4,11 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-from jsonpointer import escape
-
 from reconciler.api.config import Ref
 from reconciler.api.data import Json
 from reconciler.api.kinds import other_format_advice
 from reconciler.api.release import Manifest, secrecy_of
-from reconciler.api.secrecy import HIDDEN_KEY, Shape, is_name, shown_key
+from reconciler.api.secrecy import HIDDEN_KEY, Shape, is_in_secret_field, is_name, shown_key
 from reconciler.preview.comparison import refine
 from reconciler.preview.copies import NO_SUCH_CLUSTER, Copy
 from reconciler.preview.openapi.built_in import built_in_violations, is_built_in, served_as
@@ -131,12 +129,11 @@ def _is_offline_only(copy: Copy, manifest: Manifest, violation: Violation) -> bo
         asked = {manifest.api_version, *(f"{version}/{kind}" for version in versions)} - {"v1"}
         return violation.at == ("apiVersion",) and not asked.isdisjoint(recipe.chart.questions)
     # A template that does not quote a value turns the text "5432" into a number, but not its stand-in.
-    return recipe.uses_stand_ins and violation.rule is Rule.TYPE and _is_secret_field(manifest, violation.at)
-
-
-def _is_secret_field(manifest: Manifest, at: Steps) -> bool:
-    pointer = "".join(f"/{escape(str(step))}" for step in at) + "/"
-    return any(pointer.startswith(field.removeprefix("#") + "/") for field in manifest.secret_fields)
+    return (
+        recipe.uses_stand_ins
+        and violation.rule is Rule.TYPE
+        and is_in_secret_field(violation.at, manifest.secret_fields)
+    )
 
 
 def _doubts(copy: Copy, manifest: Manifest, violation: Violation) -> list[str]:

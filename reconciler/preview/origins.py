@@ -11,7 +11,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import NamedTuple
 
 from reconciler.api.data import Json, Object, dig
@@ -278,11 +278,11 @@ async def _chart_sources(copy: Copy) -> list[_Source]:
 
 def template_line(template: bytes, obj: Object, at: Steps) -> int | None:
     """Returns the line of a template that writes a field, or else of the nearest key above it that is certain."""
-    plain = [s for s in _file_sources(SourceFile("", template, False)) if dig(s.value, "kind") == obj["kind"]]
-    named = [s for s in plain if dig(s.value, "metadata", "name") == obj["metadata"]["name"]]
+    plain, by_name = _plain_objects(template, obj["kind"])
+    named = by_name.get(obj["metadata"]["name"], [])
     if len(named or plain) == 1 and b"{{-" not in template:
         return (named or plain)[0].line_of(at)
-    lines = _outline(template.decode(errors="replace"), obj["kind"])
+    lines = _outline(template, obj["kind"])
     keys = tuple(step for step in at if isinstance(step, str)) or ("kind",)
     for length in range(len(keys), 0, -1):
         if len(found := lines.get(keys[:length], [])) == 1:
@@ -290,11 +290,22 @@ def template_line(template: bytes, obj: Object, at: Steps) -> int | None:
     return None
 
 
-def _outline(template: str, kind: str) -> dict[tuple[str, ...], list[int]]:
+@lru_cache(maxsize=16)  # One template may have thousands of findings.
+def _plain_objects(template: bytes, kind: str) -> tuple[list[_Source], dict[str, list[_Source]]]:
+    """Returns the objects of a kind in a template that is valid YAML, both in order and by name."""
+    plain = [s for s in _file_sources(SourceFile("", template, False)) if dig(s.value, "kind") == kind]
+    by_name = defaultdict(list)
+    for source in plain:
+        by_name[_name_in(source)].append(source)
+    return plain, by_name
+
+
+@lru_cache(maxsize=16)
+def _outline(template: bytes, kind: str) -> dict[tuple[str, ...], list[int]]:
     """Lists the lines of a template by the keys that lead to them, going by indentation alone."""
     lines: defaultdict[tuple[str, ...], list[int]] = defaultdict(list)
     start = 1
-    for part in re.split(r"(?m)^(?=---)", template):
+    for part in re.split(r"(?m)^(?=---)", template.decode(errors="replace")):
         kinds = re.findall(r"""(?m)^kind: *["']?(\w*)""", part)
         above: list[tuple[int, str]] = []
         for number, text in enumerate(part.split("\n"), start):

@@ -16,7 +16,6 @@ from reconciler.render.renderer import Recipe
 if TYPE_CHECKING:
     from reconciler.render.kustomize.inflation import Inflation
 
-_INFLATED = "kustomize:"  # It starts the digest of a kustomization's chart.
 _DERIVING = re.compile(r"gen[A-Z]\w*|htpasswd|bcrypt|encryptAES|shuffle")
 
 
@@ -30,9 +29,7 @@ class ChartEdits:
 
     def content(self) -> str:
         """Returns, for each chart, a digest of what someone must edit for a generated value to change."""
-        inflated = (
-            _INFLATED + inflation.content for inflation in self.recipe.inflations if inflation.unstable
-        )
+        inflated = (_named_content(inflation) for inflation in self.recipe.inflations if inflation.unstable)
         return " ".join([self._own_content(), *inflated]).strip()
 
     def edit(self) -> Edit:
@@ -61,7 +58,7 @@ class ChartEdits:
     def _is_new(self, content: str) -> bool:
         """Returns whether a chart is edited. One that moves into or out of the kustomization is not."""
         of_all = self.old.origin.chart_content.split() if self.old else []
-        recorded = [each for each in of_all if each.startswith(_INFLATED) == content.startswith(_INFLATED)]
+        recorded = [each for each in of_all if each.rpartition(":")[0] == content.rpartition(":")[0]]
         return bool(content and recorded) and content not in recorded
 
     def _renews(self, inflation: "Inflation") -> bool:
@@ -70,4 +67,9 @@ class ChartEdits:
         A chart that calls `lookup` means to keep them. It finds nothing in a kustomization, so they are kept for it.
         """
         may_renew = bool(inflation.unstable) and not inflation.chart.looks_up
-        return may_renew and self._is_new(_INFLATED + inflation.content)
+        return may_renew and self._is_new(_named_content(inflation))
+
+
+def _named_content(inflation: "Inflation") -> str:
+    """Returns the digest of a kustomization's chart after one of its name. The bundle's own chart has no name."""
+    return f"{digest(min(inflation.chart.origins, key=len))[:8]}:{inflation.content}"

@@ -87,6 +87,13 @@ async def chart_inputs(
         """Only a render shows what a bundle declares, but the ledger remembers that until its files change."""
         if old is None or old.release is None or old.origin.recipe != recipe.digest:
             return False
+        # After a rollback the recipe is that of the undone release, and another namespace gives other keys.
+        was = old.release.settings
+        if old.event == "rollback" or (was.namespace, was.namespace_forced) != (
+            settings.namespace,
+            settings.namespace_forced,
+        ):
+            return False
         return not any(key in (each, _without_hash(each)) for each in old.release.declared)
 
     context = Context(release_name=release_name, namespace=settings.namespace, values=values)

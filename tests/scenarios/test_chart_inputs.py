@@ -166,3 +166,12 @@ def test_values_may_come_from_a_config_map_of_the_same_bundle(app, tools, patche
     assert "+  colour: green" in app.cli("diff", status=1)
     app.cli("sync")
     assert app.get("ConfigMap", "result", "data", "colour") == "green"
+
+    base = app.repo.head
+    app.repo.commit({"app/fleet.yaml": reading("own") | {"defaultNamespace": "elsewhere"}})
+    app.unconfine()
+    plan = json.loads(app.cli("plan", "--base", base, "-o", "json", status=1))
+    [created] = [
+        c for c in plan["bundles"][0]["groups"][0]["changes"] if c["name"] == "result" and c["fields"]
+    ]
+    assert created["fields"][0]["after"]["colour"] == "green"

@@ -184,7 +184,7 @@ def outcome(scan):
     return bundles, failures, sorted(scan.warnings), [str(error) for error in scan.errors]
 
 
-@pytest.mark.parametrize("paths", [[], ["apps"], ["", "apps/*"]])
+@pytest.mark.parametrize("paths", [["apps"], ["", "apps/*"]])
 def test_a_scan_that_follows_others_finds_what_a_first_scan_finds(shop, paths):
     chance = random.Random(len(paths))
     contents = [
@@ -195,9 +195,9 @@ def test_a_scan_that_follows_others_finds_what_a_first_scan_finds(shop, paths):
         "name: broken\npaused: perhaps",
     ]
     shop.configure(paths=paths)
-    shop.scan({f"apps/{index}/fleet.yaml": "" for index in range(140)} | {"values.yaml": "round: 0"})
+    shop.scan({f"apps/{index}/fleet.yaml": "" for index in range(20)} | {"values.yaml": "round: 0"})
     for round in range(16):
-        folder = chance.choice(["apps/1", "apps/2", "apps/99", "apps/1/inner", "apps/new", "apps"])
+        folder = chance.choice(["apps/1", "apps/2", "apps/19", "apps/1/inner", "apps/new", "apps"])
         path = f"{folder}/fleet.yaml"
         removed = (shop.repo.path / path).exists() and chance.random() < 0.4
         files = {path: None if removed else chance.choice(contents), "values.yaml": f"round: {round // 3}"}

@@ -3,12 +3,15 @@ WORKERS ?= auto
 BIN := .venv/bin
 READY := .venv/installed
 PYTEST = $(BIN)/pytest --numprocesses=$(WORKERS) --maxprocesses=8 --dist=worksteal
-IMAGE ?= localhost/reconciler:dev
-BASE ?= localhost/reconciler-base
-# This driver, and chroot isolation, work even inside another container.
-BUILDAH ?= buildah --storage-driver vfs
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+RELEASED := 64912ca
+HAS_RELEASED := $(shell git cat-file -e $(RELEASED) 2>/dev/null && echo yes)
+IMAGE_SOURCES := Dockerfile pyproject.toml requirements.txt $(shell find image reconciler samples -type f ! -name '*.pyc')
 
-.PHONY: demo test quick lint bench chaos fuzz image base requirements
+# The sandbox's minor version of Kubernetes, as in `make test KUBERNETES=1.29`. The default is the newest.
+export SANDBOX_KUBERNETES = $(KUBERNETES)
+
+.PHONY: demo test quick e2e lint bench chaos fuzz image requirements
 
 demo: $(READY)
 	$(BIN)/reconciler demo $(ARGS)
@@ -19,6 +22,11 @@ test: $(READY)
 # The tests that need no server. tests/conftest.py chooses them.
 quick: $(READY)
 	$(PYTEST) -m 'not slow' $(ARGS)
+
+# The tests that need a real node. They install Debian packages and build images, as root or with sudo.
+e2e: $(READY) build/image.tar $(if $(HAS_RELEASED),build/image-$(RELEASED).tar)
+	.ci/install prometheus uidmap
+	$(PYTEST) tests/e2e $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check
@@ -37,22 +45,19 @@ fuzz: $(READY)
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check atheris
 	$(BIN)/python -m tests.fuzz $(ARGS)
 
-# Needs root, buildah and debootstrap. Builds the image, and runs `sync` from it against the sandbox.
-image: $(READY) $(if $(filter localhost/reconciler-base,$(BASE)),base)
-	$(BUILDAH) bud --isolation chroot --build-arg BASE=$(BASE) --tag $(IMAGE) .
-	IMAGE=$(IMAGE) BUILDAH='$(BUILDAH)' $(BIN)/pytest tests/shipping/check_image.py
+image: build/image.tar
 
-# Debian without a registry, made once. It trusts the certificate authorities that were added to this machine.
-base:
-	$(BUILDAH) inspect --type image $(BASE) >/dev/null 2>&1 || { \
-	  set -e; root=$$(mktemp -d); trap 'rm -rf --one-file-system "$$root"' EXIT; chmod 755 "$$root"; \
-	  debootstrap --variant=minbase bookworm "$$root"; \
-	  rm -f "$$root"/var/cache/apt/archives/*.deb; \
-	  cp -rL /usr/local/share/ca-certificates "$$root/usr/local/share/"; \
-	  container=$$($(BUILDAH) from scratch); \
-	  $(BUILDAH) add "$$container" "$$root" /; \
-	  $(BUILDAH) config --env PATH=/usr/sbin:/usr/bin:/sbin:/bin "$$container"; \
-	  $(BUILDAH) commit --rm "$$container" $(BASE); }
+build/image.tar: $(IMAGE_SOURCES)
+	.ci/install buildah debootstrap
+	mkdir -p build
+	$(SUDO) image/build.sh . localhost/reconciler:0.1.0 $@
+
+# The image that tests/e2e upgrades from. It waits for the other, with which it shares its base.
+build/image-$(RELEASED).tar: | build/image.tar
+	mkdir -p build/$(RELEASED)
+	git archive $(RELEASED) | tar --extract --directory build/$(RELEASED)
+	$(SUDO) image/build.sh build/$(RELEASED) localhost/reconciler:$(RELEASED) $@
+	rm -r build/$(RELEASED)
 
 # Needs uv. The image installs exactly these; ARGS=--upgrade moves them to the newest.
 requirements:

@@ -9,8 +9,9 @@ from benchmarks.meter import Cost, measure
 from benchmarks.table import Row
 from benchmarks.workload import NAMESPACE, Workload, empty_cluster, workload
 from reconciler.api.yaml_writer import write_documents
-from reconciler.runtime.programs import install_control_plane, install_renderers
+from reconciler.runtime.installer import install_renderers
 from reconciler.sandbox.daemon import COMMAND
+from reconciler.sandbox.programs import install_control_plane
 from tests.support.proxy import Proxy
 from tests.support.repo import write_files
 

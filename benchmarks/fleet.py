@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks import replay
 from benchmarks.meter import Cost, measure, megabytes
 from benchmarks.table import Row
-from reconciler.runtime.programs import cache_dir
+from reconciler.runtime.installer import cache_dir
 from reconciler.sandbox.daemon import COMMAND, Daemon, isolated_environment
 from reconciler.sandbox.demo import Repository
 from reconciler.sandbox.processes import scratch_folder

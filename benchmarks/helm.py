@@ -13,7 +13,7 @@ from dulwich.repo import Repo
 from benchmarks.table import Row
 from benchmarks.workload import NAMESPACE, empty_cluster
 from reconciler.api.data import Object
-from reconciler.runtime.programs import cache_dir, install_control_plane, install_renderers
+from reconciler.runtime.installer import cache_dir, install_renderers
 from reconciler.sandbox.daemon import COMMAND, Daemon, isolated_environment
 from reconciler.sandbox.demo import Repository
 from reconciler.sandbox.processes import scratch_folder
@@ -55,7 +55,7 @@ class _Fleet:
             documents.append(document("Cluster", name, labels, namespace=name))
         # Runs are counted from outside, by a helm that notes each before it hands over to the real one.
         self._runs = folder / "runs"
-        real, runs = (shlex.quote(str(path)) for path in (install_control_plane() / "helm", self._runs))
+        real, runs = (shlex.quote(str(path)) for path in (install_renderers() / "helm", self._runs))
         counter = f'#!/bin/sh\necho >> {runs}\nexec {real} "$@"\n'
         write_files(folder, {"config.yaml": documents, "bin/helm": counter})
         (folder / "bin" / "helm").chmod(0o755)

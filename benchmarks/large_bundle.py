@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from benchmarks.scene import is_quiet
 from benchmarks.table import Row
 from benchmarks.workload import NAMESPACE, empty_cluster
-from reconciler.runtime.programs import cache_dir
+from reconciler.runtime.installer import cache_dir
 from reconciler.sandbox.daemon import isolated_environment
 from reconciler.sandbox.demo import Repository
 from reconciler.sandbox.processes import scratch_folder

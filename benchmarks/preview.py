@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.table import Row
-from reconciler.runtime.programs import cache_dir
+from reconciler.runtime.installer import cache_dir
 from reconciler.sandbox.daemon import COMMAND, isolated_environment
 from tests.support import objects
 from tests.support.fleets import document

@@ -9,7 +9,7 @@ from benchmarks.table import Row
 from reconciler.api.rollout import Strategy
 from reconciler.rollout.partitions import lay_out, next_pass
 from reconciler.rollout.targets import RolloutStatus, TargetStatus
-from reconciler.runtime.programs import cache_dir
+from reconciler.runtime.installer import cache_dir
 from reconciler.sandbox.daemon import Daemon, isolated_environment
 from reconciler.sandbox.demo import Repository
 from reconciler.sandbox.processes import scratch_folder

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import urllib3
 
 from benchmarks.workload import IMAGE, NAMESPACE, Workload, app, empty_cluster, workload
-from reconciler.runtime.programs import cache_dir, install_renderers
+from reconciler.runtime.installer import cache_dir, install_renderers
 from reconciler.sandbox.daemon import Daemon, isolated_environment
 from reconciler.sandbox.demo import Repository
 from reconciler.sandbox.processes import scratch_folder

@@ -12,7 +12,7 @@ from benchmarks.scene import scene
 from benchmarks.table import Row
 from benchmarks.workload import NAMESPACE, app, empty_cluster, workload
 from reconciler.api.yaml_writer import write_documents
-from reconciler.runtime.programs import cache_dir, install_renderers
+from reconciler.runtime.installer import cache_dir, install_renderers
 from reconciler.sandbox.daemon import COMMAND, isolated_environment
 from reconciler.sandbox.demo import Repository
 from reconciler.sandbox.processes import scratch_folder

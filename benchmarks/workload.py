@@ -8,7 +8,7 @@ from pathlib import Path
 from dulwich.repo import Repo
 
 from reconciler.api.data import Object
-from reconciler.runtime.programs import cache_dir
+from reconciler.runtime.installer import cache_dir
 from reconciler.sandbox.daemon import isolated_environment
 from reconciler.sandbox.demo import Repository
 from reconciler.sandbox.processes import scratch_folder

@@ -3,14 +3,16 @@
 import asyncio
 import contextlib
 import itertools
+import json
 import os
 import subprocess
 import uuid
 
 import pytest
 
-from reconciler.runtime.programs import cache_dir, install_control_plane, install_renderers
+from reconciler.runtime.installer import cache_dir, install_renderers
 from reconciler.sandbox.daemon import COMMAND, isolated_environment
+from reconciler.sandbox.programs import install_control_plane
 from reconciler.sandbox.server import control_plane, etcd
 from tests.support import objects
 from tests.support.daemon import Daemon
@@ -67,10 +69,10 @@ def _isolated(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tools():
-    """The folder of helm, kustomize, sops, kubectl and the servers, which is also put first on PATH."""
-    install_renderers()
-    folder = install_control_plane()
+    """The folder of helm, kustomize and sops. They and kubectl are put first on PATH."""
+    folder = install_renderers()
     with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PATH", str(install_control_plane()), prepend=os.pathsep)
         patch.setenv("PATH", str(folder), prepend=os.pathsep)
         yield folder
 
@@ -158,6 +160,21 @@ def cli(environment, tmp_path):
             timeout=timeout,
         )
         print(f"$ reconciler {' '.join(map(str, arguments))}\n{done.stdout[-4000:]}{done.stderr[-4000:]}")
+        return done
+
+    return run
+
+
+@pytest.fixture
+def helm(tools, environment, tmp_path):
+    """Runs the real helm, against `server` if the test uses it."""
+
+    def run(*arguments, values=None, check=True):
+        if values is not None:
+            (tmp_path / "values.json").write_text(json.dumps(values))
+            arguments += ("--values", tmp_path / "values.json")
+        done = subprocess.run([tools / "helm", *arguments], env=environment(), capture_output=True, text=True)
+        assert done.returncode == 0 or not check, done.stdout + done.stderr
         return done
 
     return run

@@ -149,6 +149,8 @@ def add_clusters(parser: Parser) -> None:
     option(git, "--branch", metavar="NAME", help="instead of the remote's default branch")
     option(git, "--revision", metavar="REV", help="a commit, a tag, or a range of versions such as ^1.2")
     repeated(git, "--path", metavar="DIR", help="only this folder or glob")
+    help = "a mounted Secret, with files such as username and password"
+    option(git, "--git-secret", type=_path, metavar="DIR", help=help)
     option(git, "--git-username", metavar="NAME", help="the user that goes with --git-token-file")
     _file(git, "--git-token-file", help="a token or password for HTTPS")
     _file(git, "--ssh-key-file", help="a private key for SSH")

@@ -33,6 +33,7 @@ def inputs_from(args: Namespace) -> Inputs:
         name=getattr(args, "name", None) or "",
         namespace=args.namespace or "",
         labels=labels(args.label),
+        git_secret=args.git_secret,
         git_username=args.git_username or "",
         git_token_file=args.git_token_file,
         ssh_key_file=args.ssh_key_file,

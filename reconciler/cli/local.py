@@ -19,7 +19,7 @@ def demo(args: Namespace) -> int:
 
 
 def tools(args: Namespace) -> int:
-    from reconciler.runtime.programs import install_renderers
+    from reconciler.runtime.installer import install_renderers
 
     print(f"helm, kustomize and sops are in {install_renderers()}, where reconciler finds them.")
     return 0

@@ -18,6 +18,7 @@ from reconciler.config.current import GLOBAL_WEBHOOK_SECRET
 from reconciler.config.documents import read_configuration
 from reconciler.ledger.decisions import Decisions
 from reconciler.sources import urls
+from reconciler.sources.git.credentials import SECRET_KEYS
 from reconciler.sources.source import Source, open_source
 
 _ACCESS = "command-line"  # This Secret holds the credentials that options give.
@@ -40,6 +41,7 @@ class Inputs:
     name: str = ""
     namespace: str = ""
     labels: dict[str, str] = field(default_factory=dict)
+    git_secret: Path | None = None
     git_username: str = ""
     git_token_file: Path | None = None
     ssh_key_file: Path | None = None
@@ -167,10 +169,11 @@ class ConfigLoader:
             "known_hosts": inputs.known_hosts,
             "key.agekey": inputs.age_key_file,
         }
-        data = {key: _read(path) for key, path in files.items() if path}
+        data = _read_secret_folder(inputs.git_secret) if inputs.git_secret else {}
+        data |= {key: _read(path) for key, path in files.items() if path}
         if "password" in data:
             data["password"] = data["password"].strip()
-            data["username"] = (inputs.git_username or "x-access-token").encode()
+            data["username"] = inputs.git_username.encode() or data.get("username") or b"x-access-token"
         spec = {
             "repo": address,
             "branch": inputs.branch,
@@ -195,6 +198,13 @@ def _model(model: type[S], name: str, spec: Object, **metadata: object) -> S:
 def _secret(name: str, data: dict[str, bytes]) -> Secret:
     encoded = {key: base64.b64encode(value).decode() for key, value in data.items()}
     return Secret.model_validate({"metadata": {"name": name}, "data": encoded})
+
+
+def _read_secret_folder(folder: Path) -> dict[str, bytes]:
+    data = {key: _read(folder / key) for key in SECRET_KEYS if (folder / key).exists()}
+    if not data:
+        raise UsageError(f"{folder} holds no credentials; give it some of the files {', '.join(SECRET_KEYS)}")
+    return data
 
 
 def _read(path: Path) -> bytes:

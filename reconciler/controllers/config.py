@@ -1,7 +1,7 @@
 """ConfigController: from the configuration's files to the Config that is in force."""
 
 import logging
-from collections.abc import Mapping, Set
+from collections.abc import Callable, Mapping, Set
 from functools import partial
 
 from reconciler.api.config import GitRepo, SecretData
@@ -23,8 +23,8 @@ class ConfigController(Controller):
     and then swapped in without a pause.
     """
 
-    def __init__(self, stores: Stores, tokens: Set[bytes]) -> None:
-        """`tokens` are the daemon's credentials that no document holds."""
+    def __init__(self, stores: Stores, tokens: Callable[[], Set[bytes]]) -> None:
+        """`tokens` rereads and returns the daemon's credentials that no document holds."""
         super().__init__(Activity())  # A reload that finds nothing new is not work that anyone waits for.
         self._stores = stores
         self._tokens = tokens
@@ -46,8 +46,9 @@ class ConfigController(Controller):
         """Returns whether anything has changed. If it raises, everything stays as it was."""
         stores = self._stores
         before = stores.config
+        tokens = self._tokens()
         documents = await self._loader.load()
-        if documents == before.documents:
+        if documents == before.documents and tokens <= before.credentials:
             return False
         config = await derive_config(
             documents,
@@ -55,7 +56,7 @@ class ConfigController(Controller):
             stores.role,
             self._loader.addresses,
             cluster_names=stores.inputs.clusters,
-            tokens=self._tokens,
+            tokens=tokens,
             open_source=self._open_source,
         )
         self._loader.accepted(documents)

@@ -101,7 +101,7 @@ async def running(
     controllers: Controllers,
     *,
     decision_storage: DecisionStorage | None = None,
-    tokens: Set[bytes] = frozenset(),
+    tokens: Callable[[], Set[bytes]] = frozenset,
 ) -> AsyncIterator[Manager]:
     """Starts the controllers by loading the configuration, and stops them all on the way out."""
     try:

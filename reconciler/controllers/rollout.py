@@ -170,7 +170,7 @@ class RolloutController(Controller):
         undecided = any(
             target.current and not (target.proven or target.frozen) for target in targets.values()
         )
-        if undecided or overdue.by_query:
+        if undecided or overdue.by_check:
             self._stores.roll_back(repo, rollout.bundle, targets, f"because {overdue.message}")
 
     def _ask(self, repo: Repository, rollout: Rollout, partition: ClusterPartition) -> None:

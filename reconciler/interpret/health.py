@@ -130,12 +130,24 @@ def _to_update(spec: Object, wanted: int) -> int:
 def _stateful_set(spec: Object, status: Object) -> Health:
     wanted = spec.get("replicas", 1)
     available = "availableReplicas" if "availableReplicas" in status else "readyReplicas"  # Since 1.22.
-    return (
-        _shortfall(status, _to_update(spec, wanted), updated="updatedReplicas")
-        or _shortfall(status, wanted, available=available)
-        or _surplus(status, wanted)
-        or HEALTHY
-    )
+    outdated = _shortfall(status, _to_update(spec, wanted), updated="updatedReplicas")
+    if outdated and _may_be_stuck(spec, status):
+        remedy = "if a Pod of an abandoned revision stays unready, delete it, since Kubernetes will not"
+        return Health(outdated.status, f"{outdated.message}; {remedy}")
+    return outdated or _shortfall(status, wanted, available=available) or _surplus(status, wanted) or HEALTHY
+
+
+def _may_be_stuck(spec: Object, status: Object) -> bool:
+    """An ordered StatefulSet replaces no Pod while one is unready, even if a revert has made that one obsolete.
+
+    The status does not count a Pod that is ending either, so it cannot tell the two apart.
+    """
+    pods = status.get("replicas") or 0
+    accounted = status.get("updatedReplicas") or 0
+    if status.get("currentRevision") != status.get("updateRevision"):
+        accounted += status.get("currentReplicas") or 0
+    is_ordered = spec.get("podManagementPolicy") == "OrderedReady"
+    return is_ordered and accounted < pods and (status.get("readyReplicas") or 0) < pods
 
 
 def _daemon_set(spec: Object, status: Object) -> Health:

@@ -27,7 +27,7 @@ class Overdue(NamedTuple):
     """How a rollout has missed its progress deadline."""
 
     message: str
-    by_query: bool
+    by_check: bool  # A soak or a query has failed, so the release may have been healthy for a while.
 
 
 @dataclass(slots=True, kw_only=True, eq=False)
@@ -42,6 +42,8 @@ class Rollout:
     status: RolloutStatus = field(default_factory=RolloutStatus)
     departing_strategy: Strategy | None = None  # As the ledgers recorded it, for a bundle that has left Git.
     answers: dict[str, QueryAnswer] = field(default_factory=dict)  # By partition.
+    # By partition, the time of the release whose last soak was cut short. After a restart the next failure sets it.
+    broken_soaks: dict[str, float] = field(default_factory=dict)
     layout: Partitioning | None = None
     needs_layout: bool = True  # Its members or its strategy may have changed.
     doubts_commit: bool = False  # Its layout holds only for the present commit.
@@ -157,25 +159,57 @@ class Evaluation:
                 self._wake_by(target.released_at + seconds)
         if late:
             message = f"{name_clusters(late, self._status)} was not healthy within {seconds:g}s"
-            self._rollout.overdue = Overdue(message, by_query=False)
+            self._rollout.overdue = Overdue(message, by_check=False)
 
     def _reset_soaks(self) -> None:
         for partition in self._layout.partitions:
             if partition.rules.soak:
                 behind = (self._status.targets[each] for each in self._status.behind & partition.members)
                 if sum(target.staged is not None for target in behind) > partition.tolerance:
+                    self._check_soak_deadline(partition)
                     self._begin_soak(partition, None)
+
+    def _check_soak_deadline(self, partition: ClusterPartition) -> None:
+        """Stops a release that keeps failing during its soak. A container that crashes is ready between crashes."""
+        rollout = self._rollout
+        seconds = self._layout.strategy.progress_deadline
+        down = {c for c in self._status.in_flight & partition.members if not self._status.targets[c].offline}
+        changed_at = self._changed_at(partition)
+        began = self._soak_began(partition) or 0
+        if began > changed_at:
+            if down and self._now < began + partition.rules.soak:
+                rollout.broken_soaks[partition.name] = changed_at
+            else:
+                rollout.broken_soaks.pop(partition.name, None)
+        is_broken = rollout.broken_soaks.get(partition.name) == changed_at
+        if not (seconds and is_broken and len(down) > partition.tolerance and self._is_awaited(partition)):
+            return
+        due_at = changed_at + seconds + partition.rules.soak
+        if self._now < due_at:
+            self._wake_by(due_at)
+        else:
+            message = (
+                f"{name_clusters(down, self._status)} did not stay healthy for {partition.rules.soak:g}s"
+            )
+            rollout.overdue = Overdue(message, by_check=True)
+
+    def _changed_at(self, partition: ClusterPartition) -> float:
+        return max((self._status.targets[each].released_at for each in partition.members), default=0)
+
+    def _is_awaited(self, partition: ClusterPartition) -> bool:
+        """Returns whether a later partition has yet to take the release."""
+        later = self._layout.partitions[self._layout.partitions.index(partition) + 1 :]
+        return any(self._status.pending & each.members for each in later)
 
     def _unproven(self, partition: ClusterPartition) -> str:
         """Says why a healthy partition must still keep its gate shut."""
         rules = partition.rules
         if not (rules.soak or rules.query):
             return ""
-        changed_at = max((self._status.targets[each].released_at for each in partition.members), default=0)
+        changed_at = self._changed_at(partition)
         if rules.soak and (self._soak_began(partition) or 0) <= changed_at:
             self._begin_soak(partition, max(self._now, changed_at + 1e-3))
-        later = self._layout.partitions[self._layout.partitions.index(partition) + 1 :]
-        if not any(self._status.pending & each.members for each in later):
+        if not self._is_awaited(partition):
             return ""
         ends_at = changed_at
         if rules.soak:
@@ -202,7 +236,7 @@ class Evaluation:
         seconds = self._layout.strategy.progress_deadline
         if seconds and partition.members and answer.asked_at > changed_at + seconds:
             message = f"the query of partition {partition.name} did not hold within {seconds:g}s"
-            self._rollout.overdue = Overdue(message, by_query=True)
+            self._rollout.overdue = Overdue(message, by_check=True)
         return f"fails its query: {answer.objection}"
 
 

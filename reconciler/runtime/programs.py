@@ -1,25 +1,25 @@
-"""Finds, installs and runs outside programs such as helm.
+"""Finds and runs outside programs such as helm.
 
-Programs come from PATH, or from conda-forge into the user's cache. Each run has a deadline, a bare
-environment, and bounds on its memory and output.
+Programs come from PATH, or from the user's cache, where `installer.py` puts them. Each run has a
+deadline, a bare environment, and bounds on its memory and output.
 """
 
 import asyncio
 import contextlib
-import fcntl
 import logging
 import os
 import shutil
 import signal
 import subprocess
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
 from reconciler.api import limits
-from reconciler.api.errors import ReconcilerError, TransientError, UsageError
+from reconciler.api.errors import ReconcilerError
+from reconciler.runtime.installer import RENDERERS, tools_prefix
 from reconciler.runtime.program_versions import REQUIREMENTS, version_in
 
 log = logging.getLogger(__name__)
@@ -27,16 +27,6 @@ log = logging.getLogger(__name__)
 _MEMORY_CHECK_SECONDS = 0.05
 _PIPE_BYTES = 65536
 _VERSION_SECONDS = 10  # How long a program may take to tell its version, and how long the answer is kept.
-_RENDERERS = ("helm", "kustomize", "sops")
-_PACKAGES = {
-    "etcd": "etcd 3.*",
-    "helm": "kubernetes-helm 4.*",
-    "kube-apiserver": "kubernetes-server 1.34.*",
-    "kube-controller-manager": "kubernetes-server 1.34.*",
-    "kubectl": "kubernetes-client 1.34.*",
-    "kustomize": "kustomize 5.*",
-    "sops": "go-sops 3.*",
-}
 _versions: dict[str, tuple[tuple[int, ...] | None, float]] = {}  # By path, each with the time of its expiry.
 
 
@@ -51,21 +41,11 @@ class Finished:
     stderr: bytes  # May quote the input, so check for secrets before showing it.
 
 
-def cache_dir() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "reconciler"
-    return Path(os.environ.get("RECONCILER_CACHE_DIR") or default)
-
-
-def tools_prefix() -> Path:
-    """Returns the folder in whose `bin` `reconciler tools install` puts programs."""
-    return cache_dir() / "tools"
-
-
 def find(name: str) -> str:
     found = shutil.which(name) or shutil.which(name, path=tools_prefix() / "bin")
     if found is None:
         remedy = (
-            "put it on PATH, or run `reconciler tools install`" if name in _RENDERERS else "put it on PATH"
+            "put it on PATH, or run `reconciler tools install`" if name in RENDERERS else "put it on PATH"
         )
         raise ProgramError(f"{name} is needed but is not installed; {remedy}")
     return found
@@ -183,73 +163,3 @@ async def _guard_memory(name: str, pid: int) -> None:
         while int(statm.read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") < limits.RENDER_MEMORY_BYTES:
             await asyncio.sleep(_MEMORY_CHECK_SECONDS)
         raise ProgramError(f"{name} was stopped: it used over {limits.RENDER_MEMORY_BYTES // limits.MIB} MiB")
-
-
-def install_renderers() -> Path:
-    return install(_RENDERERS)
-
-
-def install_control_plane() -> Path:
-    return install(["etcd", "kube-apiserver", "kube-controller-manager", "kubectl"])
-
-
-def install(names: Iterable[str]) -> Path:
-    """Makes sure that the named programs are installed, and returns the folder that holds them."""
-    wanted = set(names)
-    if unknown := sorted(wanted - _PACKAGES.keys()):
-        raise UsageError(f"cannot install {', '.join(unknown)}; choose from {', '.join(_PACKAGES)}")
-    if not wanted <= _installed():
-        tools_prefix().mkdir(parents=True, exist_ok=True)
-        with (cache_dir() / "tools.lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            _install_missing(wanted)
-    return tools_prefix() / "bin"
-
-
-def _receipt() -> Path:
-    """Returns the file that lists finished installations. A program's own file appears before that."""
-    return tools_prefix() / "receipt"
-
-
-def _installed() -> set[str]:
-    packages = _receipt().read_text().splitlines() if _receipt().exists() else []
-    programs = tools_prefix() / "bin"
-    return {name for name, package in _PACKAGES.items() if package in packages and (programs / name).exists()}
-
-
-def _install_missing(wanted: set[str]) -> None:
-    present = _installed()
-    if not (missing := wanted - present):
-        return  # Another process did it while we waited for the lock.
-    log.info("installing %s into %s", ", ".join(sorted(missing)), tools_prefix())
-    # An installation removes whatever it is not asked for, so ask again for what is there.
-    packages = sorted({_PACKAGES[name] for name in wanted | present})
-    asyncio.run(link(packages, tools_prefix(), afresh={_PACKAGES[name].split()[0] for name in missing}))
-    _receipt().write_text("\n".join(packages))
-
-
-async def link(packages: list[str], prefix: Path, afresh: set[str]) -> None:
-    """Makes `prefix` hold exactly these packages. Those named in `afresh` are written again if present."""
-    try:
-        import rattler
-    except ImportError:
-        raise UsageError(
-            "installing programs needs py-rattler; run `pip install py-rattler`, "
-            "or `pip install '.[sandbox]'` in a checkout"
-        ) from None
-    try:
-        records = await rattler.solve(
-            ["conda-forge"],
-            packages,
-            gateway=rattler.Gateway(cache_dir=cache_dir() / "repodata"),
-            virtual_packages=rattler.VirtualPackage.detect(),
-        )
-        await rattler.install(
-            records,
-            target_prefix=prefix,
-            cache_dir=cache_dir() / "packages",
-            reinstall_packages=afresh,
-            show_progress=False,
-        )
-    except Exception as error:  # rattler's errors share no other base class.
-        raise TransientError(f"could not install {', '.join(packages)} from conda-forge: {error}") from error

@@ -1,4 +1,4 @@
-"""`reconciler demo`: the real daemon deploys the samples from Git to three real control planes."""
+"""`reconciler demo`: the real daemon deploys the samples from Git to three real clusters."""
 
 import contextlib
 import os
@@ -6,21 +6,27 @@ import shlex
 import shutil
 import subprocess
 import textwrap
-import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from datetime import UTC, datetime
+from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import TypeVar
 
 from dulwich.repo import Repo
 
 from reconciler.api.data import Object
-from reconciler.runtime.programs import cache_dir, install_control_plane, install_renderers, tools_prefix
-from reconciler.sandbox.client import Client
+from reconciler.api.errors import ReconcilerError
+from reconciler.runtime.installer import cache_dir, install_renderers, tools_prefix
 from reconciler.sandbox.daemon import COMMAND, Daemon, isolated_environment
+from reconciler.sandbox.node.cluster import cluster_with_node
+from reconciler.sandbox.node.images import web_server
 from reconciler.sandbox.processes import SandboxError, scratch_folder
+from reconciler.sandbox.programs import install_control_plane
 from reconciler.sandbox.server import Server, control_plane, etcd, write_kubeconfig
+from reconciler.sandbox.simulated_pods import BROKEN_TAG, simulated_pods
+
+T = TypeVar("T")
 
 _CLUSTERS = ("dev", "test", "prod")
 _NAMESPACE = "samples"
@@ -39,11 +45,11 @@ sleep 2; kubectl --context prod -n {namespace} get configmap settings -o yaml
 
 # A manual edit is undone.
 kubectl --context prod -n {namespace} delete service web
-sleep 1; kubectl --context prod -n {namespace} get service web
+sleep 1; kubectl --context prod -n {namespace} get services,pods
 
 {status}"""
-_BROKEN_TAG = "broken"  # A Pod with such an image never starts.
-_POD_POLL_SECONDS = 0.5
+# A node can reach no registry, so small web servers take the names of the samples' images.
+_IMAGES = ("docker.io/library/nginx:1.27-alpine", "docker.io/traefik/whoami:v1.11")
 _AUTHOR = b"reconciler sandbox <sandbox@example.com>"
 
 
@@ -53,8 +59,6 @@ def run_demo(*, stay: bool) -> int:
     install_control_plane()
     with contextlib.ExitStack() as stack:
         _heading(f"Starting three clusters: {', '.join(_CLUSTERS)}")
-        _say("Each has a real API server and controller manager, but no nodes.")
-        _say("No containers run: a stand-in marks each Pod ready.")
         tour = _Tour(stack, _start_clusters(stack))
         tour.deploy()
         tour.commit()
@@ -76,11 +80,27 @@ def samples_folder() -> Path:
 
 def _start_clusters(stack: contextlib.ExitStack) -> list[Server]:
     url = stack.enter_context(etcd())
-    planes = [control_plane(name, etcd_url=url, controllers=True) for name in _CLUSTERS]
+    try:
+        with contextlib.ExitStack() as attempt:
+            nodes = _enter_all(attempt, [cluster_with_node(name, etcd_url=url) for name in _CLUSTERS])
+            for node in nodes:
+                node.load(web_server(*_IMAGES, port=80))
+            stack.enter_context(attempt.pop_all())
+    except (ReconcilerError, OSError) as error:
+        _say("Each has a real API server and controller manager. Pods are simulated: no containers run.")
+        _say(f"This machine cannot run a node: {error}")
+        planes = [control_plane(name, etcd_url=url, controllers=True) for name in _CLUSTERS]
+        clusters = _enter_all(stack, planes)
+        stack.enter_context(simulated_pods(clusters))
+        return clusters
+    _say("Each has a real control plane, and a node with a kubelet and containerd. Real containers run.")
+    _say("The nodes reach no registry, so a small web server stands in for each of the samples' images.")
+    return [node.server for node in nodes]
+
+
+def _enter_all(stack: contextlib.ExitStack, managers: Sequence[AbstractContextManager[T]]) -> list[T]:
     with ThreadPoolExecutor() as pool:
-        clusters = list(pool.map(stack.enter_context, planes))
-    stack.enter_context(ready_pods(clusters))
-    return clusters
+        return list(pool.map(stack.enter_context, managers))
 
 
 class _Tour:
@@ -128,9 +148,9 @@ class _Tour:
         canary, *others = self._clusters
         good = _shop_image(canary)
         generations = {cluster.name: _shop_generation(cluster) for cluster in others}
-        bad = f"{good.partition(':')[0]}:{_BROKEN_TAG}"
+        bad = f"{good.partition(':')[0]}:{BROKEN_TAG}"
         commit = self._repo.edit(_SHOP_VALUES, good, bad)
-        _say(f"{commit[:7]} sets the shop's image to {bad}, whose Pods never become ready.")
+        _say(f"{commit[:7]} sets the shop's image to {bad}, which does not exist.")
         self._until(lambda: "waits for" in self._shop_message(others[-1]), "the rollout to stop")
         self._until(lambda: _shop_image(canary) == bad, "the canary to take it")
         self._show_status("samples-apps-shop")
@@ -150,7 +170,7 @@ class _Tour:
         _heading(f"Try a commit and an edit yourself, {'in another terminal' if stay else later}")
         commands = _BY_HAND.format(
             kubeconfig=shlex.quote(str(self._kubeconfig)),
-            programs=shlex.quote(str(tools_prefix() / "bin")),
+            programs=shlex.quote(str(install_control_plane())),
             repository=shlex.quote(str(self._repo.folder)),
             settings=_SETTINGS,
             namespace=_NAMESPACE,
@@ -222,43 +242,6 @@ def _heading(text: str) -> None:
 
 def _say(text: str) -> None:
     print(textwrap.indent(text.rstrip(), "    "), flush=True)
-
-
-@contextlib.contextmanager
-def ready_pods(clusters: Sequence[Client]) -> Iterator[None]:
-    """Stands in for nodes by marking Pods as running and ready. No container runs."""
-    finished = threading.Event()
-
-    def run() -> None:
-        while not finished.wait(_POD_POLL_SECONDS):
-            for cluster in clusters:
-                with contextlib.suppress(SandboxError):  # A Pod has just gone, or the server is stopped.
-                    _mark_ready(cluster)
-
-    thread = threading.Thread(target=run, name="ready-pods")
-    thread.start()
-    try:
-        yield
-    finally:
-        finished.set()
-        thread.join()
-
-
-def _mark_ready(cluster: Client) -> None:
-    now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-    conditions = [
-        {"type": name, "status": "True", "lastTransitionTime": now}
-        for name in ("Initialized", "ContainersReady", "Ready")
-    ]
-    patch = {"status": {"phase": "Running", "conditions": conditions}}
-    for pod in cluster.list("Pod"):
-        broken = any(
-            container["image"].endswith(f":{_BROKEN_TAG}") for container in pod["spec"]["containers"]
-        )
-        if pod["status"]["phase"] == "Pending" and not broken:
-            name = pod["metadata"]["name"]
-            namespace = pod["metadata"]["namespace"]
-            cluster.patch("Pod", name, namespace, patch, subresource="status")
 
 
 class Repository:

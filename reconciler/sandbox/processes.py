@@ -34,9 +34,14 @@ class Process:
     """A running program whose output is appended to a file."""
 
     def __init__(
-        self, command: Sequence[str | Path], log: Path, env: Mapping[str, str] | None = None
+        self,
+        command: Sequence[str | Path],
+        log: Path,
+        env: Mapping[str, str] | None = None,
+        *,
+        name: str = "",
     ) -> None:
-        self._name = Path(command[0]).name
+        self._name = name or Path(command[0]).name
         self._log = log
         with log.open("ab") as output:
             self._child = subprocess.Popen(

@@ -1,31 +1,26 @@
-"""Runs a real control plane on loopback: etcd, kube-apiserver and, if asked, the controller manager.
+"""Runs a real control plane on loopback: etcd, kube-apiserver and, if asked, its controllers and scheduler.
 
 Each has its own certificate authority, token and audit log, in a private folder.
 """
 
 import base64
 import contextlib
-import ipaddress
 import json
 import platform
 import secrets
 import socket
 import subprocess
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from urllib.parse import parse_qs, urlsplit
-
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
-from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from reconciler.api.data import Object
-from reconciler.runtime.programs import install_control_plane
+from reconciler.sandbox import audit_log
+from reconciler.sandbox.authority import Authority
 from reconciler.sandbox.client import Client
 from reconciler.sandbox.processes import Process, SandboxError, free_port, scratch_folder
+from reconciler.sandbox.programs import install_control_plane
+
+SERVICE_ADDRESS = "10.96.0.1"  # Of the `kubernetes` Service, which is where a Pod looks for the API server.
 
 _FLAGS = (
     "--bind-address=127.0.0.1",
@@ -41,23 +36,15 @@ _FLAGS = (
     "--service-account-signing-key-file=server.key",
     "--service-cluster-ip-range=10.96.0.0/16",
     "--allow-privileged",
-    # Without a controller manager no namespace has the default ServiceAccount that this would demand.
-    "--disable-admission-plugins=ServiceAccount",
 )
-_AUDIT_FLAGS = ("--audit-policy-file=audit.json", "--audit-log-path=audit.log", "--audit-log-maxsize=1000000")
+# Without a controller manager no namespace has the default ServiceAccount that this plugin would demand.
+_WITHOUT_SERVICE_ACCOUNTS = "--disable-admission-plugins=ServiceAccount"
+_COMPONENT_FLAGS = ("--leader-elect=false", "--secure-port=0", "--kubeconfig=kubeconfig")
 _CONTROLLER_FLAGS = (
-    "--leader-elect=false",
-    "--secure-port=0",
+    *_COMPONENT_FLAGS,
     "--root-ca-file=ca.crt",
     "--flex-volume-plugin-dir=volume-plugins",  # The default is under /usr, and it would create it.
 )
-_AUDIT_POLICY = {
-    "apiVersion": "audit.k8s.io/v1",
-    "kind": "Policy",
-    "rules": [{"level": "None", "users": ["system:apiserver"]}, {"level": "Metadata"}],
-}
-_WRITING_VERBS = {"create", "update", "patch", "delete", "deletecollection"}
-_SIGNING = x509.KeyUsage(True, False, False, False, False, True, True, False, False)
 
 
 class Server(Client):
@@ -74,6 +61,7 @@ class Server(Client):
         self._flags = (*_FLAGS, *storage, f"--secure-port={self.port}", *flags)
         self._api: Process | None = None
         self._controllers: Process | None = None
+        self._scheduler: Process | None = None
         self._write_credentials()
         self.kubeconfig = self.write_kubeconfig(folder / "kubeconfig")
 
@@ -91,13 +79,16 @@ class Server(Client):
 
     def start_controllers(self) -> None:
         """Starts the controller manager: garbage collection, namespace deletion, Pods for workloads."""
-        flags = (*_CONTROLLER_FLAGS, f"--kubeconfig={self.kubeconfig}")
-        self._controllers = self._controllers or self._run("kube-controller-manager", flags)
+        self._controllers = self._controllers or self._run("kube-controller-manager", _CONTROLLER_FLAGS)
         self._controllers.until(lambda: self.get("ServiceAccount", "default"), "the controllers to start")
 
+    def start_scheduler(self) -> None:
+        self._scheduler = self._scheduler or self._run("kube-scheduler", _COMPONENT_FLAGS)
+
     def close(self) -> None:
-        if self._controllers:
-            self._controllers.kill()
+        for component in (self._controllers, self._scheduler):
+            if component:
+                component.kill()
         self.stop()
 
     def kubectl(self, *arguments: str | Path, input: str | None = None, check: bool = True) -> str:
@@ -123,23 +114,13 @@ class Server(Client):
         return {"client-certificate-data": _base64(pair.certificate), "client-key-data": _base64(pair.key)}
 
     def audit_mark(self) -> int:
-        return (self.folder / "audit.log").stat().st_size
+        return (self.folder / audit_log.FILE).stat().st_size
 
-    def requests(self, since: int = 0, agent: str = "reconciler") -> list["Request"]:
+    def requests(self, since: int = 0, agent: str = "reconciler") -> list[audit_log.Request]:
         """Lists what clients whose User-Agent starts with `agent` have asked since an `audit_mark`."""
-        latest: dict[str, Object] = {}
-        with (self.folder / "audit.log").open("rb") as lines:
-            lines.seek(since)
-            for line in lines:
-                if not line.startswith(b'{"kind":"Event"') or not line.endswith(b"\n"):
-                    continue  # The mark cut this line, or it is still being written.
-                event = json.loads(line)
-                arrived = event["stage"] == "RequestReceived" and event.get("userAgent", "").startswith(agent)
-                if arrived or event["auditID"] in latest:
-                    latest[event["auditID"]] = event
-        return [_request(event) for event in latest.values()]
+        return audit_log.read_requests(self.folder / audit_log.FILE, since, agent)
 
-    def writes(self, since: int = 0, agent: str = "reconciler") -> list["Request"]:
+    def writes(self, since: int = 0, agent: str = "reconciler") -> list[audit_log.Request]:
         return [request for request in self.requests(since, agent) if request.is_write]
 
     def _entries(self, url: str | None = None, user: Object | None = None) -> Object:
@@ -151,12 +132,12 @@ class Server(Client):
         }
 
     def _write_credentials(self) -> None:
-        serving = self.authority.server()
+        serving = self.authority.server(SERVICE_ADDRESS)
         (self.folder / "ca.crt").write_bytes(self.authority.certificate)
         (self.folder / "server.crt").write_bytes(serving.certificate)
         (self.folder / "server.key").write_bytes(serving.key)
         (self.folder / "tokens.csv").write_text(f"{self.token},admin,admin,system:masters\n")
-        (self.folder / "audit.json").write_text(json.dumps(_AUDIT_POLICY))
+        (self.folder / audit_log.POLICY_FILE).write_text(json.dumps(audit_log.POLICY))
 
     def _run(self, program: str, flags: Sequence[str]) -> Process:
         return Process([self._programs / program, *flags], self.folder / f"{program}.log")
@@ -175,13 +156,21 @@ def control_plane(
     etcd_url: str | None = None,
     audit: bool = False,
     controllers: bool = False,
+    service_accounts: bool = False,
     flags: Sequence[str] = (),
 ) -> Iterator[Server]:
-    """Runs an empty cluster, on an etcd of its own unless it is given one to share."""
+    """Runs an empty cluster, on an etcd of its own unless it is given one to share.
+
+    With `service_accounts`, which needs `controllers`, each Pod gets its account's token, as a kubelet needs.
+    """
+    if audit:
+        flags = (*flags, *audit_log.FLAGS)
+    if not service_accounts:
+        flags = (*flags, _WITHOUT_SERVICE_ACCOUNTS)
     with contextlib.ExitStack() as stack:
         etcd_url = etcd_url or stack.enter_context(etcd())
         folder = stack.enter_context(scratch_folder())
-        server = Server(name, folder, etcd_url, (*(_AUDIT_FLAGS if audit else ()), *flags))
+        server = Server(name, folder, etcd_url, flags)
         stack.callback(server.close)
         server.start()
         if controllers:
@@ -239,96 +228,3 @@ def etcd() -> Iterator[str]:
 def _listening(port: int) -> bool:
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Request:
-    """One request, as the API server's audit log records it."""
-
-    verb: str  # As in RBAC: get, list, watch, create, patch and so on.
-    uri: str
-    resource: str | None
-    namespace: str | None
-    name: str | None
-    user: str
-    code: int | None  # None until the server has answered.
-
-    @property
-    def dry_run(self) -> bool:
-        return "dryRun" in parse_qs(urlsplit(self.uri).query)
-
-    @property
-    def is_write(self) -> bool:
-        is_review = (self.resource or "").endswith("reviews")  # A review is a question sent as a POST.
-        return self.verb in _WRITING_VERBS and not self.dry_run and not is_review
-
-
-def _request(event: Object) -> Request:
-    target = event.get("objectRef", {})
-    return Request(
-        verb=event["verb"],
-        uri=event["requestURI"],
-        resource=target.get("resource"),
-        namespace=target.get("namespace"),
-        name=target.get("name"),
-        user=(event.get("impersonatedUser") or event["user"]).get("username", ""),
-        code=event.get("responseStatus", {}).get("code"),
-    )
-
-
-@dataclass(frozen=True, slots=True, repr=False)
-class KeyPair:
-    """A certificate and its private key, as PEM."""
-
-    certificate: bytes
-    key: bytes
-
-
-class Authority:
-    """A throwaway certificate authority, whose key exists only in memory."""
-
-    def __init__(self) -> None:
-        self._key = ec.generate_private_key(ec.SECP256R1())
-        self._name = x509.Name.from_rfc4514_string("CN=reconciler-sandbox")
-        self.certificate = self._sign(
-            self._name, self._key, x509.BasicConstraints(ca=True, path_length=None), _SIGNING
-        )
-
-    def server(self) -> KeyPair:
-        """Issues a certificate for a server on loopback."""
-        hosts = [x509.DNSName("localhost"), x509.IPAddress(ipaddress.ip_address("127.0.0.1"))]
-        return self._issue("CN=localhost", x509.SubjectAlternativeName(hosts))
-
-    def client(self, user: str, group: str) -> KeyPair:
-        usage = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH])
-        return self._issue(f"CN={user},O={group}", usage)
-
-    def _issue(self, subject: str, extension: x509.ExtensionType) -> KeyPair:
-        key = ec.generate_private_key(ec.SECP256R1())
-        pem = key.private_bytes(
-            serialization.Encoding.PEM,
-            serialization.PrivateFormat.TraditionalOpenSSL,
-            serialization.NoEncryption(),
-        )
-        return KeyPair(self._sign(x509.Name.from_rfc4514_string(subject), key, extension), pem)
-
-    def _sign(
-        self, subject: x509.Name, key: ec.EllipticCurvePrivateKey, *extensions: x509.ExtensionType
-    ) -> bytes:
-        now = datetime.now(UTC)
-        builder = x509.CertificateBuilder(
-            issuer_name=self._name,
-            subject_name=subject,
-            public_key=key.public_key(),
-            serial_number=x509.random_serial_number(),
-            not_valid_before=now - timedelta(hours=1),
-            not_valid_after=now + timedelta(days=365),
-        )
-        # Python 3.13 and later refuse a chain that lacks key identifiers.
-        identifiers = (
-            x509.SubjectKeyIdentifier.from_public_key(key.public_key()),
-            x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key()),
-        )
-        for extension in (*extensions, *identifiers):
-            builder = builder.add_extension(extension, critical=isinstance(extension, x509.BasicConstraints))
-        return builder.sign(self._key, hashes.SHA256()).public_bytes(serialization.Encoding.PEM)

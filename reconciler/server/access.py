@@ -2,35 +2,61 @@
 
 import contextlib
 import json
+import logging
 import secrets
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 from reconciler.api.errors import UsageError
 from reconciler.runtime.files import write_atomically
+
+log = logging.getLogger(__name__)
 
 TOKEN_FILE = "token"
 READ_TOKEN_FILE = "read-token"
 SERVER_FILE = "server.json"
 
 
-@dataclass(frozen=True, slots=True, repr=False)
 class Tokens:
-    full: str
-    read: str  # This token allows only GET and HEAD.
-    generated: Mapping[str, str]  # By the name of their file in the state directory.
-    host: str  # The address that the daemon listens on.
+    """Owns the two API tokens. Each is read from its given file, or else the state directory, or else generated."""
 
+    def __init__(self, state_dir: Path, given: Path | None, read_given: Path | None, host: str) -> None:
+        self.host = host  # The address that the daemon listens on.
+        files = {TOKEN_FILE: given, READ_TOKEN_FILE: read_given}
+        self._given = {name: path for name, path in files.items() if path}
+        # By the name of their file in the state directory.
+        self.generated = {name: _load(state_dir / name, given=False) for name in files.keys() - self._given}
+        self._values = self.generated
+        self._take(self._given)
+        self._refusal = ""
 
-def load_tokens(state_dir: Path, given: Path | None, read_given: Path | None, host: str) -> Tokens:
-    """Reads each token from its given file, or else from the state directory, or else generates it."""
-    sources = {TOKEN_FILE: given, READ_TOKEN_FILE: read_given}
-    tokens = {name: _load(path or state_dir / name, given=bool(path)) for name, path in sources.items()}
-    if tokens[TOKEN_FILE] == tokens[READ_TOKEN_FILE]:
-        raise UsageError("the read-only token equals the full one; give it another value")
-    generated = {name: token for name, token in tokens.items() if not sources[name]}
-    return Tokens(tokens[TOKEN_FILE], tokens[READ_TOKEN_FILE], generated, host)
+    @property
+    def full(self) -> str:
+        return self._values[TOKEN_FILE]
+
+    @property
+    def read(self) -> str:
+        """The token that allows only GET and HEAD."""
+        return self._values[READ_TOKEN_FILE]
+
+    def refresh(self) -> set[bytes]:
+        """Reads the given files again, so that a rotated token takes effect. Returns both tokens."""
+        # A pipe can be read only once, and a file may have been removed to keep it from other readers.
+        files = {name: path for name, path in self._given.items() if path.is_file()}
+        try:
+            self._take(files)
+            self._refusal = ""
+        except UsageError as error:
+            if str(error) != self._refusal:
+                log.error("the last good API tokens stay in force: %s", error)
+            self._refusal = str(error)
+        return {token.encode() for token in self._values.values()}
+
+    def _take(self, files: Mapping[str, Path]) -> None:
+        values = self._values | {name: _load(path, given=True) for name, path in files.items()}
+        if values[TOKEN_FILE] == values[READ_TOKEN_FILE]:
+            raise UsageError("the read-only token equals the full one; give it another value")
+        self._values = values
 
 
 def _load(path: Path, *, given: bool) -> str:

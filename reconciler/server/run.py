@@ -22,7 +22,7 @@ from reconciler.controllers.fleet import LocalFleet
 from reconciler.controllers.manager import running, serving
 from reconciler.runtime import metrics
 from reconciler.runtime.workqueue import Controller
-from reconciler.server.access import load_tokens, publish
+from reconciler.server.access import Tokens, publish
 from reconciler.server.http import application
 from reconciler.server.service import Service
 from reconciler.sharding.options import ReplicaOptions
@@ -56,7 +56,7 @@ async def run(inputs: Inputs, options: DaemonOptions) -> None:
 
 
 async def _serve(inputs: Inputs, options: DaemonOptions) -> None:
-    tokens = load_tokens(inputs.state_dir, options.token_file, options.read_token_file, options.listen[0])
+    tokens = Tokens(inputs.state_dir, options.token_file, options.read_token_file, options.listen[0])
 
     async with contextlib.AsyncExitStack() as stack:
         listener = stack.enter_context(_bind(*options.listen))  # A busy port must stop us before any write.
@@ -73,7 +73,7 @@ async def _serve(inputs: Inputs, options: DaemonOptions) -> None:
                 peer.role if peer else Role(),
                 controllers,
                 decision_storage=peer.decision_storage if peer else None,
-                tokens={tokens.full.encode(), tokens.read.encode()},
+                tokens=tokens.refresh,
             )
         )
         metrics.QUEUE_DEPTH.set_function(lambda: stores.activity.count)

@@ -85,7 +85,7 @@ def stream(values):
 
 
 def assert_agreement(tools, data):
-    theirs = kubectl_reads(tools, data)
+    theirs = kubectl_reads(data)
     assert theirs, "kubectl refused it"
     assert payloads(we_read(data)) == payloads(theirs)
 
@@ -96,12 +96,12 @@ def test_known_traps_read_as_expected(text):
 
 
 def test_kubectl_expects_the_same(tools):
-    assert payloads(kubectl_reads(tools, stream(AGREED))) == payloads({"v": v} for v in AGREED.values())
+    assert payloads(kubectl_reads(stream(AGREED))) == payloads({"v": v} for v in AGREED.values())
 
 
 @pytest.mark.parametrize("text", REFUSED)
 def test_both_refuse(tools, text):
-    assert (we_read(stream([text])), kubectl_reads(tools, stream([text]))) == (None, None)
+    assert (we_read(stream([text])), kubectl_reads(stream([text]))) == (None, None)
 
 
 @pytest.mark.parametrize("name", FILES)
@@ -112,8 +112,7 @@ def test_files_as_people_save_them(tools, name):
 @pytest.mark.parametrize("text", ["--- {a: 1}", "%YAML 1.1\n---\na: 1", 'a: "\\/"'])
 def test_valid_yaml_that_only_kubectl_refuses_is_read(tools, text):
     assert (
-        kubectl_reads(tools, f"{TEXT}...\n{text}\n".encode() if "---" in text else f"{TEXT}{text}".encode())
-        is None
+        kubectl_reads(f"{TEXT}...\n{text}\n".encode() if "---" in text else f"{TEXT}{text}".encode()) is None
     )
     assert list(we_read(text.encode())[0]) == ["a"]
 
@@ -170,4 +169,4 @@ def test_what_the_writer_writes_both_read_back_unchanged(tools):
     documents = [ENVELOPE | {"v": v} for v in [*examples(VALUES, 500), *traps, *({t: t} for t in traps)]]
     written = write_documents(documents).encode()
     assert we_read(written) == documents
-    assert [obj["v"] for obj in kubectl_reads(tools, written)] == [obj["v"] for obj in documents]
+    assert [obj["v"] for obj in kubectl_reads(written)] == [obj["v"] for obj in documents]

@@ -11,7 +11,7 @@ import time
 from collections import Counter
 from typing import NamedTuple
 
-from reconciler.runtime.programs import install_renderers
+from reconciler.runtime.installer import install_renderers
 from reconciler.sandbox.processes import scratch_folder
 from reconciler.sandbox.server import control_plane
 from tests.chaos.promises import Promises

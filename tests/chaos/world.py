@@ -7,7 +7,7 @@ import shutil
 import subprocess
 
 from reconciler.api.yaml_writer import write_documents
-from reconciler.runtime.programs import cache_dir
+from reconciler.runtime.installer import cache_dir
 from reconciler.sandbox.client import ApiError
 from reconciler.sandbox.daemon import COMMAND, isolated_environment
 from tests.chaos.content import REPOS, VERSION, Content

@@ -60,6 +60,47 @@ async def test_a_soak_starts_again_if_the_canary_falls_ill(tmp_path):
         assert at.values("web") == {"a": "2", "b": "2", "c": "1"}
 
 
+RELAPSED = UNHEALTHY._replace(was_ready=True)
+STRICT = {"progressDeadline": "10m", "autoRollback": True}
+
+
+@in_virtual_time
+async def test_a_canary_that_keeps_crashing_in_its_soak_is_rolled_back(tmp_path):
+    async with world(tmp_path, CLUSTERS, canary_first("1", {"soak": "5m"}, **STRICT)) as at:
+        await install(at)
+        await at.commit(canary_first("2", {"soak": "5m"}, **STRICT))
+        for _ in range(4):
+            await at.report("web", READY, "a")
+            await asyncio.sleep(20)
+            await at.report("web", RELAPSED, "a")
+            await asyncio.sleep(200)
+        assert at.values("web")["a"] == "2"
+        await asyncio.sleep(30)
+        assert at.values("web") == {"a": "1", "b": "1", "c": "1"}
+        assert "a did not stay healthy for 300s" in at.rows("a")["web"].message
+
+
+@in_virtual_time
+async def test_neither_one_lapse_in_a_soak_nor_an_outage_after_it_rolls_back(tmp_path):
+    def files(value):
+        made = canary_first(value, {"soak": "1h"}, **STRICT)
+        made["web/fleet.yaml"]["rolloutStrategy"]["partitions"][1]["approval"] = value != "1"
+        return made
+
+    async with world(tmp_path, CLUSTERS, files("1")) as at:
+        await install(at)
+        await at.commit(files("2"))
+        await at.report("web", READY, "a")
+        await asyncio.sleep(1800)
+        await at.report("web", RELAPSED, "a")
+        await asyncio.sleep(60)
+        await at.report("web", READY, "a")
+        await asyncio.sleep(7200)
+        await at.report("web", RELAPSED, "a")
+        await asyncio.sleep(7200)
+        assert at.values("web") == {"a": "2", "b": "1", "c": "1"}
+
+
 @in_virtual_time
 async def test_a_canary_that_misses_its_deadline_is_rolled_back_until_a_newer_commit(tmp_path):
     strategy = {"progressDeadline": "10m", "autoRollback": True}

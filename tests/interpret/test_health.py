@@ -229,6 +229,25 @@ def test_the_message_says_what_is_missing():
     )
 
 
+@pytest.mark.parametrize(
+    ("policy", "status", "is_hinted"),
+    [
+        (
+            "OrderedReady",
+            {"updatedReplicas": 2, "currentReplicas": 2, "updateRevision": "a"},
+            True,
+        ),  # A revert.
+        ("OrderedReady", {"currentReplicas": 2, "updateRevision": "c"}, True),  # A fix.
+        ("OrderedReady", {"updatedReplicas": 1, "currentReplicas": 2, "updateRevision": "b"}, False),
+        ("Parallel", {"currentReplicas": 2, "updateRevision": "c"}, False),
+    ],
+)
+def test_a_stateful_set_with_a_pod_of_an_abandoned_revision_names_the_remedy(policy, status, is_hinted):
+    status = {"observedGeneration": 1, "replicas": 3, "readyReplicas": 2, "currentRevision": "a"} | status
+    health = SHIPPED.health(thing("apps/v1", "StatefulSet", THREE | {"podManagementPolicy": policy}, status))
+    assert (health.status, "delete it" in health.message) == (P, is_hinted)
+
+
 fields = st.sampled_from(
     ["conditions", "replicas", "observedGeneration", "phase", "type", "status", "message"]
 )

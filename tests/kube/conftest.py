@@ -15,9 +15,8 @@ REVIEWS = "/apis/authentication.k8s.io/v1/selfsubjectreviews"
 class Kubeconfig:
     """A kubeconfig file, and who the server says we are when kubectl or the product uses it."""
 
-    def __init__(self, path, kubectl, env):
+    def __init__(self, path, env):
         self.path = path
-        self._kubectl = kubectl
         self._env = env
 
     def write(self, server, user=None, **cluster):
@@ -31,7 +30,7 @@ class Kubeconfig:
 
     def by_kubectl(self):
         """None if kubectl fails."""
-        command = [self._kubectl, "--kubeconfig", self.path, "auth", "whoami", "--output=json"]
+        command = ["kubectl", "--kubeconfig", self.path, "auth", "whoami", "--output=json"]
         done = subprocess.run(command, env=self._env(), input="", capture_output=True, text=True)
         print(done.stderr)
         return None if done.returncode else json.loads(done.stdout)["status"]["userInfo"]["username"]
@@ -50,4 +49,4 @@ class Kubeconfig:
 
 @pytest.fixture
 def kubeconfig(tools, tmp_path, environment):
-    return Kubeconfig(tmp_path / "config", tools / "kubectl", environment)
+    return Kubeconfig(tmp_path / "config", environment)

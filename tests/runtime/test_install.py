@@ -5,40 +5,43 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from reconciler.api.errors import UsageError
-from reconciler.runtime.programs import cache_dir, install, install_control_plane, install_renderers
+from reconciler.runtime.installer import RENDERERS, install_from_conda, install_once, install_renderers
+
+KUSTOMIZE = {"kustomize": RENDERERS["kustomize"]}
 
 
-@pytest.fixture
-def empty_prefix(tools, tmp_path, monkeypatch):
-    """Nothing is installed, but the downloads are shared."""
-    for name in ("packages", "repodata"):
-        (tmp_path / name).symlink_to(cache_dir() / name)
-    monkeypatch.setenv("RECONCILER_CACHE_DIR", str(tmp_path))
-    return tmp_path / "tools" / "bin"
-
-
-def test_parallel_installs_keep_each_others_programs_and_a_lost_one_comes_back(empty_prefix):
+def test_parallel_installs_agree_and_a_lost_program_comes_back(tools, tmp_path):
+    prefix = tmp_path / "prefix"
     with ThreadPoolExecutor() as pool:
-        assert set(pool.map(install, [["kustomize"], ["etcd"]])) == {empty_prefix}
-    assert {"kustomize", "etcd"} <= {path.name for path in empty_prefix.iterdir()}
+        assert set(pool.map(install_from_conda, [prefix] * 2, [KUSTOMIZE] * 2)) == {prefix / "bin"}
 
-    (empty_prefix / "kustomize").unlink()
-    install(["kustomize"])
-    assert subprocess.run([empty_prefix / "kustomize", "version"], capture_output=True).returncode == 0
-    assert (empty_prefix / "etcd").exists()
+    (prefix / "bin/kustomize").unlink()
+    install_from_conda(prefix, KUSTOMIZE)
+    assert subprocess.run([prefix / "bin/kustomize", "version"], capture_output=True).returncode == 0
+
+
+def test_an_interrupted_installation_is_done_again_and_a_finished_one_is_not(tmp_path):
+    attempts = []
+
+    def unpack(packages):
+        attempts.append(packages)
+        (tmp_path / "prefix/program").touch()
+        if len(attempts) == 1:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        install_once(tmp_path / "prefix", {"program": "package"}, unpack)
+    for _ in range(2):
+        install_once(tmp_path / "prefix", {"program": "package"}, unpack)
+    assert attempts == [["package"]] * 2
 
 
 def test_what_is_installed_needs_no_installer(tools, monkeypatch):
     monkeypatch.setitem(sys.modules, "rattler", None)
-    assert install_renderers() == install_control_plane() == tools
+    assert install_renderers() == tools
 
 
-def test_a_missing_installer_says_how_to_get_it(empty_prefix, monkeypatch):
+def test_a_missing_installer_says_how_to_get_it(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "rattler", None)
     with pytest.raises(UsageError, match="pip install py-rattler"):
-        install_renderers()
-
-
-def test_an_unknown_program_is_refused():
-    with pytest.raises(UsageError, match="cannot install vim; choose from etcd"):
-        install(["vim"])
+        install_from_conda(tmp_path / "prefix", KUSTOMIZE)

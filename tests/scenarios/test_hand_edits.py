@@ -42,7 +42,7 @@ def test_map_keys_go_whichever_kubectl_command_set_them_and_uncommitted_ones_sta
     def edited(name):
         return json.dumps(o.config_map(name, key="git", fix="x", mine="x"))
 
-    edit = [tools / "kubectl", "edit", "configmap/edit", "--namespace", app.namespace]
+    edit = ["kubectl", "edit", "configmap/edit", "--namespace", app.namespace]
     subprocess.run(edit, env=environment({"KUBE_EDITOR": editor}), check=True)
     app.kubectl("patch", "configmap/patch", "-p", '{"data": {"fix": "x", "mine": "x"}}')
     app.kubectl("label", "configmap/label", "fix=x", "mine=x")

@@ -65,6 +65,11 @@ def test_private_git_through_the_command_lines_options(cli, repo, server, namesp
         assert done.returncode == 0 and space.data("settings") == {"colour": "red"}
         assert TOKEN not in done.stdout + done.stderr + stored(state_dir)
 
+        mounted = (*arguments[:-2], "--git-secret", "mounted")
+        assert "holds no credentials" in cli(*mounted).stderr
+        write_files(tmp_path, {"mounted/username": "deploy\n", "mounted/password": f"{TOKEN}\n"})
+        assert cli(*mounted).returncode == 0
+
     with SshServer(tmp_path / "sshd") as ssh:
         write_files(tmp_path, ssh.secret)
         access = ("--ssh-key-file", "ssh-privatekey", "--known-hosts", "known_hosts")

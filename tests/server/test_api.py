@@ -7,7 +7,7 @@ import pytest
 import urllib3
 
 from reconciler.api.errors import UsageError
-from reconciler.server.access import load_tokens
+from reconciler.server.access import Tokens
 from reconciler.status.rows import paced
 from tests.support import objects as o
 from tests.support.fleets import Fleet
@@ -69,7 +69,23 @@ def test_tokens_and_the_guards_against_other_sites(server, tmp_path, repo, daemo
 def test_the_two_tokens_must_differ(tmp_path):
     (same := tmp_path / "same").write_text("x" * 20)
     with pytest.raises(UsageError, match="equals the full one"):
-        load_tokens(tmp_path, same, same, "127.0.0.1")
+        Tokens(tmp_path, same, same, "127.0.0.1")
+
+
+def test_a_rotated_token_replaces_the_old_one_unless_it_is_unfit(tmp_path, caplog):
+    (file := tmp_path / "given").write_text("first" * 4)
+    tokens = Tokens(tmp_path, file, None, "127.0.0.1")
+    file.write_text("second" * 4 + "\n")
+    assert tokens.refresh() == {b"second" * 4, tokens.read.encode()}
+
+    for unfit in ("short", "short", tokens.read):
+        file.write_text(unfit)
+        tokens.refresh()
+    file.unlink()
+    tokens.refresh()
+    assert tokens.full == "second" * 4
+    assert len(caplog.records) == 2
+    assert tokens.read not in caplog.text
 
 
 def test_status_filters_and_abridges_a_large_fleet(tmp_path):

@@ -7,9 +7,8 @@ import tomllib
 import pytest
 import yaml
 
-from tests.shipping.pods import ROOT
+from tests.support.shipped import CHART, ROOT
 
-CHART = ROOT / "charts/reconciler"
 REPO = {"repo": "https://git.example.org/platform.git"}
 FLEET = {"config": {"existingSecret": "fleet"}}
 LEAKY = {
@@ -75,10 +74,7 @@ def test_bad_values_are_refused(helm, values, complaint):
 def test_ssh_gets_a_key_and_host_keys(render):
     objects = render({"repo": "git@git.example.org:platform.git", "git": {"existingSecret": "git"}})
     [daemon] = objects["StatefulSet", "gitops-reconciler"]["spec"]["template"]["spec"]["containers"]
-    assert [word for word in daemon["args"] if "/etc/reconciler/git/" in word] == [
-        "--known-hosts=/etc/reconciler/git/known_hosts",
-        "--ssh-key-file=/etc/reconciler/git/ssh-privatekey",
-    ]
+    assert "--git-secret=/etc/reconciler/git" in daemon["args"]
 
 
 def test_monitoring_carries_the_shipped_rules_and_dashboard(render):

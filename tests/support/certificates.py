@@ -10,9 +10,9 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 
 class Chain:
-    """`root` signs `intermediate`, which signs `leaf` for loopback and for `server.invalid`. All are PEM."""
+    """`root` signs `intermediate`, which signs `leaf` for an address and for `server.invalid`. All are PEM."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, address="127.0.0.1"):
         keys = {name: ec.generate_private_key(ec.SECP256R1()) for name in ("root", "intermediate", "leaf")}
 
         def sign(subject, issuer, extension):
@@ -29,7 +29,7 @@ class Chain:
             return signed.public_bytes(serialization.Encoding.PEM)
 
         authority = x509.BasicConstraints(ca=True, path_length=None)
-        hosts = [x509.DNSName("server.invalid"), x509.IPAddress(ipaddress.ip_address("127.0.0.1"))]
+        hosts = [x509.DNSName("server.invalid"), x509.IPAddress(ipaddress.ip_address(address))]
         self.root = sign("root", "root", authority)
         self.intermediate = sign("intermediate", "root", authority)
         self.leaf = sign("leaf", "intermediate", x509.SubjectAlternativeName(hosts))

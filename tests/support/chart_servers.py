@@ -21,8 +21,8 @@ from reconciler.api.tree import Tree, TreeEntry
 from reconciler.api.yaml_writer import write_documents
 from reconciler.render.helm.command import Charts
 from reconciler.render.job import Access, Context
+from reconciler.sandbox.authority import Authority
 from reconciler.sandbox.processes import free_port
-from reconciler.sandbox.server import Authority
 from tests.support.wait import until
 
 USER, PASSWORD = "reader", "open-sesame"

@@ -3,7 +3,6 @@
 import asyncio
 import base64
 import contextlib
-import fcntl
 import http.server
 import os
 import select
@@ -19,7 +18,7 @@ import asyncssh
 import pytest
 
 from reconciler.api.errors import TransientError
-from reconciler.runtime.programs import cache_dir, link
+from reconciler.runtime.installer import cache_dir, install_from_conda
 from tests.support.certificates import Chain
 
 
@@ -30,21 +29,12 @@ def program(name, package=None):
     """
     if package and not shutil.which(name):
         try:
-            os.environ["PATH"] += os.pathsep + str(_fetch(package) / "bin")
+            os.environ["PATH"] += os.pathsep + str(
+                install_from_conda(cache_dir() / f"test-{package}", {name: package})
+            )
         except TransientError as error:
             pytest.skip(f"{name} is not installed, and {error}")
     return shutil.which(name) or pytest.skip(f"{name} is not installed")
-
-
-def _fetch(package):
-    prefix = cache_dir() / f"test-{package}"
-    prefix.mkdir(parents=True, exist_ok=True)
-    with prefix.with_suffix(".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (prefix / "receipt").exists():
-            asyncio.run(link([package], prefix, afresh={package}))
-            (prefix / "receipt").write_text(package)
-    return prefix
 
 
 def ssh_key(path):

@@ -15,10 +15,11 @@ def payloads(objects):
     ]
 
 
-def kubectl_reads(tools, data):
-    """The objects, or None if kubectl refuses the file."""
-    command = [tools / "kubectl", "label", "--local", "--filename=-", "a=b", "--output=json"]
-    done = subprocess.run(command, input=data, capture_output=True, env={"KUBECONFIG": os.devnull})
+def kubectl_reads(data):
+    """The objects, or None if kubectl refuses the file. The test needs the `tools` fixture."""
+    command = ["kubectl", "label", "--local", "--filename=-", "a=b", "--output=json"]
+    env = {"KUBECONFIG": os.devnull, "PATH": os.environ["PATH"]}
+    done = subprocess.run(command, input=data, capture_output=True, env=env)
     if done.returncode:
         return None
     listing = b"[" + done.stdout.replace(b"\n}\n{", b"\n},\n{") + b"]"

@@ -10,7 +10,7 @@ from aiohttp import web
 from reconciler.api.kinds import Key
 from reconciler.config.current import Role
 from reconciler.config.inputs import Inputs
-from reconciler.server.access import load_tokens
+from reconciler.server.access import Tokens
 from reconciler.server.http import application
 from reconciler.server.service import Service
 from reconciler.state.stores import Stores
@@ -42,7 +42,7 @@ def large_fleet(bundles, clusters):
 @contextlib.contextmanager
 def serving(state_dir, clusters):
     """Gives the address and the token."""
-    tokens, started = load_tokens(state_dir, None, None, "127.0.0.1"), Future()
+    tokens, started = Tokens(state_dir, None, None, "127.0.0.1"), Future()
 
     async def serve():
         stores = Stores(Inputs(state_dir=state_dir, source=str(state_dir)), Role())

@@ -1,7 +1,6 @@
 {{/* Options are written as --flag=value, so that no value is read as a flag. */}}
 {{- define "reconciler.arguments" -}}
 {{- $v := .Values }}
-{{- $url := $v.repo | default $v.config.repo }}
 {{- $options := dict
   "listen" (eq $v.listenHost "::" | ternary "[::]:8080" "0.0.0.0:8080")
   "name" $v.name "branch" $v.branch "revision" $v.revision "config" $v.config.repo
@@ -20,13 +19,8 @@
 {{- $_ := set $options "namespace" (include "reconciler.confinedTo" .) }}
 {{- end }}
 
-{{- if and $v.git.existingSecret (hasPrefix "http" $url) }}
-{{- $_ := set $options "git-token-file" "/etc/reconciler/git/password" }}
-{{- else if $v.git.existingSecret }}
-{{- $_ := set $options "ssh-key-file" "/etc/reconciler/git/ssh-privatekey" }}
-{{- $_ := set $options "known-hosts" "/etc/reconciler/git/known_hosts" }}
-{{- end }}
 {{- range $flag, $file := dict
+  "git-secret" (and $v.git.existingSecret "git")
   "ca-file" (and $v.git.caBundle "ca/ca.crt")
   "age-key-file" (and $v.sops.existingSecret "sops/age.agekey")
   "webhook-secret-file" (and $v.webhook.existingSecret "webhook/token")

@@ -71,10 +71,6 @@ spec:
             # As variables, these two also serve `kubectl exec ... -- reconciler status`.
             - {name: RECONCILER_STATE_DIR, value: /var/lib/reconciler/state}
             - {name: RECONCILER_TOKEN_FILE, value: /etc/reconciler/token/token}
-            {{- with .Values.git.existingSecret }}
-            - name: RECONCILER_GIT_USERNAME
-              valueFrom: {secretKeyRef: {name: {{ quote . }}, key: username, optional: true}}
-            {{- end }}
             {{- range .Values.extraEnv }}
             - {{ toJson . }}
             {{- end }}
@@ -82,9 +78,9 @@ spec:
             - {name: http, containerPort: 8080}
           startupProbe:
             httpGet: {path: /healthz, port: http}
-            periodSeconds: 2
+            periodSeconds: 1
             timeoutSeconds: 2
-            failureThreshold: 180  # The first fetch of a configuration in Git may take five minutes.
+            failureThreshold: 360  # The first fetch of a configuration in Git may take five minutes.
           livenessProbe:
             httpGet: {path: /healthz, port: http}
             timeoutSeconds: 10

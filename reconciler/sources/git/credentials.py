@@ -11,7 +11,7 @@ from reconciler.sources import urls
 
 DEFAULT_SECRET = "gitcredential"
 APP_KEYS = ("github_app_id", "github_app_installation_id", "github_app_private_key")
-_KEYS = ("username", "password", "token", "ssh-privatekey", "known_hosts", *APP_KEYS)
+SECRET_KEYS = ("username", "password", "token", "ssh-privatekey", "known_hosts", *APP_KEYS)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -40,9 +40,11 @@ def credentials_of(repo: GitRepo, secrets: Mapping[str, SecretData]) -> Credenti
     home = urls.parse(spec.repo) if urls.is_url(spec.repo) else None
     name = spec.client_secret_name
     secret = named_secret(secrets, name, "clientSecretName") if name else secrets.get(DEFAULT_SECRET, {})
-    values = {key: text(secret[key]).strip("\n") for key in _KEYS if key in secret}
+    values = {key: text(secret[key]).strip("\n") for key in SECRET_KEYS if key in secret}
     if name and secret and not values:
-        raise ReconcilerError(f"Secret {name!r} holds no credentials; give it some of {', '.join(_KEYS)}")
+        raise ReconcilerError(
+            f"Secret {name!r} holds no credentials; give it some of {', '.join(SECRET_KEYS)}"
+        )
     if home and home.scheme in ("http", "https"):
         login = {"username": home.user, "password": home.password}
         in_url = {key: value for key, value in login.items() if value}

@@ -1,0 +1,1 @@
+"""A real Kubernetes node, with kubelet and containerd, that needs no Docker and leaves the machine as it is."""

@@ -1,0 +1,129 @@
+"""The daemon is replaced while it has workloads: by helm, and by itself from Git."""
+
+import json
+import shutil
+import subprocess
+
+import pytest
+
+from tests.e2e.support import WEB, rolled_out, tokens, until_colour, until_states
+from tests.support import objects as o
+from tests.support.pods import Pod, ready_pods
+from tests.support.shipped import CHART, RELEASED, RELEASED_IMAGE_ARCHIVE, ROOT
+from tests.support.wait import until
+
+pytestmark = pytest.mark.timeout(300)
+
+PASSWORD = """\
+apiVersion: v1
+kind: Secret
+metadata: {name: password}
+stringData: {password: {{ randAlphaNum 20 | quote }}}
+"""
+
+
+@pytest.fixture
+def released_chart(node, tmp_path):
+    """The chart of the released version, whose image the node then holds."""
+    if not RELEASED_IMAGE_ARCHIVE.exists():
+        pytest.skip(f"this clone's history lacks {RELEASED}")
+    node.load(RELEASED_IMAGE_ARCHIVE)
+    files = subprocess.run(["git", "archive", RELEASED, "charts"], cwd=ROOT, capture_output=True, check=True)
+    subprocess.run(["tar", "--extract"], cwd=tmp_path, input=files.stdout, check=True)
+    return tmp_path / "charts/reconciler"
+
+
+def test_upgrading_from_the_release_changes_no_object(
+    node, server, restricted, repo, git, install, released_chart
+):
+    shop = f"{restricted}-shop"
+    options = {"defaultNamespace": shop}
+    hook = o.config_map("migrated", annotations={"helm.sh/hook": "pre-install,pre-upgrade"})
+    repo.commit(
+        {
+            "raw/fleet.yaml": options,
+            "raw/all.yaml": [o.deployment("web", image=f"{WEB}:1"), o.service("web")],
+            "raw/settings.yaml": o.config_map("settings", colour="red"),
+            "chart/fleet.yaml": options,
+            "chart/Chart.yaml": {"apiVersion": "v2", "name": "shop", "version": "1.0.0"},
+            "chart/templates/password.yaml": PASSWORD,
+            "chart/templates/hook.yaml": hook,
+            "overlay/fleet.yaml": options,
+            "overlay/kustomization.yaml": {"configMapGenerator": [{"name": "made", "literals": ["a=b"]}]},
+        }
+    )
+    values = {"repo": git.url(repo), "interval": "1s"}
+    install(values | {"image": {"tag": RELEASED}}, chart=released_chart)
+    old = rolled_out(node, restricted, 2)
+    until_states(old[0], "Ready", "Ready", "Ready")
+    old[0].exec("reconciler", "pause", "*chart")
+
+    def versions():
+        kinds = ("ConfigMap", "Deployment", "Pod", "Secret", "Service")
+        found = (each["metadata"] for kind in kinds for each in server.list(kind, shop))
+        return {each["uid"]: each["resourceVersion"] for each in found}
+
+    before, first_tokens = versions(), tokens(server, restricted)
+    mark = server.audit_mark()
+    install(values)
+    for pod in rolled_out(node, restricted, 2):
+        assert not pod.live["spec"]["containers"][0]["image"].endswith(RELEASED)
+        until_states(pod, "Ready", "Ready", "Ready")
+        assert pod.container_status()["restartCount"] == 0
+    assert versions() == before
+    assert not [write for write in server.writes(mark) if write.namespace == shop]
+    assert tokens(server, restricted) == first_tokens
+
+    # The new version knows what the old one deployed, and what an operator decided.
+    repo.commit(
+        {
+            "raw/all.yaml": o.deployment("web", image=f"{WEB}:1"),
+            "raw/settings.yaml": o.config_map("settings", colour="blue"),
+            "chart/templates/more.yaml": o.config_map("more"),
+        }
+    )
+    until_colour(server, shop, "blue")
+    until(lambda: server.get("Service", "web", shop) is None)
+    until_states(pod, "OutOfSync", "Ready", "Ready")
+    server.kubectl("delete", "statefulset/reconciler", "-n", restricted)
+    server.delete("Namespace", shop)
+
+
+def test_it_takes_over_its_own_chart_and_upgrades_itself(node, server, restricted, repo, git, install):
+    values = {"repo": git.url(repo), "interval": "1s"}
+
+    def commit(**changes):
+        helm = {"releaseName": "reconciler", "takeOwnership": True, "values": values | changes}
+        return repo.commit({"reconciler/fleet.yaml": {"defaultNamespace": restricted, "helm": helm}})
+
+    def uids(pods):
+        return {pod.live["metadata"]["uid"] for pod in pods}
+
+    def until_template_has(text):
+        until(lambda: text in json.dumps(server.get("StatefulSet", "reconciler", restricted)["spec"]))
+
+    shutil.copytree(CHART, repo.path / "reconciler")
+    first = commit()
+    install(values)
+    pods = rolled_out(node, restricted, 2)
+    started, first_tokens = uids(pods), tokens(server, restricted)
+    until_states(pods[0], "Ready", commit=first)
+    assert uids(ready_pods(node, restricted, 2)) == started
+
+    second = commit(logLevel="debug")
+    until_template_has("--log-level=debug")
+    pods = rolled_out(node, restricted, 2)
+    assert uids(pods).isdisjoint(started)
+    until_states(pods[0], "Ready", commit=second)
+
+    # The replica that is left on the good image applies the revert.
+    commit(logLevel="debug", image={"tag": "missing"})
+    until_template_has(":missing")
+    stuck = Pod(node, restricted, "reconciler-1", "token")
+    until(lambda: stuck.live and "pull" in json.dumps(stuck.container_status()).lower())
+    until_states(pods[0], "NotReady")
+    reverted = commit(logLevel="debug")
+    until_template_has(":0.1.0")
+    pods = rolled_out(node, restricted, 2)
+    until_states(pods[1], "Ready", commit=reverted)
+    assert tokens(server, restricted) == first_tokens

@@ -2,14 +2,14 @@
 
 import json
 import shutil
-import subprocess
 
 import pytest
 
 from tests.e2e.support import WEB, rolled_out, tokens, until_colour, until_states
 from tests.support import objects as o
+from tests.support import shipped
 from tests.support.pods import Pod, ready_pods
-from tests.support.shipped import CHART, RELEASED, RELEASED_IMAGE_ARCHIVE, ROOT
+from tests.support.shipped import CHART, RELEASED, RELEASED_IMAGE_ARCHIVE
 from tests.support.wait import until
 
 pytestmark = pytest.mark.timeout(300)
@@ -28,9 +28,7 @@ def released_chart(node, tmp_path):
     if not RELEASED_IMAGE_ARCHIVE.exists():
         pytest.skip(f"this clone's history lacks {RELEASED}")
     node.load(RELEASED_IMAGE_ARCHIVE)
-    files = subprocess.run(["git", "archive", RELEASED, "charts"], cwd=ROOT, capture_output=True, check=True)
-    subprocess.run(["tar", "--extract"], cwd=tmp_path, input=files.stdout, check=True)
-    return tmp_path / "charts/reconciler"
+    return shipped.released_chart(tmp_path)
 
 
 def test_upgrading_from_the_release_changes_no_object(

@@ -34,7 +34,8 @@ RUN pip install --no-compile --no-deps . \
  && rm -rf cache \
  && pip uninstall -y py-rattler setuptools pip \
  && image/trim-packages.sh \
- && image/gather-root.sh /build/root
+ && image/gather-root.sh /build/root \
+ && python -c 'import aiohttp, cel_expr_python.cel, cryptography.x509, lupa.lua51, pydantic, re2, uvloop, yaml.cyaml'
 
 # `--target with-apt` builds the same daemon on the whole of Debian, for images that install packages on top.
 FROM system AS with-apt

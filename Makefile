@@ -6,10 +6,14 @@ PYTEST = $(BIN)/pytest --numprocesses=$(WORKERS) --maxprocesses=8 --dist=workste
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 RELEASED := 64912ca
 HAS_RELEASED := $(shell git cat-file -e $(RELEASED) 2>/dev/null && echo yes)
-IMAGE_SOURCES := Dockerfile pyproject.toml requirements.txt $(shell find image reconciler samples -type f ! -name '*.pyc')
+# The folders are listed too, since removing a file changes only its folder.
+IMAGE_SOURCES := Dockerfile .dockerignore pyproject.toml requirements.txt README.md \
+  $(shell find image reconciler samples -name __pycache__ -prune -o -print)
 
 # The sandbox's minor version of Kubernetes, as in `make test KUBERNETES=1.29`. The default is the newest.
-export SANDBOX_KUBERNETES = $(KUBERNETES)
+ifdef KUBERNETES
+export SANDBOX_KUBERNETES := $(KUBERNETES)
+endif
 
 .PHONY: demo test quick e2e lint bench chaos fuzz image requirements
 
@@ -48,7 +52,7 @@ fuzz: $(READY)
 image: build/image.tar
 
 build/image.tar: $(IMAGE_SOURCES)
-	.ci/install buildah debootstrap
+	.ci/install buildah ca-certificates debootstrap
 	mkdir -p build
 	$(SUDO) image/build.sh . localhost/reconciler:0.1.0 $@
 

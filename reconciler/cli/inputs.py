@@ -23,6 +23,8 @@ def inputs_from(args: Namespace) -> Inputs:
         raise UsageError("give either SOURCE (a Git URL or a folder) or --config")
     if args.config and getattr(args, "name", None):
         raise UsageError("--name goes with a SOURCE; with --config, each GitRepo has its own")
+    if args.git_secret and args.git_token_file:
+        raise UsageError("give either --git-secret or --git-token-file")
     return Inputs(
         state_dir=args.state_dir,
         source=source or "",

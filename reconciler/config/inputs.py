@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
@@ -171,9 +172,11 @@ class ConfigLoader:
         }
         data = _read_secret_folder(inputs.git_secret) if inputs.git_secret else {}
         data |= {key: _read(path) for key, path in files.items() if path}
+        if inputs.git_username and data.keys() & {"password", "token"}:
+            data["username"] = inputs.git_username.encode()
         if "password" in data:
             data["password"] = data["password"].strip()
-            data["username"] = inputs.git_username.encode() or data.get("username") or b"x-access-token"
+            data.setdefault("username", b"x-access-token")
         spec = {
             "repo": address,
             "branch": inputs.branch,
@@ -201,9 +204,11 @@ def _secret(name: str, data: dict[str, bytes]) -> Secret:
 
 
 def _read_secret_folder(folder: Path) -> dict[str, bytes]:
-    data = {key: _read(folder / key) for key in SECRET_KEYS if (folder / key).exists()}
+    data = {key: _read(folder / key) for key in SECRET_KEYS if os.access(folder / key, os.F_OK)}
     if not data:
-        raise UsageError(f"{folder} holds no credentials; give it some of the files {', '.join(SECRET_KEYS)}")
+        raise UsageError(
+            f"{folder} holds no credentials that can be read; give it some of the files {', '.join(SECRET_KEYS)}"
+        )
     return data
 
 

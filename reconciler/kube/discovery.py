@@ -130,6 +130,6 @@ class Discovery:
             raise ApiError(reply.status, reply.body)
         if b"APIGroupDiscoveryList" not in reply.body[:200] or reply.status == 406:
             raise ReconcilerError(
-                "the server offers no aggregated discovery; Kubernetes 1.27 or later is needed"
+                "the server offers no aggregated discovery; Kubernetes 1.29 or later is needed"
             )
         return reply.body

@@ -42,7 +42,7 @@ class Rollout:
     status: RolloutStatus = field(default_factory=RolloutStatus)
     departing_strategy: Strategy | None = None  # As the ledgers recorded it, for a bundle that has left Git.
     answers: dict[str, QueryAnswer] = field(default_factory=dict)  # By partition.
-    # By partition, the time of the release whose last soak was cut short. After a restart the next failure sets it.
+    # By partition, the time of the release whose last soak was cut short. A restart forgets it.
     broken_soaks: dict[str, float] = field(default_factory=dict)
     layout: Partitioning | None = None
     needs_layout: bool = True  # Its members or its strategy may have changed.
@@ -166,32 +166,43 @@ class Evaluation:
             if partition.rules.soak:
                 behind = (self._status.targets[each] for each in self._status.behind & partition.members)
                 if sum(target.staged is not None for target in behind) > partition.tolerance:
+                    self._end_soak(partition)
                     self._check_soak_deadline(partition)
-                    self._begin_soak(partition, None)
+
+    def _end_soak(self, partition: ClusterPartition) -> None:
+        """Ends the partition's soak, and notes whether a failure of its release has cut that short."""
+        began = self._soak_began(partition) or 0
+        changed_at = self._changed_at(partition)
+        self._begin_soak(partition, None)
+        if began <= changed_at:
+            return
+        if began + partition.rules.soak <= self._now:
+            self._rollout.broken_soaks.pop(partition.name, None)
+        elif self._down(partition) and began < self._soak_due_at(partition):
+            # A soak that began later than that follows an outage, of which the release may be innocent.
+            self._rollout.broken_soaks[partition.name] = changed_at
 
     def _check_soak_deadline(self, partition: ClusterPartition) -> None:
         """Stops a release that keeps failing during its soak. A container that crashes is ready between crashes."""
-        rollout = self._rollout
-        seconds = self._layout.strategy.progress_deadline
-        down = {c for c in self._status.in_flight & partition.members if not self._status.targets[c].offline}
-        changed_at = self._changed_at(partition)
-        began = self._soak_began(partition) or 0
-        if began > changed_at:
-            if down and self._now < began + partition.rules.soak:
-                rollout.broken_soaks[partition.name] = changed_at
-            else:
-                rollout.broken_soaks.pop(partition.name, None)
-        is_broken = rollout.broken_soaks.get(partition.name) == changed_at
-        if not (seconds and is_broken and len(down) > partition.tolerance and self._is_awaited(partition)):
+        is_broken = self._rollout.broken_soaks.get(partition.name) == self._changed_at(partition)
+        down = self._down(partition)
+        if not (is_broken and len(down) > partition.tolerance and self._is_awaited(partition)):
             return
-        due_at = changed_at + seconds + partition.rules.soak
-        if self._now < due_at:
-            self._wake_by(due_at)
+        if self._now < self._soak_due_at(partition):
+            self._wake_by(self._soak_due_at(partition))
         else:
-            message = (
-                f"{name_clusters(down, self._status)} did not stay healthy for {partition.rules.soak:g}s"
-            )
-            rollout.overdue = Overdue(message, by_check=True)
+            names = name_clusters(down, self._status)
+            message = f"{names} did not stay healthy for {partition.rules.soak:g}s"
+            self._rollout.overdue = Overdue(message, by_check=True)
+
+    def _soak_due_at(self, partition: ClusterPartition) -> float:
+        seconds = self._layout.strategy.progress_deadline or math.inf
+        return self._changed_at(partition) + seconds + partition.rules.soak
+
+    def _down(self, partition: ClusterPartition) -> set[Ref]:
+        """Returns the members that are known to be unhealthy on the release that Git asks for."""
+        members = self._status.in_flight & partition.members
+        return {cluster for cluster in members if not self._status.targets[cluster].offline}
 
     def _changed_at(self, partition: ClusterPartition) -> float:
         return max((self._status.targets[each].released_at for each in partition.members), default=0)

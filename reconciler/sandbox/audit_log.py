@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
 
@@ -28,6 +29,7 @@ class Request:
     namespace: str | None
     name: str | None
     user: str
+    received_at: datetime
     code: int | None  # None until the server has answered.
 
     @property
@@ -64,5 +66,6 @@ def _request(event: Object) -> Request:
         namespace=target.get("namespace"),
         name=target.get("name"),
         user=(event.get("impersonatedUser") or event["user"]).get("username", ""),
+        received_at=datetime.fromisoformat(event["requestReceivedTimestamp"]),
         code=event.get("responseStatus", {}).get("code"),
     )

@@ -24,7 +24,7 @@ _PATCH_TYPES = {
     "strategic": "application/strategic-merge-patch+json",
 }
 _JSON = "application/json"
-_DISCOVERY = ",".join(  # Kubernetes 1.29 has only the second.
+DISCOVERY = ",".join(  # Kubernetes 1.29 has only the second.
     f"{_JSON};g=apidiscovery.k8s.io;v={version};as=APIGroupDiscoveryList" for version in ("v2", "v2beta1")
 )
 _MANAGER = "sandbox"
@@ -138,7 +138,7 @@ class Client:
 
     def _discover(self) -> dict[str, Resource]:
         """Reads aggregated discovery, which the package does not support."""
-        accept = {"Accept": _DISCOVERY}
+        accept = {"Accept": DISCOVERY}
         kinds: dict[str, Resource] = {}
         groups = [g for root in ("/api", "/apis") for g in self.request("GET", root, headers=accept)["items"]]
         for group in groups:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import os
 import secrets
 from collections.abc import Mapping
 from pathlib import Path
@@ -42,7 +43,8 @@ class Tokens:
     def refresh(self) -> set[bytes]:
         """Reads the given files again, so that a rotated token takes effect. Returns both tokens."""
         # A pipe can be read only once, and a file may have been removed to keep it from other readers.
-        files = {name: path for name, path in self._given.items() if path.is_file()}
+        # Unlike pathlib's, this check does not raise for a folder that cannot be entered.
+        files = {name: path for name, path in self._given.items() if os.path.isfile(path)}  # noqa: PTH113
         try:
             self._take(files)
             self._refusal = ""

@@ -81,7 +81,7 @@ async def test_a_canary_that_keeps_crashing_in_its_soak_is_rolled_back(tmp_path)
 
 
 @in_virtual_time
-async def test_neither_one_lapse_in_a_soak_nor_an_outage_after_it_rolls_back(tmp_path):
+async def test_neither_one_lapse_in_a_soak_nor_outages_after_it_rolls_back(tmp_path):
     def files(value):
         made = canary_first(value, {"soak": "1h"}, **STRICT)
         made["web/fleet.yaml"]["rolloutStrategy"]["partitions"][1]["approval"] = value != "1"
@@ -96,6 +96,9 @@ async def test_neither_one_lapse_in_a_soak_nor_an_outage_after_it_rolls_back(tmp
         await asyncio.sleep(60)
         await at.report("web", READY, "a")
         await asyncio.sleep(7200)
+        await at.report("web", RELAPSED, "a")
+        await at.report("web", READY, "a")
+        await asyncio.sleep(600)
         await at.report("web", RELAPSED, "a")
         await asyncio.sleep(7200)
         assert at.values("web") == {"a": "2", "b": "1", "c": "1"}

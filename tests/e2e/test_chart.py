@@ -35,13 +35,16 @@ def monitored_addresses(server, helm, namespace):
 def prometheus_for(node, addresses, path, tmp_path):
     """Runs Prometheus in the node's network with the chart's alerts, and yields a function that queries it."""
     job = {"job_name": "reconciler", "metrics_path": path, "static_configs": [{"targets": addresses}]}
+    port = free_port()
     config = {
         "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
         "rule_files": [str(CHART / "files/alerts.yaml")],
-        "scrape_configs": [job],
+        "scrape_configs": [
+            job,
+            {"job_name": "itself", "static_configs": [{"targets": [f"{node.address}:{port}"]}]},
+        ],
     }
     (tmp_path / "prometheus.yaml").write_text(json.dumps(config))
-    port = free_port()
     flags = [f"--config.file={tmp_path}/prometheus.yaml", f"--storage.tsdb.path=/run/prometheus-{port}"]
     process = node.spawn("prometheus", [program("prometheus"), *flags, f"--web.listen-address=:{port}"])
 
@@ -75,9 +78,11 @@ def test_a_repo_is_enough(node, server, restricted, repo, git, install, helm, tm
         until_states(pod, "Ready")
 
     with prometheus_for(node, *monitored_addresses(server, helm, restricted), tmp_path) as query:
-        until(lambda: query("up") == [1, 1], describe=lambda: query("up"))
+        until(lambda: query('up{job="reconciler"}') == [1, 1], describe=lambda: query("up"))
         until(lambda: query('sum(reconciler_targets{state="Ready"})') == [1])
         assert query("sum(reconciler_leader)") == [1]
+        since = query("vector(time())")[0]
+        until(lambda: query(f"min(prometheus_rule_group_last_evaluation_timestamp_seconds) > {since}"))
         until(lambda: query("ALERTS") == [], describe=lambda: query("ALERTS"))
 
     mark = server.audit_mark()
@@ -90,7 +95,9 @@ def test_a_repo_is_enough(node, server, restricted, repo, git, install, helm, tm
         assert token not in pod.log
 
     def deployed():
-        ledgers = [s for s in server.list("Secret", "reconciler-system") if "ledger" in s["metadata"]["name"]]
+        ledgers = [
+            s for s in server.list("Secret", "reconciler-system") if restricted in s["metadata"]["name"]
+        ]
         found = [server.get("ConfigMap", "settings", shop), server.get("ClusterRole", shop), *ledgers]
         return {each["metadata"]["uid"] for each in found if "deletionTimestamp" not in each["metadata"]}
 

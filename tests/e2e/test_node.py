@@ -8,12 +8,15 @@ from pathlib import Path
 import psutil
 import pytest
 
+from reconciler.sandbox.client import ApiError
 from reconciler.sandbox.processes import SandboxError
 from reconciler.sandbox.programs import busybox
+from tests.support import objects
 from tests.support.demo import follow_the_demo
 from tests.support.processes import alive, descendants
 from tests.support.wait import until
 
+IS_READ_ONLY = "import os, sys; print(bool(os.statvfs(sys.argv[1]).f_flag & os.ST_RDONLY))"
 OWNER = """
 import sys
 from reconciler.sandbox.node.cluster import cluster_with_node
@@ -38,11 +41,10 @@ def test_the_demo_runs_real_containers(tools, environment, tmp_path):
 def test_the_node_cannot_write_to_the_machine_or_leave_its_own_network(node, tmp_path):
     with pytest.raises(SandboxError, match="Read-only"):
         node.run("touch", tmp_path / "file")
-    for path in ("/sys/fs/cgroup", "/proc/sys/kernel/panic", "/proc/sys/vm/overcommit_memory"):
-        options = node.run(
-            "findmnt", "--noheadings", "--first-only", "--output=VFS-OPTIONS", "--target", path
-        )
-        assert options.startswith("ro,"), path
+    for path in ("/sys/fs/cgroup", "/proc/sys/kernel/panic", "/proc/sys/vm/overcommit_memory", "/proc/irq"):
+        assert node.run(sys.executable, "-c", IS_READ_ONLY, path) == "True\n", path
+    with pytest.raises(ApiError, match="disallowed by cluster policy"):
+        node.server.create(objects.deployment("root", container={"securityContext": {"privileged": True}}))
     assert "default" not in node.run(busybox(), "ip", "route")
 
 

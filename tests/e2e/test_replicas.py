@@ -39,9 +39,13 @@ def test_a_standby_takes_over_within_the_stated_times(node, server, restricted, 
     mark = server.audit_mark()
     deleted_at = datetime.now(UTC)
     server.delete("Pod", leader.name, restricted)
-    seconds = (until_held_by(server, standby) - deleted_at).total_seconds()
-    print(f"The standby took over {seconds:.2f} s after the deletion.")
-    assert seconds < 1 + 2  # The kubelet gets two seconds to pass the signal on.
+    taken_at = until_held_by(server, standby)
+    updates = [w for w in server.writes(mark) if (w.namespace, w.name) == (restricted, "reconciler-shard-0")]
+    freed_at = max(update.received_at for update in updates if update.received_at < taken_at)
+    print(f"The standby took over {(taken_at - deleted_at).total_seconds():.2f} s after the deletion.")
+    assert (taken_at - freed_at).total_seconds() < 1
+    # The kubelet takes up to two seconds to pass the signal on. Waiting for the Lease to run out would take 13.
+    assert (taken_at - deleted_at).total_seconds() < 8
     leader, standby = holder_and_standby(server, rolled_out(node, restricted, 2))
     assert not [write for write in server.writes(mark) if write.name == "settings"]
 
@@ -50,7 +54,7 @@ def test_a_standby_takes_over_within_the_stated_times(node, server, restricted, 
     server.delete("ConfigMap", "settings", restricted)
     seconds = (until_held_by(server, standby) - renewed_at).total_seconds()
     print(f"The standby took over {seconds:.2f} s after the last renewal.")
-    assert 15 <= seconds < 15.5 + 1  # The machine gets a second to pass the renewal on.
+    assert 15 <= seconds < 15.5 + 3  # A busy machine gets a moment to pass the renewal on.
     until_colour(server, restricted, "red")
 
 

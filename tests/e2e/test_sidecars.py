@@ -48,6 +48,12 @@ def pod_spec(workload):
     return workload["spec"]["template"]["spec"]
 
 
+def started(server, pod):
+    """Lists a Pod's containers in the order in which they started. An Event's name ends in its exact time."""
+    events = [each for each in server.list("Event", pod.namespace) if each["reason"] == "Started"]
+    return [e["involvedObject"]["fieldPath"] for e in events if e["involvedObject"]["name"] == pod.name]
+
+
 def test_the_native_sidecars_start_first_and_do_not_fight(node, server, restricted, repo, git):
     repo.commit({"a.yaml": o.config_map("settings", colour="red")})
     sample = read_sample("native.yaml", restricted, git.url(repo))
@@ -60,9 +66,8 @@ def test_the_native_sidecars_start_first_and_do_not_fight(node, server, restrict
     until_colour(server, restricted, "red")
     for pod in pods:
         until(lambda pod=pod: pod.http("/readyz", port=9090) == 200)
-        events = [e for e in server.list("Event", restricted) if e["involvedObject"]["name"] == pod.name]
-        started = [event["involvedObject"]["fieldPath"] for event in events if event["reason"] == "Started"]
-        assert started == ["spec.initContainers{reconciler}", "spec.containers{shop}"]
+        until(lambda pod=pod: len(started(server, pod)) == 2)
+        assert started(server, pod) == ["spec.initContainers{reconciler}", "spec.containers{shop}"]
         application = Pod(node, restricted, pod.name, "shop")
         assert "serviceaccount" in pod.exec("mount") and "serviceaccount" not in application.exec("mount")
         assert "forbidden" not in pod.log.lower()

@@ -11,13 +11,13 @@ from reconciler.api.secrecy import leaves_by_pointer
 from reconciler.api.yaml_reader import read_documents
 from reconciler.placement.options import options_for
 from reconciler.render.job import Context
+from reconciler.sandbox.client import DISCOVERY
 from tests.parity.charts import RELEASE, Case
 from tests.support import objects as o
 from tests.support.removals import held, synced
 from tests.support.repo import write_files
 from tests.support.wait import until
 
-DISCOVERY = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList"
 MARKS = ("reconciler.gitops/", "meta.helm.sh/", "app.kubernetes.io/managed-by")
 
 

@@ -19,7 +19,10 @@ from reconciler.render.job import Rendered
 from reconciler.render.release import finish
 from reconciler.sandbox.client import ApiError
 from tests.support import objects as o
+from tests.support.versions import needs_kubernetes
 from tests.support.wait import until
+
+pytestmark = needs_kubernetes(34, "older servers publish no enums, and accept some objects that cannot run")
 
 GONE = object()
 APPLY = {"Content-Type": "application/apply-patch+yaml"}

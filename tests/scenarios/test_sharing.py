@@ -89,7 +89,10 @@ def test_a_daemon_neither_undoes_nor_prunes_the_newer_commit_of_a_sync_beside_it
     app.commit(o.config_map("app", version="2"), back, o.config_map("new"))
     app.cli("sync", "--state-dir", tmp_path / "beside")
     running.until_state("repo", "Ready", app.repo.head)
-    assert sorted(r.name for r in app.server.writes(mark) if r.resource == "configmaps") == ["app", "new"]
+    # The daemon may see the new ledger first and create `new` too. Undoing `app` would take two more writes.
+    written = [r.name for r in app.server.writes(mark) if r.resource == "configmaps" and r.verb == "patch"]
+    assert (set(written), written.count("app") <= 2) == ({"app", "new"}, True)
+    assert not [r for r in app.server.writes(mark) if r.resource == "configmaps" and r.verb == "delete"]
 
 
 def test_an_object_that_moves_between_two_gitrepos_of_one_url_is_handed_over(daemon, repo, server, tmp_path):

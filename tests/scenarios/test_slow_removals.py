@@ -4,6 +4,7 @@ from tests.support import objects as o
 from tests.support.app import OURS
 from tests.support.bundles import raw
 from tests.support.removals import alive, held, synced, waiting, with_metadata
+from tests.support.versions import needs_kubernetes
 from tests.support.wait import until
 
 RELEASED = {"metadata": {"finalizers": None}}
@@ -61,6 +62,7 @@ def test_an_operator_outlives_its_resources(app, daemon, server, namespace):
     until(lambda: app.get("Deployment", "operator") is None)
 
 
+@needs_kubernetes(30, "admission policies are stable from then on")
 def test_a_refused_deletion_is_retried_at_leisure_until_it_is_allowed(app, server, namespace):
     api = "admissionregistration.k8s.io/v1"
     rule = {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["DELETE"], "resources": ["configmaps"]}

@@ -9,12 +9,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, urlsplit
 
 from reconciler.api.data import clone, dig
-from reconciler.sandbox.client import ApiError
+from reconciler.sandbox.client import DISCOVERY, ApiError
 from tests.support import objects as o
 from tests.support.wait import until
 
 KIND = "Note"
-_DISCOVERY = {"Accept": "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList"}
+_DISCOVERY = {"Accept": DISCOVERY}
 _SECTIONS = (("data",), ("metadata", "labels"), ("metadata", "annotations"))
 
 

@@ -18,7 +18,7 @@ from reconciler.preview.openapi import corrections
 from reconciler.preview.openapi.check import Rule, Violation, near_miss, violations
 from reconciler.preview.openapi.schema import NULL_ITEMS, QUANTITY, Schema
 
-_OLDEST_VERSION = (1, 27)  # The daemon does not work with older clusters.
+_OLDEST_VERSION = (1, 27)  # Older clusters lack the discovery API that the daemon needs.
 _OBJECT_META = "io.k8s.apimachinery.pkg.apis.meta.v1.ObjectMeta"
 _SPECIAL_TYPES: dict[str, Object] = {
     "io.k8s.apimachinery.pkg.api.resource.Quantity": {QUANTITY: True},

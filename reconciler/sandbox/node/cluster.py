@@ -139,6 +139,7 @@ def cluster_with_node(
         egress.write_text(json.dumps(settings.egress_selector(_proxy_socket(folder))))
         flags = [
             f"--egress-selector-config-file={egress}",
+            "--allow-privileged=false",  # Such a Pod could write to the machine's kernel settings.
             "--kubelet-preferred-address-types=InternalIP",
             "--kubelet-client-certificate=server.crt",
             "--kubelet-client-key=server.key",

@@ -17,7 +17,8 @@ _AT_FDCWD = -100
 _AT_RECURSIVE = 0x8000
 _MOUNT_ATTR_RDONLY = 1
 # The kubelet, containerd and the CNI plugins have paths in these folders that no setting moves.
-_PRIVATE_FOLDERS = ("/run", "/var/lib", "/var/log")
+PRIVATE_FOLDERS = ("/run", "/var/lib", "/var/log")
+_KERNEL_SETTINGS = ("/proc/sys", "/proc/sysrq-trigger", "/proc/irq", "/proc/bus")
 
 
 def main(owner_address: str) -> None:
@@ -37,9 +38,10 @@ def _isolate_mounts() -> None:
     _make_all_mounts_read_only()
     _mount("-t", "proc", "proc", "/proc")
     _mount("--bind", "/proc/sys/net", "/proc/sys/net")  # These settings belong to the node's own network.
-    _mount("--rbind", "/proc/sys", "/proc/sys")
-    _mount("-o", "remount,bind,ro", "/proc/sys")
-    for folder in _PRIVATE_FOLDERS:
+    for path in filter(os.path.exists, _KERNEL_SETTINGS):
+        _mount("--rbind", path, path)
+        _mount("-o", "remount,bind,ro", path)
+    for folder in PRIVATE_FOLDERS:
         _mount("-t", "tmpfs", "-o", "mode=755", "tmpfs", folder)
     _mount("--make-rshared", "/")  # Containers must see the volumes that the kubelet mounts.
 

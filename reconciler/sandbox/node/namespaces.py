@@ -59,6 +59,10 @@ def namespaces(folder: Path, path: Sequence[Path]) -> Iterator[Namespaces]:
     """Creates the namespaces. Logs go to `folder`, and programs are looked for in `path` first."""
     if not (shutil.which("unshare") and shutil.which("nsenter")):
         raise SandboxError("a node needs Linux, with unshare and nsenter from util-linux")
+    for needed in (folder, *path):
+        if hiding := next(filter(needed.resolve().is_relative_to, init.PRIVATE_FOLDERS), None):
+            remedy = "set TMPDIR and RECONCILER_CACHE_DIR to folders outside it"
+            raise SandboxError(f"a node has a {hiding} of its own, which would hide {needed}; {remedy}")
     with contextlib.ExitStack() as stack:
         listener = stack.enter_context(socket.socket(socket.AF_UNIX))
         listener.bind(str(folder / "init.sock"))

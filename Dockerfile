@@ -14,7 +14,11 @@ RUN groupadd --gid 65532 reconciler \
  && install -d -o 65532 -g 65532 -m 700 /var/lib/reconciler
 
 FROM system AS build
-RUN apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends binutils python3-venv
+# libnss-unknown makes up a passwd entry for any other uid. It stays out of `with-apt`, where adduser needs free uids.
+RUN apt-get update \
+ && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends binutils libnss-unknown python3-venv \
+ && sed -i 's/^passwd:.*/passwd: files unknown/' /etc/nsswitch.conf \
+ && getent passwd 1000
 ENV PATH=/opt/reconciler/bin:$PATH \
     PIP_NO_CACHE_DIR=1 \
     PIP_CERT=/etc/ssl/certs/ca-certificates.crt \

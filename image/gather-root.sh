@@ -5,6 +5,7 @@ shopt -s nullglob
 root=$1
 
 programs=(/usr/bin/{busybox,gpg,gpg-agent,gpgconf,python3,python3.[0-9]*,ssh,ssh-keygen,tini})
+programs+=(/usr/lib/*/libnss_unknown.so*)  # glibc loads this by its name in nsswitch.conf, so ldd does not list it.
 data=(
   /opt/reconciler /usr/local/bin /var/lib/reconciler /usr/lib/python3.[0-9]* /etc/python3.[0-9]*
   /etc/{group,passwd,nsswitch.conf,debian_version,os-release,ssh} /usr/lib/{os-release,locale/C.utf8}

@@ -125,8 +125,10 @@ def test_signed_commits_over_ssh_with_helm_kustomize_and_sops(
         schedule = document("Schedule", "rare", targets={"clusters": [{"clusterSelector": {}}]}, **past)
         server.create(o.secret("fleet", restricted, data={"secrets.yaml": write_documents(secrets)}))
         config = {"documents": [source, schedule], "existingSecret": "fleet"}
-        install({"config": config, "replicas": 1, "interval": "1s"})
+        user = {"runAsUser": 1000, "runAsGroup": 1000, "fsGroup": 1000}  # /etc/passwd does not list it.
+        install({"config": config, "replicas": 1, "interval": "1s", "podSecurityContext": user})
         [pod] = rolled_out(node, restricted, 1)
+        assert pod.exec("id", "-u") == "1000\n"
         until_states(pod, "Ready", "Ready", "Ready", commit=repo.head)
 
         by_ssh = ("-c", "gpg.format=ssh", "commit", f"--gpg-sign={tmp_path / 'signer'}")

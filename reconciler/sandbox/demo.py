@@ -100,7 +100,11 @@ def _start_clusters(stack: contextlib.ExitStack) -> list[Server]:
 
 def _enter_all(stack: contextlib.ExitStack, managers: Sequence[AbstractContextManager[T]]) -> list[T]:
     with ThreadPoolExecutor() as pool:
-        return list(pool.map(stack.enter_context, managers))
+        try:
+            return list(pool.map(stack.enter_context, managers))
+        except KeyboardInterrupt:
+            _heading("Stopping as soon as the clusters have started, so that everything can be removed")
+            raise
 
 
 class _Tour:

@@ -1,10 +1,17 @@
+import contextlib
 import os
+import signal
+import tempfile
+import threading
 
 import pytest
 
 from reconciler.api.yaml_reader import read_documents
-from reconciler.sandbox.demo import samples_folder
+from reconciler.sandbox.demo import _enter_all, samples_folder
+from reconciler.sandbox.node.cluster import cluster_with_node
+from reconciler.sandbox.processes import SandboxError
 from tests.support.demo import follow_the_demo
+from tests.support.wait import until
 
 
 @pytest.mark.timeout(300)
@@ -27,3 +34,32 @@ def test_the_samples_render_as_their_readme_says(tools, cli):
         obj["metadata"]["name"]: obj["spec"]["replicas"] for obj in rendered if obj["kind"] == "Deployment"
     }
     assert replicas == {"shop": 2, "web": 3}
+
+
+def test_a_long_tmpdir_is_named_as_the_cause(tmp_path, monkeypatch):
+    folder = tmp_path / ("x" * 100)
+    folder.mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    with pytest.raises(SandboxError, match="shorten TMPDIR"), cluster_with_node():
+        pass
+
+
+def test_ctrl_c_is_answered_while_a_cluster_still_starts(monkeypatch):
+    said = []
+    answered_in_time = []
+    monkeypatch.setattr("reconciler.sandbox.demo._heading", said.append)
+
+    @contextlib.contextmanager
+    def slow_cluster():
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        answered_in_time.append(until(lambda: said))
+        yield
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt), contextlib.ExitStack() as stack:
+            _enter_all(stack, [slow_cluster()])
+    finally:
+        signal.signal(signal.SIGINT, before)
+    until(lambda: answered_in_time)
+    assert said[0].startswith("Stopping")

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import socket
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,6 +22,7 @@ from reconciler.sandbox.programs import (
 from reconciler.sandbox.server import SERVICE_ADDRESS, Server, control_plane
 
 _NAME = "node"
+_LONGEST_SOCKET_PATH = 107
 _PAUSE = Image(names=[settings.PAUSE_IMAGE], entrypoint=["sh", "-c", "trap exit TERM; sleep inf & wait"])
 
 
@@ -131,6 +133,8 @@ def cluster_with_node(
     """Runs an empty cluster with controllers, a scheduler and a ready node."""
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(scratch_folder())
+        if len(os.fsencode(_proxy_socket(folder))) > _LONGEST_SOCKET_PATH:
+            raise SandboxError(f"the path of {folder.parent} is too long for a socket; shorten TMPDIR")
         runtime = container_runtime_root()
         # The namespaces come first, so that nothing is downloaded where they are forbidden.
         inside = stack.enter_context(namespaces(folder, [runtime / "usr/bin", runtime / "usr/sbin"]))

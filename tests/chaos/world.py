@@ -159,7 +159,7 @@ class World:
         self.server.start()
 
     def throttle(self):
-        """The server's own priority and fairness then answers 429 to all but one request at a time."""
+        """The server's own priority and fairness then answers 429 to all but a few requests at a time."""
         subjects = [{"kind": "User", "user": {"name": _USER}}]
         everything = {key: ["*"] for key in ("verbs", "apiGroups", "resources", "namespaces")}
         spec = {
@@ -199,8 +199,10 @@ class World:
         self.server.create(
             o.manifest(f"{_RBAC}/v1", "ClusterRoleBinding", _USER, roleRef=role, subjects=subjects)
         )
+        # Kubernetes 1.29 refuses a level without shares. One share gives it about three seats.
+        oldest = self.server.request("GET", "/version")["minor"] == "29"
         seats = {
-            "nominalConcurrencyShares": 0,
+            "nominalConcurrencyShares": 1 if oldest else 0,
             "borrowingLimitPercent": 0,
             "limitResponse": {"type": "Reject"},
         }

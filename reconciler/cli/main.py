@@ -5,6 +5,7 @@ import gc
 import importlib
 import io
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -158,6 +159,10 @@ def main(argv: Sequence[str] | None = None) -> Never:
         # Standard input is closed. The event loop would take its descriptor, and libuv aborts on closing that.
         sys.stdin = Path(os.devnull).open()  # noqa: SIM115
     args = build_parser().parse_args(argv)
+    if args.function == "deploy:run":
+        # The daemon has nothing to clean up until its event loop takes these signals over.
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: os._exit(0))
     arguments.read_variables(args.parser, args)
     if isinstance(getattr(sys.stdout, "buffer", None), io.RawIOBase):
         # Under PYTHONUNBUFFERED, Python drops the rest of a write that a pipe has taken only in part.

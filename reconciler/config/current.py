@@ -2,11 +2,11 @@
 
 import asyncio
 from collections.abc import Callable, Collection, Iterator, Mapping, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from reconciler.api.config import Cluster, Configuration, GitRepo, Ref, Schedule
 from reconciler.api.data import Object
-from reconciler.api.errors import InputError, InputErrors, ReconcilerError, UsageError
+from reconciler.api.errors import InputError, InputErrors, ReconcilerError, TransientError, UsageError
 from reconciler.api.identity import Identity, identify
 from reconciler.config.addresses import Addresses, twins
 from reconciler.interpret.interpreters import Interpreters
@@ -71,6 +71,16 @@ class Config:
     refusals: Mapping[Ref, ReconcilerError] = field(default_factory=dict)  # It must not contact these.
     own_secrets: frozenset[Ref] = frozenset()  # The daemon's own Secrets never reach a repository.
     credentials: frozenset[bytes] = field(default=frozenset(), repr=False)  # These are their values.
+    stale: bool = False  # The documents come from a mirror, and their remote has not confirmed them.
+
+    def as_stale(self) -> "Config":
+        """Returns this configuration with every fetch refused, so that only the ledgers say what to deploy.
+
+        A newer configuration may name other branches, targets or signers, and another replica may have applied it.
+        """
+        refusal = TransientError("it is not fetched until the configuration can be; drift is still repaired")
+        repos = {label: replace(repo, refusal=repo.refusal or refusal) for label, repo in self.repos.items()}
+        return replace(self, repos=repos, stale=True)
 
     def repos_for(self, cluster: Ref) -> dict[str, RepoConfig]:
         return {label: repo for label, repo in self.repos.items() if cluster in repo.workspace.clusters}

@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from reconciler.api.config import Cluster, Configuration, GitRepo, Secret
-from reconciler.api.data import Object
+from reconciler.api.data import Object, digest
 from reconciler.api.errors import InputError, InputErrors, ReconcilerError, TransientError, UsageError
 from reconciler.api.schema import S, parse
 from reconciler.api.tree import Snapshot
@@ -17,10 +17,11 @@ from reconciler.api.yaml_reader import Document
 from reconciler.config.addresses import Addresses, DeclaredClusters
 from reconciler.config.current import GLOBAL_WEBHOOK_SECRET
 from reconciler.config.documents import read_configuration
+from reconciler.config.fallback import Fallback
 from reconciler.ledger.decisions import Decisions
 from reconciler.sources import urls
 from reconciler.sources.git.credentials import SECRET_KEYS
-from reconciler.sources.source import Source, open_source
+from reconciler.sources.source import Outage, Source, open_source
 
 _ACCESS = "command-line"  # This Secret holds the credentials that options give.
 _NO_CLUSTER = (
@@ -54,6 +55,7 @@ class Inputs:
     context: str = ""
     clusters: tuple[str, ...] = ()  # These names narrow a fleet.
     bundles: tuple[str, ...] = ()  # These patterns narrow a preview.
+    falls_back: bool = False  # The daemon may start from its mirror of the configuration.
     opener: Callable[..., Source] = open_source  # A preview reads other revisions through it.
     amend: Callable[[Configuration], Configuration] = lambda config: config  # A preview may choose GitRepos.
 
@@ -84,6 +86,15 @@ class ConfigLoader:
         self._seen_folder = False  # Later on, a missing folder is an outage rather than a typo.
         self._read: tuple[Snapshot, Configuration] | None = None
         self._checked: Configuration | None = None
+        self._fallback: Fallback | None = None
+        if inputs.falls_back and urls.is_url(inputs.config):
+            key = digest(urls.normalise(inputs.config), inputs.branch, inputs.revision, inputs.paths)
+            self._fallback = Fallback(inputs.state_dir / f"config-{key[:16]}.commit")
+
+    @property
+    def outage(self) -> Outage | None:
+        """Says why the loaded documents come from the mirror and may be stale, if they do."""
+        return self._fallback.outage if self._fallback else None
 
     async def load(self) -> Configuration:
         """Returns the documents. Raises UsageError, or TransientError if the configuration's remote is down."""
@@ -113,7 +124,15 @@ class ConfigLoader:
 
     def accepted(self, config: Configuration) -> None:
         """Notes that a loaded configuration is now in force."""
+        if self.outage:
+            return  # Another replica may have recorded the Clusters of a newer configuration.
         self._declared.remember(config)
+        self.keep_for_restart()
+
+    def keep_for_restart(self) -> None:
+        """Notes that the commit that was loaded last is one to start from during an outage."""
+        if self._fallback:
+            self._fallback.accept()
 
     async def watch(self, changed: Callable[[], None]) -> None:
         if self._source:
@@ -142,7 +161,7 @@ class ConfigLoader:
                 inputs.state_dir / "git",
                 [inputs.state_dir],
             )
-        snapshot = await self._source.poll()
+        snapshot = await (self._fallback.poll(self._source) if self._fallback else self._source.poll())
         if self._read is None or self._read[0] is not snapshot:
             local = None if urls.is_url(inputs.config) else Path(inputs.config).expanduser().absolute()
             single = local is not None and local.is_file()

@@ -48,7 +48,8 @@ class ConfigController(Controller):
         before = stores.config
         tokens = self._tokens()
         documents = await self._loader.load()
-        if documents == before.documents and tokens <= before.credentials:
+        if documents == before.documents and tokens <= before.credentials and not before.stale:
+            self._loader.keep_for_restart()  # A new commit may hold the same documents.
             return False
         config = await derive_config(
             documents,
@@ -59,6 +60,9 @@ class ConfigController(Controller):
             tokens=tokens,
             open_source=self._open_source,
         )
+        if outage := self._loader.outage:
+            config = config.as_stale()
+            self._report(outage)
         self._loader.accepted(documents)
         # The record of the declared Clusters is durable before any of them is written to.
         await stores.save()
@@ -80,9 +84,12 @@ class ConfigController(Controller):
                 log.info("the configuration is reloaded")
             self._stores.config_error = ""
         except ReconcilerError as error:
-            if str(error) != self._stores.config_error:
-                log.error("the last good configuration stays in force: %s", error)
-            self._stores.config_error = str(error)
+            self._report(error)
+
+    def _report(self, error: ReconcilerError) -> None:
+        if str(error) != self._stores.config_error:
+            log.error("the last good configuration stays in force: %s", error)
+        self._stores.config_error = str(error)
 
     def _open_source(self, label: str, repo: GitRepo) -> Source:
         def secrets() -> Mapping[str, SecretData]:

@@ -7,10 +7,10 @@ import os
 import signal
 import socket
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from aiohttp import web
 from yarl import URL
@@ -47,12 +47,21 @@ class DaemonOptions:
 
 
 async def run(inputs: Inputs, options: DaemonOptions) -> None:
-    task = asyncio.create_task(_serve(inputs, options))
+    asyncio.get_running_loop().set_exception_handler(report_loop_error)
+    task = asyncio.create_task(_serve(replace(inputs, falls_back=True), options))
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, task.cancel)
     with contextlib.suppress(asyncio.CancelledError):
         await task
     log.info("stopped")
+
+
+def report_loop_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """Logs the loop's errors, except the reset that uvloop leaves unread after an abandoned TLS handshake."""
+    future = context.get("future")
+    unread = future is not None and not isinstance(future, asyncio.Task)
+    if not (unread and isinstance(context.get("exception"), ConnectionResetError)):
+        loop.default_exception_handler(context)
 
 
 async def _serve(inputs: Inputs, options: DaemonOptions) -> None:

@@ -55,6 +55,17 @@ class GitSource:
                 self._snapshot_inputs = inputs
             return self._snapshot
 
+    async def last_fetched(self) -> Snapshot | None:
+        """Returns the commit that the mirror got last, also in an earlier process. It is verified as in a poll."""
+        async with self._polling:
+            commit = await self._mirror.last_fetched()
+            if commit is None:
+                return None
+            secrets = self._secrets()
+            await self._verify(commit, secrets)
+            credentials = credentials_of(self._repo, secrets)
+            return _snapshot(commit, await self._submodules.join(self._address, commit, credentials))
+
     async def watch(self, changed: Callable[[], None]) -> None:
         """Returns at once: a remote tells of a push by webhook, or not at all."""
 

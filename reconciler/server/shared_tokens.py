@@ -24,6 +24,13 @@ async def _share(namespace: str, name: str, folder: Path) -> None:
     client = Client(Credentials(Address()), concurrency=1)
     try:
         data = await _filled(client, SECRETS.path(namespace, name))
+    except ApiError as error:
+        if error.status != 404:
+            raise
+        raise ReconcilerError(
+            "it does not exist; run `helm upgrade` to create it again, "
+            f"and then `kubectl -n {namespace} rollout restart statefulset/{name.removesuffix('-token')}`"
+        ) from None
     finally:
         await client.close()
     for key in _KEYS:

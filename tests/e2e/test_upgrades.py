@@ -125,3 +125,94 @@ def test_it_takes_over_its_own_chart_and_upgrades_itself(node, server, restricte
     pods = rolled_out(node, restricted, 2)
     until_states(pods[1], "Ready", commit=reverted)
     assert tokens(server, restricted) == first_tokens
+
+    # A commit that removes the chart deletes nothing that the daemon needs to apply the revert.
+    def needed():
+        found = [server.get("StatefulSet", "reconciler", restricted)]
+        found += [
+            server.get(kind, "reconciler", restricted) for kind in ("ServiceAccount", "Role", "RoleBinding")
+        ]
+        found += [
+            server.get(kind, f"reconciler.{restricted}.deploy")
+            for kind in ("ClusterRole", "ClusterRoleBinding")
+        ]
+        found.append(server.get("Secret", "reconciler-token", restricted))
+        return [each and each["metadata"]["uid"] for each in found]
+
+    def held():
+        return [each for target in pods[0].targets() for each in target["held"]]
+
+    repo.commit({"other/settings.yaml": o.config_map("settings", restricted, colour="red")})
+    until_colour(server, restricted, "red")
+    before, running = needed(), uids(pods)
+    repo.git("rm", "-r", "reconciler")
+    repo.git("commit", "--message=Remove the chart")
+    until(lambda: len(held()) >= len(before), 60, describe=pods[0].targets)
+    assert needed() == before
+    repo.git("revert", "--no-edit", "HEAD")
+    until_states(pods[0], "Ready", "Ready", commit=repo.head)
+    assert not held()
+    assert needed() == before
+    assert uids(ready_pods(node, restricted, 2)) == running
+
+
+def test_a_deleted_token_secret_names_its_remedy(node, server, restricted, repo, git, install):
+    repo.commit({"settings.yaml": o.config_map("settings", restricted, colour="red")})
+    values = {"repo": git.url(repo), "replicas": 1}
+    install(values)
+    rolled_out(node, restricted, 1)
+    server.delete("Secret", "reconciler-token", restricted)
+    server.delete("Pod", "reconciler-0", restricted)
+    stuck = Pod(node, restricted, "reconciler-0", "token")
+    until(lambda: "run `helm upgrade`" in json.dumps(stuck.live), 60)
+
+    install(values)
+    server.kubectl("rollout", "restart", "statefulset/reconciler", "-n", restricted)
+    rolled_out(node, restricted, 1)
+    assert tokens(server, restricted).keys() == {"token", "read-token"}
+
+
+def test_the_documented_ways_out_of_a_wrong_branch_and_of_the_installation(
+    node, server, restricted, repo, git, install
+):
+    values = {"repo": git.url(repo), "interval": "1s", "branch": "main"}
+    own = "--selector=app.kubernetes.io/name=reconciler,app.kubernetes.io/instance=reconciler"
+
+    def commit(**changes):
+        helm = {"releaseName": "reconciler", "takeOwnership": True, "values": values | changes}
+        return repo.commit({"reconciler/fleet.yaml": {"defaultNamespace": restricted, "helm": helm}})
+
+    def kubectl(*arguments, **options):
+        return server.kubectl("-n", restricted, *arguments, **options)
+
+    def workload():
+        return server.get("StatefulSet", "reconciler", restricted)
+
+    shutil.copytree(CHART, repo.path / "reconciler")
+    first = commit()
+    install(values)
+    until_states(rolled_out(node, restricted, 2)[0], "Ready", commit=first)
+    commit(branch="wrong")
+    until(lambda: "--branch=wrong" in json.dumps(workload()))
+    rolled_out(node, restricted, 2)
+
+    reverted = commit()
+    stop = {"spec": {"template": {"spec": {"nodeSelector": {"stopped": "true"}}}}}
+    kubectl("patch", "statefulset/reconciler", "-p", json.dumps(stop))
+    kubectl("delete", "pods", own)
+    edited = workload()
+    del edited["spec"]["template"]["spec"]["nodeSelector"]
+    del edited["metadata"]["resourceVersion"]
+    kubectl("replace", "-f", "-", input=json.dumps(edited).replace("--branch=wrong", "--branch=main"))
+    kubectl("delete", "pods", own)
+    pods = rolled_out(node, restricted, 2)
+    until_states(pods[0], "Ready", commit=reverted)
+
+    repo.git("rm", "-r", "reconciler")
+    repo.git("commit", "--message=Remove the chart")
+    until(lambda: any(target["held"] for target in pods[0].targets()), 60)
+    kubectl("delete", "statefulset", own, "--cascade=foreground")
+    kubectl("delete", "serviceaccount,role,rolebinding,secret,configmap,service", own)
+    kubectl("delete", "clusterrole,clusterrolebinding", f"reconciler.{restricted}.deploy")
+    assert workload() is None
+    assert not server.list("Pod", restricted)

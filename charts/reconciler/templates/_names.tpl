@@ -27,6 +27,11 @@ metadata:
   labels: {{- include "reconciler.labels" $root | nindent 4 }}
 {{- end }}
 
+{{/* A daemon that deploys its own chart cannot undo the loss of these objects, so it deletes them only on approval. */}}
+{{- define "reconciler.held" -}}
+reconciler.gitops/allow-deletion: "false"
+{{- end }}
+
 {{- define "reconciler.tokenSecret" -}}
 {{ .Values.apiToken.existingSecret | default (print (include "reconciler.name" .) "-token") }}
 {{- end }}

@@ -4,6 +4,7 @@
 apiVersion: v1
 kind: Secret
 {{ include "reconciler.metadata" (list . "-token") }}
+  annotations: {{- include "reconciler.held" . | nindent 4 }}
 type: Opaque
 {{- end }}
 {{- with .Values.config.documents }}
@@ -11,6 +12,7 @@ type: Opaque
 apiVersion: v1
 kind: ConfigMap
 {{ include "reconciler.metadata" (list $ "-config") }}
+  annotations: {{- include "reconciler.held" $ | nindent 4 }}
 data:
   chart-values.yaml: |
     {{- range . }}
@@ -23,6 +25,7 @@ data:
 apiVersion: v1
 kind: ConfigMap
 {{ include "reconciler.metadata" (list $ "-ca") }}
+  annotations: {{- include "reconciler.held" $ | nindent 4 }}
 data:
   ca.crt: {{ toJson . }}
 {{- end }}

@@ -3,6 +3,7 @@
 {{- define "reconciler.grant" }}
 {{- $kind := empty .namespace | ternary "ClusterRole" "Role" }}
 {{- $metadata := dict "name" .name "labels" (include "reconciler.labels" .root | fromYaml) }}
+{{- $_ := set $metadata "annotations" (include "reconciler.held" .root | fromYaml) }}
 {{- with .namespace }}{{ $_ := set $metadata "namespace" . }}{{ end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -20,7 +21,7 @@ subjects:
 apiVersion: v1
 kind: ServiceAccount
 {{ include "reconciler.metadata" (list . "") }}
-  annotations: {{- toYaml .Values.serviceAccount.annotations | nindent 4 }}
+  annotations: {{- merge (include "reconciler.held" . | fromYaml) .Values.serviceAccount.annotations | toYaml | nindent 4 }}
 
 {{- $verbs := list "get" "list" "watch" "create" "update" "patch" "delete" }}
 {{- $core := list "" }}

@@ -17,6 +17,7 @@ securityContext:
 apiVersion: apps/v1
 kind: StatefulSet
 {{ include "reconciler.metadata" (list . "") }}
+  annotations: {{- include "reconciler.held" . | nindent 4 }}
 spec:
   {{- if .Values.pull.cluster }}{{/* It must work without the home cluster, so it holds no election. */}}
   replicas: {{ min 1 .Values.replicas }}

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from reconciler.api import limits
-from reconciler.api.data import Json, Object, clone
+from reconciler.api.data import Json, Object, clone, dig
 from reconciler.api.durations import parse_duration
 
 PREFIX = "reconciler.gitops/"
@@ -35,6 +35,8 @@ INSTANCE_LABEL = PREFIX + "instance"
 CHALLENGER_LABEL = PREFIX + "challenger"  # On a ledger's head, while another writer asks to take it over.
 
 CHART_CRD = PREFIX + "chart-crd"  # A render puts it on each object from a chart's `crds/`.
+
+_DRIFT_DETECTION = "helm.toolkit.fluxcd.io/driftDetection"
 
 RESOURCE_POLICY = "helm.sh/resource-policy"
 # Helm knows only `keep`. Any word but these may be a slip for that one, and so keeps the object too.
@@ -203,6 +205,12 @@ def read_policy(metadata: Object) -> Policy:
 
 def is_the_daemons(metadata: Object) -> bool:
     return not {LEDGER_LABEL, INSTANCE_LABEL}.isdisjoint(metadata.get("labels") or ())
+
+
+def disables_drift_detection(metadata: Object) -> bool:
+    """Says whether a manifest or a live object has Flux's label or annotation that exempts it from repairs."""
+    values = (dig(metadata, section, _DRIFT_DETECTION) for section in ("labels", "annotations"))
+    return any(isinstance(value, str) and value.lower() == "disabled" for value in values)
 
 
 def asks_to_be_kept(metadata: Object) -> bool:

@@ -26,6 +26,7 @@ from reconciler.api.yaml_reader import Document
 DEFAULT_WORKSPACE = "default"
 Ref = tuple[str, str]  # Workspace and name.
 SecretData = Mapping[str, bytes]
+Format = Literal["fleet", "flux"]
 
 
 def _check_base64(text: str) -> str:
@@ -111,6 +112,7 @@ class GitRepoSpec(Spec):
     repo: str = Field(min_length=1, repr=False)  # A URL, which may hold a password, or a folder.
     branch: str = ""
     revision: str = ""
+    format: Format = "fleet"
     paths: list[str] = []
     bundles: list[BundlePath] = []
     polling_interval: Seconds | None = None
@@ -141,6 +143,8 @@ class GitRepoSpec(Spec):
     def _one_starting_point(self) -> Self:
         if self.branch and self.revision:
             raise ValueError("should set branch or revision, not both")
+        if self.bundles and self.format != "fleet":
+            raise ValueError(f"should have paths, not bundles, with the format {self.format}")
         return self
 
 

@@ -10,6 +10,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from reconciler.api import limits
 from reconciler.api.data import Json, Object
+from reconciler.api.declaration import Declaration
 from reconciler.api.placement import ReplicaScheduling, ServiceAccount, Toleration
 from reconciler.api.rollout import Strategy
 from reconciler.api.schema import NamespaceName, Pointer, Spec, matching
@@ -88,6 +89,9 @@ class Helm(Spec):
     disable_dns: bool = Field(default=False, alias="disableDNS")
     skip_schema_validation: bool = False
     disable_dependency_update: bool = False
+    disable_hooks: list[Literal["install", "upgrade", "rollback", "delete"]] = []
+    keep_failed_install: bool = False  # `atomic` then rolls back only upgrades.
+    storage_namespace: NamespaceName = ""  # Where Helm has recorded a release that is taken over.
 
 
 class Kustomize(Spec):
@@ -131,7 +135,41 @@ def _check_patterns(patch: ComparePatch) -> ComparePatch:
     return patch
 
 
+class ObjectSelector(Spec):
+    """A selector as kustomize's patches have it. The first five fields are patterns for the whole text."""
+
+    closed = True
+
+    group: str = ""
+    version: str = ""
+    kind: str = ""
+    namespace: str = ""
+    name: str = ""
+    label_selector: str = ""
+    annotation_selector: str = ""
+
+
+class IgnoreRule(Spec):
+    closed = True
+
+    paths: list[Pointer]  # An empty one stands for the whole object.
+    target: ObjectSelector | None = None
+
+
+class HealthCheck(Spec):
+    """CEL expressions over an object's top-level fields, which say whether objects of one kind are healthy."""
+
+    closed = True
+
+    api_version: str = Field(min_length=1)
+    kind: str = ""  # An empty one covers the whole group.
+    current: str = Field(min_length=1)
+    in_progress: str = ""
+    failed: str = ""
+
+
 class Diff(Spec):
+    ignore: list[IgnoreRule] = Field(default=[], max_length=limits.BUNDLE_PATTERNS)
     compare_patches: list[Annotated[ComparePatch, AfterValidator(_check_patterns)]] = Field(
         default=[], max_length=limits.BUNDLE_PATTERNS
     )
@@ -139,6 +177,15 @@ class Diff(Spec):
 
 class Ignore(Spec):
     conditions: list[dict[str, str]] = []
+
+
+class PostBuild(Spec):
+    closed = True
+    misplaced: ClassVar[Mapping[str, str]] = {
+        "substituteFrom": "set the variables under `substitute`, or in each Cluster's spec.templateValues"
+    }
+
+    substitute: dict[Annotated[str, matching(r"[A-Za-z_]\w*", "letters, digits and '_'")], str] = {}
 
 
 class DownstreamResource(Spec):
@@ -160,6 +207,12 @@ class Options(Spec):
     namespace_labels: dict[LabelKey, LabelValue] = {}
     namespace_annotations: dict[LabelKey, str] = {}
     create_namespace: bool = True
+    prune: bool = True
+    health_check_exprs: list[HealthCheck] = []
+    # The Flux object that has deployed this bundle so far, as `KIND/NAMESPACE/NAME`.
+    takes_over: Annotated[
+        str, matching(r"(Kustomization|HelmRelease)/[^/]+/[^/]+", "like Kustomization/flux-system/apps")
+    ] = ""
     keep_resources: bool = False
     delete_namespace: bool = False
     delete_crd_resources: bool = Field(default=False, alias="deleteCRDResources")
@@ -170,6 +223,7 @@ class Options(Spec):
     downstream_resources: list[DownstreamResource] = []
     allow_empty: bool = False
     propagate_deps: bool = False
+    post_build: PostBuild | None = None
     yaml: Yaml = Yaml()
     kustomize: Kustomize = Kustomize()
     helm: Helm = Helm()
@@ -231,13 +285,16 @@ class Bundle:
     """A Bundle is a folder with its options. Bundles compare by identity: a scan reuses unchanged ones."""
 
     name: str
-    directory: str  # From the repository's root, which is "".
+    directory: (
+        str  # From the repository's root, which is "". With a `declaration`, it is a name that no folder has.
+    )
     options_path: str  # From the root too. It is "" if there is no options file.
     spec: FleetFile
     # Its Helm values that come from encrypted files, each with its JSON pointer.
     secret_values: frozenset[tuple[str, Json]] = field(default=frozenset(), repr=False)
     # Without a key: a digest of each encrypted value whose stand-in does not follow it.
     unreadable: Mapping[Place, str] = field(default_factory=dict)
+    declaration: Declaration | None = None
 
     @property
     def sensitive(self) -> bool:

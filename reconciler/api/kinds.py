@@ -84,15 +84,16 @@ _ARGO_CD_KINDS = {("argoproj.io", kind) for kind in ("Application", "Application
 def other_format_advice(group: str, kind: str) -> str:
     """Returns what to tell a user who has one of Flux's or Argo CD's own objects, or "" for any other kind."""
     if group.endswith(".toolkit.fluxcd.io"):
-        tool, format = "Flux", "flux"
-    elif (group, kind) in _ARGO_CD_KINDS:
-        tool, format = "Argo CD", "argocd"
-    else:
-        return ""
-    return (
-        f"only a cluster that runs {tool} acts on it, and this version cannot yet read such objects itself "
-        f"(--format {format}); to move from {tool}, see docs/migrating.md"
-    )
+        return (
+            "only a cluster that runs Flux acts on it; to deploy what it declares without Flux, pass --format flux "
+            "or set the GitRepo's spec.format (docs/flux.md)"
+        )
+    if (group, kind) in _ARGO_CD_KINDS:
+        return (
+            "only a cluster that runs Argo CD acts on it, and this version cannot yet read such objects itself "
+            "(--format argocd); to move from Argo CD, see docs/migrating.md"
+        )
+    return ""
 
 
 _NEEDED_BY_PODS = {

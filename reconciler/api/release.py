@@ -12,13 +12,20 @@ import orjson
 from pydantic import Field
 
 from reconciler.api import limits
-from reconciler.api.annotations import AnnotationError, Hook, Policy, read_hook, read_policy
+from reconciler.api.annotations import (
+    AnnotationError,
+    Hook,
+    Policy,
+    disables_drift_detection,
+    read_hook,
+    read_policy,
+)
 from reconciler.api.data import Object, dig, digest, digest_bytes, encode_to_keep
-from reconciler.api.fleet import ComparePatch, CrdMode
+from reconciler.api.fleet import ComparePatch, CrdMode, HealthCheck, IgnoreRule, ObjectSelector
 from reconciler.api.kinds import CRD, JOB, SECRET, Key, group_of
 from reconciler.api.schema import Spec
 from reconciler.api.secrecy import EVERY_FIELD, Secrecy, holds_secret
-from reconciler.api.selectors import compile_pattern
+from reconciler.api.selectors import compile_pattern, parse_selector
 
 PATCH_TYPES = {("reconciler.gitops", "Patch"), ("eno.azure.io", "Patch")}
 _AUTOSCALERS = {("autoscaling", "HorizontalPodAutoscaler"), ("keda.sh", "ScaledObject")}
@@ -31,6 +38,7 @@ class Settings(Spec):
     namespace_forced: bool = False
     service_account: str = ""  # As `namespace/name`. Its rights are used in place of the daemon's.
     create_namespace: bool = True
+    prune: bool = True
     keep_resources: bool = False
     delete_namespace: bool = False
     delete_crds: bool = False
@@ -41,10 +49,16 @@ class Settings(Spec):
     force: bool = False
     take_ownership: bool = False
     atomic: bool = False
+    keep_failed_install: bool = False
+    disabled_hooks: list[str] = []
+    takes_over: str = ""  # A Flux object, as `KIND/NAMESPACE/NAME`.
+    helm_release: str = ""  # The name of the Helm release that it has made.
     timeout_seconds: int = 0
     wait_for_jobs: bool = False
     generation: int = 0
     compare_patches: list[ComparePatch] = []
+    ignore_rules: list[IgnoreRule] = []
+    health_check_exprs: list[HealthCheck] = []
     ignored_conditions: list[dict[str, str]] = []
     sensitive: bool = False  # It was rendered from a secret input.
     # The fields that such an input flows into, by kind and name. Any field of an object that is not listed may be one.
@@ -61,6 +75,8 @@ class Manifest:
     hook: Hook | None = None
     is_patch: bool = False
     ignored: tuple[str, ...] = ()  # JSON pointers at which the cluster may differ.
+    ignores_drift: bool = False  # The object is written only when this manifest changes.
+    health_check: HealthCheck | None = None  # It stands in for the health that the kind's interpreter gives.
     may_vanish: bool = False  # Created once, and not missed afterwards.
     secret: bool = False  # It is a Secret, or has secret fields.
     secret_fields: Sequence[str] = field(default=(), repr=False)
@@ -72,6 +88,11 @@ class Manifest:
         """Whether it is from a chart's `crds/`, and is to be kept up to date."""
         policy = self.policy
         return policy.chart_crd and not (policy.disable_updates or policy.disable_reconciliation)
+
+    @property
+    def has_own_checks(self) -> bool:
+        """Whether the repository's CEL decides the object's health."""
+        return bool(self.policy.readiness or self.health_check)
 
     def parse(self) -> Object:
         obj: Object = orjson.loads(self.body)
@@ -170,6 +191,16 @@ def make_manifest(obj: Object, settings: Settings) -> Manifest:
     expires = key.type == JOB and dig(obj, "spec", "ttlSecondsAfterFinished") is not None
     account = dig(obj, "metadata", "annotations", "kubernetes.io/service-account.name")
     policy, hook = _read_annotations(obj["metadata"])
+    if hook and settings.disabled_hooks:
+        enabled = (event for event in hook.events if event.partition("-")[2] not in settings.disabled_hooks)
+        hook = replace(hook, events=frozenset(enabled))
+    ignores_drift = False
+    health_check = None
+    if not (is_patch or hook):
+        paths = [path for rule in settings.ignore_rules if _selects(rule.target, obj) for path in rule.paths]
+        pointers += paths
+        ignores_drift = "" in paths or disables_drift_detection(obj["metadata"])
+        health_check = _health_check_for(key, settings.health_check_exprs)
     hidden = settings.secret_fields.get(kind_and_name(key), EVERY_FIELD) if settings.sensitive else ()
     return Manifest(
         key=key,
@@ -180,7 +211,9 @@ def make_manifest(obj: Object, settings: Settings) -> Manifest:
         hook=hook,
         is_patch=is_patch,
         ignored=tuple(filter(None, pointers)),
-        may_vanish=expires or any(operation.op == "ignore" for operation in operations),
+        ignores_drift=ignores_drift,
+        health_check=health_check,
+        may_vanish=expires or ignores_drift or any(operation.op == "ignore" for operation in operations),
         secret=bool(hidden) or holds_secret(obj["patch"] if is_patch else obj),
         secret_fields=hidden,
         defines=(dig(obj, "spec", "group"), dig(obj, "spec", "names", "kind")) if key.type == CRD else None,
@@ -191,6 +224,11 @@ def make_manifest(obj: Object, settings: Settings) -> Manifest:
 def kind_and_name(key: Key) -> str:
     """Names an object in `Settings.secret_fields`. It leaves out the namespace, which a cluster may change."""
     return f"{key.kind}/{key.name}"
+
+
+def checked_type(check: HealthCheck) -> tuple[str, str]:
+    """Returns the group and kind that a health check is for. The version plays no part."""
+    return group_of(check.api_version), check.kind
 
 
 def secrecy_of(*manifests: Manifest | None) -> Secrecy:
@@ -217,6 +255,37 @@ def _read_annotations(metadata: Object) -> tuple[Policy, Hook | None]:
 def _scale_target(autoscaler: Object) -> tuple[str, ...]:
     kind, name = (str(dig(autoscaler, "spec", "scaleTargetRef", part) or "") for part in ("kind", "name"))
     return kind or "Deployment", Key.of(autoscaler).namespace, name
+
+
+def _health_check_for(key: Key, checks: Sequence[HealthCheck]) -> HealthCheck | None:
+    by_type = {checked_type(check): check for check in checks}
+    return by_type.get(key.type) or by_type.get((key.group, ""))
+
+
+def _selects(target: ObjectSelector | None, obj: Object) -> bool:
+    """Matches the target of a rule in `diff.ignore`. What is left out matches anything."""
+    if target is None:
+        return True
+    key = Key.of(obj)
+    patterns = (
+        (target.group, key.group),
+        (target.version, obj["apiVersion"].rpartition("/")[2]),
+        (target.kind, key.kind),
+        (target.namespace, key.namespace),
+        (target.name, key.name),
+    )
+    selectors = (
+        (target.label_selector, obj["metadata"].get("labels") or {}),
+        (target.annotation_selector, obj["metadata"].get("annotations") or {}),
+    )
+    try:
+        return all(
+            compile_pattern(pattern).matches_all_of(text[: limits.PATTERN_LENGTH])
+            for pattern, text in patterns
+            if pattern
+        ) and all(term.matches(pairs) for text, pairs in selectors for term in parse_selector(text))
+    except ValueError:
+        return True  # Only another version's ledger can hold this. In doubt, a difference is left alone.
 
 
 def _covers(patch: ComparePatch, key: Key) -> bool:

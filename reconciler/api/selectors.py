@@ -1,8 +1,9 @@
 """The ways in which users select things: label selectors, Fleet's cluster criteria, and patterns."""
 
+import re
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import model_validator
 
@@ -10,8 +11,18 @@ from reconciler.api import limits
 from reconciler.api.schema import Spec, matching
 
 _NAME = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
-LabelKey = Annotated[str, matching(rf"([-a-z0-9.]{{1,253}}/)?{_NAME}", "a label key such as example.org/env")]
+_KEY = rf"([-a-z0-9.]{{1,253}}/)?{_NAME}"
+LabelKey = Annotated[str, matching(_KEY, "a label key such as example.org/env")]
 LabelValue = Annotated[str, matching(_NAME, "a label value: at most 63 letters, digits, '-', '_' and '.'")]
+
+_VALUE = rf"\s*+({_NAME})?\s*+"
+_BETWEEN_TERMS = re.compile(r",(?![^()]*+\))")
+_TERM_FORMS = (
+    rf"(?P<operator>!?)\s*+(?P<key>{_KEY})(?P<values>)",
+    rf"(?P<key>{_KEY})\s*+(?P<operator>==?|!=)(?P<values>{_VALUE})",
+    rf"(?P<key>{_KEY})\s++(?P<operator>in|notin)\s*+\((?P<values>{_VALUE}(,{_VALUE})*+)\)",
+    rf"(?P<key>{_KEY})\s*+(?P<operator>[<>])\s*+(?P<values>[0-9]{{1,18}})",
+)
 
 
 class Requirement(Spec):
@@ -42,6 +53,44 @@ class Selector(Spec):
         )
 
 
+class Term(NamedTuple):
+    """A Term is one condition of a selector in its text form, such as `tier in (web, db)`."""
+
+    key: str
+    operator: str  # It is empty if the key only has to exist.
+    values: tuple[str, ...]
+
+    def matches(self, labels: Mapping[str, str]) -> bool:
+        value = labels.get(self.key)
+        if value is None:
+            return self.operator in ("!", "!=", "notin")
+        if self.operator in ("", "!"):
+            return not self.operator
+        if self.operator in ("<", ">"):
+            if not re.fullmatch(r"[-+]?[0-9]{1,18}", value):
+                return False
+            bound = int(self.values[0])
+            return int(value) < bound if self.operator == "<" else int(value) > bound
+        return (value in self.values) == (self.operator in ("=", "==", "in"))
+
+
+@lru_cache(maxsize=limits.BUNDLE_PATTERNS)
+def parse_selector(text: str) -> tuple[Term, ...]:
+    """Parses a selector as `kubectl -l` takes it. Raises ValueError, whose message follows the field's name."""
+    _check_length(text)
+    if not text.strip():
+        return ()
+    return tuple(_parse_term(part.strip()) for part in _BETWEEN_TERMS.split(text))
+
+
+def _parse_term(text: str) -> Term:
+    for form in _TERM_FORMS:
+        if found := re.fullmatch(form, text):
+            values = tuple(value.strip() for value in found["values"].split(","))
+            return Term(found["key"], found["operator"], values)
+    raise ValueError("should be a selector such as `app=web,tier in (a,b),!canary`")
+
+
 class Criteria(Spec):
     """Criteria select the clusters that meet all that are present. With none present, nothing matches."""
 
@@ -70,8 +119,7 @@ class Pattern:
     def __init__(self, text: str) -> None:
         import re2  # Most repositories have no patterns.
 
-        if len(text) > limits.PATTERN_LENGTH:
-            raise ValueError(f"is longer than the limit of {limits.PATTERN_LENGTH:,} characters")
+        _check_length(text)
         options = re2.Options()
         options.log_errors = False
         options.never_capture = True
@@ -89,6 +137,9 @@ class Pattern:
     def matches_start_of(self, text: str) -> bool:
         return self._compiled.match(_utf8(text)) is not None
 
+    def matches_all_of(self, text: str) -> bool:
+        return self._compiled.fullmatch(_utf8(text)) is not None
+
 
 @lru_cache(maxsize=limits.BUNDLE_PATTERNS)
 def compile_pattern(text: str) -> Pattern:
@@ -100,6 +151,11 @@ def check_pattern(text: str) -> str:
     """Validates a model's field that holds a pattern."""
     compile_pattern(text)
     return text
+
+
+def _check_length(text: str) -> None:
+    if len(text) > limits.PATTERN_LENGTH:
+        raise ValueError(f"is longer than the limit of {limits.PATTERN_LENGTH:,} characters")
 
 
 def _utf8(text: str) -> bytes:

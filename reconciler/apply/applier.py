@@ -433,10 +433,10 @@ def _failure(
     elif isinstance(error, Blocked):
         reconciling = error.reconciling
         request = error.request
-        if request:
-            retry_at = math.inf
-        elif error.until:
+        if error.until:
             retry_at = error.until
+        elif request:
+            retry_at = math.inf
     message = describe(error, secret=secret, fields=tracked.manifest.secret_fields)
     forbidden = isinstance(error, OutOfBounds) or (isinstance(error, ApiError) and error.status == 403)
     if forbidden and tracked.manifest.policy.chart_crd:

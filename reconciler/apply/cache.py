@@ -159,7 +159,11 @@ class ClusterCache:
             self._miss(tracked)
         else:
             tracked.observed = _observed(tracked, live)
-            if tracked.confirmed is None and self.confirmations.take(tracked.observed.fingerprint):
+            if tracked.is_exempt(live):
+                tracked.confirmed = tracked.observed.fingerprint
+                tracked.checked_at = clock.now()
+                tracked.drift = ""
+            elif tracked.confirmed is None and self.confirmations.take(tracked.observed.fingerprint):
                 tracked.confirmed = tracked.observed.fingerprint
                 tracked.checked_at = clock.now()
             if not ("deletionTimestamp" in live["metadata"] and _has_finished(tracked)):
@@ -193,7 +197,7 @@ class ClusterCache:
             tracked.health = _MISSING
 
     def _judge(self, tracked: TrackedObject, live: Object) -> None:
-        has_expressions = tracked.manifest.policy.readiness or tracked.follows_overrides
+        has_expressions = tracked.manifest.has_own_checks or tracked.follows_overrides
         if not (has_expressions or self.interpreters.blocks(live["apiVersion"], live["kind"])):
             self._unjudged.pop(tracked, None)
             verdict = assess(live, tracked.manifest, tracked.settings, self.interpreters)
@@ -203,7 +207,7 @@ class ClusterCache:
         # An earlier verdict says nothing of another generation. Not every kind has one, so the intent counts too.
         metadata = live["metadata"]
         intent = dig(metadata, "annotations", INTENT_MARK)
-        generation = (metadata.get("uid"), metadata.get("generation"), intent)
+        generation = (metadata.get("uid"), metadata.get("generation"), intent, tracked.manifest.health_check)
         if tracked.assessed != generation:
             tracked.assessed = generation
             tracked.health = _UNJUDGED
@@ -234,6 +238,7 @@ def _observed(tracked: TrackedObject, live: Object) -> Observed:
     fingerprint = tracked.fingerprint(live)
     owned = fields.owned_by(live, manager)
     predecessors = ownership.predecessors(live, manager, taking_over=False)
+    replaces = tracked.manifest.policy.replace and not tracked.is_exempt(live)
     return Observed(
         version=live["metadata"].get("resourceVersion", "") if tracked.manifest.policy.chart_crd else "",
         fingerprint=fingerprint,
@@ -243,7 +248,7 @@ def _observed(tracked: TrackedObject, live: Object) -> Observed:
         owns_replicas=fields.owns_replicas(live, manager),
         headless=creation.is_headless(live, manager),
         inherits=not owned or bool(predecessors) or ownership.shares_with_hand_edit(live, manager),
-        extended=tracked.manifest.policy.replace and fields.extended_by_others(live, manager),
+        extended=replaces and fields.extended_by_others(live, manager),
     )
 
 

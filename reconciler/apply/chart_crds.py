@@ -108,7 +108,7 @@ async def _other_tool(
         present = (metadata.get(section) or {}).items()
         theirs[section] = {k: v for k, v in present if declared.get(k) != v and not k.startswith(PREFIX)}
     if claim := await claimants.claimant(
-        live | {"metadata": metadata | theirs}, kube, tracked.identity.label
+        live | {"metadata": metadata | theirs}, kube, tracked.identity.label, tracked.settings
     ):
         return claim
     if references := metadata.get("ownerReferences"):

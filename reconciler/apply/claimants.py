@@ -3,15 +3,18 @@
 from reconciler.api.annotations import BUNDLE_MARK, REPO_LABEL
 from reconciler.api.data import Object, dig
 from reconciler.api.kinds import NAMESPACE, Key
+from reconciler.api.release import Settings
 from reconciler.apply.cache import ClusterCache
 from reconciler.apply.index import ObjectIndex
 from reconciler.apply.objects import ApprovalRequest, Blocked, TrackedObject
 from reconciler.kube import fields
-from reconciler.kube.client import METADATA
 from reconciler.kube.cluster import ClusterClient
 from reconciler.kube.errors import ApiError
+from reconciler.runtime import clock
 
 _FLUX_OWNERS = {"kustomize.toolkit.fluxcd.io": "Kustomization", "helm.toolkit.fluxcd.io": "HelmRelease"}
+_SUSPENSION_POLL_SECONDS = 10
+_NO_SETTINGS = Settings.model_construct()
 # (label or annotation, its value or None for any) -> tool
 _OTHER_MARKS = {
     ("configmanagement.gke.io/managed", "enabled"): "Config Sync",
@@ -35,14 +38,21 @@ async def require_handover(
         return
     if owner is None and (tracked.manifest.policy.adopt or tracked.settings.take_ownership):
         return
-    if claim := await claimant(live, cache.kube, tracked.identity.label):
+    if claim := await claimant(live, cache.kube, tracked.identity.label, tracked.settings):
         request = ApprovalRequest(action="take over", key=tracked.key, reason=claim, uid=uid)
         message = f"{claim}. To hand it over, run `reconciler approve` or `sync --approve`"
-        raise Blocked(message, request=request)
+        # No watch tells when a Flux object is suspended.
+        until = clock.now() + _SUSPENSION_POLL_SECONDS if tracked.settings.takes_over else None
+        raise Blocked(message, request=request, until=until)
 
 
-async def claimant(live: Object, kube: ClusterClient, repo: str) -> str | None:
-    """Returns who else claims the object and how to end that claim, or None if nobody does."""
+async def claimant(
+    live: Object, kube: ClusterClient, repo: str, settings: Settings = _NO_SETTINGS
+) -> str | None:
+    """Returns who else claims the object and how to end that claim, or None if nobody does.
+
+    `settings` are those of the bundle that wants the object, which may succeed a Flux object and its Helm release.
+    """
     metadata = live["metadata"]
     marks = (metadata.get("annotations") or {}) | (metadata.get("labels") or {})
     owner = (metadata.get("labels") or {}).get(REPO_LABEL)
@@ -54,24 +64,38 @@ async def claimant(live: Object, kube: ClusterClient, repo: str) -> str | None:
     if owner:
         bundle = marks.get(BUNDLE_MARK, "unknown")
         return f"it belongs to bundle {bundle} of repository {owner}; remove it from one of the two"
-    return await _flux(marks, kube) or _argo(live, marks) or await _helm(marks, kube) or _another(marks)
+    release = marks.get("meta.helm.sh/release-namespace"), marks.get("meta.helm.sh/release-name")
+    is_own_release = release == (settings.namespace, settings.helm_release)
+    return (
+        await _flux(marks, kube, settings.takes_over)
+        or _argo(live, marks)
+        or (None if is_own_release else await _helm(marks, kube))
+        or _another(marks)
+    )
 
 
-async def _flux(marks: Object, kube: ClusterClient) -> str | None:
+async def _flux(marks: Object, kube: ClusterClient, succeeded: str) -> str | None:
+    """Returns Flux's claim. `succeeded` is the Flux object whose place the bundle takes, if any."""
     for group, kind in _FLUX_OWNERS.items():
         key = Key(group, kind, marks.get(f"{group}/namespace", ""), marks.get(f"{group}/name", ""))
-        if key.name and await _may_exist(key, kube):
-            return f"it is managed by Flux's {key}; suspend that, and delete it only while suspended"
+        if not key.name:
+            continue
+        claim = f"it is managed by Flux's {key}"
+        standing = f"{claim}; suspend that, and delete it only while suspended"
+        resource = kube.mapper.preferred.get(key.type)
+        if resource is None:  # Flux may deploy from another cluster.
+            if succeeded == "/".join(key[1:]):
+                continue
+            return standing
+        try:
+            owner = await kube.client.get(resource.path_of(key))
+        except ApiError:
+            return standing
+        if owner and succeeded != "/".join(key[1:]):
+            return standing
+        if owner and not dig(owner, "spec", "suspend"):
+            return f"{claim}; run `flux suspend` on that, and this bundle takes over by itself"
     return None
-
-
-async def _may_exist(key: Key, kube: ClusterClient) -> bool:
-    """Returns whether a Flux object may exist. Where Flux is not installed, it may deploy from elsewhere."""
-    resource = kube.mapper.preferred.get(key.type)
-    try:
-        return resource is None or await kube.client.get(resource.path_of(key), accept=METADATA) is not None
-    except ApiError:
-        return True
 
 
 def _argo(live: Object, marks: Object) -> str | None:

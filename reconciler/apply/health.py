@@ -1,4 +1,4 @@
-"""An object's health: by its own readiness checks if it has any, and otherwise by its kind's interpreter."""
+"""An object's health: by its readiness annotations, or its bundle's `healthCheckExprs`, or its kind's interpreter."""
 
 import contextlib
 
@@ -8,6 +8,7 @@ from reconciler.api.release import Manifest, Settings
 from reconciler.apply.objects import TrackedObject
 from reconciler.interpret.cel import readiness_check
 from reconciler.interpret.health import Health
+from reconciler.interpret.health_checks import checked_health
 from reconciler.interpret.interpreters import Interpreters
 from reconciler.kube.cluster import ClusterClient
 from reconciler.kube.errors import ApiError
@@ -26,6 +27,8 @@ def assess(
             status = interpreters.status(live)
     if manifest.policy.readiness:
         return _checked(live, manifest), status
+    if manifest.health_check:
+        return checked_health(manifest.health_check, live), status
     health = HEALTHY if manifest.is_patch else interpreters.health(live)
     if manifest.secret and health.message:
         health = health._replace(message=health.status)  # Controllers quote what they were given.
@@ -64,7 +67,7 @@ _UNCLAIMED = Health("Suspended", "it is bound once a Pod uses it")
 
 
 def is_pending_claim(tracked: TrackedObject) -> bool:
-    own_checks = tracked.manifest.is_patch or tracked.manifest.policy.readiness
+    own_checks = tracked.manifest.is_patch or tracked.manifest.has_own_checks
     changed = tracked.health is not tracked.examined
     pending = tracked.health.status == "Progressing"
     return tracked.key.type == _CLAIM and pending and changed and not own_checks

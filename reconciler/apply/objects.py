@@ -6,7 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from reconciler.api.annotations import BUNDLE_MARK, INTENT_MARK, RELEASE_NAME_MARK, REPO_LABEL
+from reconciler.api.annotations import (
+    BUNDLE_MARK,
+    INTENT_MARK,
+    RELEASE_NAME_MARK,
+    REPO_LABEL,
+    disables_drift_detection,
+)
 from reconciler.api.data import Json, Object, dig, digest, encode
 from reconciler.api.errors import ReconcilerError
 from reconciler.api.identity import Identity
@@ -174,6 +180,9 @@ class TrackedObject:
         if self.compares_all_fields or settings.ignored_conditions:
             comparison = (self.compares_all_fields, manifest.ignored, settings.ignored_conditions)
             spec_hash = digest(spec_hash, *comparison)
+        if manifest.ignores_drift or manifest.health_check:
+            check = manifest.health_check.model_dump() if manifest.health_check else None
+            spec_hash = digest(spec_hash, manifest.ignores_drift, check)
         if spec_hash != self.spec_hash:
             self.spec_hash = spec_hash
             self.fresh = fresh
@@ -219,7 +228,8 @@ class TrackedObject:
     def follows_overrides(self) -> bool:
         """Whether a change to the live object, even to its status, can change what is to be applied."""
         policy = self.manifest.policy
-        return bool(policy.overrides) and not policy.disable_updates and not self.manifest.is_patch
+        left_as_it_is = policy.disable_updates or self.manifest.ignores_drift
+        return bool(policy.overrides) and not left_as_it_is and not self.manifest.is_patch
 
     @property
     def in_sync(self) -> bool:
@@ -264,9 +274,21 @@ class TrackedObject:
         self.observed = None
         self.checked_at = None
 
+    def is_exempt(self, live: Object) -> bool:
+        """Returns whether the object's drift is ignored as a whole, and it was written from this manifest."""
+        metadata = live["metadata"]
+        return (
+            (self.manifest.ignores_drift or disables_drift_detection(metadata))
+            and dig(metadata, "annotations", INTENT_MARK) == self.intent
+            and dig(metadata, "labels", REPO_LABEL) == self.identity.label
+            and "deletionTimestamp" not in metadata
+        )
+
     def fingerprint(self, live: Object) -> str:
         """Returns a digest that is equal for two states of the object that need the same treatment."""
         uid = live["metadata"].get("uid")
+        if self.is_exempt(live):
+            return digest(self.spec_hash, uid)[:20]
         terminating = "deletionTimestamp" in live["metadata"]
         shared = self.is_shared(live)
         if self.manifest.ignored:

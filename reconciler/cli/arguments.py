@@ -164,6 +164,8 @@ def add_source(parser: Parser) -> None:
     parser.add_argument("source", nargs="?", metavar="SOURCE", default=_given("source"), help=help)
     help = "the repository's name, which starts its bundles' (default: the end of SOURCE)"
     option(parser, "--name", help=help)
+    help = "the tool that the repository is written for (default: fleet, which also reads plain YAML)"
+    option(parser, "--format", choices=("fleet", "flux"), help=help)
     add_clusters(parser)
 
 

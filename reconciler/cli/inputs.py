@@ -25,12 +25,15 @@ def inputs_from(args: Namespace) -> Inputs:
         raise UsageError("--name goes with a SOURCE; with --config, each GitRepo has its own")
     if args.git_secret and args.git_token_file:
         raise UsageError("give either --git-secret or --git-token-file")
+    if args.config and getattr(args, "format", None):
+        raise UsageError("--format goes with a SOURCE; with --config, set spec.format in each GitRepo")
     return Inputs(
         state_dir=args.state_dir,
         source=source or "",
         config=args.config or "",
         branch=args.branch or "",
         revision=args.revision or "",
+        format=getattr(args, "format", None) or "",
         paths=args.path,
         name=getattr(args, "name", None) or "",
         namespace=args.namespace or "",

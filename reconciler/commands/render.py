@@ -14,6 +14,7 @@ from reconciler.preview.clone import named_as_deployed
 from reconciler.preview.scopes import Scopes
 from reconciler.preview.selection import bundles_in, desired_alone, refuse_unmatched
 from reconciler.preview.working_copies import WorkingCopies
+from reconciler.releases.revision import Variant
 from reconciler.releases.staging import desired_state
 
 
@@ -45,10 +46,19 @@ async def run_render(inputs: Inputs, *, fetch: bool) -> tuple[Iterator[Object], 
                     errors.append(f"bundle {name}: {desired.unknown[name].message}")
                 elif name in desired.wanted and (release := desired.wanted[name].release):
                     manifests += [*sorted(release.manifests, key=lambda m: wave(m.key)), *release.hooks]
+                    errors += _incompleteness(revision.variant(name, cluster.ref))
         scopes = Scopes([(revision, {cluster.ref: resolver}) for revision in revisions.values()])
         scopes.learn(manifests)
         await scopes.look_up(manifest.key for manifest in manifests)
         return (_object(manifest, scopes) for manifest in manifests), [*stores.problems(), *errors]
+
+
+def _incompleteness(variant: Variant | None) -> list[str]:
+    """Reports objects that are printed for reading, but must not be applied."""
+    declaration = variant and variant.bundle.declaration
+    if not (variant and declaration and declaration.is_incomplete):
+        return []
+    return [f"bundle {variant.bundle.name} is unknown in part: {'; '.join(declaration.blind_spots)}"]
 
 
 def _object(manifest: Manifest, scopes: Scopes) -> Object:

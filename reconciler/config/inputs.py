@@ -39,6 +39,7 @@ class Inputs:
     config: str = field(default="", repr=False)
     branch: str = ""
     revision: str = ""
+    format: str = ""
     paths: tuple[str, ...] = ()
     name: str = ""
     namespace: str = ""
@@ -180,7 +181,7 @@ class ConfigLoader:
             address = urls.absolute(address)
             if not (self._seen_folder or Path(address).exists()):
                 raise UsageError(
-                    f"{address} does not exist; give a folder, or a URL that starts with https://, ssh:// or file://"
+                    f"{address} does not exist; give a folder, or a URL that starts with https://, ssh://, oci:// or file://"
                 )
             self._seen_folder = True
         files = {
@@ -200,6 +201,7 @@ class ConfigLoader:
             "repo": address,
             "branch": inputs.branch,
             "revision": inputs.revision,
+            "format": inputs.format or "fleet",
             "paths": list(inputs.paths),
             "clientSecretName": _ACCESS if data.keys() - {"key.agekey"} else "",
             "caBundle": base64.b64encode(_read(inputs.ca_file)).decode() if inputs.ca_file else "",

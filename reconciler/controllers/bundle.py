@@ -252,6 +252,10 @@ class BundleController(Controller):
         repo = self._stores.repos[sync.label]
         if repo.revision is None or repo.outdated:
             return None
+        if repo.revision.workspace is not repo.config.workspace and (
+            sync.cluster not in repo.revision.workspace.clusters
+        ):
+            return None  # The cluster is newer than the revision, which would seem to want nothing on it.
         # Holds, moves and generated values are worked out from the ledger, so a write must land first.
         if sync.offers_in_flight:
             self._awaiting_write.add(sync)

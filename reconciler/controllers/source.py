@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from reconciler.api.errors import ReconcilerError, is_mistake
 from reconciler.api.tree import Snapshot
 from reconciler.config.current import Config
-from reconciler.formats.fleet.scan import Scan, Scanner
+from reconciler.formats.fleet.scan import FleetScanner
+from reconciler.formats.scan import Readers, Scan, Scanner
 from reconciler.ledger.decisions import PLACEMENT, Facts, Subject
 from reconciler.placement.bindings import Assignment, RequestKey
-from reconciler.placement.targets import Workspace
+from reconciler.placement.targets import Workspace, repo_targets
 from reconciler.releases.revision import Revision, Variant, revise
 from reconciler.render.job import Access
 from reconciler.runtime import metrics
@@ -55,6 +56,7 @@ class SourceController(Controller):
         self.watch(stores.poll_requested, self._polls.add)
         self.watch(stores.re_resolve_requested, self._re_resolve)
         self.watch(stores.decisions.changed, self._decided)
+        self.watch(stores.role_changed, self._role_changed)
         self.watch(stores.troubles_changed, self._placements.add)
 
     async def aclose(self) -> None:
@@ -69,12 +71,26 @@ class SourceController(Controller):
             access = repo.config.access
             reader = self._readers.get(repo)
             if reader is None:
-                self._readers[repo] = _Reader(repo.config.source, access, Scanner(access))
+                self._readers[repo] = _Reader(repo.config.source, access, self._scanner(access))
             elif reader.access is not access:
                 reader.access = access
-                reader.scanner = Scanner(access)
+                reader.scanner = self._scanner(access)
             self._polls.add(repo)
             self._placements.add(repo)
+
+    def _scanner(self, access: Access) -> Scanner:
+        if access.repo.spec.format == "fleet":
+            return FleetScanner(access)
+        from reconciler.formats.flux.scan import FluxScanner
+
+        return FluxScanner(access, self._stores.releases.renderer)
+
+    def _role_changed(self) -> None:
+        """A scan that reads from clusters must be repeated for those that this process has gained."""
+        for repo in self._readers:
+            if repo.revision and repo.revision.scan.by_cluster:
+                repo.references.have_changed = True
+                self._polls.add(repo)
 
     def _forget(self, repo: Repository) -> None:
         """Drops all that was read from a source that the GitRepo no longer names."""
@@ -121,7 +137,8 @@ class SourceController(Controller):
             repo.last_good_poll = number
         repo.last_poll = number
         self._stores.polled.emit(repo)
-        return RETRY if repo.error and self._retries(repo.error) else None
+        error_to_outlast = repo.error or (repo.revision and repo.revision.scan.outage)
+        return RETRY if error_to_outlast and self._retries(error_to_outlast) else None
 
     async def _read(self, repo: Repository, reader: _Reader, snapshot: Snapshot) -> None:
         last = repo.revision
@@ -133,14 +150,33 @@ class SourceController(Controller):
             and last.snapshot is snapshot
             and last.access is config.access
             and not _is_worth_another_try(last.scan)
+            and not _has_other_clusters(repo, last, config.workspace)
         ):
             if last.workspace is config.workspace and not re_resolve:
                 return
             scan = last.scanned
         else:
-            scan = await reader.scanner.scan(snapshot.tree)
-            _log_scan(repo, snapshot, scan)
+            scan = await self._scan(repo, reader, snapshot, config.workspace)
+            is_same = last and last.snapshot is snapshot and last.scanned is scan
+            if last and is_same and last.workspace is config.workspace and not re_resolve:
+                return
         await self._revise(repo, snapshot, scan, config.access, config.workspace, re_resolve=re_resolve)
+
+    async def _scan(
+        self, repo: Repository, reader: _Reader, snapshot: Snapshot, workspace: Workspace
+    ) -> Scan:
+        def readers() -> Readers:
+            document = reader.access.repo
+            targets = repo_targets(document.spec, workspace)
+            if not self._stores.role.contacts_clusters:
+                return [(targets, None)]
+            return repo.references.readers(document, targets, self._stores.clusters)
+
+        if repo.revision and repo.revision.scan.outage:
+            repo.references.doubt_absences()
+        scan = await reader.scanner.scan(snapshot, readers)
+        _log_scan(repo, snapshot, scan)
+        return scan
 
     async def _follow_placement(self, repo: Repository) -> None:
         reader = self._readers.get(repo)
@@ -154,7 +190,10 @@ class SourceController(Controller):
             workspace = repo.config.workspace if last.access is repo.config.access else last.workspace
             troubles = {key: trouble for key, trouble in repo.troubles.items() if key in last.requests}
             if repo.outdated or troubles != last.troubles or workspace is not last.workspace:
-                await self._revise(repo, last.snapshot, last.scanned, last.access, workspace)
+                scan = last.scanned
+                if reader.access is last.access and _has_other_clusters(repo, last, workspace):
+                    scan = await self._scan(repo, reader, last.snapshot, workspace)
+                await self._revise(repo, last.snapshot, scan, last.access, workspace)
 
     async def _revise(
         self,
@@ -219,7 +258,12 @@ class SourceController(Controller):
 
 def _is_worth_another_try(scan: Scan) -> bool:
     errors = (*scan.errors, *(failure.error for failure in scan.failures.values()))
-    return not all(is_mistake(error) for error in errors)
+    return scan.floating or scan.outage is not None or not all(is_mistake(error) for error in errors)
+
+
+def _has_other_clusters(repo: Repository, last: Revision, workspace: Workspace) -> bool:
+    """Returns whether the last scan has read from clusters that may now give other answers, or be others."""
+    return bool(last.scanned.by_cluster) and (repo.references.have_changed or last.workspace is not workspace)
 
 
 def _log_scan(repo: Repository, snapshot: Snapshot, scan: Scan) -> None:

@@ -20,7 +20,7 @@ from reconciler.runtime.workqueue import RETRY, Controller, Requeue
 from reconciler.sources.source import Source
 from reconciler.state.clusters import ManagedCluster
 from reconciler.state.deployments import RepoSync
-from reconciler.state.stores import Stores
+from reconciler.state.stores import Repository, Stores
 
 log = logging.getLogger(__name__)
 
@@ -74,6 +74,7 @@ class WatchController(Controller):
         self.watch(stores.config_changed, self._watch_sources)
         self.watch(stores.cluster_changed, self._cluster_changed)
         self.watch(stores.resynced, self._resynced)
+        self.watch(stores.polled, self._watch_references)
         self.watch(stores.syncs.added, self._added)
         self.watch(stores.syncs.removed, self._removed)
         self.watch(stores.syncs.staged, lambda sync: self._watch_values(self._clusters[sync.cluster]))
@@ -109,6 +110,7 @@ class WatchController(Controller):
         if watches.challenges and (error := watches.challenges[0].error):
             log.warning("%s: a second writer would go unanswered: %s", cluster.name, error)
         self._watch_values(watches)
+        self._reference_changed(cluster, None)
 
     def _watch_challenges(self, watches: _ClusterWatches) -> None:
         """Follows the ledgers that carry a challenge. No ordinary write shows in this watch."""
@@ -130,11 +132,13 @@ class WatchController(Controller):
             )
 
     def _watch_values(self, watches: _ClusterWatches) -> None:
-        """Follows the ConfigMaps and Secrets that `valuesFrom` reads, so that a change redeploys."""
+        """Follows the ConfigMaps and Secrets that `valuesFrom` or a scan reads, so that a change redeploys."""
         cluster = watches.cluster
         wanted = {
             path for sync in cluster.syncs.values() for paths in sync.value_paths.values() for path in paths
         }
+        for repo in self._stores.repos.values():
+            wanted |= repo.references.paths_on(cluster.ref)
         for path in watches.values.keys() - wanted:
             watches.values.pop(path).cancel()
         for path in wanted - watches.values.keys():
@@ -149,6 +153,18 @@ class WatchController(Controller):
         for sync in cluster.syncs.values():
             readers = [name for name, paths in sync.value_paths.items() if path in paths]
             self._stores.render_requested.emit(sync, readers)
+        self._reference_changed(cluster, path)
+
+    def _reference_changed(self, cluster: ManagedCluster, path: str | None) -> None:
+        for repo in self._stores.repos.values():
+            if repo.references.note_change(cluster.ref, path):
+                self._stores.poll_requested.emit(repo)
+
+    def _watch_references(self, repo: Repository) -> None:
+        if repo.revision and repo.revision.scan.by_cluster:
+            for watches in self._clusters.values():
+                if not repo.references.paths_on(watches.cluster.ref) <= watches.values.keys():
+                    self._watch_values(watches)
 
     async def _defend(self, sync: RepoSync) -> None:
         try:

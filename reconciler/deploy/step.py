@@ -284,7 +284,8 @@ class Step:
         if progress > memory.progress:
             memory.progress = progress
             memory.deadline = clock.now() + _timeout(release)
-        atomic = release.settings.atomic and not entry.progress.failed_release
+        is_kept = release.settings.keep_failed_install and entry.previous is None
+        atomic = release.settings.atomic and not (entry.progress.failed_release or is_kept)
         if failure := self._why_release_failed(release, late):
             self._error = ReleaseFailed(failure)
             self._gate = self._gate and Blocked(failure)

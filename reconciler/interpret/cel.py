@@ -1,7 +1,8 @@
 """Evaluates CEL over one object, `self`. The engine is imported when the first expression is compiled.
 
 The configuration's expressions are trusted, and `program` runs them in this process. A repository's are not,
-and go through `readiness_check` or `override_expression`.
+and go through `readiness_check`, `override_expression` or `fields_expression`. In the last, the variables are the
+object's top-level fields.
 """
 
 import re
@@ -18,6 +19,13 @@ from reconciler.interpret.scripts import Script, script_pool
 
 _FIELDS = r"(?:\.\??[A-Za-z_]\w*+(?!\s*\())*"  # A name before `(` is a method.
 _USE_OF_SELF = re.compile(rf"\bself\b({_FIELDS})")
+_USE_OF_NAME = re.compile(rf"\b([A-Za-z_]\w*+{_FIELDS})")
+_VARIABLE = re.compile(r"(?<![\w.])[A-Za-z_]\w*+(?!\s*+\()")
+# The engine declares its types itself. `sets` is a library that Flux has and the engine lacks.
+_NOT_VARIABLES = frozenset(
+    ("bool", "bytes", "double", "dyn", "int", "list", "map", "null_type", "optional_type", "string", "type",
+     "uint", "sets")
+)  # fmt: skip
 _BARE_FIELD = re.compile(rf"[\s(]*self(?:{_FIELDS}\[[^\]]*\])*{_FIELDS}[\s)]*")
 _NO_COMPOSITION: Object = {
     "metadata": {"name": "", "namespace": "", "labels": {}, "annotations": {}, "deletionTimestamp": None}
@@ -47,19 +55,23 @@ class Program:
             self._compiled = _environment(variables).compile(expression)
         except RuntimeError as error:
             raise ValueError(_reason(error)) from None
-        self._wanted = _fields_read(expression)
+        self._wanted = _fields_read(_USE_OF_SELF, expression)
 
     def __call__(self, obj: Object, **variables: Json) -> Json:
         """Evaluates the expression. Raises InterpreterError, whose message may quote the object."""
         variables["self"] = _narrow(obj, self._wanted)
-        try:
-            result = self._compiled.eval(data=variables)
-            value = result.plain_value()
-        except RuntimeError as error:
-            raise InterpreterError(_reason(error)) from None
-        if result.type().name() == "ERROR":
-            raise InterpreterError(_reason(value))
-        return value
+        return _run(self._compiled, variables)
+
+
+def _run(compiled: Any, variables: Object) -> Json:
+    try:
+        result = compiled.eval(data=variables)
+        value = result.plain_value()
+    except RuntimeError as error:
+        raise InterpreterError(_reason(error)) from None
+    if result.type().name() == "ERROR":
+        raise InterpreterError(_reason(value))
+    return value
 
 
 @lru_cache(maxsize=4096)
@@ -87,25 +99,42 @@ def override_expression(expression: str) -> Callable[[Object, bool], Json]:
     """Compiles a repository's expression. Raises ValueError.
 
     The result takes the live object and whether we own the path, and gives the value, or None if the expression
-    fails. The engine bounds neither memory nor time, not even to compile. So unless the expression is certain
+    fails.
+    """
+    return _bounded(expression, _USE_OF_SELF, compiler="compile", evaluator="evaluate")
+
+
+@lru_cache(maxsize=4096)
+def fields_expression(expression: str) -> Callable[[Object], bool | None]:
+    """Compiles a repository's condition over an object's top-level fields. Raises ValueError.
+
+    The result takes the live object, and gives None if the expression fails or is not a boolean.
+    """
+    return _bounded(expression, _USE_OF_NAME, compiler="compile-fields", evaluator="evaluate-fields")
+
+
+def _bounded(expression: str, uses: re.Pattern[str], *, compiler: str, evaluator: str) -> Callable[..., Any]:
+    """Compiles an expression, which is then run by the two named `ENTRY_POINTS`. Raises ValueError.
+
+    The engine bounds neither memory nor time, not even to compile. So unless the expression is certain
     to be cheap, a worker process does both, and the caller waits for it.
     """
     script = Script(expression, _WORKERS, "cel")
     cheap = _is_cheap(expression)
-    if problem := compile_here(expression) if cheap else _compile_in_worker(script):
+    if problem := ENTRY_POINTS[compiler](expression) if cheap else _compile_in_worker(script, compiler):
         raise ValueError(problem)
-    wanted = _fields_read(expression)
+    wanted = _fields_read(uses, expression)
     loops = len(_LOOP.findall(expression))
     paused_until = 0.0
 
-    def evaluate(live: Object, managed: bool) -> Json:
+    def evaluate(live: Object, *facts: Json) -> Json:
         nonlocal paused_until
         narrowed = _narrow(live, wanted)
         if cheap and _cost(expression, loops, narrowed) <= _CHEAP_COST:
-            return evaluate_here(expression, narrowed, managed)
+            return ENTRY_POINTS[evaluator](expression, narrowed, *facts)
         try:
             if time.monotonic() >= paused_until:
-                return script.call(None, narrowed, managed)[0]
+                return script.call(evaluator, narrowed, *facts)[0]
         except OverrunError:
             paused_until = time.monotonic() + _PAUSE_SECONDS
         except InterpreterError:
@@ -132,16 +161,16 @@ def _cost(expression: str, loops: int, narrowed: Json) -> int:
     return iterations * values * len(expression)
 
 
-def _compile_in_worker(script: Script) -> str:
+def _compile_in_worker(script: Script, compiler: str) -> str:
     try:
-        return str(script.call("compile")[0])
+        return str(script.call(compiler)[0])
     except OverrunError:
         return "it passes the limits of a script when it is compiled"
     except InterpreterError:
         return ""  # No worker could be started, which says nothing about the expression.
 
 
-def compile_here(expression: str) -> str:
+def _compile_here(expression: str) -> str:
     """Compiles a repository's expression in this process, and returns what is wrong with it, or ""."""
     try:
         program(expression, *_ENO_VARIABLES)
@@ -150,7 +179,7 @@ def compile_here(expression: str) -> str:
     return ""
 
 
-def evaluate_here(expression: str, live: Object, managed: bool) -> Json:
+def _evaluate_here(expression: str, live: Object, managed: bool) -> Json:
     try:
         compiled = program(expression, *_ENO_VARIABLES)
         return clone(compiled(live, composition=_NO_COMPOSITION, pathManagedByEno=managed))
@@ -158,12 +187,50 @@ def evaluate_here(expression: str, live: Object, managed: bool) -> Json:
         return None
 
 
+@lru_cache(maxsize=4096)
+def _unchecked(expression: str) -> Any:
+    """Parses an expression without checking its types, since any name may be a field of the object."""
+    return _environment(()).compile(expression, disable_check=True)
+
+
+def _compile_fields_here(expression: str) -> str:
+    """Returns a mistake in the syntax or the name of an unknown function, or ""."""
+    try:
+        _unchecked(expression)
+    except RuntimeError as error:
+        return _reason(error)
+    names = set(_VARIABLE.findall(expression)) - _NOT_VARIABLES
+    try:
+        _new_environment(tuple(names)).compile(expression)
+    except RuntimeError as error:
+        # The checker's other objections, such as to a Secret's field `type`, do not hold at run time.
+        if _reason(error).startswith("undeclared reference"):
+            return _reason(error)
+    return ""
+
+
+def _evaluate_fields_here(expression: str, live: Object) -> bool | None:
+    try:
+        value = _run(_unchecked(expression), live)
+    except (InterpreterError, RuntimeError):  # RuntimeError: no worker could check the syntax earlier.
+        return None
+    return value if isinstance(value, bool) else None
+
+
+# What a worker process can be asked to do with an expression.
+ENTRY_POINTS: dict[str, Callable[..., Json]] = {
+    "compile": _compile_here,
+    "evaluate": _evaluate_here,
+    "compile-fields": _compile_fields_here,
+    "evaluate-fields": _evaluate_fields_here,
+}
+
+
 def _is_true_condition(entry: Json) -> bool:
     return isinstance(entry, dict) and entry.get("status") == "True" and {"type", "reason"} <= entry.keys()
 
 
-@cache
-def _environment(variables: tuple[str, ...]) -> Any:
+def _new_environment(variables: tuple[str, ...]) -> Any:
     from cel_expr_python import cel
     from cel_expr_python.ext import ext_bindings, ext_encoders, ext_lists, ext_math, ext_optional, ext_strings
 
@@ -185,10 +252,13 @@ def _environment(variables: tuple[str, ...]) -> Any:
     )
 
 
-def _fields_read(expression: str) -> _Wanted:
+_environment = cache(_new_environment)
+
+
+def _fields_read(uses: re.Pattern[str], expression: str) -> _Wanted:
     """Finds the fields that an expression names, since the engine converts all it is given on each call."""
     root: dict[str, Any] = {}
-    for fields in _USE_OF_SELF.findall(expression):
+    for fields in uses.findall(expression):
         *parents, last = ["self", *re.findall(r"\w+", fields)]
         node: Any = root
         for name in parents:

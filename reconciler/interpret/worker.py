@@ -22,10 +22,8 @@ def _answer(line: bytes) -> bytes:
     try:
         if language == b"lua":
             results = _lua().run(source, function, arguments, nulls=b"null" in request)
-        elif function == "compile":
-            results = [cel.compile_here(source)]
         else:
-            results = [cel.evaluate_here(source, *arguments)]
+            results = [cel.ENTRY_POINTS[function](source, *arguments)]
         reply = orjson.dumps({"results": results})
         if len(reply) > limits.FILE_BYTES:
             raise ValueError("the result is too large")

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from reconciler.api.declaration import PARENTS_LABEL
 from reconciler.api.kinds import CRD, HOLDS_DATA, NAMESPACE, Key
 from reconciler.api.release import Manifest, Release, Settings
 from reconciler.api.tree import Lineage
@@ -82,7 +83,9 @@ def new_tombstones(change: Change) -> Iterator[Tombstone]:
     if old is None:
         return
     settings = (new or old).settings  # An opt-in that has been withdrawn counts no more.
-    emptied_on_purpose = new is not None and settings.allow_empty and _is_empty(new)
+    # A declared bundle may be empty because it only declares others, which is no reason to lift a guard.
+    is_declared = PARENTS_LABEL in change.new.labels
+    emptied_on_purpose = new is not None and settings.allow_empty and _is_empty(new) and not is_declared
     leaving = old.declared - (new.declared if new else set())
     for manifest in old.manifests:
         if manifest.is_patch or manifest.key not in leaving:
@@ -124,6 +127,8 @@ def _is_kept(manifest: Manifest, old: Release, new: Release | None) -> bool:
         return True
     if new is None:
         return old.settings.keep_resources
+    if not new.settings.prune:
+        return True
     # Taking `deleteNamespace` out of Git also takes out the Namespace that the option declared.
     opted_out = _opts_in(old.settings, manifest.key) and not new.settings.delete_namespace
     return manifest.key.type == NAMESPACE and opted_out

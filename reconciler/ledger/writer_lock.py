@@ -50,7 +50,7 @@ _PROCESS = f"{os.getpid()}-{secrets.token_hex(4)}"
 
 # The fields of a GitRepo that decide what it deploys. Processes that differ in one would undo each other's work.
 _DECIDING_FIELDS = {
-    "branch", "revision", "paths", "bundles", "targets", "service_account", "target_namespace",
+    "branch", "revision", "format", "paths", "bundles", "targets", "service_account", "target_namespace",
     "keep_resources", "delete_namespace", "correct_drift", "force_sync_generation", "helm_enable_dns",
 }  # fmt: skip
 

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from reconciler.api.config import GitRepoSpec
 from reconciler.api.data import deep_merge
 from reconciler.api.fleet import Customization, FleetFile, Options, ValuesFrom
+from reconciler.api.release import checked_type
 from reconciler.api.schema import Spec
 
 S = TypeVar("S", bound=Spec)
@@ -20,6 +21,7 @@ def _reference(entry: ValuesFrom) -> Hashable:
 _LIST_KEYS: dict[str, Callable[[Any], Hashable]] = {
     "compare_patches": lambda patch: (patch.api_version, patch.kind, patch.namespace, patch.name),
     "downstream_resources": lambda resource: (resource.kind.lower(), resource.name),
+    "health_check_exprs": checked_type,
     "values_from": _reference,
 }
 
@@ -51,9 +53,9 @@ def _merge(base: S, over: Spec) -> S:
 
 
 def _combine(name: str, base: Any, over: Any) -> Any:
-    if name in ("correct_drift", "create_namespace"):
+    if name in ("correct_drift", "create_namespace", "prune"):
         return over
-    if isinstance(base, Spec):
+    if isinstance(base, Spec) and over is not None:
         return _merge(base, over)
     if isinstance(base, dict):
         return deep_merge(base, over)

@@ -15,7 +15,7 @@ from reconciler.ledger.entries import Entry
 from reconciler.placement.options import options_for
 from reconciler.preview.comparison import split
 from reconciler.preview.problems import Problem, single_errors
-from reconciler.preview.side import Side, doubts_about, is_templated
+from reconciler.preview.side import Side, blind_spots, doubts_about, is_templated
 from reconciler.releases.revision import Variant
 from reconciler.render.sops import sops_format
 
@@ -110,7 +110,9 @@ class Copy:
         if _TEMPLATE_ERROR.match(problem.message):  # These are filled in before anything else is read.
             may_pass = self.has_guessed_values and not _FAILS_ON_ANY_CLUSTER.search(problem.message)
             return [NO_SUCH_CLUSTER] if may_pass else []
-        if _FORCED_NAMESPACE in problem.message or recipe is None:
+        if recipe is None:
+            return blind_spots(self.variant)
+        if _FORCED_NAMESPACE in problem.message:
             return []
         if problem.line and not recipe.uses_helm and not self._is_encrypted(problem.file):
             return []

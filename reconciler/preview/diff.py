@@ -221,7 +221,7 @@ class _Comparison:
         """Returns what the live object would become, and a note if its update would meet an obstacle."""
         claim = None
         if tracked.key.type != NAMESPACE and not tracked.manifest.is_updated_chart_crd:
-            claim = await claimants.claimant(live, kube, tracked.identity.label)
+            claim = await claimants.claimant(live, kube, tracked.identity.label, tracked.settings)
         body = await writer.desired_body(tracked, live, self._cache.interpreters)
         tracked.mark_or_share(body, live)
         if creation.is_headless(live, tracked.identity.manager) and creation.wants_an_address(body):

@@ -15,6 +15,7 @@ from functools import cache, lru_cache, partial
 from typing import NamedTuple
 
 from reconciler.api.data import Json, Object, dig
+from reconciler.api.declaration import BuiltObjects, SourceFile
 from reconciler.api.errors import ReconcilerError
 from reconciler.api.placement import FEDERATED_PREFIX
 from reconciler.api.yaml_reader import Document, read_documents
@@ -27,12 +28,6 @@ from reconciler.render.kustomize.stage import StagingArea
 
 _LONGEST_NAME = 253
 _KEY_LINE = re.compile(r"""( *+(?:- ++)*+)["']?([\w./-]++)["']?:(?: ++(.*))?\s*""")
-
-
-class SourceFile(NamedTuple):
-    path: str
-    data: bytes
-    is_patch: bool
 
 
 class Field(NamedTuple):
@@ -84,6 +79,8 @@ def _name_in(source: _Source) -> str:
 def source_files(copy: Copy) -> Iterator[SourceFile]:
     """Yields the raw files of a prepared copy, and all that its kustomization reads."""
     recipe = copy.variant.recipe
+    if recipe and isinstance(recipe.declared, BuiltObjects):
+        yield from recipe.declared.source_files()
     if recipe and recipe.manifests:
         for file, data in recipe.manifests.contents(copy.tree.objects):
             yield SourceFile(file.path, data, "_patch." in posixpath.basename(file.path))
@@ -117,6 +114,8 @@ async def places_of(copy: Copy, fields: Sequence[Field]) -> list[Place]:
 
 def _default_file(copy: Copy) -> str:
     bundle = copy.variant.bundle
+    if bundle.declaration and isinstance(bundle.declaration.content, BuiltObjects):
+        return bundle.declaration.content.path
     if copy.variant.recipe and (kustomization := copy.variant.recipe.kustomization):
         listing = copy.tree.listing(kustomization.directory)
         return posixpath.join(kustomization.directory, next(n for n in KUSTOMIZATION_FILES if n in listing))

@@ -14,6 +14,7 @@ from reconciler.releases.resolver import Resolver
 from reconciler.releases.revision import Revision, Variant
 from reconciler.releases.staging import desired_state
 from reconciler.render.helm import values as helm_values
+from reconciler.render.variables import variables_of
 from reconciler.runtime.tasks import together
 from reconciler.runtime.workers import to_worker_thread
 from reconciler.state.stores import Stores
@@ -58,8 +59,10 @@ class Side:
         path = variant.bundle.options_path
 
         def fill_in(ref: Ref) -> tuple[str, str]:
+            cluster = self.resolvers[ref].cluster
             try:
-                return digest(helm_values.cluster_values(helm, self.resolvers[ref].cluster, path=path)), ""
+                values = helm_values.cluster_values(helm, cluster, path=path)
+                return digest(values, variables_of(variant.options, cluster)), ""
             except ReconcilerError as error:
                 return "", str(error).replace(f"cluster {ref[1]}", "")
 
@@ -69,6 +72,8 @@ class Side:
 async def read_sides(stores: Stores) -> dict[str, Side]:
     """Returns a side for each repository that can be read, by its label."""
     await stores.activity.until_idle()
+    if stores.activity.crashes:  # A repository that was not read must not pass for one without mistakes.
+        raise ReconcilerError(f"internal error in {min(stores.activity.crashes)}; please report it")
     clusters = stores.config.documents.clusters
     # As in a sync, a bundle that is still being discovered is not deployed.
     resolvers = {ref: replace(stores.resolver(cluster), writes=True) for ref, cluster in clusters.items()}
@@ -127,7 +132,8 @@ def _doubts(revision: Revision) -> dict[str, str]:
 
 
 def is_templated(variant: Variant) -> bool:
-    return bool(variant.recipe and variant.recipe.uses_helm and helm_values.varies(variant.options.helm))
+    is_chart = variant.recipe is not None and variant.recipe.uses_helm
+    return variant.options.post_build is not None or (is_chart and helm_values.varies(variant.options.helm))
 
 
 def has_cluster_overrides(variant: Variant) -> bool:
@@ -150,7 +156,8 @@ def is_unstable(variant: Variant) -> bool:
 def blind_spots(variant: Variant) -> list[str]:
     """Returns a sentence for each thing that the variant reads from the cluster, which a preview cannot see."""
     chart = variant.recipe and variant.recipe.chart
-    found = []
+    declaration = variant.bundle.declaration
+    found = list(declaration.blind_spots) if declaration else []
     if chart and chart.looks_up:
         found.append("the chart calls `lookup`, which finds nothing without a cluster")
     if chart and variant.options.helm.values_from:

@@ -8,7 +8,7 @@ from reconciler.api.data import Object
 from reconciler.api.errors import InputError, InputErrors, UsageError
 from reconciler.config.inputs import Inputs
 from reconciler.controllers.manager import offline
-from reconciler.formats.fleet.scan import Scan
+from reconciler.formats.scan import Scan
 from reconciler.preview.copies import Copy, cause_across_objects, copies_of
 from reconciler.preview.crosschecks import double_claims, unmet_dependencies
 from reconciler.preview.neighbours import neighbours

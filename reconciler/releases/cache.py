@@ -32,6 +32,9 @@ Making = Callable[[], Awaitable[tuple[Release, Sequence[str]]]]  # It gives a re
 _FAILURE_SECONDS = 2  # This is long enough for a whole fleet to share one failure.
 _SHARING_SECONDS = 10
 _GRACE_SECONDS = 600
+_BUILD_SECONDS = (
+    7 * 24 * 3600
+)  # A running daemon has its builds in memory, so the stored ones only speed up a start.
 
 
 class ReleaseCache:
@@ -101,6 +104,7 @@ class ReleaseCache:
         """Deletes the stored releases that are no longer in use, and lets each warning be logged again."""
         self.warnings.clear()
         await asyncio.to_thread(self._store.collect, set(self._made), grace_seconds=grace_seconds)
+        await asyncio.to_thread(self.renderer.builds.collect, (), grace_seconds=_BUILD_SECONDS)
 
     async def close(self) -> None:
         for shared in (self._searching, self._making, self._rendering, self._preparing, self.leftovers):
@@ -123,7 +127,7 @@ class ReleaseCache:
         return recipe
 
     async def _render(self, tree: Tree, recipe: Recipe, context: Context) -> Rendered:
-        renderer = "helm" if recipe.uses_helm else "kustomize" if recipe.kustomization else "raw"
+        renderer = "helm" if recipe.uses_helm else "raw" if recipe.manifests else "kustomize"
         try:
             with metrics.RENDER_SECONDS.time():
                 rendered = await self.renderer.render(tree, recipe, context)

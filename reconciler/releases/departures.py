@@ -9,10 +9,12 @@ from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from reconciler.api.config import Ref
+from reconciler.api.declaration import PARENTS_LABEL
 from reconciler.api.errors import ReconcilerError
 from reconciler.api.kinds import Key
 from reconciler.ledger.entries import RENDERING, Desired, Entry, Ledger, Origin, Reason, Unknown
 from reconciler.ledger.moves import find_moves
+from reconciler.releases.declared import Ancestors
 from reconciler.releases.resolver import Resolver
 from reconciler.releases.revision import Revision, Variant
 
@@ -30,6 +32,7 @@ class Departures:
     cluster_counts: Mapping[str, int] = field(default_factory=dict)
     # These objects have vanished although no edit removed them. Each has the reason.
     unedited: Mapping[Key, str] = field(default_factory=dict)
+    may_be_hidden: bool = False  # A bundle that cannot be built may still declare them.
 
     def desired(
         self, revision: Revision, scope: str, wanted: Mapping[str, Entry], unknown: Mapping[str, Unknown]
@@ -46,7 +49,7 @@ class Departures:
             moves=self.moves,
             doubtful_moves=self.doubtful_moves,
             unedited=self.unedited,
-            scan_failed=bool(revision.scan.errors),
+            scan_failed=bool(revision.scan.errors) or self.may_be_hidden,
         )
 
 
@@ -58,13 +61,19 @@ async def find_departures(revision: Revision, ledger: Ledger, resolver: Resolver
     cluster = resolver.cluster.ref
     variants = revision.variants_on(cluster)
     staying = _kept_by_placement(revision, cluster, ledger, variants) | _unreadable(revision, ledger)
+    ancestors = Ancestors(revision, cluster, ledger)
+    staying |= ancestors.below_failures(variants)
     departures = await _find_renames(revision, variants, ledger, resolver, staying)
     accounted_for = {*departures.cluster_counts, *staying, *departures.moves.values()}
     unedited: dict[Key, str] = {}
-    for name in ledger.entries.keys() - revision.cluster_counts.keys() - accounted_for:
-        if ledger.entries[name].release:
-            unedited |= await resolver.releases.leftovers.of_departed(revision, ledger.entries[name])
-    return replace(departures, staying=staying, unedited=unedited)
+    gone = ledger.entries.keys() - revision.cluster_counts.keys() - accounted_for
+    departed = [ledger.entries[name] for name in gone]
+    for entry in departed:
+        if entry.release and PARENTS_LABEL not in entry.labels:
+            unedited |= await resolver.releases.leftovers.of_departed(revision, entry)
+        elif entry.release and (reason := ancestors.doubt(entry)):
+            unedited |= dict.fromkeys(entry.release.declared, reason)
+    return replace(departures, staying=staying, unedited=unedited, may_be_hidden=ancestors.may_hide(departed))
 
 
 def _kept_by_placement(

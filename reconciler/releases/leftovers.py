@@ -65,6 +65,8 @@ class Leftovers:
         recipe = variant.recipe
         directory = variant.bundle.directory
         assert recipe
+        if recipe.declared:
+            return dict.fromkeys(keys, doubt) if (doubt := _newly_ignored(recipe, old)) else {}
         if old.style not in ("", "raw", recipe.style):
             reason = f"its folder was read by {old.style}, and is now read as {recipe.style}"
             return dict.fromkeys(keys, reason)

@@ -19,6 +19,7 @@ from reconciler.releases.cache import ReleaseCache
 from reconciler.releases.chart_edits import ChartEdits
 from reconciler.releases.chart_inputs import ChartInputs
 from reconciler.releases.cluster_view import GuardedView
+from reconciler.releases.declared import newly_unread
 from reconciler.releases.generated import Edit, keep_generated, live_objects, with_objects_of
 from reconciler.releases.overrides import ClusterOverrides
 from reconciler.releases.revision import Revision, Variant
@@ -26,6 +27,7 @@ from reconciler.releases.secret_fields import Render, differs_only_in_secret_fie
 from reconciler.render.job import IS_UPGRADE, Context
 from reconciler.render.release import finish_without_blocking
 from reconciler.render.renderer import Recipe
+from reconciler.render.variables import variables_of, with_variables
 
 _CLUSTER_CHANGED = "the chart no longer renders it, because the cluster answers it differently"
 _CLUSTER_MAY_HAVE_CHANGED = "the chart may have stopped rendering it only because the cluster has changed"
@@ -78,12 +80,21 @@ class Rendering:
     def shared_input(self) -> str:
         """Returns a digest of what the release is made from, before it is fitted to the cluster."""
         settings = self.settings.model_dump(exclude_defaults=True)
-        return digest(self.recipe.digest, settings, self.added, self.helm_release_name, self.inputs.values)
+        inputs = (self.recipe.digest, settings, self.added, self.helm_release_name, self.inputs.values)
+        return digest(*inputs, *self._variables)
 
     def content(self) -> str:
         """Returns a digest of what someone must edit for an object to be removed."""
         namespace = self.settings.namespace, self.settings.namespace_forced
-        return digest(self.recipe.files, self.inputs.values, self.helm_release_name, namespace)
+        return digest(
+            self.recipe.files, self.inputs.values, self.helm_release_name, namespace, *self._variables
+        )
+
+    @property
+    def _variables(self) -> list[dict[str, str]]:
+        """The variables, if the bundle substitutes any. The list is empty otherwise, which leaves a digest as it is."""
+        variables = variables_of(self.variant.options, self.overrides.cluster)
+        return [] if variables is None else [variables]
 
     @property
     def chart_edits(self) -> ChartEdits:
@@ -182,6 +193,8 @@ class Rendering:
                 del earlier[IS_UPGRADE]
         if not vanished:
             return {}
+        if reason := newly_unread(self.variant.bundle, old):
+            return dict.fromkeys(vanished, reason)
         retargeted = old.origin.tailored or result.input != shared
         if old.origin.input == result.input or (self._edited() is False and not retargeted):
             return dict.fromkeys(vanished, _NOT_EDITED)
@@ -323,5 +336,7 @@ class Rendering:
     async def _render(self, context: Context) -> tuple[Release, list[str]]:
         tree = self.revision.snapshot.tree
         rendered = await self.releases.rendered(tree, self.recipe, context, shared=self.shares_output)
+        for variables in self._variables:
+            rendered = await asyncio.to_thread(with_variables, rendered, variables)
         source = self.variant.bundle.options_path
         return await finish_without_blocking(rendered, self.added, self.settings, source)

@@ -100,6 +100,10 @@ class Resolver:
     ) -> None:
         if offer := self.offer(variant):
             await rights.check_writes(release, offer, kube)
+        accounts = variant.bundle.declaration.accounts if variant.bundle.declaration else ()
+        # An account in the configuration takes the place of all that the repository names.
+        if release is not present and accounts[-1:] == (release.settings.service_account,):
+            await rights.check_delegation(accounts, kube)
         if release is present or variant.bundle.spec.discovery == "enabled":
             return
         restrictions = restrictions_on(self.config, variant.access.repo.workspace)
@@ -132,7 +136,7 @@ class Resolver:
         if old and unchanged:
             upgrade = old.event != "install"
         else:
-            upgrade = await self._is_upgrade(old, name, settings, recipe)
+            upgrade = await self._is_upgrade(old, name, _helm_storage(variant, settings), recipe)
         result = await rendering.result(shared, unchanged=unchanged, upgrade=upgrade)
         # This is judged before the revision moves on, since an object that is named after it goes with an edit.
         unedited = await rendering.unedited(result, shared)
@@ -149,7 +153,7 @@ class Resolver:
                 installed.refuse_second_copy(release, name, marked, bundle)
             upgrade = upgrade or bool(marked)  # Its install hooks have run before.
             if release.hooks and not upgrade and self.kube:
-                upgrade = bool(await self.kube.has_helm_release(settings.namespace, name))
+                upgrade = bool(await self.kube.has_helm_release(_helm_storage(variant, settings), name))
         if (old or upgrade) and not (old and old.origin.recipe == recipe.digest):
             fetch_record.refuse_downgrade(recipe.fetches, old.origin.fetched if old else {})
         folder = recipe.footprint.seen[bundle.directory]
@@ -214,7 +218,9 @@ class Resolver:
             view = inputs.view or (await self._view(self.kube, variant, settings) if self.kube else None)
             inputs = replace(inputs, view=view, unstable=inputs.unstable | unstable)
         helm_revision = (
-            await self._present_helm_revision(old, name, settings) if inputs.counts_revisions else 0
+            await self._present_helm_revision(old, name, _helm_storage(variant, settings))
+            if inputs.counts_revisions
+            else 0
         )
         in_namespaces = bool(self.cluster.spec.namespace) and len(self.config.clusters) > 1
         return Rendering(
@@ -235,7 +241,8 @@ class Resolver:
             early=self.early,
             confined=confined,
             # Only a chart can tell its namespace.
-            shares_output=in_namespaces and not (recipe.uses_helm or recipe.inflations),
+            shares_output=(in_namespaces or options.post_build is not None)
+            and not (recipe.uses_helm or recipe.inflations),
         )
 
     async def _marked_objects(
@@ -262,7 +269,7 @@ class Resolver:
             source=variant.bundle.options_path or variant.bundle.directory or ".",
         )
 
-    async def _is_upgrade(self, old: Entry | None, name: str, settings: Settings, recipe: Recipe) -> bool:
+    async def _is_upgrade(self, old: Entry | None, name: str, storage: str, recipe: Recipe) -> bool:
         """Returns whether the bundle is installed already, so that Helm would call this release an upgrade."""
         if old:
             not_yet_removed = (
@@ -270,9 +277,7 @@ class Resolver:
             )
             return old.installed or not_yet_removed
         # What Helm or Fleet installed is upgraded, so its install hooks do not run a second time.
-        return bool(
-            recipe.uses_helm and self.kube and await self.kube.has_helm_release(settings.namespace, name)
-        )
+        return bool(recipe.uses_helm and self.kube and await self.kube.has_helm_release(storage, name))
 
     async def _chart_inputs(
         self,
@@ -310,17 +315,24 @@ class Resolver:
             kube.acting_as(settings.service_account), await kube.version(), bound, self.credentials
         )
 
-    async def _present_helm_revision(self, old: Entry | None, name: str, settings: Settings) -> int:
+    async def _present_helm_revision(self, old: Entry | None, name: str, storage: str) -> int:
         """Returns the `.Release.Revision` that the bundle has now, or that its first release gets."""
         if old:
             return old.origin.helm_revision or 1
-        taken_over = await self.kube.helm_revision(settings.namespace, name) if self.kube else None
+        taken_over = await self.kube.helm_revision(storage, name) if self.kube else None
         return (taken_over or 0) + 1
+
+
+def _helm_storage(variant: Variant, settings: Settings) -> str:
+    """Returns the namespace in which Helm would have recorded the bundle's release."""
+    return variant.options.helm.storage_namespace or settings.namespace
 
 
 def _chart_name(tree: Tree, variant: Variant) -> str:
     """Returns a name for the chart that stays the same when its bundle is moved and edited at once."""
     helm = variant.options.helm
+    if variant.bundle.declaration:  # Many of these use one chart, and each names its release.
+        return digest(helm.release_name, variant.options.default_namespace)[:12]
     with contextlib.suppress(ReconcilerError):
         data = None if helm.repo else tree.read(f"{variant.bundle.directory}/{helm.chart}/Chart.yaml")
         if data and (name := _name_in(data)):

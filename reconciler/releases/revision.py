@@ -14,7 +14,7 @@ from reconciler.api.fleet import Bundle, Customization, Options
 from reconciler.api.identity import normalised_paths
 from reconciler.api.release import Release
 from reconciler.api.tree import Snapshot
-from reconciler.formats.fleet.scan import Scan
+from reconciler.formats.scan import Scan
 from reconciler.ledger.succession import approximate
 from reconciler.placement.bindings import (
     Assignment,
@@ -86,6 +86,7 @@ class Variant:
             self.shares,
             self.bundle.directory,
             self.bundle.unreadable,
+            self.bundle.declaration and self.bundle.declaration.accounts,
             (spec.labels, spec.depends_on, spec.discovery, spec.rollout_strategy, spec.paused),
         )
 
@@ -143,6 +144,9 @@ class Revision:
             repo.spec.branch,
             normalised_paths(repo),
             sorted((b.base, b.options) for b in repo.spec.bundles),
+            *(
+                [] if repo.spec.format == "fleet" else [repo.spec.format]
+            ),  # Ledgers hold a digest of this list.
         ]
 
     @cached_property
@@ -213,13 +217,16 @@ def revise(
     """
     reusable = last if last and last.access is access else None
     changed = changed_keys(reusable.scanned.bundles if reusable else {}, scan.bundles)
+    if reusable and (reusable.scanned.by_cluster or scan.by_cluster):
+        before = reusable.scanned.by_cluster
+        changed = list({*changed, *(n for n in scan.bundles if before.get(n) != scan.by_cluster.get(n))})
     names = _to_target(reusable, scan, workspace, changed)
     targeted = dict(reusable.targeted) if reusable else {}
     touched = {name for name in changed if name not in scan.bundles}
     for name in touched:
         del targeted[name]
     for name in names:
-        placed_anew = _target(reusable, snapshot, scan.bundles[name], access, workspace, re_resolve)
+        placed_anew = _target(reusable, snapshot, scan, name, access, workspace, re_resolve)
         if placed_anew is not targeted.get(name):
             targeted[name] = placed_anew
             touched.add(name)
@@ -267,7 +274,8 @@ def _to_target(last: Revision | None, scan: Scan, workspace: Workspace, changed:
 def _target(
     last: Revision | None,
     snapshot: Snapshot,
-    bundle: Bundle,
+    scan: Scan,
+    name: str,
     access: Access,
     workspace: Workspace,
     re_resolve: bool,
@@ -278,16 +286,24 @@ def _target(
         same_tree = last is not None and last.snapshot is snapshot
         return same_tree or (variant.recipe is not None and variant.recipe.current(snapshot.tree))
 
-    old = last.targeted[bundle.name] if last and last.scanned.bundles.get(bundle.name) is bundle else ()
-    usable = [variant for variant, _ in old if is_usable(variant)]
-    if last and last.workspace is workspace and old and len(usable) == len(old):
+    versions = scan.versions_of(name)
+    old = last.targeted.get(name, ()) if last else ()
+    bundles = {bundle for bundle, _ in versions}
+    usable = [variant for variant, _ in old if variant.bundle in bundles and is_usable(variant)]
+    is_placed_alike = (
+        last and last.workspace is workspace and old and last.scanned.versions_of(name) == versions
+    )
+    if is_placed_alike and len(usable) == len(old):
         return old
-    known = {tuple(map(id, variant.customizations)): variant for variant in usable}
-    labels = labels_of(bundle.name, bundle.spec, access.repo)
-    return [
-        (known.get(tuple(map(id, applied))) or _variant(bundle, applied, access), clusters)
-        for applied, clusters in place(bundle.spec, access.repo.spec, workspace, labels)
-    ]
+    known = {(variant.bundle, tuple(map(id, variant.customizations))): variant for variant in usable}
+    placed = []
+    for bundle, only in versions:
+        labels = labels_of(bundle.name, bundle.spec, access.repo)
+        for applied, selected in place(bundle.spec, access.repo.spec, workspace, labels):
+            if clusters := selected if only is None else selected & only:
+                variant = known.get((bundle, tuple(map(id, applied)))) or _variant(bundle, applied, access)
+                placed.append((variant, clusters))
+    return placed
 
 
 def _bind_all(

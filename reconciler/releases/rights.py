@@ -1,6 +1,7 @@
 """Checks what configuration lets a bundle do on a cluster, before anything is written or deleted."""
 
 from collections.abc import Container, Iterator, Sequence
+from itertools import pairwise
 
 from reconciler.api.annotations import PREFIX
 from reconciler.api.config import Cluster, Configuration, GitRepo, GitRepoRestriction, Ref
@@ -128,6 +129,25 @@ def _deleted(old: Entry, declared: set[Key], *, whole: bool) -> Iterator[Key]:
         yield from (
             m.key for m in old.release.manifests if not (m.key in declared or m.is_patch or m.policy.keep)
         )
+
+
+async def check_delegation(accounts: Sequence[str], kube: ClusterClient) -> None:
+    """Raises Awaited unless each account in a chain of nested bundles may impersonate the next."""
+    for granting, account in pairwise(accounts):
+        namespace, _, name = account.partition("/")
+        wanted = {"verb": "impersonate", "resource": "serviceaccounts", "namespace": namespace, "name": name}
+        review = {
+            "apiVersion": "authorization.k8s.io/v1",
+            "kind": "SelfSubjectAccessReview",
+            "spec": {"resourceAttributes": wanted},
+        }
+        path = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
+        answer = await kube.acting_as(granting).client.send("POST", path, review)
+        if not dig(answer, "status", "allowed"):
+            raise Awaited(
+                f"it would act as {account}, which the account {granting} above it may not impersonate; "
+                "name that account, or grant it the right"
+            )
 
 
 async def check_operator(offer: Offer, kube: ClusterClient, interpreters: Interpreters) -> None:

@@ -86,7 +86,7 @@ class ValuesReader:
             return self._added[key]
         if not self._is_foreign(key) and (source := await self._declared(key)):
             return source
-        if self._cluster and (live := await _read(key, self._cluster)):
+        if self._cluster and (live := await read_object(key, self._cluster, f"helm.valuesFrom: {key}")):
             return Source(live, key.kind == "Secret")
         if self._cluster:
             raise TransientError(f"helm.valuesFrom: {key} does not exist; create it")
@@ -99,9 +99,8 @@ class ValuesReader:
         return self._own.get(key)
 
 
-async def _read(key: Key, cluster: ClusterView) -> Object | None:
+async def read_object(key: Key, cluster: ClusterView, what: str) -> Object | None:
     """Reads a ConfigMap or Secret. It can be put right with no commit, so a failure is transient."""
-    what = f"helm.valuesFrom: {key}"
     if key.name in ("", ".", ".."):
         raise ReconcilerError(f"{what} is no valid name; correct it")
     answer = await cluster.get(

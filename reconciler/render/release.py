@@ -3,7 +3,8 @@
 import asyncio
 import base64
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, islice
 
 from reconciler.api import limits
 from reconciler.api.annotations import (
@@ -20,14 +21,15 @@ from reconciler.api.annotations import (
 )
 from reconciler.api.data import Json, Object, dig, without_nulls
 from reconciler.api.errors import InputError, InputErrors, ReconcilerError, location
-from reconciler.api.fleet import Options
+from reconciler.api.fleet import HealthCheck, IgnoreRule, Options
 from reconciler.api.kinds import BUILT_IN_GROUPS, CLUSTER_SCOPED, CRD, NAMESPACE, SECRET, Key, group_of
 from reconciler.api.placement import Federated, is_federated
-from reconciler.api.release import PATCH_TYPES, Release, Settings, make_release
+from reconciler.api.release import PATCH_TYPES, Release, Settings, checked_type, make_release
 from reconciler.api.schema import parse
 from reconciler.api.secrecy import shown_key
+from reconciler.api.selectors import compile_pattern, parse_selector
 from reconciler.api.yaml_reader import Document
-from reconciler.interpret.cel import override_expression
+from reconciler.interpret.cel import fields_expression, override_expression
 from reconciler.render import chart_crds
 from reconciler.render.job import Rendered
 from reconciler.runtime.workers import to_worker_thread
@@ -40,6 +42,7 @@ _COPIED_FROM_A_CLUSTER = {*MARKS, REPO_LABEL, "kubectl.kubernetes.io/last-applie
 # The key that a JSON Patch operation needs besides `path`.
 _OPERANDS = {"add": "value", "replace": "value", "test": "value", "move": "from", "copy": "from"}
 _MOST_ERRORS = 20
+_MOST_HEALTH_CHECKS = 100
 _FEW_OBJECTS = 8
 _SHORT_FILE_CHARACTERS = 8192
 _CEL_ANNOTATION = re.compile(r"/(overrides|readiness(?!-group$)(-.*)?)$", re.DOTALL)
@@ -54,6 +57,7 @@ def settings_for(options: Options, confined_to: str) -> Settings:
         namespace=options.namespace or options.default_namespace or confined_to or "default",
         namespace_forced=bool(options.namespace),
         create_namespace=options.create_namespace,
+        prune=options.prune,
         keep_resources=options.keep_resources,
         delete_namespace=options.delete_namespace,
         delete_crds=options.delete_crd_resources,
@@ -63,10 +67,16 @@ def settings_for(options: Options, confined_to: str) -> Settings:
         force=helm.force or (drift is not None and drift.force),
         take_ownership=helm.take_ownership,
         atomic=helm.atomic,
+        keep_failed_install=helm.keep_failed_install,
+        disabled_hooks=sorted(set(helm.disable_hooks)),
+        takes_over=options.takes_over,
+        helm_release=helm.release_name if options.takes_over else "",
         timeout_seconds=max(0, helm.timeout_seconds),
         wait_for_jobs=helm.wait_for_jobs,
         generation=options.force_sync_generation,
         compare_patches=options.diff.compare_patches,
+        ignore_rules=options.diff.ignore,
+        health_check_exprs=options.health_check_exprs,
         ignored_conditions=options.ignore.conditions,
     )
 
@@ -87,10 +97,11 @@ async def finish_without_blocking(
 ) -> tuple[Release, list[str]]:
     """Calls `finish` in a thread, unless the work is less than that of handing it over."""
     objects = rendered.objects
-    if any(map(_has_cel, (*objects, *rendered.chart_crds))):  # A worker process may have to compile it.
+    has_cel = settings.health_check_exprs or any(map(_has_cel, (*objects, *rendered.chart_crds)))
+    if has_cel:  # A worker process may have to compile it.
         return await to_worker_thread(finish, rendered, added, settings, source)
     # A program's output keeps no text, so its size is unknown.
-    few = len(objects) <= _FEW_OBJECTS and not rendered.chart_crds
+    few = len(objects) <= _FEW_OBJECTS and not rendered.chart_crds and not settings.ignore_rules
     if few and all(0 < len(document.text) <= _SHORT_FILE_CHARACTERS for document in objects):
         return finish(rendered, added, settings, source)
     return await asyncio.to_thread(finish, rendered, added, settings, source)
@@ -105,6 +116,8 @@ def finish(
     rendered: Rendered, added: Sequence[Object], settings: Settings, source: str
 ) -> tuple[Release, list[str]]:
     """Returns the release and its warnings. `added` objects come from the options in the file `source`."""
+    sensitive = settings.sensitive or rendered.sensitive
+    _check_options(settings, source, sensitive=sensitive)
     cluster_scoped = CLUSTER_SCOPED | {
         (dig(d.value, "spec", "group"), dig(d.value, "spec", "names", "kind"))
         for d in (*rendered.chart_crds, *rendered.objects)
@@ -129,7 +142,6 @@ def finish(
     from_files = len(objects)
     for obj in added:
         _add(objects, obj, Document(obj, source, 0), warnings)
-    sensitive = settings.sensitive or rendered.sensitive
     update = {"sensitive": sensitive, "added_objects": len(objects) - from_files}
     release = make_release([obj for obj, _ in objects.values()], settings.model_copy(update=update))
     for manifest in (*release.manifests, *release.hooks):
@@ -138,6 +150,58 @@ def finish(
             limit = f"{limits.OBJECT_BYTES // limits.MIB} MiB that Kubernetes accepts"
             raise origin.error((), f"{manifest.key} is larger than the {limit}", remedy="split it")
     return release, warnings
+
+
+def _check_options(settings: Settings, source: str, *, sensitive: bool) -> None:
+    """Compiles the options that hold CEL, patterns or selectors, and raises their mistakes."""
+    problems = chain(
+        _health_check_problems(settings.health_check_exprs, sensitive=sensitive),
+        _ignore_rule_problems(settings.ignore_rules),
+    )
+    errors = [InputError(source, None, each, remedy="correct it") for each in islice(problems, _MOST_ERRORS)]
+    if errors:
+        raise InputErrors(errors)
+
+
+def _health_check_problems(checks: Sequence[HealthCheck], *, sensitive: bool) -> Iterator[str]:
+    if len(checks) > _MOST_HEALTH_CHECKS:
+        yield f"healthCheckExprs has more than {_MOST_HEALTH_CHECKS} entries"
+        return
+    first_for: dict[tuple[str, str], int] = {}
+    for index, check in enumerate(checks):
+        first = first_for.setdefault(checked_type(check), index)
+        if first != index:
+            yield f"healthCheckExprs[{index}] is for the same group and kind as healthCheckExprs[{first}]"
+        expressions = {"inProgress": check.in_progress, "failed": check.failed, "current": check.current}
+        for name, expression in expressions.items():
+            if expression and (problem := _problem_with(expression, fields_expression)):
+                detail = "" if sensitive else f": {problem}"  # The compiler quotes the expression.
+                yield f"healthCheckExprs[{index}].{name} is not valid CEL{detail}"
+
+
+def _ignore_rule_problems(rules: Sequence[IgnoreRule]) -> Iterator[str]:
+    targets = {
+        index: rule.target.model_dump(by_alias=True, exclude_defaults=True)
+        for index, rule in enumerate(rules)
+        if rule.target
+    }
+    texts = {text for target in targets.values() for text in target.values()}
+    if max(len(rules), len(texts), sum(len(rule.paths) for rule in rules)) > limits.BUNDLE_PATTERNS:
+        yield f"diff.ignore has more than {limits.BUNDLE_PATTERNS:,} rules, paths or different patterns"
+        return
+    for index, target in targets.items():
+        for name, text in target.items():
+            compiler = parse_selector if name.endswith("Selector") else compile_pattern
+            if problem := _problem_with(text, compiler):
+                yield f"diff.ignore[{index}].target.{name} {problem}"
+
+
+def _problem_with(text: str, compiler: Callable[[str], object]) -> str:
+    try:
+        compiler(text)
+    except ValueError as error:
+        return str(error)
+    return ""
 
 
 def _add(

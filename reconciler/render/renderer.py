@@ -12,26 +12,35 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import orjson
+
 from reconciler.api import limits
 from reconciler.api.data import digest
+from reconciler.api.declaration import BuiltObjects, ChartInput, Declaration
 from reconciler.api.errors import InputError, ReconcilerError
 from reconciler.api.fleet import Bundle, Helm, Options, Place
 from reconciler.api.quota import RepositoryQuota
 from reconciler.api.tree import Tree
+from reconciler.api.yaml_reader import Document
 from reconciler.render.folders import Folder, Footprint, Reads, Walker, join
 from reconciler.render.helm.local import ChartFiles, find_chart
 from reconciler.render.job import Access, Context, Rendered, options_error
 from reconciler.render.kustomize import build as kustomize
 from reconciler.render.kustomize.remote import Remotes
+from reconciler.render.post_rendering import post_render
 from reconciler.render.raw import RawFiles, gather_files, split_chart
 from reconciler.render.scratch import Scratch
 from reconciler.render.sops import SopsKeys, refuse_ciphertext
+from reconciler.render.store import Store
 from reconciler.sources import fetch_record
 
 if TYPE_CHECKING:
     from reconciler.render.helm.chart import Chart
     from reconciler.render.helm.command import Charts
     from reconciler.render.kustomize.inflation import Inflation, Inflator
+    from reconciler.sources.declared import DeclaredSources
+
+_NO_DECOYS = "the bundle cannot be rendered from decoys"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
@@ -53,6 +62,7 @@ class Recipe:
     directory: str
     quota: RepositoryQuota = field(repr=False)
     fetches: Sequence[fetch_record.Fetch] = ()  # The remote charts that went into it.
+    declared: BuiltObjects | ChartInput | None = None  # The content of a bundle that has a declaration.
 
     @property
     def uses_helm(self) -> bool:
@@ -116,27 +126,38 @@ class Renderer:
     """Owns the scratch folders and the caches of charts and remote bases, which all repositories share."""
 
     def __init__(self, state_dir: Path) -> None:
-        self._state_dir = state_dir
-        self._scratch = Scratch(state_dir)
-        self._remotes = Remotes(state_dir / "bases")
+        self.state_dir = state_dir
+        self.builds = Store(
+            state_dir / "builds"
+        )  # For the output of kustomize that a format needs for its scan.
+        self.scratch = Scratch(state_dir)
+        self.remotes = Remotes(state_dir / "bases")
 
     @cached_property
     def _charts(self) -> "Charts":
         from reconciler.render.helm.command import Charts
 
-        return Charts(self._state_dir)
+        return Charts(self.state_dir)
 
     @cached_property
     def _inflator(self) -> "Inflator":
         from reconciler.render.kustomize.inflation import Inflator
 
-        return Inflator(self._charts, self._scratch)
+        return Inflator(self._charts, self.scratch)
+
+    @cached_property
+    def sources(self) -> "DeclaredSources":
+        from reconciler.sources.declared import DeclaredSources
+
+        return DeclaredSources(self.state_dir / "sources")
 
     def _get_inflator(self) -> "Inflator":
         return self._inflator
 
     async def close(self) -> None:
-        await self._remotes.close()
+        await self.remotes.close()
+        if "sources" in vars(self):
+            await self.sources.close()
         if "_inflator" in vars(self):
             await self._inflator.close()
         if "_charts" in vars(self):
@@ -145,7 +166,10 @@ class Renderer:
     async def prepare(self, tree: Tree, bundle: Bundle, options: Options, access: Access) -> Recipe:
         """Finds and fetches every input of a bundle. `options` are merged, and not yet templated."""
         with access.quota.for_bundle(bundle.directory, "prepare"), fetch_record.recording() as fetches:
-            recipe = await self._prepare(tree, bundle, options, access)
+            if bundle.declaration:
+                recipe = await self._prepare_declared(tree, bundle, bundle.declaration, options, access)
+            else:
+                recipe = await self._prepare(tree, bundle, options, access)
         access.quota.release_outdated(bundle.directory, "render", recipe.digest)
         return replace(recipe, fetches=fetches) if fetches else recipe
 
@@ -166,7 +190,7 @@ class Renderer:
             kustomization = await kustomize.prepare(
                 reads,
                 inputs.kustomization,
-                self._remotes,
+                self.remotes,
                 self._get_inflator,
                 access,
                 after_helm=chart is not None,
@@ -204,6 +228,66 @@ class Renderer:
             quota=access.quota,
         )
 
+    async def _prepare_declared(
+        self, tree: Tree, bundle: Bundle, declaration: Declaration, options: Options, access: Access
+    ) -> Recipe:
+        """The scan makes a new Bundle when any of its inputs changes, so the footprint holds no file."""
+        content = declaration.content
+        if isinstance(content, ReconcilerError):
+            raise content.with_traceback(None)
+        helm = options.helm
+        chart = None
+        if isinstance(content, BuiltObjects):
+            files = inputs = content.digest
+        else:
+            chart = await self._load_declared_chart(tree, bundle, content, options, access)
+            resolves_names = access.repo.spec.helm_enable_dns
+            skips_schema = helm.skip_schema_validation or declaration.is_incomplete
+            helm = helm.model_copy(
+                update={"disable_dns": not resolves_names, "skip_schema_validation": skips_schema}
+            )
+            files = digest(chart.digest, list(content.post_rendering))
+            is_public = content.post_rendering == content.decoy_post_rendering and not bundle.sensitive
+            # Many bundles may use one chart. The release's name tells which of them has been renamed.
+            release = helm.release_name, options.default_namespace
+            inputs = digest(files, release, resolves_names, skips_schema, is_public)
+        return Recipe(
+            digest=inputs,
+            files=files,
+            footprint=Footprint(tree.id, {bundle.directory: None}, floating=bool(chart and chart.floating)),
+            manifests=None,
+            chart=chart,
+            kustomization=None,
+            helm=helm,
+            keys=SopsKeys(access),
+            encrypted_manifests=False,
+            encrypted_values=bundle.sensitive,
+            unreadable={},
+            warnings=(),
+            directory=bundle.directory,
+            quota=access.quota,
+            declared=content,
+        )
+
+    async def _load_declared_chart(
+        self, tree: Tree, bundle: Bundle, content: ChartInput, options: Options, access: Access
+    ) -> "Chart":
+        found = ChartFiles("", None)
+        if content.tree:
+            walker = Walker(Reads(content.tree, ""))
+            root = await asyncio.to_thread(walker.open, "")
+            assert root
+            local = await asyncio.to_thread(find_chart, walker, root, bundle, options)
+            found = local or found
+        return await self._charts.load(
+            found.files,
+            options.helm,
+            tree=content.tree or tree,
+            directory=found.directory,
+            access=access,
+            origin=content.origin,
+        )
+
     async def render(self, tree: Tree, recipe: Recipe, context: Context) -> Rendered:
         """Renders a recipe, which must be current in `tree`. A chart's output goes through the kustomization."""
         with recipe.quota.for_bundle(recipe.directory, "render", recipe.digest):
@@ -216,13 +300,17 @@ class Renderer:
             rendered = Rendered(objects=())
         elif recipe.chart:
             rendered = await self._charts.template(recipe.chart, recipe.helm, context)
+        if isinstance(recipe.declared, BuiltObjects):
+            rendered = await asyncio.to_thread(_built, recipe.declared, context)
+        elif recipe.declared and rendered:
+            rendered = await self._post_rendered(rendered, recipe.declared, context)
         if recipe.kustomization:
             rendered = await kustomize.build(
                 tree,
                 recipe.kustomization,
                 rendered,
                 context,
-                scratch=self._scratch,
+                scratch=self.scratch,
                 keys=keys,
                 inflator=self._get_inflator,
             )
@@ -231,6 +319,23 @@ class Renderer:
             encrypted = await asyncio.to_thread(recipe.manifests.encrypted, tree.objects)
             decrypted = await keys.decrypt_all(encrypted)
         return await asyncio.to_thread(_complete, tree, recipe, rendered or Rendered(objects=()), decrypted)
+
+    async def _post_rendered(self, rendered: Rendered, content: ChartInput, context: Context) -> Rendered:
+        changes = content.decoy_post_rendering if context.decoys else content.post_rendering
+        if changes is None:
+            raise ReconcilerError(_NO_DECOYS)
+        sensitive = rendered.sensitive or content.post_rendering != content.decoy_post_rendering
+        return await post_render(
+            replace(rendered, sensitive=sensitive), changes, content.origin.path, self.scratch
+        )
+
+
+def _built(built: BuiltObjects, context: Context) -> Rendered:
+    objects = built.decoys if context.decoys else built.objects
+    if objects is None:
+        raise ReconcilerError(_NO_DECOYS)
+    documents = [Document(obj, built.path, 0) for obj in orjson.loads(objects)]
+    return Rendered(objects=documents, sensitive=built.sensitive)
 
 
 def _find_inputs(walker: Walker, bundle: Bundle, options: Options, keys: SopsKeys) -> _Inputs:

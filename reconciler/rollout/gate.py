@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+from reconciler.api.declaration import PARENTS_LABEL
 from reconciler.api.fleet import FleetFile
 from reconciler.ledger.decisions import Decision
 from reconciler.ledger.entries import Entry, Reason, Unknown
@@ -101,7 +102,11 @@ def _pause(candidate: GateInput, policy: ClusterPolicy) -> str:
     if policy.paused:
         return policy.paused
     if candidate.spec:
-        return "the bundle is paused in its fleet.yaml" if candidate.spec.paused else ""
+        if not candidate.spec.paused:
+            return ""
+        if PARENTS_LABEL in candidate.spec.labels:
+            return "it is suspended in Git, as may be its source or a bundle above it"
+        return "the bundle is paused in its fleet.yaml"
     if entry and entry.paused and not (pause and pause.at > entry.released_at):
         return f"it was paused when it left Git; run `reconciler resume {candidate.name}`"
     return ""

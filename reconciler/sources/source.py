@@ -23,7 +23,7 @@ def is_outage(http_status: int) -> bool:
 
 
 class Source(Protocol):
-    """A Git remote or a folder, which gives a Snapshot each time it is polled."""
+    """A Git remote, an OCI artifact or a folder, which gives a Snapshot each time it is polled."""
 
     async def poll(self) -> Snapshot:
         """Returns what the source holds now: the very same object as last time if nothing changed.
@@ -44,6 +44,10 @@ def open_source(
 ) -> Source:
     """Makes a source, without I/O. Every poll asks `secrets`. A folder leaves out the paths in `ignore`."""
     spec = repo.spec
+    if urls.is_oci(spec.repo):
+        from reconciler.sources.oci.source import OciSource
+
+        return OciSource(repo, secrets, cache_dir)
     if urls.is_url(spec.repo):
         from reconciler.sources.git.source import GitSource
 
@@ -73,14 +77,20 @@ async def fetch_once(
     """
     from reconciler.sources.git.source import fetch_named
 
+    address = network_address(url)
+    current_secrets = secrets() if callable(secrets) else secrets
+    return await fetch_named(address, revision, repo, current_secrets, cache_dir, on_outage)
+
+
+def network_address(url: str) -> urls.Address:
+    """Parses a Git URL that a repository's content names."""
     try:
         address = urls.parse(url)
     except UsageError as invalid:  # The mistake is in a repository, not in the configuration.
         raise ReconcilerError(str(invalid)) from None
     if address.scheme == "file":
         raise ReconcilerError(f"{address} is on this machine; a repository may name only network URLs")
-    current_secrets = secrets() if callable(secrets) else secrets
-    return await fetch_named(address, revision, repo, current_secrets, cache_dir, on_outage)
+    return address
 
 
 def object_id(kind: str, data: bytes) -> str:

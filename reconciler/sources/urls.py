@@ -7,14 +7,15 @@ from urllib.parse import unquote, urlsplit
 
 from reconciler.api.errors import UsageError
 
-DEFAULT_PORTS = {"https": 443, "http": 80, "ssh": 22, "git": 9418, "file": 0}
+DEFAULT_PORTS = {"https": 443, "http": 80, "ssh": 22, "git": 9418, "file": 0, "oci": 443}
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
-_MISTYPED_SCHEME = re.compile(r"(?i)(https?|ssh|git|file)(:/(?!/)|;?//)|https?:(?!//)")
+_MISTYPED_SCHEME = re.compile(r"(?i)(https?|ssh|git|file|oci)(:/(?!/)|;?//)|https?:(?!//)")
 # A URL after a space or a quote would be taken for a folder, and shown with its password.
 _STRAY_START = re.compile(r"[\s\"'<]+[\w+.-]+://")
 _SCP = re.compile(r"(?:(?P<user>[^/:]+)@)?(?P<host>\[[0-9a-fA-F:.]+\]|[^/:@\s]+):(?P<path>.*)", re.DOTALL)
 _HOST = re.compile(r"\w[\w.-]*|[0-9a-f]*:[0-9a-f:.]+")
+_OCI_DIGEST = re.compile(r"@sha256:[0-9a-f]{64}/?$")
 _SSH_USER = re.compile(r"(\w[\w.@+-]*)?")
 
 # Other addresses of the same repositories, as rewrites of `host[:port]/path`.
@@ -60,20 +61,24 @@ class Address:
 
     def shares_credentials_with(self, other: "Address") -> bool:
         """Tells whether `other` is the same service, or the same host's standard HTTPS or SSH."""
-        if self.scheme == other.scheme:
+        if self.scheme in (other.scheme, "oci"):
             return self.origin == other.origin
         return other.origin in (("https", self.host, 443), ("ssh", self.host, 22))
 
 
 def is_url(text: str) -> bool:
-    """Tells whether `text` names a Git remote rather than a folder."""
+    """Tells whether `text` names a Git remote or an OCI artifact rather than a folder."""
     scheme = _SCHEME.match(text)
     unknown_scheme = scheme and _scheme(scheme[1]) not in DEFAULT_PORTS
     if unknown_scheme or _MISTYPED_SCHEME.match(text) or _STRAY_START.match(text):
         raise UsageError(
-            f"{redact(text)} is not a Git URL; start it with https://, http://, ssh://, git:// or file://"
+            f"{redact(text)} is not a Git URL; start it with https://, http://, ssh://, git://, file:// or oci://"
         )
     return bool(scheme or _SCP.fullmatch(text))
+
+
+def is_oci(text: str) -> bool:
+    return text.lower().startswith("oci://")
 
 
 def parse(url: str) -> Address:
@@ -104,6 +109,8 @@ def normalise(url_or_path: str) -> str:
     address = parse(url_or_path)
     if address.scheme == "file":
         return _bare(address.path)
+    if address.scheme == "oci":  # A forge may serve a Git repository and an artifact under one name.
+        return str(address)
     identity = address.authority + _bare("/" + unquote(address.path).removeprefix("/").removeprefix("~/"))
     for pattern, replacement in _ALIASES:
         if match := re.fullmatch(pattern, identity):
@@ -115,6 +122,8 @@ def redact(url: str) -> str:
     """Removes the credentials from a URL, even from one that is too broken to parse."""
     if url.startswith(("/", ".")):
         return url
+    if is_oci(url) and (pin := _OCI_DIGEST.search(url)):
+        return redact(url[: pin.start()]) + pin[0]
     start = re.match(r"[\w+.-]+(?::/+|;?//)", url)
     prefix = start[0] if start else ""
     rest = url[len(prefix) :]
@@ -139,10 +148,12 @@ def _parse_standard(url: str) -> Address:
     scheme = _scheme(written)
     if scheme == "file":
         return Address(scheme, "", None, unquote(re.sub("^localhost/", "/", rest)))
-    parts = urlsplit(url.rstrip())
+    parts = urlsplit(_OCI_DIGEST.sub("", url.rstrip()) if scheme == "oci" else url.rstrip())
     if parts.query or parts.fragment or (":" in parts.netloc and "@" in parts.path):
         raise ValueError  # Most likely a password with a bare `?`, `#` or `/`.
     path = parts.path if scheme in ("http", "https") else unquote(parts.path)
+    if scheme == "oci":  # Like a branch, a tag is no part of the address.
+        path = path.partition(":")[0].rstrip("/")
     user = unquote(parts.username or "")
     password = unquote(parts.password or "")
     return Address(scheme, parts.hostname or "", parts.port, path or "/", user, password)

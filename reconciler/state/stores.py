@@ -33,6 +33,7 @@ from reconciler.runtime.tasks import Activity
 from reconciler.state.clusters import ManagedCluster
 from reconciler.state.deployments import RepoSync, SyncSignals
 from reconciler.state.history import History
+from reconciler.state.references import References
 from reconciler.state.rollouts import RolloutStore
 
 log = logging.getLogger(__name__)
@@ -60,6 +61,8 @@ class Repository:
     last_poll: int = 0
     last_good_poll: int = 0
     outdated: bool = False  # A placement decision is newer than the revision, so nothing may be recorded.
+
+    references: References = field(default_factory=References)
 
     # The PlacementController writes these.
     troubles: dict[RequestKey, Trouble] = field(default_factory=dict)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from reconciler.api.config import Ref
 from reconciler.api.data import Object
-from reconciler.api.errors import ReconcilerError
+from reconciler.api.errors import ReconcilerError, location
 from reconciler.ledger.decisions import cluster_name
 from reconciler.ledger.entries import Entry
 from reconciler.placement import reasons
@@ -111,10 +111,28 @@ def _reasons(repo: Repository, revision: Revision, name: str, ref: Ref) -> Itera
     elif ref not in workspace.clusters:
         yield f"the cluster is in workspace {ref[0]}, and GitRepo {document.name} in {document.workspace}"
     else:
+        yield from _ancestry(revision, name, ref)
         yield from reasons.targeting(bundle, document, workspace, ref)
         if taint := repelling(workspace.clusters[ref], bundle.spec.tolerations, incumbent=False):
             yield f"the bundle does not tolerate the cluster's taint {taint.key}"
         yield from _placement(repo, revision, name, ref)
+
+
+def _ancestry(revision: Revision, name: str, ref: Ref) -> Iterator[str]:
+    """Yields the chain of objects that leads to a declared bundle, outermost first."""
+    variant = revision.variant(name, ref)
+    own = variant and variant.bundle.declaration
+    above = ""
+    for each in (*own.parents, name) if own else ():
+        found = revision.variant(each, ref)
+        if found and (declaration := found.bundle.declaration):
+            place = location(found.bundle.options_path, declaration.line)
+            yield (
+                f"bundle {above} declares {declaration.title} at {place}"
+                if above
+                else f"bundle {each} is {declaration.title}"
+            )
+        above = each
 
 
 def _placement(repo: Repository, revision: Revision, name: str, ref: Ref) -> Iterator[str]:

@@ -306,7 +306,7 @@ def test_objects_for_flux_or_argo_cd_get_one_warning_for_each_bundle(validate):
         flux={"a.yaml": [RELEASE, source]},
         rollout={"a.yaml": o.manifest("argoproj.io/v1alpha1", "Rollout", "a")},
     )
-    flux = "flux/a.yaml:1: warning ... cannot yet ... --format flux ... docs/migrating.md"
+    flux = "flux/a.yaml:1: warning ... --format flux ... docs/flux.md"
     assert_says(validate(files), "argo/a.yaml:1: warning ... --format argocd", flux)
     files |= bundles(installer={"a.yaml": o.crd("Application", "argoproj.io", versions=("v1alpha1",))})
     assert_says(validate(files), flux)

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from reconciler.api.data import digest
-from reconciler.formats.fleet.scan import Scanner
+from reconciler.formats.fleet.scan import FleetScanner
 from reconciler.ledger.advance import advance
 from reconciler.releases.revision import revise
 from reconciler.releases.staging import desired_state
@@ -91,7 +91,7 @@ def essence(ledger):
 async def full_pass(at, ledger, cluster):
     """Keeps nothing from any earlier commit but the ledger."""
     config = at.repo.config
-    scan = await Scanner(config.access).scan(at.git.snapshot.tree)
+    scan = await FleetScanner(config.access).scan(at.git.snapshot)
     revision = revise(None, at.git.snapshot, scan, config.access, config.workspace)
     resolver = at.stores.clusters["default", cluster].resolver
     desired = await desired_state(revision, ledger, resolver, digest(revision.scope, cluster))

@@ -149,3 +149,12 @@ def test_an_old_answer_does_not_shed_the_deployer_that_a_target_gives(fleet):
         bundles, repo(targets=[{"placementRule": "given"}]), workspace, recall
     ).placements["web"]
     assert (placement.bindings(), list(placement.kept)) == (set(), [Binding(ref)])
+
+
+def test_a_customizations_health_check_replaces_the_one_for_the_same_group_and_kind():
+    def check(api_version, current):
+        return {"apiVersion": api_version, "kind": "Widget", "current": current}
+
+    base = {"healthCheckExprs": [check("a.io/v1", "base"), check("b.io/v1", "base")]}
+    options = merged(base, {"healthCheckExprs": [check("a.io/v2", "custom")]})
+    assert [each.current for each in options.health_check_exprs] == ["custom", "base"]

@@ -43,7 +43,7 @@ def test_folders_are_not_urls(text):
 
 
 @pytest.mark.parametrize(
-    "text", ["htps://host/x", "https:/host/x", "https//host/x", "oci://host/x", "https:host"]
+    "text", ["htps://host/x", "https:/host/x", "https//host/x", "oci:/host/x", "https:host"]
 )
 def test_a_mistyped_scheme_is_refused(text):
     with pytest.raises(UsageError, match="start it with https://"):

@@ -2,7 +2,7 @@
 
 from reconciler.api.config import GitRepo
 from reconciler.api.fleet import Options
-from reconciler.formats.fleet.scan import Scanner
+from reconciler.formats.fleet.scan import FleetScanner
 from reconciler.render.job import Access, Context
 from reconciler.render.renderer import Renderer
 from reconciler.sources.source import open_source
@@ -19,7 +19,7 @@ class Shop:
     def configure(self, secrets=None, **spec):
         document = {"metadata": {"name": "shop"}, "spec": {"repo": self.repo.url, **spec}}
         self.access = Access(GitRepo.model_validate(document), secrets or {})
-        self.scanner = Scanner(self.access)
+        self.scanner = FleetScanner(self.access)
 
     def link(self, path, target):
         (self.repo.path / path).parent.mkdir(parents=True, exist_ok=True)
@@ -27,8 +27,9 @@ class Shop:
 
     def scan(self, files=None):
         self.repo.commit(files)
-        self.tree = self.run(self.source.poll()).tree
-        return self.run(self.scanner.scan(self.tree))
+        snapshot = self.run(self.source.poll())
+        self.tree = snapshot.tree
+        return self.run(self.scanner.scan(snapshot))
 
     def prepare(self, files=None, bundle="shop", **options):
         """`options` stand for a customization, merged over the bundle's own."""

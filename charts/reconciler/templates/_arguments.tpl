@@ -3,7 +3,7 @@
 {{- $v := .Values }}
 {{- $options := dict
   "listen" (eq $v.listenHost "::" | ternary "[::]:8080" "0.0.0.0:8080")
-  "name" $v.name "branch" $v.branch "revision" $v.revision "config" $v.config.repo
+  "name" $v.name "format" $v.format "branch" $v.branch "revision" $v.revision "config" $v.config.repo
   "interval" $v.interval "resync" $v.resync "log-format" $v.logFormat "log-level" $v.logLevel
   "home" (empty $v.pull.cluster | ternary .Release.Namespace $v.pull.homeNamespace)
   "instance" ($v.instance | default (include "reconciler.name" .))

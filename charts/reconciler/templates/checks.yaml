@@ -12,8 +12,8 @@
 {{- if and (not $url) (or .branch .revision .paths .git.existingSecret .git.caBundle) }}
 {{- fail "branch, revision, paths and git go with repo or config.repo; set them in each GitRepo instead" }}
 {{- end }}
-{{- if and (not .repo) (or .name .clusterLabels .sops.existingSecret) }}
-{{- fail "name, clusterLabels and sops go with repo; set them in each GitRepo and Cluster instead" }}
+{{- if and (not .repo) (or .name .format .clusterLabels .sops.existingSecret) }}
+{{- fail "name, format, clusterLabels and sops go with repo; set them in each GitRepo and Cluster instead" }}
 {{- end }}
 {{- if and .branch .revision }}
 {{- fail "set branch or revision, not both" }}

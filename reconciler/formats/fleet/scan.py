@@ -2,7 +2,7 @@
 
 import asyncio
 import posixpath
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from operator import itemgetter
 from typing import NamedTuple, TypeVar
@@ -13,9 +13,10 @@ from reconciler.api.errors import InputError, InputErrors, ReconcilerError
 from reconciler.api.fleet import Bundle, Customization, FleetFile, Options, release_name
 from reconciler.api.schema import parse
 from reconciler.api.secrecy import leaves_by_pointer
-from reconciler.api.tree import Tree
+from reconciler.api.tree import Snapshot, Tree
 from reconciler.api.yaml_reader import Document, read_documents, read_one
 from reconciler.formats.fleet import search
+from reconciler.formats.scan import Failure, Readers, Scan
 from reconciler.render.folders import FLEET_FILES, ByteBudget, Footprint, Reads, join, within
 from reconciler.render.job import Access, blocks_of
 from reconciler.render.sops import SopsKeys, sops_format
@@ -24,22 +25,6 @@ _Location = tuple[str, str]  # A folder, and the options file that `bundles` giv
 
 _Block = TypeVar("_Block", bound=Options)
 _NO_OPTIONS = FleetFile.model_construct()
-
-
-@dataclass(frozen=True, slots=True)
-class Failure:
-    directories: tuple[str, ...]  # There are several if bundles share a name.
-    error: ReconcilerError
-
-
-@dataclass(frozen=True, slots=True)
-class Scan:
-    """One tree's bundles, by name. A bundle in neither map has gone, but is unknown if there are `errors`."""
-
-    bundles: Mapping[str, Bundle]
-    failures: Mapping[str, Failure]
-    errors: Sequence[ReconcilerError]
-    warnings: Sequence[str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,7 +120,7 @@ class _Findings:
     warnings: list[str] = field(default_factory=list)
 
 
-class Scanner:
+class FleetScanner:
     """Scans the commits of one repository, one at a time.
 
     It remembers its last scan, reads only what has changed since, and reports the bundles of a folder that has
@@ -148,8 +133,8 @@ class Scanner:
         self._quota = access.quota
         self._last = _Findings()
 
-    async def scan(self, tree: Tree) -> Scan:
-        found = await asyncio.to_thread(self._read_all, tree)
+    async def scan(self, snapshot: Snapshot, readers: Callable[[], Readers] = tuple) -> Scan:
+        found = await asyncio.to_thread(self._read_all, snapshot.tree)
         changed = changed_keys(self._last.candidates, found.candidates)
         fresh = [found.candidates[location] for location in changed if location in found.candidates]
         await asyncio.gather(*(self._decrypt(each) for each in fresh if each.unmerged))

@@ -9,12 +9,14 @@ import re
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import orjson
 
+from reconciler.api.chart_origin import ChartOrigin
 from reconciler.api.data import Json, Object, dig, digest, encode, leaves
-from reconciler.api.errors import InputError, ReconcilerError
+from reconciler.api.errors import InputError, ReconcilerError, location
 from reconciler.api.fleet import Helm
 from reconciler.api.secrecy import hidden_keys
 from reconciler.api.tree import Tree
@@ -22,6 +24,7 @@ from reconciler.api.yaml_reader import Document, read_documents
 from reconciler.api.yaml_scalars import json_as_yaml
 from reconciler.render.helm.actions import holds_template, strings
 from reconciler.render.helm.chart import Chart, analyse, defined_kinds
+from reconciler.render.helm.origin import apply_origin, values_paths
 from reconciler.render.helm.package import Assembler
 from reconciler.render.helm.staging import CHART, staged_files
 from reconciler.render.helm.values import unstable_in
@@ -33,12 +36,18 @@ from reconciler.runtime.single_flight import SingleFlight
 from reconciler.sources.charts.fetcher import ChartFetcher
 from reconciler.sources.charts.files import Folder
 from reconciler.sources.charts.logins import Keyring
-from reconciler.sources.charts.reference import parse_reference
+from reconciler.sources.charts.reference import Reference, as_origin_asks, parse_reference
+from reconciler.sources.charts.secret_logins import OriginKeyring
+from reconciler.sources.source import prefixed
 
 _SHARING_SECONDS = 60  # For a commit to reach every cluster of a large fleet.
 
 _PLACEHOLDER_NAMESPACE = "namespace-7c1e0b5a9d3f"
 
+# For a small chart, a sixth of helm's time goes to collecting the garbage of its start. At the limit, which is
+# a soft one, Go collects as often as it must.
+_SMALL_CHART_BYTES = 20_000
+_FEWER_COLLECTIONS = {"GOGC": "800", "GOMEMLIMIT": "256MiB"}
 _UNKNOWN_HOOK = re.compile(rb'msg="skipping unknown hooks" hookTypes="?([-a-zA-Z, ]{0,200})')
 _TESTS = {"test", "test-success"}
 
@@ -70,15 +79,30 @@ class Charts:
         await self._fetcher.close()
 
     async def load(
-        self, files: Mapping[str, bytes] | None, helm: Helm, *, tree: Tree, directory: str, access: Access
+        self,
+        files: Mapping[str, bytes] | None,
+        helm: Helm,
+        *,
+        tree: Tree,
+        directory: str,
+        access: Access,
+        origin: ChartOrigin | None = None,
     ) -> Chart:
         """Loads the chart in `directory` from its `files`. With None, fetches the remote one that `helm` names."""
-        assembler = Assembler(self._fetcher, Keyring(access.repo, access.secrets, directory), tree)
-        if files is None:
-            reference = parse_reference(helm, posixpath.join(directory, "fleet.yaml"))
-            package = await assembler.fetch(reference, directory)
-        else:
-            package = await assembler.read(files, directory, Folder(tree, directory))
+        declared = origin
+        origin = origin or ChartOrigin()
+        origin = replace(origin, path=origin.path or posixpath.join(directory, "fleet.yaml"))
+        with _at_line_of(origin):
+            reference = as_origin_asks(parse_reference(helm, origin.path), origin) if files is None else None
+            own_keyring, keyring = _keyrings(access, directory, origin if declared else None, reference)
+            assembler = Assembler(self._fetcher, keyring, tree)
+            if reference:
+                package = await assembler.fetch(reference, directory, keyring=own_keyring)
+                await asyncio.to_thread(apply_origin, package, origin, package.files.get)
+            else:
+                package = await assembler.read(files or {}, directory, Folder(tree, directory))
+                await asyncio.to_thread(apply_origin, package, origin, tree.read)
+                assembler.reads.update(values_paths(origin))
         if not helm.disable_dependency_update:
             await assembler.complete(package)
         return await asyncio.to_thread(analyse, package, floating=assembler.floating, reads=assembler.reads)
@@ -124,6 +148,33 @@ class Charts:
             return await run_helm(chart, helm, context, folder)
 
 
+def _keyrings(
+    access: Access, directory: str, origin: ChartOrigin | None, reference: Reference | None
+) -> tuple[Keyring, Keyring]:
+    """Returns the keyring for the chart, and the one for its dependencies, which may name any host."""
+    if origin is None:
+        keyring = Keyring(access.repo, access.secrets, directory)
+        return keyring, keyring
+    make = partial(
+        OriginKeyring, access.repo, access.secrets, directory, home=reference.url if reference else None
+    )
+    try:
+        return make(origin), make(replace(origin, pass_credentials=False))
+    except ReconcilerError as error:
+        raise prefixed(location(origin.path, origin.line), error) from None
+
+
+@contextlib.contextmanager
+def _at_line_of(origin: ChartOrigin) -> Iterator[None]:
+    """Adds the line to an error that names only the origin's file."""
+    try:
+        yield
+    except InputError as error:
+        if origin.line and error.path == origin.path and not error.line:
+            raise InputError(origin.path, origin.line, error.problem, remedy=error.remedy) from None
+        raise
+
+
 def _serving(chart: Chart, kinds: set[str]) -> Chart:
     return replace(chart, own_kinds=(*chart.own_kinds, *sorted(kinds)))
 
@@ -149,6 +200,8 @@ async def run_helm(chart: Chart, helm: Helm, context: Context, folder: Path) -> 
     async def run(flags: Sequence[str], env: dict[str, str]) -> programs.Finished:
         # After `--` nothing is a flag.
         arguments = ["template", *_flags(helm, context), *flags, "--", context.release_name, f"./{CHART}"]
+        if len(chart.packed) < _SMALL_CHART_BYTES:
+            env = env | _FEWER_COLLECTIONS
         return await programs.run("helm", arguments, cwd=folder, stdin=_as_yaml(context.values), env=env)
 
     if context.cluster is None:

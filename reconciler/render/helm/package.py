@@ -63,6 +63,9 @@ class Package:
     # A chart that was loaded from a folder has these, which cover its `charts/` too. See `FolderFiles`.
     ignored: list[str] = field(default_factory=list)
     unreadable: dict[str, ReconcilerError] = field(default_factory=dict)
+    # A chart that was pulled from a registry has these.
+    manifest: str = ""
+    tag: str = ""
 
     def walk(self, folder: str = "") -> Iterator[tuple[str, "Package"]]:
         """Yields this chart and every subchart, each with the folder in which helm is given it."""
@@ -192,14 +195,17 @@ class Assembler:
     ) -> Package:
         return await asyncio.to_thread(_read_package, files, path, home, self._budget, depth)
 
-    async def fetch(self, reference: Reference, into: str, depth: int = 0) -> Package:
-        fetched = await self._fetcher.fetch(reference, self._keyring)
+    async def fetch(
+        self, reference: Reference, into: str, depth: int = 0, keyring: Keyring | None = None
+    ) -> Package:
+        fetched = await self._fetcher.fetch(reference, keyring or self._keyring)
         self.floating |= not reference.pinned
         files = fetched.files
         path = posixpath.join(into, reference.label)
         if reference.kind == "archive" and reference.subdir:  # This is a source folder, not a packaged chart.
             files = await asyncio.to_thread(without_ignored, files, path)
-        return await self.read(files, path, fetched.home, depth)
+        package = await self.read(files, path, fetched.home, depth)
+        return replace(package, manifest=fetched.manifest, tag=fetched.tag)
 
     async def complete(self, package: Package, depth: int = 0) -> None:
         """Adds the dependencies that are missing from a chart, at any depth."""

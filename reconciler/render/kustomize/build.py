@@ -43,6 +43,8 @@ _NOISE = re.compile(
     r"|accumulating (resources|components): |recursed accumulation of path "
 )
 _DUMP = re.compile(r"(?s)[{\[](?:\d+[ ,]+){3}.*|(?:map\[|\{).*")
+_KEY_IS_NO_STRING = "json: unsupported type: map[interface {}]interface {}"
+_KIND_AND_NAME = re.compile(r'"kind":"(\w+)", "metadata":.*?"name":"([\w.-]+)"')
 _WORD = re.compile(r"\\[nrt]|(\w+)")
 
 
@@ -70,7 +72,7 @@ class Kustomization:
 async def prepare(
     reads: Reads, directory: str, remotes: Remotes, inflator: GetInflator, access: Access, *, after_helm: bool
 ) -> Kustomization:
-    stage, fetched = await _stage_with_remotes(reads, directory, remotes, access, after_helm=after_helm)
+    stage, fetched = await stage_with_remotes(reads, directory, remotes, access, after_helm=after_helm)
     files = (*stage.inputs.values(), *(file for use in stage.charts for file in use.encrypted))
     encrypted = {file.origin: file.data for file in files if file.encrypted}
     keys = SopsKeys(access)
@@ -93,14 +95,23 @@ async def prepare(
     return await asyncio.to_thread(summary)
 
 
-async def _stage_with_remotes(
-    reads: Reads, directory: str, remotes: Remotes, access: Access, *, after_helm: bool
+async def stage_with_remotes(
+    reads: Reads,
+    directory: str,
+    remotes: Remotes,
+    access: Access,
+    *,
+    after_helm: bool = False,
+    top_document: Document | None = None,
 ) -> tuple[StagingArea, dict[Remote, Fetched]]:
     """Stages a kustomization again and again, fetching the remote reference that each attempt lacked."""
     fetched: dict[Remote, Fetched] = {}
     while len(fetched) <= _MOST_REMOTES:
         try:
-            return await asyncio.to_thread(StagingArea, reads, directory, fetched, helm=after_helm), fetched
+            stage = await asyncio.to_thread(
+                StagingArea, reads, directory, fetched, helm=after_helm, top_document=top_document
+            )
+            return stage, fetched
         except NotFetched as missing:
             wanted = missing.wanted
         fetched[wanted] = await remotes.fetch(wanted, access, reads.tree)
@@ -123,26 +134,20 @@ async def build(
     stage = await asyncio.to_thread(
         StagingArea, reads, kustomization.directory, kustomization.fetched, helm=helm is not None
     )
-    private = {
-        name: replace(file, data=await keys.decrypt(file.data, file.origin))
-        for name, file in stage.inputs.items()
-        if file.encrypted
-    }
-    await asyncio.to_thread(_check_inputs, (stage.inputs | private).values())
-    if helm:  # Its values may have come from a Secret.
-        text = await asyncio.to_thread(write_documents, [document.value for document in helm.objects])
-        private[stage.helm_output] = Input("Helm's output", text.encode(), "resource", encrypted=True)
+    private = await decrypted_inputs(stage, keys)
+    if helm:
+        private[stage.helm_output] = await helm_output(helm.objects)
     before = helm or Rendered(objects=())
     before = replace(before, sensitive=before.sensitive or kustomization.encrypted)
     if not stage.charts:
-        return replace(before, objects=await _run(stage, {}, private, scratch))
+        return replace(before, objects=await _objects(stage, {}, private, scratch))
 
     from reconciler.render.kustomize import chart_output
 
     outputs = await inflator().inflate(stage.charts, kustomization.inflations, keys, context)
     wrappers = chart_output.wrappers(stage.charts)
     private |= chart_output.as_inputs(stage.charts, outputs)  # They may hold generated passwords.
-    built = await _run(stage, wrappers, private, scratch)
+    built = await _objects(stage, wrappers, private, scratch)
 
     def finish() -> Rendered:
         objects = chart_output.without_marks(built, stage.charts, kustomization.directory)
@@ -152,9 +157,32 @@ async def build(
     return await asyncio.to_thread(finish)
 
 
-async def _run(
+async def decrypted_inputs(stage: StagingArea, keys: SopsKeys) -> dict[str, Input]:
+    """Checks all inputs, and returns the encrypted ones as plain text."""
+    private = {
+        name: replace(file, data=await keys.decrypt(file.data, file.origin))
+        for name, file in stage.inputs.items()
+        if file.encrypted
+    }
+    await asyncio.to_thread(_check_inputs, (stage.inputs | private).values())
+    return private
+
+
+async def helm_output(objects: Sequence[Document]) -> Input:
+    """Returns a chart's objects as a private input, since its values may have come from a Secret."""
+    text = await asyncio.to_thread(write_documents, [document.value for document in objects])
+    return Input("Helm's output", text.encode(), "resource", encrypted=True)
+
+
+async def _objects(
     stage: StagingArea, added: Mapping[str, bytes], private: dict[str, Input], scratch: Scratch
 ) -> list[Document]:
+    return await asyncio.to_thread(read_output, await run(stage, added, private, scratch), stage.origin)
+
+
+async def run(
+    stage: StagingArea, added: Mapping[str, bytes], private: dict[str, Input], scratch: Scratch
+) -> bytes:
     """Runs kustomize on the staged and the `added` files. The `private` ones are kept off the disk."""
     files = {name: file.data for name, file in stage.inputs.items() if name not in private} | dict(added)
     async with scratch.folder(files, secret={name: file.data for name, file in private.items()}) as folder:
@@ -162,7 +190,7 @@ async def _run(
         done = await programs.run("kustomize", ["build", f"./{stage.top}"], cwd=folder, env={"PATH": ""})
     if done.status:
         raise await asyncio.to_thread(_explain_failure, done.stderr, stage, stage.inputs | private, folder)
-    return await asyncio.to_thread(_read_output, done.stdout, stage.origin)
+    return done.stdout
 
 
 def _check_inputs(inputs: Iterable[Input]) -> None:
@@ -177,7 +205,7 @@ def _check_inputs(inputs: Iterable[Input]) -> None:
             raise documents[1].error((), problem, remedy=remedy)
 
 
-def _read_output(stdout: bytes, origin: str) -> list[Document]:
+def read_output(stdout: bytes, origin: str) -> list[Document]:
     """Parses kustomize's output. A line of that is no line of any file, so none is kept."""
     try:
         return [Document(document.value, origin, 0) for document in read_objects(stdout, origin)]
@@ -195,6 +223,12 @@ def _explain_failure(
     except InputError as error:  # It names the line, which kustomize does not.
         return error
     text = _NOISE.sub("", stderr.decode(errors="replace")).strip()
+    if text.endswith(_KEY_IS_NO_STRING):  # kustomize prints the whole object before it.
+        named = _KIND_AND_NAME.search(text)
+        problem = f"{' '.join(named.groups()) if named else 'an object'} has a key that is not a string"
+        return InputError(
+            stage.origin, None, problem, remedy='quote each number that is a key, as in "8080": web'
+        )
     text = _DUMP.sub("...", text) if secrets else text
     names = {f"{folder}/{staged}": shown for staged, shown in stage.folders.items()}
     for staged, file in inputs.items():

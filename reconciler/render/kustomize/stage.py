@@ -157,8 +157,15 @@ class StagingArea:
     """
 
     def __init__(
-        self, reads: Reads, directory: str, fetched: Mapping[Remote, Fetched], *, helm: bool
+        self,
+        reads: Reads,
+        directory: str,
+        fetched: Mapping[Remote, Fetched],
+        *,
+        helm: bool,
+        top_document: Document | None = None,
     ) -> None:
+        """`top_document` takes the place of the kustomization in `directory`, which then need not have one."""
         self.inputs: dict[str, Input] = {}
         self.folders: dict[str, str] = {}  # Staged -> its name for users.
         self.charts: list[ChartUse] = []
@@ -172,15 +179,15 @@ class StagingArea:
         top = _TreePath(reads, found[0] if found else directory)
         self.top = top.staged
         self.helm_output = join(self.top, f"{_STAGED_FOLDER}/{HELM_OUTPUT}") if helm else ""
-        self.origin = self._add_kustomization(top)
+        self.origin = self._add_kustomization(top, top_document)
 
     @property
     def digest(self) -> str:
         return digest({_relative(name, self.top): digest_bytes(i.data) for name, i in self.inputs.items()})
 
-    def _add_kustomization(self, place: _TreePath) -> str:
+    def _add_kustomization(self, place: _TreePath, given: Document | None = None) -> str:
         self.folders[place.staged] = str(place) or "."
-        document = self._read_kustomization(place)
+        document = given or self._read_kustomization(place)
         charts_before = len(self.charts)
         inherited = self._namespace
         own_namespace = next(
@@ -238,17 +245,10 @@ class StagingArea:
         self.charts.append(ChartUse(entry=entry, folder=folder, local=local, values_files=files))
 
     def _read_kustomization(self, place: _TreePath) -> Document:
-        files = [place._replace(path=join(place.path, name)) for name in KUSTOMIZATION_FILES]
-        found = {str(file): data for file in files if (data := place.reads.read(file.path)) is not None}
-        if len(found) != 1:
-            problem = f"the folder has {'more than one' if found else 'no'} kustomization.yaml"
-            remedy = "keep one" if found else "add one, or name the folder's files one by one"
-            raise InputError(str(place) or ".", None, problem, remedy=remedy)
-        [(path, data)] = found.items()
-        document = read_one(_unencrypted(self._budget.spend(path, data), path), path)
-        if not isinstance(document.value, dict | None):
-            raise document.error((), "a kustomization should be a map of keys", remedy="correct it")
-        _refuse_repeated_lists(document)
+        document = read_kustomization(place.reads, place.path, self._budget, place.label)
+        if document is None:
+            remedy = "add one, or name the folder's files one by one"
+            raise InputError(str(place) or ".", None, "the folder has no kustomization.yaml", remedy=remedy)
         return document
 
     def _rewrite(self, document: Document, shape: Fields, home: _TreePath) -> Json:
@@ -371,6 +371,23 @@ class StagingArea:
             name = f"{_staging_folder(home)}/{len(self.inputs)}.file"
         self.inputs[name] = file
         return _relative(name, home.staged)
+
+
+def read_kustomization(reads: Reads, directory: str, budget: ByteBudget, label: str = "") -> Document | None:
+    """Returns a folder's kustomization, if it has one. `label` starts the paths in messages."""
+    paths = [join(directory, name) for name in KUSTOMIZATION_FILES]
+    found = {label + path: data for path in paths if (data := reads.read(path)) is not None}
+    if not found:
+        return None
+    if len(found) > 1:
+        problem = "the folder has more than one kustomization.yaml"
+        raise InputError(label + directory or ".", None, problem, remedy="keep one")
+    [(path, data)] = found.items()
+    document = read_one(_unencrypted(budget.spend(path, data), path), path)
+    if not isinstance(document.value, dict | None):
+        raise document.error((), "a kustomization should be a map of keys", remedy="correct it")
+    _refuse_repeated_lists(document)
+    return document
 
 
 def _staging_folder(home: _TreePath) -> str:

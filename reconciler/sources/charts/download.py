@@ -46,7 +46,7 @@ class Downloader:
         """Returns the archive. `known` is last time's, which saves a download if it is still right."""
         try:
             if reference.kind == "oci":
-                return await Registry(self._web, reference, login, keyring).pull(known)
+                return await Registry(self._web, reference, login, keyring.trusts).pull(known)
             if reference.kind == "archive":
                 return await self._archive(reference.url, reference.sha256, login, known)
             return await self._from_repository(reference, login, keyring, known)
@@ -109,7 +109,7 @@ class Downloader:
         if entry.url.startswith("oci://"):  # Bitnami's index does this.
             moved = parse_oci(entry.url, "", reference.path)
             moved = replace(moved, version=moved.version or version)
-            return await Registry(self._web, moved, keyring.login(moved.url), keyring).pull(known)
+            return await Registry(self._web, moved, keyring.login(moved.url), keyring.trusts).pull(known)
         url = follow(reference.url, entry.url, downgrade=bool(entry.sha256))
         is_home = same_server(url, reference.url)
         if is_home and "://" not in entry.url and not url.query_string:

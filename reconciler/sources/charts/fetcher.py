@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from reconciler.api.config import GitRepo, GitRepoSpec
 from reconciler.api.data import digest
-from reconciler.api.errors import InputError, ReconcilerError
+from reconciler.api.errors import InputError, ReconcilerError, location
 from reconciler.api.tree import Snapshot
 from reconciler.runtime.single_flight import SingleFlight
 from reconciler.sources import fetch_record
@@ -33,6 +33,8 @@ log = logging.getLogger(__name__)
 class Fetched(NamedTuple):
     files: dict[str, bytes]
     home: Folder | None  # Set for a chart from Git.
+    manifest: str = ""  # The digest of the OCI manifest, for a chart from a registry.
+    tag: str = ""  # What the index or the registry calls this version.
 
 
 class ChartFetcher:
@@ -55,6 +57,7 @@ class ChartFetcher:
     async def fetch(self, reference: Reference, keyring: Keyring) -> Fetched:
         login = keyring.login(reference.url)
         key = (replace(reference, subdir=""), login, keyring.identity)
+        place = f"{location(reference.path, reference.line)}: chart {reference}"
         try:
             if reference.kind == "git":
                 snapshot, outage = await self._snapshots.get(
@@ -66,13 +69,13 @@ class ChartFetcher:
             archive, outage = await self._archives.get(key, lambda: self._archive(reference, login, keyring))
             self._report(reference, archive.version or f"sha256:{archive.sha256}", outage)
             files = await asyncio.to_thread(unpack_chart, archive.data, reference.path, reference.subdir)
-            return Fetched(files, None)
+            return Fetched(files, None, archive.manifest, archive.version)
         except InputError:
             raise
         except Outage as outage:
-            raise Outage(f"{reference.path}: chart {reference}: {outage}; no copy is cached") from None
+            raise Outage(f"{place}: {outage}; no copy is cached") from None
         except ReconcilerError as error:
-            raise prefixed(f"{reference.path}: chart {reference}", error) from None
+            raise prefixed(place, error) from None
 
     def _report(self, reference: Reference, version: str, outage: str) -> None:
         """Records what the bundle got, and logs the beginning and the end of an outage."""
@@ -85,9 +88,7 @@ class ChartFetcher:
             log.info("chart %s can be looked up again", reference)
 
     async def _archive(self, reference: Reference, login: Login, keyring: Keyring) -> tuple[Download, str]:
-        key = cache_key(
-            (str(reference.url), reference.name, reference.version, reference.sha256), login, keyring
-        )
+        key = cache_key(reference.key, login, keyring)
         known = await asyncio.to_thread(self._cache.get, key)
         await asyncio.to_thread(self._cache.collect)
         if known and reference.pinned:

@@ -26,7 +26,7 @@ def unpack_chart(data: bytes, path: str, subdir: str = "") -> dict[str, bytes]:
     return {name.removeprefix(prefix): content for name, content in files.items() if name.startswith(prefix)}
 
 
-def unpack(data: bytes, path: str) -> dict[str, bytes]:
+def unpack(data: bytes, path: str, what: str = "the chart") -> dict[str, bytes]:
     """Unpacks a tar, tar.gz or zip archive. Nothing in it is ever created on disk."""
     files: dict[str, bytes] = {}
     try:
@@ -41,7 +41,7 @@ def unpack(data: bytes, path: str) -> dict[str, bytes]:
     except _Refused as refusal:
         raise InputError(path, None, f"the archive {refusal}", remedy="package the chart again") from None
     except (tarfile.TarError, zipfile.BadZipFile, zlib.error, OSError, EOFError, RuntimeError, ValueError):
-        problem = "the chart is not a readable tar, tar.gz or zip archive"
+        problem = f"{what} is not a readable tar, tar.gz or zip archive"
         raise InputError(path, None, problem, remedy="make one with `helm package`") from None
     return files
 

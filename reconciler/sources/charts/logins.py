@@ -9,22 +9,32 @@ import posixpath
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from yarl import URL
 
 from reconciler.api.config import GitRepo, SecretData
-from reconciler.api.data import Object
+from reconciler.api.data import Object, digest
 from reconciler.api.errors import InputError, ReconcilerError
 from reconciler.api.selectors import compile_pattern
 from reconciler.api.yaml_reader import read_one
 from reconciler.sources.charts.reference import shown
-from reconciler.sources.git.credentials import basic, text
+from reconciler.sources.git.credentials import basic, line_of, text
 
 _PATHS_KEY = "secrets-path.yaml"
 _LONGEST_HOST = 253  # DNS has no longer names.
 _TRUE = {"1", "t", "true"}
 # In `charts.example.org` nobody means the dots to match any character.
 _BARE_DOT = re.compile(r"(?<=[A-Za-z0-9)])\.(?=[A-Za-z0-9(])")
+
+
+class Advice(NamedTuple):
+    """Names the settings that a login came from, for the remedies in messages."""
+
+    credentials: str = "the GitRepo's helmSecretName"
+    authority: str = "the Helm Secret's cacerts"
+    plain_http: str = "basicHTTP in the Helm Secret"
+    withheld: str = "helmRepoURLRegex does not pin the host of {}, so it got no login"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -37,9 +47,17 @@ class Login:
     ssh_key: bytes = field(default=b"", repr=False)
     known_hosts: bytes = b""
     ca: bytes = b""
+    certificate: bytes = field(default=b"", repr=False)  # The client's own, which `key` belongs to.
+    key: bytes = field(default=b"", repr=False)
     insecure: bool = False
     plain_http: bool = False
     withheld: str = ""  # The URL that was refused the configured credentials.
+    advice: Advice = field(default=Advice(), repr=False)
+
+    @property
+    def fingerprint(self) -> str:
+        """A digest that differs between logins to which a server may show different things."""
+        return digest(self.basic, self.certificate.hex(), self.key.hex(), self.insecure, self.plain_http)
 
     @property
     def basic(self) -> str:
@@ -110,19 +128,20 @@ class Keyring:
         return entries
 
     def _login(self, owner: str, secret: SecretData) -> Login:
-        def line(key: str) -> str:
-            return text(secret.get(key, b"")).strip("\n")
-
         return Login(
             owner=f"{self.repo.workspace}/{owner}",
-            username=line("username"),
-            password=line("password"),
+            username=line_of(secret, "username"),
+            password=line_of(secret, "password"),
             ssh_key=secret.get("ssh-privatekey", b""),
             known_hosts=secret.get("known_hosts", b""),
-            ca=line("cacerts").encode(),
-            insecure=line("insecureSkipVerify").lower() in _TRUE,
-            plain_http=line("basicHTTP").lower() in _TRUE,
+            ca=line_of(secret, "cacerts").encode(),
+            insecure=is_true(secret.get("insecureSkipVerify", b"")),
+            plain_http=is_true(secret.get("basicHTTP", b"")),
         )
+
+
+def is_true(saved: bytes) -> bool:
+    return text(saved).strip("\n").lower() in _TRUE
 
 
 def matches(pattern: str, url: URL) -> bool:

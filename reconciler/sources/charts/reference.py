@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from yarl import URL
 
+from reconciler.api.chart_origin import ChartOrigin
 from reconciler.api.errors import InputError
 from reconciler.api.fleet import Helm
 from reconciler.sources import semver
@@ -27,6 +28,11 @@ class Reference:
     sha256: str = ""  # Of the archive, or of the OCI manifest.
     subdir: str = ""
     path: str = field(compare=False)  # The file that names it.
+    line: int | None = field(default=None, compare=False)
+    # helm looks for a chart among the tags. Flux takes an artifact by one tag, or by the highest in a range.
+    choice: Literal["helm", "tag", "range"] = "helm"
+    tag_filter: str = ""  # A range sees only the tags in which this pattern is found.
+    media_type: str = ""  # The type of the OCI layer to take.
 
     def __str__(self) -> str:
         place = shown(self.url)
@@ -37,11 +43,20 @@ class Reference:
         """Whether the reference always means the same chart."""
         if self.sha256:
             return True
+        if self.choice != "helm":  # Flux follows a tag that is pushed again.
+            return False
         if self.kind == "archive":
             return bool(re.search(r"\d\.\d+\.\d", self.url.path))
         if self.kind == "git" and re.fullmatch(r"[0-9a-f]{40}", self.version):
             return True
         return bool(_EXACT.fullmatch(self.version))
+
+    @property
+    def key(self) -> tuple[str, ...]:
+        """The parts that decide what is downloaded."""
+        key = (str(self.url), self.name, self.version, self.sha256)
+        selection = (self.choice, self.tag_filter, self.media_type)
+        return key if selection == ("helm", "", "") else key + selection
 
     @property
     def label(self) -> str:
@@ -57,7 +72,7 @@ class Reference:
             raise self.error(problem, remedy="write one such as 1.2.3 or ^1.2") from None
 
     def error(self, problem: str, *, remedy: str) -> InputError:
-        return InputError(self.path, None, f"chart {self}: {problem}", remedy=remedy)
+        return InputError(self.path, self.line, f"chart {self}: {problem}", remedy=remedy)
 
 
 def shown(url: URL) -> str:
@@ -77,6 +92,15 @@ def parse_reference(helm: Helm, path: str) -> Reference:
             raise InputError(path, None, "helm.repo is set without helm.chart", remedy="name the chart")
         return _repository(chart, repo, version, path)
     return _getter(chart, path)
+
+
+def as_origin_asks(reference: Reference, origin: ChartOrigin) -> Reference:
+    reference = replace(
+        reference, line=origin.line, tag_filter=origin.semver_filter, media_type=origin.media_type
+    )
+    if origin.tracks_digest and reference.kind == "oci":
+        return replace(reference, choice="range" if semver.is_range(reference.version) else "tag")
+    return reference
 
 
 def parse_dependency(name: str, repository: str, version: str, path: str) -> Reference:

@@ -1,4 +1,4 @@
-"""Pulls a chart from an OCI registry.
+"""Pulls a chart, or one layer of any artifact, from an OCI registry.
 
 Registries such as Docker Hub ration pulls, and count each GET of a manifest as one. Listing tags and HEAD are free, so
 only those are sent while the cached chart is still the right one.
@@ -7,6 +7,7 @@ only those are sent while the cached chart is still the right one.
 import asyncio
 import hashlib
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from http import HTTPStatus
 from itertools import chain, islice
@@ -15,11 +16,12 @@ import orjson
 from yarl import URL
 
 from reconciler.api.data import Json, dig
-from reconciler.api.errors import TransientError
+from reconciler.api.errors import ReconcilerError, TransientError
+from reconciler.api.selectors import compile_pattern
 from reconciler.runtime.proxies import is_loopback
 from reconciler.sources import semver
 from reconciler.sources.charts.cache import Download
-from reconciler.sources.charts.logins import Keyring, Login
+from reconciler.sources.charts.logins import Login
 from reconciler.sources.charts.reference import Reference, shown
 from reconciler.sources.charts.web import NotTls, Reply, Web, follow, same_server
 from reconciler.sources.source import Outage
@@ -56,14 +58,32 @@ def candidate_tags(tags: list[str], reference: Reference) -> list[str]:
     return [text.replace("+", "_") for text in islice(found, _MOST_CANDIDATES)]
 
 
-class Registry:
-    """Pulls one chart from an OCI registry, and keeps the token that the registry gave for it."""
+def _highest_tag(tags: list[str], reference: Reference) -> list[str]:
+    """Chooses as Flux does: among tags of three numbers, with or without a `v`. Returns one tag or none."""
+    if reference.media_type == _LAYERS[0]:
+        tags = [tag.replace("_", "+") for tag in tags]
+    highest = semver.newest((tag for tag in tags if semver.count_numbers(tag) == 3), reference.version)
+    return [highest.replace("+", "_")] if highest else []
 
-    def __init__(self, web: Web, reference: Reference, login: Login, keyring: Keyring) -> None:
+
+def _matching_tags(tags: list[str], reference: Reference) -> list[str]:
+    if reference.tag_filter:
+        try:
+            tags = list(filter(compile_pattern(reference.tag_filter).found_in, tags))
+        except ValueError as error:
+            raise ReconcilerError(f"semverFilter {error}; correct it") from None
+    return _highest_tag(tags, reference) if reference.choice == "range" else candidate_tags(tags, reference)
+
+
+class Registry:
+    """Pulls one chart or artifact from an OCI registry, and keeps the token that the registry gave for it."""
+
+    def __init__(self, web: Web, reference: Reference, login: Login, trusts: Callable[[URL], bool]) -> None:
+        """`trusts` tells whether a token service on another server may see the login."""
         self._web = web
         self._reference = reference
         self._login = login
-        self._keyring = keyring
+        self._trusts = trusts
         url = reference.url
         self._base = URL.build(
             scheme="http" if login.plain_http else "https",
@@ -87,19 +107,29 @@ class Registry:
                 return replace(known, version=version, images=tuple(images))
             manifest = await self._manifest(name)
             digest = _digest_of(manifest)
-            if layer := await self._chart_layer(manifest):
+            if layer := await self._layer(manifest):
                 data = known.data if known and layer == f"sha256:{known.sha256}" else await self._blob(layer)
                 return Download.of(data, version=version, manifest=digest, images=tuple(images))
             images.append(digest)
+        if self._reference.choice != "helm":
+            wanted = self._reference.media_type or "any type"
+            raise ReconcilerError(
+                f"{names[0]} has no layer of {wanted}; check the artifact and its media type"
+            )
         raise self._reference.error(f"{names[0]} is not a Helm chart", remedy="publish it with `helm push`")
 
     async def _manifest_names(self) -> list[str]:
         reference = self._reference
         if reference.sha256:
             return [f"sha256:{reference.sha256}"]
+        if reference.choice == "tag":
+            tag = reference.version.replace("+", "_") or "latest"
+            if not _TAG.fullmatch(tag):
+                raise ReconcilerError(f"{tag[:80]!r} is not a tag; use letters, digits, '.', '-' and '_'")
+            return [tag]
         if reference.pinned:
             return [reference.version.replace("+", "_")]
-        if tags := await asyncio.to_thread(candidate_tags, await self._tags(), reference):
+        if tags := await asyncio.to_thread(_matching_tags, await self._tags(), reference):
             return tags
         raise TransientError(f"no tag matches version {reference.version or '*'}")
 
@@ -117,17 +147,24 @@ class Registry:
             raise TransientError("the registry's manifest does not match its digest")
         return manifest
 
-    async def _chart_layer(self, manifest: bytes) -> str:
-        """Returns the digest of the chart's archive, or "" if the manifest is that of something else."""
+    async def _layer(self, manifest: bytes) -> str:
+        """Returns the digest of the wanted archive, or "" if the manifest is that of something else."""
         for entry in _list_field(manifest, "manifests"):  # An image index may hold a chart beside images.
             is_chart = dig(entry, "artifactType") == _CHART or not dig(entry, "platform")
             if is_chart and _DIGEST.fullmatch(digest := str(dig(entry, "digest"))):
                 manifest = await self._manifest(digest)
                 break
         for layer in _list_field(manifest, "layers"):
-            if dig(layer, "mediaType") in _LAYERS and _DIGEST.fullmatch(digest := str(dig(layer, "digest"))):
+            if self._wants(dig(layer, "mediaType")) and _DIGEST.fullmatch(
+                digest := str(dig(layer, "digest"))
+            ):
                 return digest
         return ""
+
+    def _wants(self, media_type: Json) -> bool:
+        if self._reference.media_type:
+            return str(media_type) == self._reference.media_type
+        return self._reference.choice != "helm" or media_type in _LAYERS
 
     async def _blob(self, digest: str) -> bytes:
         data = (await self._get(f"blobs/{digest}", archive=True)).content(self._login)
@@ -166,7 +203,7 @@ class Registry:
         except NotTls:
             if not is_loopback(self._base.raw_host or ""):
                 raise TransientError(
-                    "the registry does not speak TLS; set basicHTTP in the Helm Secret"
+                    f"the registry does not speak TLS; set {self._login.advice.plain_http}"
                 ) from None
             self._base = self._base.with_scheme("http")
             reply = await get()
@@ -183,10 +220,11 @@ class Registry:
         service = fields.get("service", "")
         scope = f"repository:{self._reference.url.path[1:]}:pull"
         realm = follow(self._base, fields.get("realm", "")).update_query(service=service, scope=scope)
-        trusted = same_server(realm, self._base) or self._keyring.trusts(realm)
+        trusted = same_server(realm, self._base) or self._trusts(realm)
         if self._login.basic and not trusted:
             self._login = replace(self._login, username="", password="", withheld=shown(realm))
-        body = (await self._web.get(realm, self._login, self._login.basic)).content(self._login)
+        login = self._login if trusted else replace(self._login, certificate=b"", key=b"")
+        body = (await self._web.get(realm, login, login.basic)).content(self._login)
         token = _field(body, "token") or _field(body, "access_token")
         if not isinstance(token, str):
             raise TransientError(f"{shown(realm)} gave no token")

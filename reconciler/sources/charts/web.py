@@ -4,7 +4,9 @@ A server that answers 429 or 503 gets no request from this process until its `Re
 """
 
 import asyncio
+import ssl
 from collections.abc import Mapping
+from dataclasses import replace
 from http import HTTPStatus
 from typing import NamedTuple
 
@@ -39,9 +41,9 @@ class Reply(NamedTuple):
             return self.body
         hint = ""
         if self.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
-            hint = "; check the credentials in the GitRepo's helmSecretName"
+            hint = f"; check the credentials in {login.advice.credentials}"
             if login.withheld:
-                hint = f"; helmRepoURLRegex does not pin the host of {login.withheld}, so it got no login"
+                hint = f"; {login.advice.withheld.format(login.withheld)}"
         kind = Outage if is_outage(self.status) else TransientError
         raise kind(f"{shown(self.url)} answered {self.status}{hint}")
 
@@ -76,6 +78,7 @@ class Web:
             while chain.follow(reply.status, reply.headers):
                 if not same_server(chain.url, url):
                     headers.pop("Authorization", None)
+                    login = replace(login, certificate=b"", key=b"")
                 reply = await self._request(method, chain.url, login, headers, archive)
         except redirects.UnsafeLink:
             raise _unsafe_link(chain.url) from None
@@ -88,7 +91,7 @@ class Web:
     ) -> Reply:
         server = url.host_port_subcomponent or ""
         try:
-            trust = await asyncio.to_thread(tls.context, login.ca, verify=not login.insecure)
+            trust = await asyncio.to_thread(_trust, login)
             if throttle := THROTTLES.current(server):
                 raise Outage(f"{server} {throttle}")
             async with self._session.request(
@@ -107,11 +110,11 @@ class Web:
             raise ReconcilerError(f"{shown(url)} is over {limits.BUNDLE_BYTES // limits.MIB} MiB") from None
         except tls.NoCertificate:
             raise ReconcilerError(
-                "the Helm Secret's cacerts holds no certificate; give it PEM text"
+                f"{login.advice.authority} holds no certificate; give it PEM text"
             ) from None
         except aiohttp.ClientConnectorCertificateError:
             raise TransientError(
-                f"{shown(url)} has an untrusted certificate; put its CA in the Helm Secret's cacerts"
+                f"{shown(url)} has an untrusted certificate; put its CA in {login.advice.authority}"
             ) from None
         except aiohttp.ClientSSLError:
             raise NotTls(f"{shown(url)} does not speak TLS") from None
@@ -120,6 +123,15 @@ class Web:
         except (aiohttp.ClientError, ValueError) as error:  # Their text may quote a password.
             reason = getattr(error, "strerror", None) or type(error).__name__
             raise Outage(f"cannot fetch {shown(url)}: {reason}") from None
+
+
+def _trust(login: Login) -> ssl.SSLContext:
+    try:
+        return tls.context(login.ca, verify=not login.insecure, certificate=login.certificate, key=login.key)
+    except ssl.SSLError:
+        raise ReconcilerError(
+            "tls.crt and tls.key are not a pair; give PEM text with no passphrase"
+        ) from None
 
 
 def same_server(one: URL, other: URL) -> bool:

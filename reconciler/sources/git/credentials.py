@@ -10,6 +10,7 @@ from reconciler.api.errors import ReconcilerError
 from reconciler.sources import urls
 
 DEFAULT_SECRET = "gitcredential"
+BEARER_TOKEN = "bearerToken"  # Only Flux's Secrets have this key.
 APP_KEYS = ("github_app_id", "github_app_installation_id", "github_app_private_key")
 SECRET_KEYS = ("username", "password", "token", "ssh-privatekey", "known_hosts", *APP_KEYS)
 
@@ -40,7 +41,9 @@ def credentials_of(repo: GitRepo, secrets: Mapping[str, SecretData]) -> Credenti
     home = urls.parse(spec.repo) if urls.is_url(spec.repo) else None
     name = spec.client_secret_name
     secret = named_secret(secrets, name, "clientSecretName") if name else secrets.get(DEFAULT_SECRET, {})
-    values = {key: text(secret[key]).strip("\n") for key in SECRET_KEYS if key in secret}
+    if urls.is_oci(spec.repo):
+        secret = {}  # A registry's login is not for any Git server.
+    values = {key: line_of(secret, key) for key in SECRET_KEYS if key in secret}
     if name and secret and not values:
         raise ReconcilerError(
             f"Secret {name!r} holds no credentials; give it some of {', '.join(SECRET_KEYS)}"
@@ -63,6 +66,11 @@ def named_secret(secrets: Mapping[str, SecretData], name: str, setting: str) -> 
     if name not in secrets:
         raise ReconcilerError(f"{setting} names Secret {name!r}, which is missing; add it to the workspace")
     return secrets[name]
+
+
+def line_of(secret: SecretData, key: str) -> str:
+    """Returns a Secret's value without the line ends around it, or "" if the key is missing."""
+    return text(secret.get(key, b"")).strip("\n")
 
 
 def text(saved: bytes) -> str:

@@ -21,7 +21,7 @@ from reconciler.runtime.files import private_folder
 from reconciler.sources import urls
 from reconciler.sources.git import packs
 from reconciler.sources.git.call import Call, within
-from reconciler.sources.git.credentials import Credentials
+from reconciler.sources.git.credentials import BEARER_TOKEN, Credentials
 from reconciler.sources.git.revisions import Refs, Wanted
 from reconciler.sources.git.store import Cache, Commit, children, read_commit, walk
 from reconciler.sources.source import Outage, prefixed
@@ -134,6 +134,8 @@ class _Remote(Protocol):
 def _connect(address: urls.Address, credentials: Credentials, call: Call, scratch: Path) -> _Remote:
     if address.scheme == "file":
         return _LocalRemote(address.path, call)
+    if address.scheme == "oci":
+        raise ReconcilerError("this is an OCI artifact; name a Git repository")
     return _NetworkRemote(address, credentials, call, scratch)
 
 
@@ -260,6 +262,6 @@ def _describe(error: BaseException) -> str:
 
 def _printable(words: str, credentials: Credentials) -> str:
     """Cleans a server's words, which may repeat the secret that it was sent, or steer a terminal."""
-    for secret in filter(None, map(credentials.get, ("password", "token"))):
+    for secret in filter(None, map(credentials.get, ("password", "token", BEARER_TOKEN))):
         words = words.replace(secret, "***")
     return " ".join("".join(c if c.isprintable() else " " for c in words[:500]).split()).rstrip(".")

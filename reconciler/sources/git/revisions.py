@@ -25,6 +25,7 @@ class Wanted:
 
     branch: str = ""
     revision: str = ""
+    is_range: bool = False  # Whether the revision is a range whatever its form, as Flux's `semver` is.
 
     @classmethod
     def by(cls, repo: GitRepo) -> "Wanted":
@@ -40,6 +41,8 @@ class Wanted:
     @property
     def refs(self) -> list[str]:
         """The refs to ask for, in order of preference. A name that ends in `/` stands for all below it."""
+        if self.is_range:
+            return [TAGS]
         name = self.branch or self.revision
         if name in ("", "HEAD"):
             return ["HEAD"]
@@ -54,7 +57,10 @@ class Wanted:
     def choose(self, refs: Mapping[str, str]) -> str:
         found = next((refs[name] for name in self.refs if name in refs), None)
         if found is None and TAGS in self.refs:
-            tag = semver.newest(_version_tags(refs), self.revision)
+            tags = _version_tags(refs)
+            if self.is_range:  # Flux sees only tags of three numbers.
+                tags = [tag for tag in tags if semver.count_numbers(tag) == 3]
+            tag = semver.newest(tags, self.revision)
             found = refs[TAGS + tag] if tag else None
         if found is None:
             raise ReconcilerError(self._missing())

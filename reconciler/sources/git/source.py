@@ -28,25 +28,57 @@ _Key = tuple[urls.Address, str]  # A submodule's remote, and the id of its folde
 
 
 class GitSource:
-    """Owns the mirrors of one GitRepo, and polls one at a time. It never gives an unverified commit."""
+    """Follows the remote of one GitRepo, with the credentials and signers that its Secrets hold at each poll."""
 
     def __init__(self, repo: GitRepo, secrets: Callable[[], Secrets], cache_dir: Path) -> None:
         self._repo = repo
         self._secrets = secrets
-        self._address = urls.parse(repo.spec.repo)
-        self._mirror = Mirror(self._address, cache_dir, _owner(repo))
-        self._submodules = _Submodules(cache_dir, _owner(repo, "submodule"))
+        address = urls.parse(repo.spec.repo)
+        self._follower = Follower(address, cache_dir, _owner(repo), _owner(repo, "submodule"))
+
+    async def poll(self) -> Snapshot:
+        return await self._follower.poll(Wanted.by(self._repo), *self._access())
+
+    async def last_fetched(self) -> Snapshot | None:
+        return await self._follower.last_fetched(*self._access())
+
+    async def watch(self, changed: Callable[[], None]) -> None:
+        """Returns at once: a remote tells of a push by webhook, or not at all."""
+
+    async def close(self) -> None:
+        await self._follower.close()
+
+    def _access(self) -> tuple[Credentials, SecretData | None]:
+        """Returns the credentials, and the keys of which one must have signed the commit."""
+        secrets = self._secrets()
+        verify = self._repo.spec.verify
+        trusted = named_secret(secrets, verify.secret_name, "verify.secretName") if verify else None
+        return credentials_of(self._repo, secrets), trusted
+
+
+class Follower:
+    """Owns the mirrors of one remote, and polls one at a time. It never gives an unverified commit."""
+
+    def __init__(self, address: urls.Address, cache_dir: Path, owner: str, submodule_owner: str) -> None:
+        self._address = address
+        self._mirror = Mirror(address, cache_dir, owner)
+        self._submodules = _Submodules(cache_dir, submodule_owner)
         self._polling = asyncio.Lock()
         self._verified: tuple[str, SecretData] | None = None
         self._snapshot: Snapshot | None = None
         self._snapshot_inputs: object = None
 
-    async def poll(self) -> Snapshot:
+    @property
+    def is_polling(self) -> bool:
+        return self._polling.locked()
+
+    async def poll(self, wanted: Wanted, credentials: Credentials, trusted: SecretData | None) -> Snapshot:
+        """Fetches a commit. With `trusted`, one of those keys must have signed it."""
         async with self._polling:
-            secrets = self._secrets()
-            credentials = credentials_of(self._repo, secrets)
-            commit = await self._mirror.fetch(Wanted.by(self._repo), credentials)
-            await self._verify(commit, secrets)
+            own = credentials.towards(self._address) if self._address.scheme != "file" else credentials
+            commit = await self._mirror.fetch(wanted, own)
+            if trusted is not None:
+                await self._verify(commit, dict(trusted))
             objects = await self._submodules.join(self._address, commit, credentials)
             readable = {id for id, tree in objects.submodules.items() if isinstance(tree, str)}
             inputs = commit.id, set(objects.caches), readable, self._mirror.branch
@@ -55,28 +87,21 @@ class GitSource:
                 self._snapshot_inputs = inputs
             return self._snapshot
 
-    async def last_fetched(self) -> Snapshot | None:
+    async def last_fetched(self, credentials: Credentials, trusted: SecretData | None) -> Snapshot | None:
         """Returns the commit that the mirror got last, also in an earlier process. It is verified as in a poll."""
         async with self._polling:
             commit = await self._mirror.last_fetched()
             if commit is None:
                 return None
-            secrets = self._secrets()
-            await self._verify(commit, secrets)
-            credentials = credentials_of(self._repo, secrets)
+            if trusted is not None:
+                await self._verify(commit, dict(trusted))
             return _snapshot(commit, await self._submodules.join(self._address, commit, credentials))
-
-    async def watch(self, changed: Callable[[], None]) -> None:
-        """Returns at once: a remote tells of a push by webhook, or not at all."""
 
     async def close(self) -> None:
         await self._submodules.close()
         self._mirror.close()
 
-    async def _verify(self, commit: Commit, secrets: Secrets) -> None:
-        if self._repo.spec.verify is None:
-            return
-        trusted = dict(named_secret(secrets, self._repo.spec.verify.secret_name, "verify.secretName"))
+    async def _verify(self, commit: Commit, trusted: SecretData) -> None:
         if self._verified != (commit.id, trusted):
             try:
                 await signatures.verify(commit, trusted)

@@ -32,7 +32,7 @@ from reconciler.runtime import programs, proxies, redirects, tls
 from reconciler.runtime.throttles import Throttles
 from reconciler.sources import urls
 from reconciler.sources.git.call import SILENCE_SECONDS, Call
-from reconciler.sources.git.credentials import APP_KEYS, Credentials, basic, text
+from reconciler.sources.git.credentials import APP_KEYS, BEARER_TOKEN, Credentials, basic, text
 from reconciler.sources.source import Outage, is_outage
 
 _REMEDIES = {
@@ -235,6 +235,8 @@ class HttpClient(AbstractHttpGitClient):
             return [basic(self._address.user, self._address.password)]
         if any(map(get, APP_KEYS)):
             return [basic("x-access-token", _app_token(self._address, self._credentials, self._connections))]
+        if get(BEARER_TOKEN):
+            return [f"Bearer {get(BEARER_TOKEN)}"]
         token = get("token").strip()
         any_user = "x-token-auth" if self._address.host == "bitbucket.org" else "x-access-token"
         if token:

@@ -4,9 +4,9 @@ import pytest
 
 from reconciler.api import limits
 from reconciler.api.errors import ReconcilerError
-from reconciler.api.tree import Tree, TreeEntry
+from reconciler.api.tree import Snapshot, Tree, TreeEntry
 from reconciler.formats.fleet import search
-from reconciler.formats.fleet.scan import Scanner
+from reconciler.formats.fleet.scan import FleetScanner
 from tests.support.objects import config_map
 
 MAP = config_map("a")
@@ -134,7 +134,7 @@ def test_only_what_changed_is_read_again(shop):
     shop.repo.commit({"apps/7/x/m.yaml": MAP})
     tree = shop.run(shop.source.poll()).tree
     watched = Watched(tree)
-    after = shop.run(shop.scanner.scan(Tree(watched, tree.id)))
+    after = shop.run(shop.scanner.scan(Snapshot(Tree(watched, tree.id), "")))
     assert [n for n, bundle in after.bundles.items() if bundle is not before.bundles[n]] == ["shop-apps-7"]
     assert watched.reads < 25
 
@@ -143,11 +143,11 @@ def test_bundles_in_an_unreadable_folder_are_unknown_until_it_is_back(shop):
     shop.scan({"sub/a/fleet.yaml": "", "b/fleet.yaml": ""})
     shop.repo.commit({"sub/note": ""})
     tree = shop.run(shop.source.poll()).tree
-    scan = shop.run(shop.scanner.scan(Tree(Watched(tree, tree.resolve("sub")[1].id), tree.id)))
+    scan = shop.run(shop.scanner.scan(Snapshot(Tree(Watched(tree, tree.resolve("sub")[1].id), tree.id), "")))
     assert list(scan.bundles) == ["shop-b"]
     assert "shop-sub-a" in scan.failures
     assert "unreachable" in str(scan.errors[0])
-    scan = shop.run(shop.scanner.scan(tree))
+    scan = shop.run(shop.scanner.scan(Snapshot(tree, "")))
     assert (set(scan.bundles), scan.failures, scan.errors) == ({"shop-b", "shop-sub-a"}, {}, [])
 
 
@@ -165,7 +165,7 @@ def test_a_tree_that_names_one_folder_a_billion_times_is_refused(shop, leaf, mon
         def blob(self, id):
             return b""
 
-    scan = shop.run(shop.scanner.scan(Tree(Repeating(), "9")))
+    scan = shop.run(shop.scanner.scan(Snapshot(Tree(Repeating(), "9"), "")))
     assert not scan.bundles
     assert scan.errors or scan.failures
 
@@ -202,4 +202,6 @@ def test_a_scan_that_follows_others_finds_what_a_first_scan_finds(shop, paths):
         removed = (shop.repo.path / path).exists() and chance.random() < 0.4
         files = {path: None if removed else chance.choice(contents), "values.yaml": f"round: {round // 3}"}
         following = shop.scan(files | {"README": str(round)})
-        assert outcome(following) == outcome(shop.run(Scanner(shop.access).scan(shop.tree))), round
+        assert outcome(following) == outcome(
+            shop.run(FleetScanner(shop.access).scan(Snapshot(shop.tree, "")))
+        ), round

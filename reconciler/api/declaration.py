@@ -1,0 +1,82 @@
+"""What a format knows of a bundle that an object in another bundle declares, in place of a folder."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from reconciler.api.chart_origin import ChartOrigin
+from reconciler.api.data import Object, digest
+from reconciler.api.errors import ReconcilerError
+from reconciler.api.tree import Tree
+
+# The ledger keeps these two among the bundle's labels, for the time when the bundle is no longer found.
+PARENTS_LABEL = "reconciler.gitops/parents"  # The names of the bundles above it, with spaces between.
+UNREAD_LABEL = "reconciler.gitops/unread"  # The `mark_of` each line of `Declaration.unread`, likewise.
+
+
+def mark_of(unread: str) -> str:
+    return digest(unread)[:8]
+
+
+class SourceFile(NamedTuple):
+    path: str
+    data: bytes
+    is_patch: bool
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class BuiltObjects:
+    """The objects of a bundle that its format had to build, to find the bundles that it declares."""
+
+    digest: str
+    objects: bytes = field(repr=False)  # A JSON list.
+    # The same as built from decoys of all secret inputs. It is None if that failed, and then every field is secret.
+    decoys: bytes | None = field(repr=False)
+    path: str  # The file or folder that messages about the objects name.
+    source_files: Callable[[], Iterable[SourceFile]] = field(repr=False)
+
+    @property
+    def sensitive(self) -> bool:
+        return self.decoys != self.objects
+
+
+class PostRendering(NamedTuple):
+    """The changes that are made to a chart's output."""
+
+    kustomizations: Sequence[Object] = ()  # Each is applied to the result of the one before.
+    labels: Mapping[str, str] = {}
+    annotations: Mapping[str, str] = {}
+    includes_hooks: bool = True
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ChartInput:
+    """Where a bundle's chart comes from. Its name, version and values are among the bundle's options."""
+
+    tree: Tree | None  # `helm.chart` is a path in it. It is None for a remote chart.
+    origin: ChartOrigin = field(repr=False)
+    post_rendering: PostRendering = field(repr=False)
+    decoy_post_rendering: PostRendering | None = field(repr=False)  # See `BuiltObjects.decoys`.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Declaration:
+    """Holds the object that declares a bundle, and either the bundle's content or why there is none."""
+
+    title: str  # Such as `Kustomization flux-system/apps`.
+    line: int | None  # In the bundle's `options_path`.
+    parents: tuple[str, ...]  # The names of the bundles above it, outermost first.
+    content: BuiltObjects | ChartInput | ReconcilerError
+    may_declare: bool = False  # Its objects can declare further bundles.
+    # The accounts of the bundles above it, and its own. Each must be allowed to impersonate the next.
+    accounts: tuple[str, ...] = ()
+    # Each names an input that this bundle, or one above it, is made without: a file that is passed over, or an
+    # optional reference that is missing. What vanishes together with such an input has not been removed.
+    unread: tuple[str, ...] = ()
+    # The rest is set only offline.
+    blind_spots: tuple[str, ...] = ()  # Each says what would be read from the cluster.
+    is_incomplete: bool = False  # Something stands in its objects for a value that could not be read.
+
+    @property
+    def error(self) -> ReconcilerError | None:
+        return self.content if isinstance(self.content, ReconcilerError) else None

@@ -1,0 +1,163 @@
+"""Finds what a Flux object refers to: among what the repository renders, or else on the cluster."""
+
+import base64
+import binascii
+import contextlib
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from reconciler.api.config import SecretData
+from reconciler.api.data import Object, dig, digest
+from reconciler.api.errors import TransientError
+from reconciler.formats.flux.objects import Ancestry, Declared, Found, Name
+from reconciler.formats.scan import ReadObject
+
+DATA_KINDS = ("ConfigMap", "Secret")
+_SOURCE_KINDS = ("GitRepository", "OCIRepository", "HelmRepository", "HelmChart", "ArtifactGenerator")
+
+
+class Patience(enum.IntEnum):
+    """Says what a lookup does about an object that no bundle has rendered so far."""
+
+    WAIT = 0  # Another bundle may yet render it.
+    ASK_CLUSTER = 1  # No bundle can go on without the cluster. Sources are still waited for.
+    GIVE_UP = 2
+
+
+class NotYet(Exception):
+    """The expansion tries this object again, once other bundles have been built."""
+
+
+@dataclass(frozen=True, slots=True)
+class Data:
+    """The entries of a ConfigMap or Secret."""
+
+    values: SecretData = field(repr=False)
+    decoys: SecretData | None = field(repr=False)  # With decoys in place of secrets. None if all is secret.
+    unknown: Mapping[str, str]  # See `Found.unknown`.
+
+
+class Unreadable:
+    """The object is not in the repository, and no cluster is contacted."""
+
+    def __init__(self, name: Name) -> None:
+        self.reason = f"{name} is not in the repository, and no cluster is contacted"
+
+
+class Catalog:
+    """Holds the objects that the bundles of one pass have rendered so far.
+
+    A bundle may need an object that only a later one renders, after the cluster has been asked. The pass is then
+    repeated, with this pass's objects as `earlier`.
+    """
+
+    def __init__(self, read: ReadObject | None, earlier: "Catalog | None") -> None:
+        self.patience = Patience.WAIT
+        # These are digests of what the cluster has said, by the chain of accounts that asked and the object.
+        self.answers: dict[tuple[tuple[str, ...], Name], str] = dict(earlier.answers) if earlier else {}
+        self._read = read
+        self._earlier = earlier._objects if earlier else {}
+        self._objects: dict[Name, Declared] = {}
+        # This has what each lookup took, if anything, before the object was rendered.
+        self._presumed: dict[Name, Found | None] = {}
+
+    @property
+    def is_offline(self) -> bool:
+        return self._read is None
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether every lookup has got what the repository turned out to render."""
+        return all(
+            _content(self._objects[name].found if name in self._objects else None) == _content(found)
+            for name, found in self._presumed.items()
+        )
+
+    def add(self, declared: Declared) -> None:
+        """Adds an object. A bundle with an account speaks only for that account's namespace."""
+        name = declared.found.name
+        if not declared.by.may_declare_in(name.namespace):
+            return
+        self._objects.setdefault(name, declared)
+        if name.kind == "ArtifactGenerator":
+            artifacts = dig(declared.found.value, "spec", "artifacts")
+            for artifact in artifacts if isinstance(artifacts, list) else ():
+                self._objects.setdefault(
+                    Name("ExternalArtifact", name.namespace, str(dig(artifact, "name"))), declared
+                )
+
+    @property
+    def sources(self) -> list[Found]:
+        return [each.found for name, each in self._objects.items() if name.kind in _SOURCE_KINDS]
+
+    def peek(self, name: Name) -> Declared | None:
+        return self._objects.get(name)
+
+    def source(self, name: Name) -> Declared | None:
+        if name not in self._objects and self.patience < Patience.GIVE_UP:
+            raise NotYet
+        return self._objects.get(name)
+
+    async def data(self, name: Name, rights: Ancestry) -> Data | Unreadable | None:
+        """Returns a ConfigMap or Secret, or None if it does not exist."""
+        declared = self._objects.get(name)
+        if declared is None:
+            if self.patience is Patience.WAIT:
+                raise NotYet
+            declared = self._earlier.get(name)
+            self._presumed[name] = declared.found if declared else None
+        if declared:
+            found = declared.found
+            is_public = name.kind == "ConfigMap" and found.decoy is not None
+            decoys = _entries(found.decoy) if is_public and found.decoy else None
+            return Data(_entries(found.value), decoys, found.unknown)
+        if self._read is None:
+            return Unreadable(name)
+        self.answers[rights.accounts, name] = ""  # This stays if the cluster gives no answer.
+        live = await self._read(rights.accounts, name.key)
+        self.answers[rights.accounts, name] = answer_digest(live)
+        if live is None:
+            return None
+        return Data(_entries(live), _entries(live) if name.kind == "ConfigMap" else None, {})
+
+    async def credentials(self, name: Name, rights: Ancestry) -> SecretData | Unreadable:
+        """Returns a Secret that must exist, and whose values are of no use unless they are the real ones."""
+        found = await self.data(name, rights)
+        if found is None:
+            raise missing(name)
+        if isinstance(found, Data) and not found.unknown:
+            return found.values
+        return Unreadable(name)
+
+
+def missing(name: Name) -> TransientError:
+    return TransientError(f"{name} is neither in the repository nor on the cluster; create it")
+
+
+def answer_digest(live: Object | None) -> str:
+    return digest(live and live.get("data"), live is None)
+
+
+def _content(found: Found | None) -> str:
+    return found.digest if found else ""
+
+
+def _entries(obj: Object) -> dict[str, bytes]:
+    """Returns the entries that are text. The render of the object's own bundle reports any others."""
+
+    def texts(section: str) -> dict[str, bytes]:
+        entries = obj.get(section)
+        return (
+            {k: v.encode() for k, v in entries.items() if isinstance(v, str)}
+            if isinstance(entries, dict)
+            else {}
+        )
+
+    if obj.get("kind") != "Secret":
+        return texts("data")
+    decoded = {}
+    for key, text in texts("data").items():
+        with contextlib.suppress(binascii.Error):
+            decoded[key] = base64.b64decode(text)
+    return decoded | texts("stringData")

@@ -1,0 +1,267 @@
+"""Follows Flux's objects from the entry folders down, for one cluster."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from reconciler.api import limits
+from reconciler.api.data import Object, dig
+from reconciler.api.errors import InputError, ReconcilerError, location
+from reconciler.api.tree import Tree
+from reconciler.api.yaml_reader import Document
+from reconciler.formats.flux.build import Builder, Product
+from reconciler.formats.flux.catalog import Catalog, NotYet, Patience
+from reconciler.formats.flux.installation import Lockdown, installs_flux
+from reconciler.formats.flux.objects import (
+    FLUX_NAMESPACE,
+    HELM_RELEASE,
+    KUSTOMIZATION,
+    Ancestry,
+    Declared,
+    Found,
+    Name,
+    is_flux_object,
+)
+from reconciler.formats.flux.sources import Fetcher, Home, Sources, branch_of, is_bootstrap_name
+from reconciler.formats.flux.specs import GitRepositorySpec
+from reconciler.formats.flux.units import Unit, UnitResolver
+from reconciler.formats.scan import ReadObject
+from reconciler.render.folders import join
+
+log = logging.getLogger(__name__)
+
+_MOST_PASSES = 10
+_AT_ONCE = 16  # Each holds its staged files in memory.
+# These make further objects, in ways that are not implemented.
+_UNSUPPORTED = ("ResourceSet",)
+
+
+@dataclass(slots=True)
+class Expansion:
+    """All units of one cluster, parents first."""
+
+    units: dict[Name, Unit] = field(default_factory=dict)
+    entries: dict[Name, str] = field(default_factory=dict)  # The folder of each unit that has no parent.
+    answers: Mapping[tuple[tuple[str, ...], Name], str] = field(default_factory=dict)  # As in Catalog.
+
+
+async def expand(
+    folders: Sequence[str], home: Home, builder: Builder, fetcher: Fetcher, read: ReadObject | None
+) -> Expansion:
+    """Repeats the pass until each bundle has been built from what the others finally render."""
+    catalog = None
+    for _ in range(_MOST_PASSES):
+        catalog = Catalog(read, catalog)
+        expansion = await _Pass(home, builder, fetcher, catalog).run(folders)
+        if catalog.is_settled:
+            return expansion
+    problem = "a ConfigMap or Secret changes with each build, because it is substituted into itself"
+    raise InputError(folders[0] or ".", None, problem, remedy="look for a cycle in substituteFrom")
+
+
+class _Pass:
+    """Builds every Kustomization whose references are known, wave after wave, and then the HelmReleases."""
+
+    def __init__(self, home: Home, builder: Builder, fetcher: Fetcher, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._sources = Sources(fetcher, catalog, home, Lockdown())
+        self._resolver = UnitResolver(fetcher.access, builder, catalog, self._sources)
+        self._expansion = Expansion()
+        self._declared: dict[Name, Declared] = {}
+        self._conflicts: dict[Name, ReconcilerError] = {}
+        self._pending: list[Declared] = []
+        self._outside_own_namespace: list[Declared] = []  # Tenants have declared these, and may not.
+        self._turns = asyncio.Semaphore(_AT_ONCE)
+
+    async def run(self, folders: Sequence[str]) -> Expansion:
+        catalog = self._catalog
+        for folder in folders:
+            await self._begin(folder)
+        while wave := [each for each in self._pending if each.found.name.kind == KUSTOMIZATION]:
+            has_advanced = await self._resolve(wave)
+            catalog.patience = Patience.WAIT if has_advanced else Patience(catalog.patience + 1)
+        catalog.patience = Patience.GIVE_UP
+        # These fail, and come last so that a tenant cannot take the name of another's bundle.
+        for declared in self._outside_own_namespace:
+            if declared.found.name not in self._declared:
+                self._declare(declared)
+        await self._resolve(list(self._pending))
+        units = self._expansion.units
+        units |= {name: replace(units[name], content=error) for name, error in self._conflicts.items()}
+        self._expansion.answers = catalog.answers
+        return self._expansion
+
+    async def _begin(self, folder: str) -> None:
+        """Declares an entry folder: by the Kustomization that it holds for itself, or else as bootstrap would."""
+        entry = Declared(_default_entry(folder, len(self._declared)), Ancestry())
+        try:
+            product = await self._resolver.probe(entry, await self._sources.whole_repository())
+        except ReconcilerError:
+            pass  # The build itself reports it.
+        else:
+            if own := self._own_kustomization(product, folder):
+                entry = Declared(own, Ancestry())
+            self._recognise_home(product, own, folder)
+            if product.lockdown != Lockdown():
+                self._sources.lockdown = product.lockdown
+            for found in product.found:  # The entry's own source is among them.
+                if found.name == self._sources.home.bootstrap:
+                    self._catalog.add(Declared(found, Ancestry()))
+        if entry.found.name in self._declared:
+            entry = Declared(_default_entry(folder, len(self._declared)), Ancestry())
+        self._expansion.entries[entry.found.name] = folder
+        self._declare(entry)
+
+    def _own_kustomization(self, product: Product, folder: str) -> Found | None:
+        home = self._sources.home
+        urls = {found.name: dig(found.value, "spec", "url") for found in product.found}
+        for found in product.found:
+            if found.name.kind == KUSTOMIZATION and _path_of(found) == folder:
+                source = _source_of(found)
+                url = urls.get(source)
+                # A copy with no remote has no URL to compare.
+                is_own = url is None or home.has_url(str(url)) or not home.has_network_url
+                if source.kind != "ExternalArtifact" and (is_own or source.name == source.namespace):
+                    return found
+        return None
+
+    def _recognise_home(self, product: Product, own: Found | None, folder: str) -> None:
+        by_name = {found.name: found for found in product.found}
+        used = {_source_of(found) for found in product.found if found.name.kind == KUSTOMIZATION}
+        bootstrap = next(filter(is_bootstrap_name, by_name), None)
+        if own:
+            bootstrap = _source_of(own)
+        elif len(used) == 1 and used.isdisjoint(by_name) and min(used).kind != "ExternalArtifact":
+            [bootstrap] = used  # Flux could not have begun with any other.
+        home = replace(self._sources.home, bootstrap=bootstrap or self._sources.home.bootstrap)
+        if bootstrap in by_name and bootstrap and bootstrap.kind == "GitRepository":
+            with contextlib.suppress(ReconcilerError):
+                spec = by_name[bootstrap].spec(GitRepositorySpec)
+                branches = frozenset(filter(None, [branch_of(spec.ref)]))
+                home = replace(home, urls=(*home.urls, spec.url), branches=branches)
+        if any(
+            source.kind == "OCIRepository" and (source == bootstrap or is_bootstrap_name(source))
+            for source in used
+        ):
+            paths = [_path_of(found) for found in product.found if found.name.kind == KUSTOMIZATION]
+            home = replace(home, root=_artifact_root(home.snapshot.tree, folder, paths))
+        self._sources.home = home
+
+    async def _resolve(self, wave: Sequence[Declared]) -> bool:
+        """Resolves what it can of the wave. Returns whether that is anything."""
+
+        async def attempt(declared: Declared) -> Unit | None:
+            is_default_entry = declared.found.written.value is _DEFAULT_ENTRY
+            async with self._turns:
+                try:
+                    artifact = await self._sources.whole_repository() if is_default_entry else None
+                    return await self._resolver.resolve(declared, artifact)
+                except NotYet:
+                    return None
+                except Exception:  # A bug that one object meets must not stop the bundles of others.
+                    log.exception("internal error in %s", declared.found.name)
+                    error = ReconcilerError(f"internal error in {declared.found.name}; see the log")
+                    return _unbuilt(declared, error)
+
+        units = [unit for unit in await asyncio.gather(*map(attempt, wave)) if unit]
+        self._expansion.units |= {unit.found.name: unit for unit in units}
+        self._pending = [each for each in self._pending if each.found.name not in self._expansion.units]
+        for unit in units:
+            if isinstance(unit.content, Product):
+                self._adopt_children(unit, unit.content)
+        return bool(units)
+
+    def _adopt_children(self, parent: Unit, product: Product) -> None:
+        deployed = [found for found in product.found if _becomes_bundle(found)]
+        if error := self._limit_passed(parent, len(deployed)):
+            self._expansion.units[parent.found.name] = replace(parent, content=error)
+            return
+        if parent.found.name in self._expansion.entries and product.lockdown != Lockdown():
+            self._sources.lockdown = product.lockdown  # The probe has neither keys, patches nor variables.
+        for found in product.found:
+            self._catalog.add(Declared(found, parent.rights))
+        for found in deployed:
+            if found.name in parent.rights.names:
+                continue  # It is built already, as is the Kustomization of an entry folder that holds itself.
+            declared = Declared(found, parent.rights)
+            if not parent.rights.may_declare_in(found.name.namespace):
+                self._outside_own_namespace.append(declared)
+            elif found.name not in self._declared:
+                parent.children.append(found.name)
+                self._declare(declared)
+            else:
+                self._note_repetition(declared)
+
+    def _declare(self, declared: Declared) -> None:
+        found = declared.found
+        self._declared[found.name] = declared
+        if found.name.kind in _UNSUPPORTED:
+            error = found.error(
+                (), "this kind is not supported", remedy="commit the objects that it generates"
+            )
+            content = None if installs_flux(found.name.name) else error
+            self._expansion.units[found.name] = _unbuilt(declared, content)
+        else:
+            self._pending.append(declared)
+
+    def _note_repetition(self, declared: Declared) -> None:
+        found = declared.found
+        first = self._declared[found.name]
+        if (first.found.value.get("spec"), first.by.account) != (
+            found.value.get("spec"),
+            declared.by.account,
+        ):
+            place = location(first.found.written.path, first.found.written.line)
+            problem = f"it is declared differently at {place}"
+            self._conflicts[found.name] = found.error((), problem, remedy="remove or rename one of the two")
+
+    def _limit_passed(self, parent: Unit, children: int) -> InputError | None:
+        if children and len(parent.rights.names) >= limits.BUNDLE_DEPTH:
+            problem = f"Kustomizations are nested more than {limits.BUNDLE_DEPTH} deep"
+        elif len(self._declared) + children > limits.DECLARED_BUNDLES:
+            problem = f"the repository declares more than {limits.DECLARED_BUNDLES:,} bundles"
+        else:
+            return None
+        return parent.found.error(("path",), problem, remedy="look for a folder that includes itself")
+
+
+def _unbuilt(declared: Declared, error: ReconcilerError | None) -> Unit:
+    rights = replace(declared.by, names=(*declared.by.names, declared.found.name))
+    return Unit(declared=declared, rights=rights, content=error)
+
+
+_DEFAULT_ENTRY: Object = {}
+
+
+def _default_entry(folder: str, number: int) -> Found:
+    """Returns the Kustomization that `flux bootstrap` makes, with decryption for a key that the daemon is given."""
+    name = FLUX_NAMESPACE + (f"-{number + 1}" if number else "")
+    source = {"kind": "GitRepository", "name": FLUX_NAMESPACE}
+    value = {"spec": {"path": folder, "prune": True, "sourceRef": source, "decryption": {"provider": "sops"}}}
+    written = Document(_DEFAULT_ENTRY, folder or ".", 0)
+    return Found(
+        name=Name(KUSTOMIZATION, FLUX_NAMESPACE, name), value=value, decoy=value, written=written, unknown={}
+    )
+
+
+def _becomes_bundle(found: Found) -> bool:
+    return is_flux_object(found.value) and found.name.kind in (KUSTOMIZATION, HELM_RELEASE, *_UNSUPPORTED)
+
+
+def _artifact_root(tree: Tree, entry: str, paths: Sequence[str]) -> str:
+    """Returns the folder above the entry that has most of its paths. An artifact is often made from a subfolder."""
+    steps = entry.split("/")
+    folders = ["/".join(steps[:count]) for count in range(len(steps) + 1)]
+    inside = [path for path in paths if not path.startswith("..")]
+    return max(folders, key=lambda folder: sum(bool(tree.listing(join(folder, path))) for path in inside))
+
+
+def _path_of(kustomization: Found) -> str:
+    return join("", str(dig(kustomization.value, "spec", "path") or ""))
+
+
+def _source_of(kustomization: Found) -> Name:
+    kind, namespace, name = (dig(kustomization.value, "spec", "sourceRef", key) for key in Name._fields)
+    return Name(str(kind), str(namespace or kustomization.name.namespace), str(name))

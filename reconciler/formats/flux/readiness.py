@@ -1,0 +1,94 @@
+"""Translates what Flux means by `dependsOn` into dependencies between bundles.
+
+Flux calls a Kustomization ready once it is applied. With `wait`, all that it holds must be ready too, its
+Kustomizations and HelmReleases included. Those are bundles of their own here, so a dependant waits for each.
+"""
+
+from collections.abc import Mapping
+from functools import cached_property
+
+from reconciler.api.fleet import State
+from reconciler.api.kinds import group_of
+from reconciler.formats.flux.build import Product
+from reconciler.formats.flux.objects import HELM_RELEASE, KUSTOMIZATION, Name
+from reconciler.formats.flux.specs import HelmReleaseSpec, KustomizationSpec
+from reconciler.formats.flux.units import Unit
+
+States = tuple[State, ...]
+
+# Each of these is a part of the next. `Modified` only reports drift or a held removal.
+HEALTHY: States = ("Ready", "Modified")
+APPLIED: States = (*HEALTHY, "NotReady")
+# A parent goes first, since it may hold its children's namespaces. Its troubles do not stop them, as under Flux.
+TRIED: States = (*APPLIED, "OutOfSync", "ErrApplied")
+
+
+class Readiness:
+    def __init__(self, units: Mapping[Name, Unit]) -> None:
+        self._units = units
+        self._known: dict[Name, dict[Name, States]] = {}
+
+    def dependencies_of(self, unit: Unit) -> dict[Name, States]:
+        """Returns the units that this one waits for, each with the states that it accepts."""
+        own = unit.found.name
+        above = unit.declared.by.names
+        needs = dict.fromkeys(above, TRIED)
+        # Under Flux an object does not exist before the dependencies of all above it are met.
+        for name in (*above, own):
+            spec = self._units[name].spec
+            for each in spec.depends_on if spec else ():
+                _join(needs, self._when_ready(Name(name.kind, each.namespace or name.namespace, each.name)))
+        needs.pop(own, None)
+        return needs
+
+    def _when_ready(self, name: Name) -> dict[Name, States]:
+        """Returns the states in which Flux would call one of its objects ready."""
+        if name not in self._known:
+            self._known[name] = {name: APPLIED}  # This ends a cycle of health checks.
+            self._known[name] = self._work_out(name)
+        return self._known[name]
+
+    def _work_out(self, name: Name) -> dict[Name, States]:
+        unit = self._units.get(name)
+        spec = unit.spec if unit else None
+        if unit and unit.content is None:
+            return {}
+        if isinstance(spec, HelmReleaseSpec) and spec.install.disable_wait and spec.upgrade.disable_wait:
+            return {name: APPLIED}
+        if not (unit and isinstance(spec, KustomizationSpec)):
+            return {name: HEALTHY}
+        if spec.wait:
+            return self._with_children(unit)
+        needs = {name: APPLIED}
+        for check in spec.health_checks:
+            checked = Name(check.kind, check.namespace or name.namespace, check.name)
+            is_flux_kind = group_of(check.api_version).endswith("fluxcd.io") or not check.api_version
+            if checked.kind in (KUSTOMIZATION, HELM_RELEASE) and is_flux_kind:
+                _join(needs, self._when_ready(checked))
+            elif owner := self._owners.get((checked.kind, checked.name, check.namespace)):
+                _join(needs, {owner: HEALTHY})
+            else:  # Most likely one of its charts renders the object.
+                _join(needs, self._with_children(unit))
+        return needs
+
+    def _with_children(self, unit: Unit) -> dict[Name, States]:
+        needs = {unit.found.name: HEALTHY}
+        for child in unit.children:
+            _join(needs, self._when_ready(child))
+        return needs
+
+    @cached_property
+    def _owners(self) -> dict[tuple[str, str, str], Name]:
+        """The unit of each applied object, by kind, name and namespace. A check may leave the namespace out."""
+        return {
+            (applied.kind, applied.name, namespace): name
+            for name, unit in self._units.items()
+            if isinstance(unit.content, Product)
+            for applied in unit.content.names
+            for namespace in (applied.namespace, "")
+        }
+
+
+def _join(needs: dict[Name, States], more: Mapping[Name, States]) -> None:
+    for name, states in more.items():
+        needs[name] = min(states, needs.get(name, states), key=len)

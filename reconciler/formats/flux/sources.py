@@ -1,0 +1,375 @@
+"""Turns a sourceRef into files: those of this repository, of another, of an OCI artifact or of a generated one."""
+
+import asyncio
+import contextlib
+import logging
+import re
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+
+from reconciler.api.config import SecretData
+from reconciler.api.data import digest
+from reconciler.api.errors import ReconcilerError, TransientError
+from reconciler.api.tree import Snapshot, Tree
+from reconciler.api.yaml_reader import Path as Steps
+from reconciler.formats.flux.catalog import Catalog, Unreadable
+from reconciler.formats.flux.installation import Lockdown
+from reconciler.formats.flux.objects import FLUX_NAMESPACE, Declared, Found, Name
+from reconciler.formats.flux.specs import (
+    ArtifactGeneratorSpec,
+    GitRef,
+    GitRepositorySpec,
+    Named,
+    OciRepositorySpec,
+    Reference,
+)
+from reconciler.render.job import Access
+from reconciler.render.renderer import Renderer
+from reconciler.runtime import clock
+from reconciler.runtime.memo import Memo
+from reconciler.sources import urls, views
+from reconciler.sources.git.checkout import Checkout, is_same_repository
+from reconciler.sources.source import prefixed
+
+log = logging.getLogger(__name__)
+
+_DEEPEST = 10  # Of sources that include or copy from one another.
+_FRESH_SECONDS = 60  # For this long, a commit to this repository does not wait for the others to be polled.
+_REFRESH_SECONDS = 10  # A source that has been read before keeps no scan waiting for longer.
+_ALIASED = re.compile(r"@([^/]+)/?(.*)", re.DOTALL)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Artifact:
+    """The files of a source."""
+
+    id: str  # It names the source, and stays the same from one commit to the next.
+    tree: Tree = field(repr=False)
+    whole: Tree = field(repr=False)  # The same with the files that are ignored.
+    commit: str
+    is_own: bool  # All of it comes from this repository.
+    suspended: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class _Fetched:
+    snapshot: Snapshot
+    at: float
+
+
+class Fetcher:
+    """Owns the snapshots of the other sources that one repository names. An outage leaves the last one in place."""
+
+    def __init__(self, access: Access, renderer: Renderer) -> None:
+        self.access = access
+        self.renderer = renderer
+        self.is_floating = False  # The scan has read a source that can change with no commit.
+        self._fetched = Memo[_Fetched]()
+        self._views = Memo[Tree]()
+        self._fresh_seconds = 0.0
+
+    def begin_scan(self, *, is_new_commit: bool) -> None:
+        self.is_floating = False
+        self._fresh_seconds = _FRESH_SECONDS if is_new_commit else 0
+        self._fetched.begin_pass()
+        self._views.begin_pass()
+
+    async def fetch(
+        self,
+        name: Name,
+        key: str,
+        fetch: Callable[[], Awaitable[Snapshot]],
+        *,
+        pinned: bool,
+        seconds: float = 0,
+    ) -> Snapshot:
+        """Returns a source's snapshot. `seconds` is the least time between two polls of it."""
+        self.is_floating |= not pinned
+        last = self._fetched.last(key)
+
+        def is_fresh(fetched: _Fetched) -> bool:
+            return pinned or clock.now() - fetched.at < max(seconds, self._fresh_seconds)
+
+        async def poll() -> _Fetched:
+            try:
+                async with asyncio.timeout(_REFRESH_SECONDS if last else None):
+                    return _Fetched(await fetch(), clock.now())
+            except (TransientError, TimeoutError) as error:
+                if last is None:
+                    raise
+                log.warning("%s stays at %s: %s", name, last.snapshot.commit[:19], str(error) or "it is slow")
+                return _Fetched(last.snapshot, clock.now() + _FRESH_SECONDS)
+
+        try:
+            return (await self._fetched.get(key, poll, is_fresh)).snapshot
+        except ReconcilerError as error:
+            raise prefixed(str(name), error) from None
+
+    async def view(self, key: object, make: Callable[[], Tree]) -> Tree:
+        """Returns a tree that is derived from others, whose ids must be part of `key`."""
+        return await self._views.get(key, partial(asyncio.to_thread, make))
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Home:
+    """Says which sources stand for this repository."""
+
+    snapshot: Snapshot
+    urls: tuple[str, ...]  # Its own, and for a checkout those of its remotes.
+    branches: frozenset[str]
+    bootstrap: Name | None = None  # The source that Flux reads the entry folder from.
+    root: str = ""  # The folder that such a source holds, if it is an artifact of only a part.
+
+    @classmethod
+    def of(cls, access: Access, snapshot: Snapshot) -> "Home":
+        spec = access.repo.spec
+        is_local = not urls.is_url(spec.repo) or spec.repo.startswith("file://")
+        checkout = Checkout.around(str(Path(urls.normalise(spec.repo)))) if is_local else None
+        remotes = checkout.remotes if checkout else []
+        # A pull request's branch stands for the one that it is to be merged into.
+        branches = {spec.branch} if spec.branch else {snapshot.lineage.branch, "main", "master"}
+        return cls(snapshot=snapshot, urls=(spec.repo, *remotes), branches=frozenset(branches))
+
+    @property
+    def has_network_url(self) -> bool:
+        return any(not urls.normalise(url).startswith("/") for url in self.urls)
+
+    def has_url(self, url: str) -> bool:
+        try:
+            return any(is_same_repository(url, urls.normalise(own)) for own in self.urls)
+        except ReconcilerError:
+            return False
+
+    def follows(self, ref: GitRef) -> bool:
+        branch = branch_of(ref)
+        return branch is not None and branch in self.branches
+
+
+def branch_of(ref: GitRef) -> str | None:
+    """Returns the branch that a ref follows, or None if it names anything else."""
+    revision = _revision(ref)
+    return revision.removeprefix("refs/heads/") if revision.startswith("refs/heads/") else None
+
+
+def _revision(ref: GitRef) -> str:
+    """Returns the one field that counts, in Flux's order of precedence."""
+    semver = ref.semver and f"semver:{ref.semver}"
+    tag = ref.tag and f"refs/tags/{ref.tag}"
+    return ref.commit or ref.name or semver or tag or f"refs/heads/{ref.branch or 'master'}"
+
+
+class Sources:
+    """Resolves the sources of one pass."""
+
+    def __init__(self, fetcher: Fetcher, catalog: Catalog, home: Home, lockdown: Lockdown) -> None:
+        self._fetcher = fetcher
+        self._catalog = catalog
+        self.home = home
+        self.lockdown = lockdown
+
+    def name_of(self, referrer: Found, at: Steps, ref: Reference) -> Name:
+        namespace = ref.namespace or referrer.name.namespace
+        if self.lockdown.no_cross_namespace_refs and namespace != referrer.name.namespace:
+            problem = "Flux's installation forbids references to other namespaces"
+            raise referrer.error(at, problem, remedy=f"declare the {ref.kind} in {referrer.name.namespace}")
+        return Name(ref.kind, namespace, ref.name)
+
+    def declared(self, referrer: Found, at: Steps, ref: Reference) -> Declared:
+        name = self.name_of(referrer, at, ref)
+        if declared := self._catalog.source(name):
+            return declared
+        remedy = "add it, or correct the name; sources are read from the repository, and not from the cluster"
+        raise referrer.error(at, f"no bundle declares its source, {name}", remedy=remedy)
+
+    def is_home(self, name: Name) -> bool:
+        """Returns whether a source stands for this repository if nothing declares it."""
+        return name == self.home.bootstrap or is_bootstrap_name(name)
+
+    async def artifact(self, referrer: Found, at: Steps, ref: Reference, depth: int = 0) -> Artifact:
+        if depth > _DEEPEST:
+            raise referrer.error(
+                at, f"sources are nested more than {_DEEPEST} deep", remedy="look for a cycle"
+            )
+        name = self.name_of(referrer, at, ref)
+        if self._catalog.peek(name) is None and self.is_home(name):
+            return await self.own_artifact()
+        declared = self.declared(referrer, at, ref)
+        if name.kind == "ExternalArtifact" and declared.found.name.kind == "ArtifactGenerator":
+            return await self._generated(declared.found, name.name, depth)
+        if name.kind == "GitRepository":
+            return await self._git(declared, depth)
+        if name.kind == "OCIRepository":
+            return await self._oci(declared)
+        remedy = "use a GitRepository, an OCIRepository or the artifact of an ArtifactGenerator"
+        raise referrer.error(at, f"a {name.kind} is not supported as a source of files", remedy=remedy)
+
+    async def own_artifact(self) -> Artifact:
+        """Returns this repository as the source that bootstrap makes has it."""
+        return await self._filtered(await self._own_files(), None)
+
+    async def whole_repository(self) -> Artifact:
+        return await self._filtered(_artifact("", self.home.snapshot, is_own=True), None)
+
+    async def _own_files(self) -> Artifact:
+        artifact = _artifact(self.home.root, self.home.snapshot, is_own=True)
+        if not self.home.root:
+            return artifact
+        copy = views.Copy(artifact.tree, f"{self.home.root}/**", "")
+        tree = await self._fetcher.view(
+            (artifact.tree.id, copy.pattern, ""), partial(views.assembled, [copy])
+        )
+        return replace(artifact, tree=tree, whole=tree)
+
+    async def secret(self, source: Declared, reference: Named | None) -> SecretData | None:
+        """Returns a source's credentials. Offline there may be none, and a public server needs none."""
+        if reference is None:
+            return None
+        name = Name("Secret", source.found.name.namespace, reference.name)
+        found = await self._catalog.credentials(name, source.by)
+        return None if isinstance(found, Unreadable) else found
+
+    async def _filtered(self, artifact: Artifact, ignore: str | None) -> Artifact:
+        whole = artifact.whole
+        tree = await self._fetcher.view((whole.id, ignore), partial(views.without_ignored, whole, ignore))
+        return replace(artifact, id=digest(artifact.id, ignore), tree=tree)
+
+    async def _git(self, source: Declared, depth: int) -> Artifact:
+        found = source.found
+        spec = found.spec(GitRepositorySpec)
+        home = self.home
+        # A tenant who names this repository's URL needs credentials of its own for it.
+        is_same = home.has_url(spec.url) and home.follows(spec.ref) and not source.by.account
+        is_own = found.name == home.bootstrap or is_same
+        if (
+            is_own
+            and spec.verify
+            and not self._fetcher.access.repo.spec.verify
+            and not self._catalog.is_offline
+        ):
+            remedy = "give the GitRepo of this repository a spec.verify with the same keys"
+            raise found.error(
+                ("verify",), "it asks for signed commits, which are not being checked", remedy=remedy
+            )
+        artifact = await (self._own_files() if is_own else self._other_repository(source, spec))
+        for index, include in enumerate(spec.include):
+            ref = Reference(kind="GitRepository", name=include.repository.name)
+            other = await self.artifact(found, ("include", index), ref, depth + 1)
+            arguments = (artifact.whole, other.tree, include.from_path, include.to_path or ref.name)
+            tree = await self._derived(
+                found,
+                ("include", index),
+                (artifact.whole.id, other.tree.id, *arguments[2:]),
+                partial(views.with_included, *arguments),
+            )
+            id = digest(artifact.id, other.id, arguments[2:])
+            artifact = replace(artifact, id=id, whole=tree, is_own=artifact.is_own and other.is_own)
+        return replace(await self._filtered(artifact, spec.ignore), suspended=spec.suspend)
+
+    async def _other_repository(self, source: Declared, spec: GitRepositorySpec) -> Artifact:
+        secret = await self.secret(source, spec.secret_ref)
+        signers = await self.secret(source, spec.verify.secret_ref if spec.verify else None)
+        access = self._fetcher.access
+        revision = _revision(spec.ref)
+        fetch = partial(
+            self._fetcher.renderer.sources.git,
+            spec.url,
+            revision,
+            repo=access.repo,
+            secrets=access.secrets,
+            # A tenant must not reach other repositories with the credentials of this one.
+            secret=secret if secret is not None or (source.by.is_own and not source.by.account) else {},
+            signers=signers,
+        )
+        id = digest(spec.url, revision, _texts(fetch.keywords["secret"]), _texts(signers))
+        snapshot = await self._fetcher.fetch(source.found.name, id, fetch, pinned=bool(spec.ref.commit))
+        return _artifact(id, snapshot, is_own=False)
+
+    async def _oci(self, source: Declared) -> Artifact:
+        found = source.found
+        spec = found.spec(OciRepositorySpec)
+        if found.name == self.home.bootstrap:
+            return replace(await self.own_artifact(), suspended=spec.suspend)
+        login = await self.secret(source, spec.secret_ref)
+        certificates = await self.secret(source, spec.cert_secret_ref)
+        fetch = partial(
+            self._fetcher.renderer.sources.oci,
+            spec.url,
+            **spec.ref.model_dump(),
+            media_type=spec.layer_selector.media_type,
+            login=login,
+            certificates=certificates,
+            insecure=spec.insecure,
+        )
+        id = digest(spec.model_dump(), _texts(login), _texts(certificates))
+        seconds = min(spec.interval, _FRESH_SECONDS)  # Registries limit the rate of requests.
+        snapshot = await self._fetcher.fetch(
+            found.name, id, fetch, pinned=bool(spec.ref.digest), seconds=seconds
+        )
+        return replace(
+            await self._filtered(_artifact(id, snapshot, is_own=False), spec.ignore), suspended=spec.suspend
+        )
+
+    async def _generated(self, generator: Found, name: str, depth: int) -> Artifact:
+        spec = generator.spec(ArtifactGeneratorSpec)
+        inputs = {
+            source.alias: await self.artifact(generator, ("sources", index), source, depth + 1)
+            for index, source in enumerate(spec.sources)
+        }
+        named = [each for each in enumerate(spec.artifacts) if each[1].name == name]
+        if not named:
+            raise generator.error(("artifacts",), f"it has no artifact {name}", remedy="correct the name")
+        index, output = named[0]
+        copies = []
+        used = []
+        for operation in output.operations:
+            source = _ALIASED.fullmatch(operation.source)
+            target = _ALIASED.fullmatch(operation.to)
+            if not (source and source[1] in inputs and target and target[1] == "artifact"):
+                remedy = "write them like `from: '@ALIAS/apps/**'` and `to: '@artifact/'`"
+                raise generator.error(
+                    ("artifacts", index, "copy"), "a copy's paths are not valid", remedy=remedy
+                )
+            used.append(inputs[source[1]])
+            copies.append(
+                views.Copy(used[-1].tree, source[2], target[2], tuple(operation.exclude), operation.strategy)
+            )
+        tree = await self._derived(
+            generator,
+            ("artifacts", index),
+            digest([each.tree.id for each in used], output.model_dump()),
+            partial(views.assembled, copies),
+        )
+        whole = tree
+        if any(each.whole.id != each.tree.id for each in used):
+            unfiltered = [replace(copy, tree=each.whole) for copy, each in zip(copies, used, strict=True)]
+            key = digest([each.whole.id for each in used], output.model_dump())
+            with contextlib.suppress(ValueError):  # An ignored file may be one that cannot be merged.
+                whole = await self._fetcher.view(key, partial(views.assembled, unfiltered))
+        return Artifact(
+            id=digest([each.id for each in used], output.model_dump()),
+            tree=tree,
+            whole=whole,
+            commit=used[0].commit if used else "",
+            is_own=all(each.is_own for each in used),
+            suspended=any(each.suspended for each in used),
+        )
+
+    async def _derived(self, source: Found, at: Steps, key: object, make: Callable[[], Tree]) -> Tree:
+        try:
+            return await self._fetcher.view(key, make)
+        except ValueError as error:
+            raise source.error(at, str(error), remedy="correct it") from None
+
+
+def _artifact(id: str, snapshot: Snapshot, *, is_own: bool) -> Artifact:
+    return Artifact(id=id, tree=snapshot.tree, whole=snapshot.tree, commit=snapshot.commit, is_own=is_own)
+
+
+def is_bootstrap_name(name: Name) -> bool:
+    return name.kind in ("GitRepository", "OCIRepository") and name[1:] == (FLUX_NAMESPACE, FLUX_NAMESPACE)
+
+
+def _texts(secret: SecretData | None) -> object:
+    return None if secret is None else {key: value.hex() for key, value in secret.items()}

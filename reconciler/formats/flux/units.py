@@ -1,0 +1,265 @@
+"""Resolves one Kustomization or HelmRelease into all that its bundle is made from."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from reconciler.api.config import SecretData, SecretRef
+from reconciler.api.data import dig
+from reconciler.api.errors import InputError, InputErrors, ReconcilerError
+from reconciler.api.secrecy import stand_in
+from reconciler.formats.flux.build import Builder, Product, Recipe, Staged, Variables
+from reconciler.formats.flux.catalog import Catalog, Unreadable, missing
+from reconciler.formats.flux.helm import ChartSource, Values, chart_source, values_of
+from reconciler.formats.flux.installation import CONTROLLER_ACCOUNTS, installs_flux
+from reconciler.formats.flux.kustomization import is_local_path
+from reconciler.formats.flux.masking import without_secrets
+from reconciler.formats.flux.objects import FLUX_NAMESPACE, KUSTOMIZATION, Ancestry, Declared, Found, Name
+from reconciler.formats.flux.sources import Artifact, Sources
+from reconciler.formats.flux.specs import Deployed, HelmReleaseSpec, KustomizationSpec, PostBuild
+from reconciler.render.folders import join
+from reconciler.render.job import Access
+from reconciler.render.sops import SopsKeys
+from reconciler.render.substitution import is_variable_name
+
+_NOT_READ = "{} is still in the repository, but is no longer read"
+
+
+@dataclass(slots=True)
+class _Gaps:
+    """Collects the inputs that one unit goes without. `Declaration` explains the two kinds."""
+
+    blind_spots: list[str] = field(default_factory=list)
+    unread: list[str] = field(default_factory=list)
+
+
+class Chart(NamedTuple):
+    source: ChartSource
+    values: Values
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Unit:
+    """One Kustomization or HelmRelease, with its content or the reason why it has none."""
+
+    declared: Declared
+    rights: Ancestry  # Its own, which end in its own name.
+    content: Product | Chart | ReconcilerError | None  # None if it installs Flux, and so is passed over.
+    blind_spots: Sequence[str] = ()
+    children: list[Name] = field(default_factory=list)
+
+    @property
+    def found(self) -> Found:
+        return self.declared.found
+
+    @property
+    def spec(self) -> KustomizationSpec | HelmReleaseSpec | None:
+        try:
+            return spec_of(self.found)
+        except ReconcilerError:
+            return None
+
+
+def spec_of(found: Found) -> KustomizationSpec | HelmReleaseSpec:
+    return found.spec(KustomizationSpec) if found.name.kind == KUSTOMIZATION else found.spec(HelmReleaseSpec)
+
+
+class UnitResolver:
+    """Resolves the objects of one pass. It raises NotYet for one that needs what is not rendered so far."""
+
+    def __init__(self, access: Access, builder: Builder, catalog: Catalog, sources: Sources) -> None:
+        self._access = access
+        self._builder = builder
+        self._catalog = catalog
+        self._sources = sources
+
+    async def resolve(self, declared: Declared, artifact: Artifact | None = None) -> Unit:
+        """Returns the unit. `artifact` takes the place of a Kustomization's source."""
+        found = declared.found
+        rights = replace(declared.by, names=(*declared.by.names, found.name))
+        gaps = _Gaps()
+        content: Product | Chart | ReconcilerError | None
+        try:
+            spec = spec_of(found)
+            rights = rights.acting_as(self._account(declared, spec))
+            rights = replace(rights, suspended=rights.suspended or spec.suspend)
+            if artifact is None and self._installs_flux(found, spec):
+                content = None
+            elif isinstance(spec, KustomizationSpec):
+                artifact = artifact or await self._sources.artifact(found, ("sourceRef",), spec.source_ref)
+                rights = replace(
+                    rights,
+                    is_own=rights.is_own and artifact.is_own,
+                    suspended=rights.suspended or artifact.suspended,
+                    prunes=spec.prune,
+                )
+                with self._access.quota.for_bundle(str(found.name), "scan"):
+                    content = await self._build(found, spec, artifact, rights, gaps)
+            else:
+                source = await chart_source(declared, spec, self._sources)
+                content = Chart(source, await values_of(found, rights, self._catalog))
+                gaps.unread += [*content.values.missing, *map(_NOT_READ.format, source.ignored)]
+        except ReconcilerError as error:
+            content = without_secrets(error, [found, *self._catalog.sources])
+        # What stands in for an unknown value may be the cause of a failure, too.
+        return Unit(
+            declared=declared,
+            rights=replace(rights, unread=(*rights.unread, *gaps.unread)),
+            content=content,
+            blind_spots=[*gaps.blind_spots, *found.unknown.values()],
+        )
+
+    async def probe(self, declared: Declared, artifact: Artifact) -> Product:
+        """Builds the entry folder with no key, only to see which Kustomization and source it has for itself."""
+        spec = declared.found.spec(KustomizationSpec)
+        staged = await self._stage(declared.found, artifact, spec, declared.by)
+        recipe = Recipe(spec, spec, staged, staged, self._keys_in({}, "", stand_ins=True), FLUX_NAMESPACE)
+        return await self._builder.product(recipe, None, {})
+
+    def _account(self, declared: Declared, spec: Deployed) -> str:
+        """Returns the account that the bundle acts as. A child that names none has its parent's."""
+        found, parent = declared
+        namespace = found.name.namespace
+        if not parent.may_declare_in(namespace):
+            problem = f"{found.name}: its parent acts as {parent.account}, and may declare it only in that namespace"
+            raise found.written.error(("metadata", "namespace"), problem, remedy="move it there")
+        is_controller = spec.service_account_name in CONTROLLER_ACCOUNTS and namespace == FLUX_NAMESPACE
+        if is_controller and not parent.account:
+            return ""
+        is_entry = not parent.names
+        name = spec.service_account_name or ("" if is_entry else self._sources.lockdown.default_account)
+        return f"{namespace}/{name}" if name else parent.account
+
+    def _installs_flux(self, found: Found, spec: KustomizationSpec | HelmReleaseSpec) -> bool:
+        """Goes by the source's address alone, since that source may ask for what is not supported."""
+        if isinstance(spec, HelmReleaseSpec) and spec.chart:
+            return installs_flux(spec.chart.spec.chart)
+        ref = spec.source_ref if isinstance(spec, KustomizationSpec) else spec.chart_ref
+        if ref is None or ref.kind != "OCIRepository":
+            return False
+        name = Name(ref.kind, ref.namespace or found.name.namespace, ref.name)
+        is_home = self._sources.is_home(name)
+        source = self._catalog.peek(name) if is_home else self._catalog.source(name)
+        return source is not None and installs_flux(dig(source.found.value, "spec", "url"))
+
+    async def _build(
+        self,
+        found: Found,
+        spec: KustomizationSpec,
+        artifact: Artifact,
+        rights: Ancestry,
+        gaps: _Gaps,
+    ) -> Product:
+        staged = await self._stage(found, artifact, spec, rights)
+        gaps.unread += map(_NOT_READ.format, staged.unread)
+        twin = found.decoy_spec(KustomizationSpec)
+        try:
+            decoy_staged = await self._stage(found, artifact, twin, rights) if twin else None
+        except (InputError, InputErrors):
+            decoy_staged = None
+        keys = await self._keys(found, spec, staged, rights)
+        recipe = Recipe(spec, twin, staged, decoy_staged, keys, spec.target_namespace or found.name.namespace)
+        variables = None
+        unknown = dict(found.unknown)
+        if spec.post_build and await self._builder.has_variables(recipe):
+            variables = await self._variables(found, spec.post_build, twin, rights, unknown, gaps)
+            gaps.blind_spots += filter(None, [variables and variables.unreadable])
+        product = await self._builder.product(recipe, variables, unknown)
+        gaps.blind_spots += product.unknown.values()
+        return product
+
+    async def _stage(
+        self, found: Found, artifact: Artifact, spec: KustomizationSpec, rights: Ancestry
+    ) -> Staged:
+        folder = artifact.tree.resolve(join("", spec.path))
+        if folder is None or folder[1].kind != "dir":
+            problem = f"its source has no folder {join('', spec.path)}"
+            raise found.error(("path",), problem, remedy="correct the path")
+        if not all(map(is_local_path, spec.components)):
+            raise found.error(
+                ("components",), "a component is no local path", remedy="give it from spec.path"
+            )
+        staged = await self._builder.stage(artifact, spec, is_tenant=bool(rights.account))
+        if staged.fetched and self._sources.lockdown.no_remote_bases:
+            problem = "Flux's installation forbids remote bases"
+            raise found.error(("path",), problem, remedy="use a source of its own for each")
+        return staged
+
+    async def _keys(
+        self, found: Found, spec: KustomizationSpec, staged: Staged, rights: Ancestry
+    ) -> SopsKeys:
+        """Returns the keys that the configuration gives this repository, or else those of the Kustomization."""
+        if not staged.encrypted:
+            return self._keys_in({}, "", stand_ins=False)
+        if spec.decryption is None:
+            problem = f"{staged.encrypted[0]} is encrypted with SOPS, but it has no decryption"
+            raise found.error(
+                (), problem, remedy="add `decryption: {provider: sops, secretRef: {name: sops-age}}`"
+            )
+        given = self._access.repo.spec.decryption
+        # A tenant could copy another's encrypted file into its own folder. Offline, it gets nothing by that.
+        if given and rights.is_own and (self._catalog.is_offline or not rights.account):
+            return SopsKeys(self._access)
+        if spec.decryption.secret_ref is None:
+            if self._catalog.is_offline:
+                return self._keys_in({}, "", stand_ins=True)
+            remedy = "name a Secret in decryption.secretRef, or pass --age-key-file"
+            raise found.error(("decryption",), f"there is no key for {staged.encrypted[0]}", remedy=remedy)
+        name = Name("Secret", found.name.namespace, spec.decryption.secret_ref.name)
+        secret = await self._catalog.credentials(name, rights)
+        if isinstance(secret, Unreadable):
+            return self._keys_in({}, "", stand_ins=True)
+        return self._keys_in(secret, f"{name.namespace}/{name.name}", stand_ins=False)
+
+    def _keys_in(self, secret: SecretData, name: str, *, stand_ins: bool) -> SopsKeys:
+        repo = self._access.repo
+        spec = repo.spec.model_copy(update={"decryption": SecretRef(secret_name=name) if name else None})
+        return SopsKeys(
+            Access(repo.model_copy(update={"spec": spec}), {name: secret}, needs_keys=not stand_ins)
+        )
+
+    async def _variables(
+        self,
+        found: Found,
+        post_build: PostBuild,
+        twin: KustomizationSpec | None,
+        rights: Ancestry,
+        unknown: dict[str, str],
+        gaps: _Gaps,
+    ) -> Variables | None:
+        """Returns the variables, or None if nothing is substituted. It adds to `unknown` what they bring."""
+        values: dict[str, str] = {}
+        decoys: dict[str, str] = {}
+        unreadable = []
+
+        def add(given: Mapping[str, str], twins: Mapping[str, str]) -> None:
+            for key, value in given.items():
+                values[key] = value.replace("\n", "")
+                decoys[key] = twins.get(key, stand_in(key)).replace("\n", "")
+
+        for reference in post_build.substitute_from:
+            name = Name(reference.kind, found.name.namespace, reference.name)
+            data = await self._catalog.data(name, rights)
+            if isinstance(data, Unreadable):
+                unreadable.append(data.reason)
+            elif data:
+                if not all(map(is_variable_name, data.values)):
+                    problem = f"{name} has a key that is not valid as the name of a variable"
+                    raise found.error(("postBuild",), problem, remedy="use only letters, digits and '_'")
+                add(_as_text(data.values), _as_text(data.decoys or {}))
+                unknown |= data.unknown
+            elif reference.optional:
+                gaps.unread.append(f"{name} is missing")
+            else:
+                raise missing(name)
+        add(post_build.substitute, twin.post_build.substitute if twin and twin.post_build else {})
+        if not all(map(is_variable_name, values)):
+            problem = "the name of a variable is not valid"
+            raise found.error(("postBuild", "substitute"), problem, remedy="use only letters, digits and '_'")
+        if not (values or unreadable or post_build.substitute_strategy == "Always"):
+            return None
+        return Variables(values, decoys, "; ".join(unreadable))
+
+
+def _as_text(data: SecretData) -> dict[str, str]:
+    return {key: value.decode(errors="replace") for key, value in data.items()}

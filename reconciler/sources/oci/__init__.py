@@ -1,0 +1,1 @@
+"""OCI artifacts as sources."""

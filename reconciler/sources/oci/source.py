@@ -1,0 +1,76 @@
+"""Follows an OCI artifact as a Source."""
+
+import base64
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from reconciler.api.config import GitRepo
+from reconciler.api.errors import ReconcilerError, UsageError
+from reconciler.api.tree import Snapshot
+from reconciler.sources.charts.logins import Advice, Login, is_true
+from reconciler.sources.charts.secret_logins import user_and_password
+from reconciler.sources.git.credentials import DEFAULT_SECRET, named_secret, text
+from reconciler.sources.oci.artifacts import Artifacts
+from reconciler.sources.oci.selection import select_revision
+from reconciler.sources.source import Secrets
+
+_ADVICE = Advice(
+    credentials="the Secret that clientSecretName names",
+    authority="caBundle",
+    plain_http="basicHTTP in the Secret that clientSecretName names",
+    withheld="credentials do not go to {}, which is another host",
+)
+
+
+class OciSource:
+    """Follows the tag, range or digest of one GitRepo whose `repo` is an artifact."""
+
+    def __init__(self, repo: GitRepo, secrets: Callable[[], Secrets], cache_dir: Path) -> None:
+        try:
+            self._reference = select_revision(repo.spec.repo, repo.spec.revision.strip())
+        except ReconcilerError as error:
+            raise UsageError(str(error)) from None
+        if problem := _unsupported(repo):
+            raise UsageError(f"{self._reference} is an OCI artifact, {problem}")
+        self._spec = repo.spec
+        self._secrets = secrets
+        self._artifacts = Artifacts(cache_dir)
+
+    async def poll(self) -> Snapshot:
+        return await self._artifacts.fetch(self._reference, self._login())
+
+    async def watch(self, changed: Callable[[], None]) -> None:
+        """Returns at once, because only a poll can tell that a registry has changed."""
+
+    async def close(self) -> None:
+        await self._artifacts.close()
+
+    def _login(self) -> Login:
+        secrets = self._secrets()
+        url = self._reference.url
+        name = self._spec.client_secret_name
+        secret = named_secret(secrets, name, "clientSecretName") if name else secrets.get(DEFAULT_SECRET, {})
+        login = Login(
+            ca=text(base64.b64decode(self._spec.ca_bundle)).encode(),
+            insecure=self._spec.insecure_skip_tls_verify,
+            plain_http=is_true(secret.get("basicHTTP", b"")),
+            advice=_ADVICE,
+        )
+        if url.password and not name:
+            return replace(login, username=url.user or "", password=url.password)
+        username, password = user_and_password(secret, url)
+        return replace(login, username=username, password=password)
+
+
+def _unsupported(repo: GitRepo) -> str:
+    spec = repo.spec
+    # The configuration gives this branch to every Fleet GitRepo that names none.
+    is_default = repo.api_version.startswith("fleet.cattle.io/") and spec.branch == "master"
+    if spec.branch and not is_default:
+        return "which has no branches; give its tag as the revision"
+    if spec.verify:
+        return "whose signature cannot be checked; remove verify, and give a digest as the revision"
+    if spec.proxy:
+        return "to which the proxy setting does not apply; set HTTPS_PROXY instead"
+    return ""

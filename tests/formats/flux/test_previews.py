@@ -1,0 +1,364 @@
+"""`render`, `validate` and `plan` of Flux repositories, with no cluster."""
+
+import json
+
+import pytest
+
+from reconciler.api.yaml_reader import read_documents
+from tests.support import flux
+from tests.support import objects as o
+from tests.support.git_servers import HttpServer, basic
+from tests.support.sops import ONLY_DATA
+
+APPS = f"{flux.ENTRY}/apps.yaml"
+PASSWORD = "correct-horse-battery"
+
+
+@pytest.fixture
+def render(tools, cli, repo):
+    """Commits files, and returns the run with the objects that it has printed, by name."""
+
+    def run(files, *arguments):
+        repo.commit(files)
+        done = cli("render", repo.url, *flux.SOURCE, *arguments)
+        printed = [each.value for each in read_documents(done.stdout.encode(), "output")]
+        done.objects = {each["metadata"]["name"]: each for each in printed}
+        return done
+
+    return run
+
+
+def values_of(done, name):
+    return json.loads(done.objects[name]["data"]["values"])
+
+
+def test_values_are_merged_as_helm_controller_does(render):
+    values_from = [
+        {"kind": "ConfigMap", "name": "base"},
+        {"kind": "Secret", "name": "login", "valuesKey": "password", "targetPath": "db.password"},
+        {"kind": "ConfigMap", "name": "base", "valuesKey": "absent", "optional": True},
+    ]
+    inline = {"size": "inline", "db": {"password": "inline", "user": "shop"}}
+    release = flux.helm_release(
+        "web", "./chart", targetNamespace="shop", values=inline, valuesFrom=values_from
+    )
+    done = render(
+        {
+            APPS: [flux.kustomization("apps", "apps"), flux.kustomization("config", "config")],
+            "apps/web.yaml": release,
+            "config/base.yaml": o.config_map(
+                "base", "flux-system", data={"values.yaml": "size: base\ncolour: red"}
+            ),
+            "config/login.yaml": o.secret("login", "flux-system", password=PASSWORD),
+            **flux.chart("chart", values=flux.VALUES),
+        }
+    )
+    assert done.returncode == 0
+    assert done.objects["shop-web"]["metadata"]["namespace"] == "shop"
+    assert values_of(done, "shop-web") == {
+        "size": "inline",
+        "colour": "red",
+        "db": {"password": PASSWORD, "user": "shop"},
+    }
+
+
+def test_post_renderers_and_common_metadata_change_a_charts_output(render):
+    patch = {
+        "patch": '[{"op": "replace", "path": "/spec/replicas", "value": 7}]',
+        "target": {"kind": "Deployment"},
+    }
+    renderers = [
+        {"kustomize": {"patches": [patch]}},
+        {"kustomize": {"images": [{"name": "nginx", "newTag": "9"}]}},
+    ]
+    release = flux.helm_release(
+        "web", "chart", postRenderers=renderers, commonMetadata={"labels": {"team": "a"}}
+    )
+    web = render({APPS: release, **flux.chart("chart", web=o.deployment("web"))}).objects["web"]
+    assert (web["spec"]["replicas"], web["metadata"]["labels"]) == (7, {"team": "a"})
+    assert web["spec"]["template"] == o.deployment("web", image="nginx:9")["spec"]["template"]
+
+
+def test_variables_come_from_a_sibling_that_is_built_later(render):
+    post_build = {"substituteFrom": [{"kind": "ConfigMap", "name": "settings"}]}
+    done = render(
+        {
+            APPS: [
+                flux.kustomization("apps", "apps", postBuild=post_build),
+                flux.kustomization("outer", "outer"),
+            ],
+            "apps/a.yaml": o.config_map("app", "shop", host="www.${DOMAIN}"),
+            "outer/inner.yaml": flux.kustomization("inner", "inner"),
+            "inner/a.yaml": o.config_map("settings", "flux-system", DOMAIN="example.org"),
+        }
+    )
+    assert (done.returncode, done.objects["app"]["data"]) == (0, {"host": "www.example.org"})
+
+
+def test_a_variable_that_only_the_cluster_has_is_unknown_and_never_empty(render):
+    post_build = {"substitute": {"APP": "shop"}, "substituteFrom": [{"kind": "Secret", "name": "secrets"}]}
+    done = render(
+        {
+            APPS: [flux.kustomization(name, name, postBuild=post_build) for name in ("needs", "spares")],
+            "needs/a.yaml": o.config_map("needs", "shop", host="${APP}.${DOMAIN}"),
+            "spares/a.yaml": o.config_map("spares", "shop", app="${APP}"),
+        }
+    )
+    assert done.objects["needs"]["data"] == {"host": "shop.${DOMAIN}"}
+    assert done.returncode == 1
+    [error] = [line for line in done.stderr.splitlines() if line.startswith("error")]
+    assert "needs is unknown in part: Secret flux-system/secrets is not in the repository" in error
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"path": "nowhere"}, "its source has no folder nowhere"),
+        ({"kubeConfig": {"secretRef": {"name": "other"}}}, "kubeConfig is not supported"),
+        ({"targetNamespaec": "shop"}, "rename it to 'targetNamespace'"),
+        ({"sourceRef": {"kind": "GitRepository", "name": "other"}}, "no bundle declares its source"),
+        ({"sourceRef": {"kind": "OCIRepository", "name": "signed"}}, "cannot check such a signature"),
+    ],
+)
+def test_a_mistake_fails_only_its_bundle_with_file_and_line(render, repo, change, message):
+    bad = flux.kustomization("bad", "good")
+    bad["spec"] |= change
+    signed = flux.source("OCIRepository", "signed", "oci://registry.invalid/a", verify={"provider": "cosign"})
+    done = render(
+        {APPS: [flux.kustomization("good", "good"), bad, signed], "good/a.yaml": o.config_map("a", "shop")}
+    )
+
+    assert (done.returncode, list(done.objects)) == (1, ["a"])
+    [error] = [line for line in done.stderr.splitlines() if line.startswith("error")]
+    assert message in error
+    line = int(error.partition(f"{APPS}:")[2].partition(":")[0])
+    key = "verify" if "signature" in message else next(iter(change))
+    assert (repo.path / APPS).read_text().splitlines()[line - 1].strip().startswith(key)
+
+
+def test_a_folder_that_includes_itself_ends(render):
+    done = render({APPS: flux.kustomization("a", "loop"), "loop/a.yaml": flux.kustomization("a", "loop")})
+    assert done.returncode == 0
+
+    growing = flux.kustomization("${N}x", "loop", postBuild={"substitute": {"N": "${N}x"}})
+    done = render(
+        {APPS: flux.kustomization("a", "loop", postBuild={"substitute": {"N": "a"}}), "loop/a.yaml": growing}
+    )
+    assert "nested more than 32 deep" in done.stderr
+
+
+def test_the_bootstrap_folder_is_read_and_not_applied(render, cli, repo):
+    labels = {"app.kubernetes.io/part-of": "flux", "app.kubernetes.io/instance": "flux-system"}
+    controller = o.deployment("kustomize-controller", "flux-system", labels=labels)
+    sync = [
+        flux.source("GitRepository", "flux-system", "ssh://git@git.invalid/fleet", ref={"branch": "main"}),
+        flux.kustomization("flux-system", f"./{flux.ENTRY}", postBuild={"substitute": {"ENV": "prod"}}),
+    ]
+    done = render(
+        {
+            f"{flux.ENTRY}/flux-system/gotk-components.yaml": [
+                o.namespace("flux-system", labels=labels),
+                controller,
+            ],
+            f"{flux.ENTRY}/flux-system/gotk-sync.yaml": sync,
+            APPS: flux.kustomization("apps", "apps/${ENV}", retryInterval="1m"),
+            "apps/prod/a.yaml": o.config_map("a", "shop"),
+            "apps/prod/ignored.yaml": o.config_map("ignored", "shop"),
+            "apps/.sourceignore": "ignored.yaml",
+        }
+    )
+    assert (done.returncode, sorted(done.objects)) == (0, ["a", "flux-system"])
+    checked = cli("validate", repo.url, *flux.SOURCE)
+    assert checked.returncode == 0
+    assert (
+        checked.stdout.count("interval, retryInterval")
+        == checked.stdout.count("installation is passed over")
+        == 1
+    )
+
+
+def test_other_repositories_are_fetched_and_included(render, make_repo, repo):
+    other = make_repo("other")
+    other.commit({"deploy/a.yaml": o.config_map("tagged", "shop")})
+    other.git("tag", "v1.2.0")
+    other.commit({"deploy/a.yaml": o.config_map("newest", "shop")})
+    with HttpServer(repo.path.parent) as git:
+        include = [{"repository": {"name": "tagged"}, "fromPath": "deploy", "toPath": "deploy/vendor"}]
+        done = render(
+            {
+                APPS: [
+                    flux.source("GitRepository", "tagged", git.url(other), ref={"semver": "1.x"}),
+                    flux.source(
+                        "GitRepository", "main", git.url(other), ref={"branch": "main"}, include=include
+                    ),
+                    flux.kustomization("apps", "deploy", sourceRef={"kind": "GitRepository", "name": "main"}),
+                ]
+            }
+        )
+    assert (done.returncode, sorted(done.objects)) == (0, ["newest", "tagged"])
+
+
+def test_a_generated_artifact_keeps_the_repositorys_paths_in_messages(render):
+    copies = [{"from": "@all/apps/**", "to": "@artifact/inner/"}]
+    spec = {"sources": [{"alias": "all", **flux.HOME}], "artifacts": [{"name": "apps", "copy": copies}]}
+    generator = o.manifest(
+        "source.extensions.fluxcd.io/v1beta1", "ArtifactGenerator", "all", "flux-system", spec=spec
+    )
+    apps = flux.kustomization("apps", "inner", sourceRef={"kind": "ExternalArtifact", "name": "apps"})
+    files = {"apps/a.yaml": o.config_map("a", "shop"), "apps/web.yaml": flux.helm_release("web", "nowhere")}
+    done = render({APPS: [generator, apps], **files})
+    assert list(done.objects) == ["a"]
+    assert "apps/web.yaml:" in done.stderr
+
+
+def test_a_plan_shows_a_change_and_hides_what_a_secret_flows_into(tools, cli, repo, sops):
+    def files(tag, password):
+        post_build = {"substituteFrom": [{"kind": "Secret", "name": "secrets"}]}
+        patch = {
+            "patch": '[{"op": "add", "path": "/data/patched", "value": "${PASSWORD}"}]',
+            "target": {"kind": "ConfigMap"},
+        }
+        return {
+            APPS: [
+                flux.kustomization("secrets", "secrets", decryption={"provider": "sops"}),
+                flux.kustomization("apps", "apps", postBuild=post_build),
+            ],
+            "secrets/a.yaml": sops.encrypt(o.secret("secrets", "flux-system", PASSWORD=password), ONLY_DATA),
+            "apps/a.yaml": o.config_map("direct", "shop", url="db://${PASSWORD}@db", tag=f"direct-{tag}"),
+            "apps/web.yaml": flux.helm_release(
+                "web", "chart", values={"password": "${PASSWORD}", "tag": f"chart-{tag}"}
+            ),
+            "apps/inner.yaml": flux.kustomization("inner", "inner", patches=[patch]),
+            "inner/a.yaml": o.config_map("patched", "shop", tag=f"inner-{tag}"),
+            **flux.chart(
+                "chart", a=o.config_map("chart", password="{{ .Values.password }}", tag="{{ .Values.tag }}")
+            ),
+        }
+
+    repo.commit(files("old", PASSWORD + "-1"))
+    repo.commit(files("new", PASSWORD + "-2"))
+    for key in ((), ("--age-key-file", sops.key_file)):
+        done = cli("plan", repo.path, *flux.SOURCE, "--base", "HEAD~1", *key)
+        assert done.returncode == 1
+        assert all(f"{place}-new" in done.stdout for place in ("direct", "chart", "inner"))
+        assert PASSWORD not in done.stdout + done.stderr
+        assert done.stdout.count("hidden") >= 4
+
+
+def test_a_plan_does_not_delete_the_children_of_a_kustomization_that_fails(tools, cli, repo):
+    repo.commit(
+        {
+            APPS: flux.kustomization("apps", "apps"),
+            "apps/web.yaml": flux.kustomization("web", "web"),
+            "web/a.yaml": o.config_map("a", "shop"),
+        }
+    )
+    repo.commit({"apps/broken.yaml": "kind: [unclosed"})
+    done = cli("plan", repo.path, *flux.SOURCE, "--base", "HEAD~1", "-o", "json")
+    assert (done.returncode, json.loads(done.stdout)["summary"]["actions"]) == (2, {})
+
+
+def test_fleet_yaml_substitutes_from_the_bundle_and_the_cluster(tools, cli, repo, tmp_path):
+    options = {"postBuild": {"substitute": {"APP": "shop"}}}
+    web = o.deployment("${APP}", replicas="${REPLICAS:=1}", image="web:$${literal}-${CLUSTER_NAME}")
+    repo.commit({"fleet.yaml": options, "web.yaml": web})
+    config = tmp_path / "config.yaml"
+    source = o.manifest(
+        "reconciler.gitops/v1",
+        "GitRepo",
+        "shop",
+        spec={"repo": repo.url, "targets": [{"clusterSelector": {}}]},
+    )
+    clusters = [
+        o.manifest("reconciler.gitops/v1", "Cluster", name, spec={"context": name, "templateValues": values})
+        for name, values in (("big", {"REPLICAS": 5}), ("small", {}))
+    ]
+    config.write_text("\n---\n".join(map(json.dumps, [source, *clusters])))
+    for name, replicas in (("big", 5), ("small", 1)):
+        [document] = read_documents(cli("render", "--config", config, "--cluster", name).stdout.encode(), "")
+        assert (
+            document.value["spec"]
+            == o.deployment("shop", replicas=replicas, image=f"web:${{literal}}-{name}")["spec"]
+        )
+
+    repo.commit({"more.yaml": o.config_map("more", key="${TYPO}")})
+    assert (
+        "more.yaml:1: the variable TYPO is not set"
+        in cli("render", "--config", config, "--cluster", "big").stderr
+    )
+
+
+def test_a_target_path_overrides_inline_values_only_where_helm_controller_lets_it(render):
+    values_from = [
+        {"kind": "ConfigMap", "name": "values", "valuesKey": "one", "targetPath": "top"},
+        {"kind": "ConfigMap", "name": "values"},
+    ]
+    release = flux.helm_release(
+        "web", "chart", values={"size": "inline", "top": "inline"}, valuesFrom=values_from
+    )
+    values = o.config_map("values", "flux-system", data={"one": "path", "values.yaml": "size: layer"})
+    done = render({APPS: [release, values], **flux.chart("chart", values=flux.VALUES)})
+    assert values_of(done, "web") == {"size": "inline", "top": "inline"}
+
+
+def test_a_tenant_cannot_stop_the_bundles_of_others(render):
+    labels = {"app.kubernetes.io/part-of": "flux", "app.kubernetes.io/instance": "flux-system"}
+    controller = o.deployment("helm-controller", "aaa", labels=labels)
+    controller["spec"]["template"]["spec"]["containers"] = {"name": "odd"}
+    generator = o.manifest(
+        "source.extensions.fluxcd.io/v1beta1",
+        "ArtifactGenerator",
+        "all",
+        "aaa",
+        spec={"sources": [], "artifacts": []},
+    )
+    odd = flux.kustomization("odd", "db", "aaa", sourceRef={"kind": "ArtifactGenerator", "name": "all"})
+    done = render(
+        {
+            APPS: [
+                flux.kustomization("tenant", "tenant", "aaa", serviceAccountName="tenant"),
+                flux.kustomization("infra", "infra"),
+            ],
+            "tenant/a.yaml": [flux.kustomization("db", "tenant"), controller, generator, odd],
+            "infra/a.yaml": flux.kustomization("db", "db"),
+            "db/a.yaml": o.config_map("db", "shop"),
+        }
+    )
+    assert list(done.objects) == ["db"]
+    assert "internal error" not in done.stderr
+
+
+def test_a_tenant_fetches_remote_bases_without_the_repositorys_credentials(tools, cli, repo, make_repo):
+    base = make_repo("base")
+    base.commit({"kustomization.yaml": {"resources": ["a.yaml"]}, "a.yaml": o.config_map("private", "shop")})
+    with HttpServer(repo.path.parent, logins=[basic("daemon", PASSWORD)]) as git:
+        url = git.url(repo).replace("://", f"://daemon:{PASSWORD}@")
+        repo.commit({"apps/kustomization.yaml": {"resources": [f"{git.url(base)}//.?ref=main"]}})
+        for account, is_fetched in (("", True), ("tenant", False)):
+            repo.commit({APPS: flux.kustomization("apps", "apps", "shop", serviceAccountName=account)})
+            assert ("private" in cli("render", url, *flux.SOURCE).stdout) == is_fetched
+
+
+def test_an_error_hides_what_a_secret_has_put_into_a_field(render):
+    post_build = {"substituteFrom": [{"kind": "Secret", "name": "secrets"}]}
+    done = render(
+        {
+            APPS: [
+                flux.kustomization("apps", "apps", postBuild=post_build),
+                o.secret("secrets", "flux-system", PART=PASSWORD),
+            ],
+            "apps/a.yaml": [
+                flux.kustomization("a", "./envs/${PART}"),
+                flux.kustomization("b", "base", components=["${PART}"]),
+            ],
+            "base/a.yaml": o.config_map("a", "shop"),
+        }
+    )
+    assert "its source has no folder envs/(hidden)" in done.stderr
+    assert "horse" not in done.stderr
+
+
+def test_a_key_that_is_a_number_is_explained_beside_a_secret(render):
+    release = flux.helm_release("web", "chart", values={"tcp": {8080: "web"}})
+    done = render({APPS: [release, o.secret("login", "shop", password=PASSWORD)]})
+    assert "HelmRelease web has a key that is not a string" in done.stderr

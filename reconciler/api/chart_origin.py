@@ -11,9 +11,8 @@ class ChartOrigin:
     path: str = ""  # The file that names the chart, for messages.
     line: int | None = None
     secret: Mapping[str, bytes] = field(default_factory=dict, repr=False)  # The data of `secretRef`.
-    certificates: Mapping[str, bytes] = field(
-        default_factory=dict, repr=False
-    )  # The data of `certSecretRef`.
+    # This is the data of `certSecretRef`.
+    certificates: Mapping[str, bytes] = field(default_factory=dict, repr=False)
     pass_credentials: bool = False  # Whether archives on other hosts get the credentials too.
     insecure: bool = False  # Whether an OCI registry is reached over plain HTTP.
     semver_filter: str = ""  # A range sees only the tags in which this pattern is found.

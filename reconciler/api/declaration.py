@@ -55,6 +55,7 @@ class ChartInput:
 
     tree: Tree | None  # `helm.chart` is a path in it. It is None for a remote chart.
     origin: ChartOrigin = field(repr=False)
+    secret_words: frozenset[str] = field(repr=False)  # A secret has put these into the chart's address.
     post_rendering: PostRendering = field(repr=False)
     decoy_post_rendering: PostRendering | None = field(repr=False)  # See `BuiltObjects.decoys`.
 

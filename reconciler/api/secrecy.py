@@ -19,6 +19,7 @@ from itertools import accumulate
 from jsonpointer import escape, unescape
 
 from reconciler.api.data import Json, Object, dig, digest, encode, leaves
+from reconciler.api.errors import InputError, InputErrors, ReconcilerError, TransientError
 
 HIDDEN = "(hidden)"
 HIDDEN_KEY = "(hidden key)"
@@ -89,6 +90,25 @@ def without_secret_keys(text: str, fields: Iterable[str]) -> str:
     for key in sorted(filter(None, keys), key=len, reverse=True):
         text = text.replace(key, HIDDEN_KEY)
     return text
+
+
+def words_in(value: Json) -> set[str]:
+    return {word for leaf in leaves(value) for word in _WORD.findall(str(leaf))}
+
+
+def without_words(error: ReconcilerError, secret: Collection[str]) -> ReconcilerError:
+    """Hides words in an error. Whole values would not do, because it may quote a part of a path or a URL."""
+
+    def mask(text: str) -> str:
+        return _WORD.sub(lambda word: HIDDEN if word[0] in secret else word[0], text)
+
+    if mask(str(error)) == str(error):
+        return error
+    if isinstance(error, InputErrors):
+        return InputErrors([without_words(each, secret) for each in error.errors])
+    if isinstance(error, InputError):
+        return InputError(mask(error.path), error.line, mask(error.problem), remedy=mask(error.remedy))
+    return (TransientError if isinstance(error, TransientError) else ReconcilerError)(mask(str(error)))
 
 
 def is_in_secret_field(steps: Iterable[str | int], fields: Iterable[str]) -> bool:

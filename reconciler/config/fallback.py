@@ -45,9 +45,8 @@ class Fallback:
             return ""
 
     async def _cached(self, source: Source) -> Snapshot | None:
-        from reconciler.sources.git.source import (
-            GitSource,
-        )  # A daemon that reads only folders does not need it.
+        # A daemon that reads only folders does not need it.
+        from reconciler.sources.git.source import GitSource
 
         snapshot = await source.last_fetched() if isinstance(source, GitSource) else None
         return snapshot if snapshot and snapshot.commit == self._recorded() else None

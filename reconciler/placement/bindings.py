@@ -147,9 +147,8 @@ class SchedulingRequest:
 class BundlePlacement:
     """Says where one bundle is placed. RepoPlacement fills it in, stage by stage."""
 
-    plain: frozenset[
-        Ref
-    ]  # No decision concerns these clusters. They may be thousands, so they get no Binding.
+    # No decision concerns these clusters. They may be thousands, so they get no Binding.
+    plain: frozenset[Ref]
     decided: dict[tuple[Ref, str], Binding] = field(default_factory=dict)
     kept: dict[Binding, Kept] = field(default_factory=dict)
     doubted: set[Ref] = field(default_factory=set)  # The bundle may be on these clusters under a former name.

@@ -32,9 +32,8 @@ Making = Callable[[], Awaitable[tuple[Release, Sequence[str]]]]  # It gives a re
 _FAILURE_SECONDS = 2  # This is long enough for a whole fleet to share one failure.
 _SHARING_SECONDS = 10
 _GRACE_SECONDS = 600
-_BUILD_SECONDS = (
-    7 * 24 * 3600
-)  # A running daemon has its builds in memory, so the stored ones only speed up a start.
+# A running daemon has its builds in memory, so the stored ones only speed up a start.
+_BUILD_SECONDS = 7 * 24 * 3600
 
 
 class ReleaseCache:

@@ -37,9 +37,8 @@ class ChartInputs:
     values: Object = field(default_factory=dict, repr=False)
     layers: Sequence[Layer] = field(default=(), repr=False)  # `valuesFrom` has laid these over the others.
     view: GuardedView | None = None  # This is None offline.
-    unstable: frozenset[str] = (
-        frozenset()
-    )  # The chart calls these, which are random, read the clock or look up.
+    # The chart calls these, which are random, read the clock or look up.
+    unstable: frozenset[str] = frozenset()
     counts_revisions: bool = False  # The chart reads `.Release.Revision`.
 
     async def decoy_values(self, variant: Variant, cluster: Cluster, keeps_punctuation: bool) -> Object:

@@ -20,6 +20,7 @@ from reconciler.api.declaration import BuiltObjects, ChartInput, Declaration
 from reconciler.api.errors import InputError, ReconcilerError
 from reconciler.api.fleet import Bundle, Helm, Options, Place
 from reconciler.api.quota import RepositoryQuota
+from reconciler.api.secrecy import without_words
 from reconciler.api.tree import Tree
 from reconciler.api.yaml_reader import Document
 from reconciler.render.folders import Folder, Footprint, Reads, Walker, join
@@ -127,9 +128,8 @@ class Renderer:
 
     def __init__(self, state_dir: Path) -> None:
         self.state_dir = state_dir
-        self.builds = Store(
-            state_dir / "builds"
-        )  # For the output of kustomize that a format needs for its scan.
+        # This holds the output of kustomize that a format needs for its scan.
+        self.builds = Store(state_dir / "builds")
         self.scratch = Scratch(state_dir)
         self.remotes = Remotes(state_dir / "bases")
 
@@ -240,7 +240,10 @@ class Renderer:
         if isinstance(content, BuiltObjects):
             files = inputs = content.digest
         else:
-            chart = await self._load_declared_chart(tree, bundle, content, options, access)
+            try:
+                chart = await self._load_declared_chart(tree, bundle, content, options, access)
+            except ReconcilerError as error:
+                raise without_words(error, content.secret_words) from None
             resolves_names = access.repo.spec.helm_enable_dns
             skips_schema = helm.skip_schema_validation or declaration.is_incomplete
             helm = helm.model_copy(

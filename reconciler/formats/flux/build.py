@@ -19,7 +19,7 @@ from reconciler.api.yaml_reader import Document, read_documents
 from reconciler.formats.flux.catalog import DATA_KINDS
 from reconciler.formats.flux.installation import Lockdown, is_installation, lockdown_in
 from reconciler.formats.flux.kustomization import BUILD_FIELDS, top_kustomization, unread_files
-from reconciler.formats.flux.objects import Found, Name, check_type, is_flux_object
+from reconciler.formats.flux.objects import UNDECRYPTED, Name, Resource, check_type, is_flux_object
 from reconciler.formats.flux.sources import Artifact
 from reconciler.formats.flux.specs import KustomizationSpec
 from reconciler.render.folders import KUSTOMIZATION_FILES, Footprint, Reads, join
@@ -71,19 +71,19 @@ class Staged:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Product:
+class BuildResult:
     """The result of a build, sorted by what becomes of each object."""
 
     built: BuiltObjects  # These are applied.
     # These are Flux's own objects, and the ConfigMaps and Secrets among the applied ones.
-    found: Sequence[Found]
+    found: Sequence[Resource]
     names: frozenset[Name]  # Those of the applied objects.
-    unknown: Mapping[str, str]  # See `Found.unknown`. It covers the applied objects.
+    unknown: Mapping[str, str]  # See `Resource.unknown`. It covers the applied objects.
     has_installation: bool
     lockdown: Lockdown
 
 
-class Recipe(NamedTuple):
+class BuildInputs(NamedTuple):
     """The inputs of one build, with their twins in which decoys take the place of secrets."""
 
     spec: KustomizationSpec
@@ -104,7 +104,7 @@ class Builder:
         self._version = version("reconciler")
         self._stagings = Memo[Staged]()
         self._outputs = Memo[str]()
-        self._products = Memo[Product]()
+        self._products = Memo[BuildResult]()
         self._re_resolves = False
         self.is_floating = False  # The scan has met a remote base that can change with no commit.
 
@@ -137,13 +137,13 @@ class Builder:
         run = partial(self._run, key, staged, keys.giving_decoys() if decoys else keys, is_secret)
         return await self._outputs.get((key, staged.path), run)
 
-    async def has_variables(self, recipe: Recipe) -> bool:
+    async def has_variables(self, recipe: BuildInputs) -> bool:
         """Returns whether substitution could change anything. If not, no ConfigMap or Secret need be read for it."""
         return "$" in (await self._both_outputs(recipe))[0]
 
     async def product(
-        self, recipe: Recipe, variables: Variables | None, unknown: Mapping[str, str]
-    ) -> Product:
+        self, recipe: BuildInputs, variables: Variables | None, unknown: Mapping[str, str]
+    ) -> BuildResult:
         """Returns the finished objects. `unknown` has what may stand in for a value in the spec or the variables."""
         staged = recipe.staged
         twin = recipe.decoy_staged
@@ -208,7 +208,7 @@ class Builder:
             await asyncio.to_thread(store.put, key, output)
         return output.decode(errors="replace")
 
-    async def _both_outputs(self, recipe: Recipe) -> tuple[str, str | None]:
+    async def _both_outputs(self, recipe: BuildInputs) -> tuple[str, str | None]:
         """Returns the output, and that from decoys unless it cannot be built."""
         twin = recipe.decoy_staged
         is_secret = twin is None or twin.digest != recipe.staged.digest
@@ -219,8 +219,8 @@ class Builder:
         return output, None
 
     async def _finish(
-        self, recipe: Recipe, variables: Variables | None, unknown: Mapping[str, str]
-    ) -> Product:
+        self, recipe: BuildInputs, variables: Variables | None, unknown: Mapping[str, str]
+    ) -> BuildResult:
         output, decoy_output = await self._both_outputs(recipe)
         return await asyncio.to_thread(_product, recipe, output, decoy_output, variables, dict(unknown))
 
@@ -243,12 +243,12 @@ def _with_original_paths(area: StagingArea, tree: Tree) -> StagingArea:
 
 
 def _product(
-    recipe: Recipe,
+    recipe: BuildInputs,
     output: str,
     decoy_output: str | None,
     variables: Variables | None,
     unknown: dict[str, str],
-) -> Product:
+) -> BuildResult:
     staged = recipe.staged
 
     def note_unknown(name: str) -> None:
@@ -257,24 +257,11 @@ def _product(
     is_partial = variables is not None and bool(variables.unreadable)
     values = variables.values if variables else None
     objects = _objects(output, staged.path, recipe.spec, values, note_unknown if is_partial else None)
-    decoys: list[Object] | None = objects
-    decoy_values = variables.decoys if variables else None
-    if decoy_output is None or recipe.decoy_spec is None:
-        decoys = None
-    elif (decoy_output, decoy_values, recipe.decoy_spec.common_metadata) != (
-        output,
-        values,
-        recipe.spec.common_metadata,
-    ):
-        try:
-            ignore = (lambda name: None) if is_partial else None
-            decoys = _objects(decoy_output, staged.path, recipe.decoy_spec, decoy_values, ignore)
-        except ReconcilerError:
-            decoys = None
+    decoys = _decoy_objects(recipe, objects, output, decoy_output, variables)
     twins = _twins(objects, decoys)
     # Without a key, an object has stand-ins wherever it differs from its twin.
     keyless = (
-        {"": f"{staged.encrypted[0]} is encrypted, and its key is not given"}
+        {UNDECRYPTED: f"{staged.encrypted[0]} is encrypted, and its key is not given"}
         if staged.encrypted and recipe.keys.uses_stand_ins
         else {}
     )
@@ -289,7 +276,7 @@ def _product(
         if is_flux_object(obj) or (obj["apiVersion"] == "v1" and obj["kind"] in DATA_KINDS):
             name = _name_of(obj, recipe.namespace)
             written = _where_written(obj, staged)
-            found.append(Found(name=name, value=obj, decoy=twin, written=written, unknown=own_unknown))
+            found.append(Resource(name=name, value=obj, decoy=twin, written=written, unknown=own_unknown))
     applied = [obj for obj in objects if _is_applied(obj)]
     encoded = encode_to_keep(applied)
     encoded_decoys = encoded if decoys is objects else None
@@ -302,7 +289,7 @@ def _product(
         path=staged.path,
         source_files=partial(_source_files, staged),
     )
-    return Product(
+    return BuildResult(
         built=built,
         found=found,
         names=frozenset(_name_of(obj, recipe.namespace) for obj in applied),
@@ -310,6 +297,28 @@ def _product(
         has_installation=any(map(is_installation, objects)),
         lockdown=lockdown_in(obj for obj in objects if not _is_applied(obj)),
     )
+
+
+def _decoy_objects(
+    recipe: BuildInputs,
+    objects: list[Object],
+    output: str,
+    decoy_output: str | None,
+    variables: Variables | None,
+) -> list[Object] | None:
+    """Returns the objects as built from decoys, which are `objects` if no input is secret, or None if that fails."""
+    if decoy_output is None or recipe.decoy_spec is None:
+        return None
+    has_same_variables = variables is None or variables.decoys == variables.values
+    has_same_metadata = recipe.decoy_spec.common_metadata == recipe.spec.common_metadata
+    if decoy_output == output and has_same_variables and has_same_metadata:
+        return objects
+    ignore = (lambda name: None) if variables and variables.unreadable else None
+    try:
+        decoys = variables.decoys if variables else None
+        return _objects(decoy_output, recipe.staged.path, recipe.decoy_spec, decoys, ignore)
+    except ReconcilerError:
+        return None
 
 
 def _objects(
@@ -342,9 +351,11 @@ def _twins(objects: Sequence[Object], decoys: Sequence[Object] | None) -> list[O
 
 
 def _unknown_in(obj: Object, twin: Object | None, unknown: Mapping[str, str]) -> dict[str, str]:
-    """Returns the entries of `unknown` that the object has. The empty text stands for the values of secrets."""
+    """Returns the entries of `unknown` that the object has."""
     text = encode(obj).decode() if unknown else ""
-    return {mark: why for mark, why in unknown.items() if (mark in text if mark else obj != twin)}
+    return {
+        mark: why for mark, why in unknown.items() if (obj != twin if mark == UNDECRYPTED else mark in text)
+    }
 
 
 def _is_applied(obj: Object) -> bool:

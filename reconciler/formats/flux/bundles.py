@@ -19,7 +19,7 @@ from reconciler.api.errors import ReconcilerError
 from reconciler.api.fleet import Bundle, FleetFile, release_name
 from reconciler.api.schema import Spec
 from reconciler.formats.flux import helm
-from reconciler.formats.flux.build import Product
+from reconciler.formats.flux.build import BuildResult
 from reconciler.formats.flux.expansion import Expansion
 from reconciler.formats.flux.objects import FLUX_NAMESPACE, KUSTOMIZATION, Name
 from reconciler.formats.flux.readiness import Readiness
@@ -30,7 +30,8 @@ from reconciler.render.folders import join
 _HELM_SECONDS = 300
 _EXEMPTIONS_FROM_PRUNING = {"prune": "disabled", "reconcile": "disabled", "ssa": "ignore"}
 
-Making = tuple[str, Callable[[], Bundle]]  # A digest of all that a bundle is made from, and what makes it.
+# This pairs a digest of all that a bundle is made from with the function that makes it.
+BundleFactory = tuple[str, Callable[[], Bundle]]
 
 
 class Translation:
@@ -41,7 +42,7 @@ class Translation:
         self._expansion = expansion
         self._readiness = Readiness(expansion.units)
 
-    def bundles(self) -> Iterator[Making]:
+    def bundles(self) -> Iterator[BundleFactory]:
         for unit in self._expansion.units.values():
             if unit.content is not None:
                 yield self._describe(unit, unit.content)
@@ -51,28 +52,32 @@ class Translation:
             return release_name(join(self._repo, self._expansion.entries[name]))
         return f"{self._repo}.{name.kind.lower()}.{name.namespace}.{name.name}"
 
-    def _describe(self, unit: Unit, content: Product | Chart | ReconcilerError) -> Making:
+    def _describe(self, unit: Unit, content: BuildResult | Chart | ReconcilerError) -> BundleFactory:
         found = unit.found
         parents = tuple(map(self._bundle_name, unit.declared.by.names))
         needs = self._readiness.dependencies_of(unit)
         options: Object = {
             "labels": {
                 PARENTS_LABEL: " ".join(parents),
-                UNREAD_LABEL: " ".join(map(mark_of, unit.rights.unread)),
+                UNREAD_LABEL: " ".join(map(mark_of, unit.ancestry.unread)),
             },
             "dependsOn": [
                 {"name": self._bundle_name(name), "acceptedStates": list(states)}
                 for name, states in needs.items()
             ],
-            "paused": unit.rights.suspended or (isinstance(content, Chart) and content.source.suspended),
-            "serviceAccount": unit.rights.account,
+            "paused": unit.ancestry.suspended or (isinstance(content, Chart) and content.source.suspended),
+            "serviceAccount": unit.ancestry.account,
             "keepResources": _outlives_removal(unit),
         }
-        inputs = digest(found.digest, options, unit.rights.accounts, unit.blind_spots, _identity(content))
+        inputs = digest(found.digest, options, unit.ancestry.accounts, unit.blind_spots, _identity(content))
         return inputs, lambda: self._bundle(unit, content, parents, options)
 
     def _bundle(
-        self, unit: Unit, content: Product | Chart | ReconcilerError, parents: tuple[str, ...], common: Object
+        self,
+        unit: Unit,
+        content: BuildResult | Chart | ReconcilerError,
+        parents: tuple[str, ...],
+        common: Object,
     ) -> Bundle:
         found = unit.found
         name = self._bundle_name(found.name)
@@ -85,7 +90,7 @@ class Translation:
             declared = found.error((), problem, remedy="correct it")
             spec = FleetFile.model_validate({key: common[key] for key in ("labels", "dependsOn")})
         values = content.values if isinstance(content, Chart) else None
-        if isinstance(content, Product):
+        if isinstance(content, BuildResult):
             is_incomplete = bool(content.unknown)
         else:
             is_incomplete = bool(found.unknown or (values and values.is_incomplete))
@@ -95,8 +100,8 @@ class Translation:
             parents=parents,
             content=declared,
             may_declare=found.name.kind == KUSTOMIZATION,
-            accounts=unit.rights.accounts,
-            unread=unit.rights.unread,
+            accounts=unit.ancestry.accounts,
+            unread=unit.ancestry.unread,
             blind_spots=tuple(dict.fromkeys([*unit.blind_spots, *(values.blind_spots if values else ())])),
             is_incomplete=is_incomplete,
         )
@@ -110,16 +115,16 @@ class Translation:
         )
 
 
-def _identity(content: Product | Chart | ReconcilerError) -> object:
+def _identity(content: BuildResult | Chart | ReconcilerError) -> object:
     """Returns a value that changes when the content does."""
     if isinstance(content, ReconcilerError):
         return type(content).__name__, str(content)
-    if isinstance(content, Product):
+    if isinstance(content, BuildResult):
         built = content.built
         decoys = built.decoys.decode() if built.sensitive and built.decoys else ""
         return built.digest, decoys, built.path, _has_children(content)
     source, values = content
-    chart = source.options, repr(asdict(source.origin)), source.version
+    chart = source.options, repr(asdict(source.origin)), source.version, sorted(source.secret_words)
     return chart, values.real, sorted(pointer for pointer, _ in values.secret), values.blind_spots
 
 
@@ -138,18 +143,18 @@ def _outlives_removal(unit: Unit) -> bool:
     return is_exempt or orphans or not unit.declared.by.prunes
 
 
-def _has_children(product: Product) -> bool:
+def _has_children(product: BuildResult) -> bool:
     return product.has_installation or not {found.name for found in product.found} <= product.names
 
 
 def _translated(
-    unit: Unit, content: Product | Chart | ReconcilerError
+    unit: Unit, content: BuildResult | Chart | ReconcilerError
 ) -> tuple[Object, BuiltObjects | ChartInput | ReconcilerError]:
     found = unit.found
     if isinstance(content, ReconcilerError):
         return {}, content
     takes_over = {"takesOver": "/".join(found.name)}
-    if isinstance(content, Product):
+    if isinstance(content, BuildResult):
         return takes_over | _kustomization_options(
             found.name, found.spec(KustomizationSpec), content
         ), content.built
@@ -158,13 +163,14 @@ def _translated(
     chart = ChartInput(
         tree=content.source.tree,
         origin=content.source.origin,
+        secret_words=content.source.secret_words,
         post_rendering=helm.post_rendering(spec),
         decoy_post_rendering=helm.post_rendering(twin) if twin else None,
     )
     return takes_over | _helm_options(found.name, spec, content), chart
 
 
-def _kustomization_options(name: Name, spec: KustomizationSpec, product: Product) -> Object:
+def _kustomization_options(name: Name, spec: KustomizationSpec, product: BuildResult) -> Object:
     namespace = spec.target_namespace or name.namespace
     checks_health = spec.wait or bool(spec.health_checks)
     timeout = math.ceil(spec.timeout) if spec.wait and spec.timeout else 0

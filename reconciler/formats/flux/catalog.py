@@ -10,14 +10,14 @@ from dataclasses import dataclass, field
 from reconciler.api.config import SecretData
 from reconciler.api.data import Object, dig, digest
 from reconciler.api.errors import TransientError
-from reconciler.formats.flux.objects import Ancestry, Declared, Found, Name
+from reconciler.formats.flux.objects import Ancestry, Declared, Name, Resource
 from reconciler.formats.scan import ReadObject
 
 DATA_KINDS = ("ConfigMap", "Secret")
 _SOURCE_KINDS = ("GitRepository", "OCIRepository", "HelmRepository", "HelmChart", "ArtifactGenerator")
 
 
-class Patience(enum.IntEnum):
+class LookupMode(enum.IntEnum):
     """Says what a lookup does about an object that no bundle has rendered so far."""
 
     WAIT = 0  # Another bundle may yet render it.
@@ -35,7 +35,7 @@ class Data:
 
     values: SecretData = field(repr=False)
     decoys: SecretData | None = field(repr=False)  # With decoys in place of secrets. None if all is secret.
-    unknown: Mapping[str, str]  # See `Found.unknown`.
+    unknown: Mapping[str, str]  # See `Resource.unknown`.
 
 
 class Unreadable:
@@ -53,14 +53,14 @@ class Catalog:
     """
 
     def __init__(self, read: ReadObject | None, earlier: "Catalog | None") -> None:
-        self.patience = Patience.WAIT
+        self.lookup_mode = LookupMode.WAIT
         # These are digests of what the cluster has said, by the chain of accounts that asked and the object.
         self.answers: dict[tuple[tuple[str, ...], Name], str] = dict(earlier.answers) if earlier else {}
         self._read = read
         self._earlier = earlier._objects if earlier else {}
         self._objects: dict[Name, Declared] = {}
         # This has what each lookup took, if anything, before the object was rendered.
-        self._presumed: dict[Name, Found | None] = {}
+        self._presumed: dict[Name, Resource | None] = {}
 
     @property
     def is_offline(self) -> bool:
@@ -88,22 +88,22 @@ class Catalog:
                 )
 
     @property
-    def sources(self) -> list[Found]:
+    def sources(self) -> list[Resource]:
         return [each.found for name, each in self._objects.items() if name.kind in _SOURCE_KINDS]
 
     def peek(self, name: Name) -> Declared | None:
         return self._objects.get(name)
 
     def source(self, name: Name) -> Declared | None:
-        if name not in self._objects and self.patience < Patience.GIVE_UP:
+        if name not in self._objects and self.lookup_mode < LookupMode.GIVE_UP:
             raise NotYet
         return self._objects.get(name)
 
-    async def data(self, name: Name, rights: Ancestry) -> Data | Unreadable | None:
+    async def data(self, name: Name, ancestry: Ancestry) -> Data | Unreadable | None:
         """Returns a ConfigMap or Secret, or None if it does not exist."""
         declared = self._objects.get(name)
         if declared is None:
-            if self.patience is Patience.WAIT:
+            if self.lookup_mode is LookupMode.WAIT:
                 raise NotYet
             declared = self._earlier.get(name)
             self._presumed[name] = declared.found if declared else None
@@ -114,16 +114,16 @@ class Catalog:
             return Data(_entries(found.value), decoys, found.unknown)
         if self._read is None:
             return Unreadable(name)
-        self.answers[rights.accounts, name] = ""  # This stays if the cluster gives no answer.
-        live = await self._read(rights.accounts, name.key)
-        self.answers[rights.accounts, name] = answer_digest(live)
+        self.answers[ancestry.accounts, name] = ""  # This stays if the cluster gives no answer.
+        live = await self._read(ancestry.accounts, name.key)
+        self.answers[ancestry.accounts, name] = answer_digest(live)
         if live is None:
             return None
         return Data(_entries(live), _entries(live) if name.kind == "ConfigMap" else None, {})
 
-    async def credentials(self, name: Name, rights: Ancestry) -> SecretData | Unreadable:
+    async def credentials(self, name: Name, ancestry: Ancestry) -> SecretData | Unreadable:
         """Returns a Secret that must exist, and whose values are of no use unless they are the real ones."""
-        found = await self.data(name, rights)
+        found = await self.data(name, ancestry)
         if found is None:
             raise missing(name)
         if isinstance(found, Data) and not found.unknown:
@@ -139,7 +139,7 @@ def answer_digest(live: Object | None) -> str:
     return digest(live and live.get("data"), live is None)
 
 
-def _content(found: Found | None) -> str:
+def _content(found: Resource | None) -> str:
     return found.digest if found else ""
 
 

@@ -11,8 +11,8 @@ from reconciler.api.data import Object, dig
 from reconciler.api.errors import InputError, ReconcilerError, location
 from reconciler.api.tree import Tree
 from reconciler.api.yaml_reader import Document
-from reconciler.formats.flux.build import Builder, Product
-from reconciler.formats.flux.catalog import Catalog, NotYet, Patience
+from reconciler.formats.flux.build import Builder, BuildResult
+from reconciler.formats.flux.catalog import Catalog, LookupMode, NotYet
 from reconciler.formats.flux.installation import Lockdown, installs_flux
 from reconciler.formats.flux.objects import (
     FLUX_NAMESPACE,
@@ -20,11 +20,11 @@ from reconciler.formats.flux.objects import (
     KUSTOMIZATION,
     Ancestry,
     Declared,
-    Found,
     Name,
+    Resource,
     is_flux_object,
 )
-from reconciler.formats.flux.sources import Fetcher, Home, Sources, branch_of, is_bootstrap_name
+from reconciler.formats.flux.sources import Fetcher, OwnRepository, Sources, branch_of, is_bootstrap_name
 from reconciler.formats.flux.specs import GitRepositorySpec
 from reconciler.formats.flux.units import Unit, UnitResolver
 from reconciler.formats.scan import ReadObject
@@ -48,7 +48,7 @@ class Expansion:
 
 
 async def expand(
-    folders: Sequence[str], home: Home, builder: Builder, fetcher: Fetcher, read: ReadObject | None
+    folders: Sequence[str], home: OwnRepository, builder: Builder, fetcher: Fetcher, read: ReadObject | None
 ) -> Expansion:
     """Repeats the pass until each bundle has been built from what the others finally render."""
     catalog = None
@@ -64,7 +64,7 @@ async def expand(
 class _Pass:
     """Builds every Kustomization whose references are known, wave after wave, and then the HelmReleases."""
 
-    def __init__(self, home: Home, builder: Builder, fetcher: Fetcher, catalog: Catalog) -> None:
+    def __init__(self, home: OwnRepository, builder: Builder, fetcher: Fetcher, catalog: Catalog) -> None:
         self._catalog = catalog
         self._sources = Sources(fetcher, catalog, home, Lockdown())
         self._resolver = UnitResolver(fetcher.access, builder, catalog, self._sources)
@@ -81,8 +81,8 @@ class _Pass:
             await self._begin(folder)
         while wave := [each for each in self._pending if each.found.name.kind == KUSTOMIZATION]:
             has_advanced = await self._resolve(wave)
-            catalog.patience = Patience.WAIT if has_advanced else Patience(catalog.patience + 1)
-        catalog.patience = Patience.GIVE_UP
+            catalog.lookup_mode = LookupMode.WAIT if has_advanced else LookupMode(catalog.lookup_mode + 1)
+        catalog.lookup_mode = LookupMode.GIVE_UP
         # These fail, and come last so that a tenant cannot take the name of another's bundle.
         for declared in self._outside_own_namespace:
             if declared.found.name not in self._declared:
@@ -114,7 +114,7 @@ class _Pass:
         self._expansion.entries[entry.found.name] = folder
         self._declare(entry)
 
-    def _own_kustomization(self, product: Product, folder: str) -> Found | None:
+    def _own_kustomization(self, product: BuildResult, folder: str) -> Resource | None:
         home = self._sources.home
         urls = {found.name: dig(found.value, "spec", "url") for found in product.found}
         for found in product.found:
@@ -127,7 +127,7 @@ class _Pass:
                     return found
         return None
 
-    def _recognise_home(self, product: Product, own: Found | None, folder: str) -> None:
+    def _recognise_home(self, product: BuildResult, own: Resource | None, folder: str) -> None:
         by_name = {found.name: found for found in product.found}
         used = {_source_of(found) for found in product.found if found.name.kind == KUSTOMIZATION}
         bootstrap = next(filter(is_bootstrap_name, by_name), None)
@@ -169,11 +169,11 @@ class _Pass:
         self._expansion.units |= {unit.found.name: unit for unit in units}
         self._pending = [each for each in self._pending if each.found.name not in self._expansion.units]
         for unit in units:
-            if isinstance(unit.content, Product):
+            if isinstance(unit.content, BuildResult):
                 self._adopt_children(unit, unit.content)
         return bool(units)
 
-    def _adopt_children(self, parent: Unit, product: Product) -> None:
+    def _adopt_children(self, parent: Unit, product: BuildResult) -> None:
         deployed = [found for found in product.found if _becomes_bundle(found)]
         if error := self._limit_passed(parent, len(deployed)):
             self._expansion.units[parent.found.name] = replace(parent, content=error)
@@ -181,12 +181,12 @@ class _Pass:
         if parent.found.name in self._expansion.entries and product.lockdown != Lockdown():
             self._sources.lockdown = product.lockdown  # The probe has neither keys, patches nor variables.
         for found in product.found:
-            self._catalog.add(Declared(found, parent.rights))
+            self._catalog.add(Declared(found, parent.ancestry))
         for found in deployed:
-            if found.name in parent.rights.names:
+            if found.name in parent.ancestry.names:
                 continue  # It is built already, as is the Kustomization of an entry folder that holds itself.
-            declared = Declared(found, parent.rights)
-            if not parent.rights.may_declare_in(found.name.namespace):
+            declared = Declared(found, parent.ancestry)
+            if not parent.ancestry.may_declare_in(found.name.namespace):
                 self._outside_own_namespace.append(declared)
             elif found.name not in self._declared:
                 parent.children.append(found.name)
@@ -218,7 +218,7 @@ class _Pass:
             self._conflicts[found.name] = found.error((), problem, remedy="remove or rename one of the two")
 
     def _limit_passed(self, parent: Unit, children: int) -> InputError | None:
-        if children and len(parent.rights.names) >= limits.BUNDLE_DEPTH:
+        if children and len(parent.ancestry.names) >= limits.BUNDLE_DEPTH:
             problem = f"Kustomizations are nested more than {limits.BUNDLE_DEPTH} deep"
         elif len(self._declared) + children > limits.DECLARED_BUNDLES:
             problem = f"the repository declares more than {limits.DECLARED_BUNDLES:,} bundles"
@@ -228,25 +228,25 @@ class _Pass:
 
 
 def _unbuilt(declared: Declared, error: ReconcilerError | None) -> Unit:
-    rights = replace(declared.by, names=(*declared.by.names, declared.found.name))
-    return Unit(declared=declared, rights=rights, content=error)
+    ancestry = replace(declared.by, names=(*declared.by.names, declared.found.name))
+    return Unit(declared=declared, ancestry=ancestry, content=error)
 
 
 _DEFAULT_ENTRY: Object = {}
 
 
-def _default_entry(folder: str, number: int) -> Found:
+def _default_entry(folder: str, number: int) -> Resource:
     """Returns the Kustomization that `flux bootstrap` makes, with decryption for a key that the daemon is given."""
     name = FLUX_NAMESPACE + (f"-{number + 1}" if number else "")
     source = {"kind": "GitRepository", "name": FLUX_NAMESPACE}
     value = {"spec": {"path": folder, "prune": True, "sourceRef": source, "decryption": {"provider": "sops"}}}
     written = Document(_DEFAULT_ENTRY, folder or ".", 0)
-    return Found(
+    return Resource(
         name=Name(KUSTOMIZATION, FLUX_NAMESPACE, name), value=value, decoy=value, written=written, unknown={}
     )
 
 
-def _becomes_bundle(found: Found) -> bool:
+def _becomes_bundle(found: Resource) -> bool:
     return is_flux_object(found.value) and found.name.kind in (KUSTOMIZATION, HELM_RELEASE, *_UNSUPPORTED)
 
 
@@ -258,10 +258,10 @@ def _artifact_root(tree: Tree, entry: str, paths: Sequence[str]) -> str:
     return max(folders, key=lambda folder: sum(bool(tree.listing(join(folder, path))) for path in inside))
 
 
-def _path_of(kustomization: Found) -> str:
+def _path_of(kustomization: Resource) -> str:
     return join("", str(dig(kustomization.value, "spec", "path") or ""))
 
 
-def _source_of(kustomization: Found) -> Name:
+def _source_of(kustomization: Resource) -> Name:
     kind, namespace, name = (dig(kustomization.value, "spec", "sourceRef", key) for key in Name._fields)
     return Name(str(kind), str(namespace or kustomization.name.namespace), str(name))

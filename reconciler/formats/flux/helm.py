@@ -13,12 +13,12 @@ from reconciler.api.chart_origin import ChartOrigin
 from reconciler.api.data import Json, Object, deep_merge, merge_into
 from reconciler.api.declaration import PostRendering
 from reconciler.api.errors import InputError, TransientError
-from reconciler.api.secrecy import Decoys, leaves_by_pointer, stand_in
+from reconciler.api.secrecy import Decoys, leaves_by_pointer, stand_in, words_in
 from reconciler.api.tree import Tree
 from reconciler.api.yaml_reader import Path, read_documents
 from reconciler.formats.flux.catalog import Catalog, Data, Unreadable, missing
 from reconciler.formats.flux.kustomization import ignored_files, transformed
-from reconciler.formats.flux.objects import Ancestry, Declared, Found, Name
+from reconciler.formats.flux.objects import UNDECRYPTED, Ancestry, Declared, Name, Resource, secret_words
 from reconciler.formats.flux.sources import Sources
 from reconciler.formats.flux.specs import (
     HelmChartSpec,
@@ -41,6 +41,7 @@ class ChartSource:
     tree: Tree | None = None
     version: str = ""  # It changes when the chart's files in `tree` may have.
     suspended: bool = False
+    secret_words: frozenset[str] = field(default=frozenset(), repr=False)  # As in `ChartInput`.
     ignored: Sequence[str] = ()  # The source leaves these files out of the chart's folder.
 
 
@@ -95,7 +96,9 @@ async def chart_source(release: Declared, spec: HelmReleaseSpec, sources: Source
         media_type=oci.layer_selector.media_type,
         tracks_digest=True,
     )
-    return ChartSource(options=options, origin=origin, suspended=oci.suspend)
+    return ChartSource(
+        options=options, origin=origin, suspended=oci.suspend, secret_words=_secret_in(options, source.found)
+    )
 
 
 async def _from_chart_spec(owner: Declared, at: Path, spec: HelmChartSpec, sources: Sources) -> ChartSource:
@@ -118,7 +121,12 @@ async def _from_chart_spec(owner: Declared, at: Path, spec: HelmChartSpec, sourc
     else:
         options = {"repo": repository.url, "chart": spec.chart}
     options["version"] = "" if spec.version == "*" else spec.version
-    return ChartSource(options=options, origin=origin, suspended=repository.suspend or spec.suspend)
+    return ChartSource(
+        options=options,
+        origin=origin,
+        suspended=repository.suspend or spec.suspend,
+        secret_words=_secret_in(options, found, source.found),
+    )
 
 
 async def _from_files(declared: Declared, at: Path, spec: HelmChartSpec, sources: Sources) -> ChartSource:
@@ -149,6 +157,10 @@ async def _from_files(declared: Declared, at: Path, spec: HelmChartSpec, sources
     )
 
 
+def _secret_in(options: Mapping[str, str], *objects: Resource) -> frozenset[str]:
+    return secret_words(objects) & words_in(dict(options))
+
+
 def _version_suffix(spec: HelmChartSpec, commit: str) -> str:
     """Returns what Flux adds to a chart's version. For valuesFiles that is a generation, which starts at 1."""
     revision = commit[:12] if spec.reconcile_strategy == "Revision" else ""
@@ -170,7 +182,7 @@ async def _origin(source: Declared, spec: RegistrySource, sources: Sources) -> C
     )
 
 
-async def values_of(found: Found, rights: Ancestry, catalog: Catalog) -> Values:
+async def values_of(found: Resource, ancestry: Ancestry, catalog: Catalog) -> Values:
     """Merges each entry of valuesFrom in order, and then `values`."""
     spec = found.spec(HelmReleaseSpec)
     twin = found.decoy_spec(HelmReleaseSpec)
@@ -185,11 +197,11 @@ async def values_of(found: Found, rights: Ancestry, catalog: Catalog) -> Values:
     is_incomplete = False
     for index, reference in enumerate(spec.values_from):
         name = Name(reference.kind, found.name.namespace, reference.name)
-        data = await catalog.data(name, rights)
+        data = await catalog.data(name, ancestry)
         if isinstance(data, Unreadable) or (
-            data and "" in data.unknown and not reference.target_path and data.decoys is None
+            data and UNDECRYPTED in data.unknown and not reference.target_path and data.decoys is None
         ):
-            blind_spots.append(data.reason if isinstance(data, Unreadable) else data.unknown[""])
+            blind_spots.append(data.reason if isinstance(data, Unreadable) else data.unknown[UNDECRYPTED])
             is_incomplete |= not (reference.optional and isinstance(data, Unreadable))
             continue
         if data is None or reference.values_key not in data.values:

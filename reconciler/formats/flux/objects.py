@@ -1,7 +1,7 @@
 """Flux's own objects as a build gives them, and the chain of bundles that has declared each."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import NamedTuple, TypeVar
@@ -12,6 +12,7 @@ from reconciler.api.data import Object, digest
 from reconciler.api.errors import InputError, InputErrors, ReconcilerError
 from reconciler.api.kinds import Key, group_of
 from reconciler.api.schema import Spec, parse
+from reconciler.api.secrecy import words_in
 from reconciler.api.yaml_reader import Document, Path
 from reconciler.formats.flux.specs import TUNING
 
@@ -20,6 +21,7 @@ S = TypeVar("S", bound=Spec)
 KUSTOMIZATION = "Kustomization"
 HELM_RELEASE = "HelmRelease"
 FLUX_NAMESPACE = "flux-system"
+UNDECRYPTED = ""  # In `Resource.unknown`, this stands for every value that had no key to decrypt it.
 
 _GROUPS = {KUSTOMIZATION: "kustomize.toolkit.fluxcd.io", HELM_RELEASE: "helm.toolkit.fluxcd.io"}
 _TUNING_FIELD = re.compile(rf"(\w+) has no effect; {TUNING}$")
@@ -58,7 +60,7 @@ def check_type(obj: Object, written: Document) -> None:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Found:
+class Resource:
     """One object of a build that another may refer to. It is the same instance for as long as that build is."""
 
     name: Name
@@ -127,6 +129,16 @@ class Found:
         return InputError(error.path, error.line, f"{self.name}: {problem}", remedy=error.remedy)
 
 
+def secret_words(objects: Iterable[Resource]) -> frozenset[str]:
+    """Returns the words that a secret has brought into the spec of one of the objects."""
+    secret: set[str] = set()
+    for found in objects:
+        if found.decoy != found.value:
+            public = words_in([found.decoy, found.written.value, list(found.name)])
+            secret |= words_in(found.value.get("spec")) - public
+    return frozenset(secret)
+
+
 @cache
 def _holder(model: type[Spec]) -> type[Spec]:
     """Returns the model of an object with such a spec, so that messages give whole paths."""
@@ -159,5 +171,5 @@ class Ancestry:
 class Declared(NamedTuple):
     """An object, with the bundle that renders it."""
 
-    found: Found
+    found: Resource
     by: Ancestry

@@ -9,7 +9,7 @@ from functools import cached_property
 
 from reconciler.api.fleet import State
 from reconciler.api.kinds import group_of
-from reconciler.formats.flux.build import Product
+from reconciler.formats.flux.build import BuildResult
 from reconciler.formats.flux.objects import HELM_RELEASE, KUSTOMIZATION, Name
 from reconciler.formats.flux.specs import HelmReleaseSpec, KustomizationSpec
 from reconciler.formats.flux.units import Unit
@@ -83,7 +83,7 @@ class Readiness:
         return {
             (applied.kind, applied.name, namespace): name
             for name, unit in self._units.items()
-            if isinstance(unit.content, Product)
+            if isinstance(unit.content, BuildResult)
             for applied in unit.content.names
             for namespace in (applied.namespace, "")
         }

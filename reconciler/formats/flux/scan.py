@@ -9,11 +9,11 @@ from reconciler.api.config import Ref
 from reconciler.api.errors import ReconcilerError, TransientError
 from reconciler.api.fleet import Bundle
 from reconciler.api.tree import Snapshot
-from reconciler.formats.flux.build import Builder, Product
+from reconciler.formats.flux.build import Builder, BuildResult
 from reconciler.formats.flux.bundles import Translation
 from reconciler.formats.flux.catalog import DATA_KINDS, answer_digest
 from reconciler.formats.flux.expansion import Expansion, expand
-from reconciler.formats.flux.sources import Fetcher, Home
+from reconciler.formats.flux.sources import Fetcher, OwnRepository
 from reconciler.formats.scan import Readers, ReadObject, Scan
 from reconciler.render.folders import join
 from reconciler.render.job import Access
@@ -34,7 +34,7 @@ class FluxScanner:
         self._access = access
         self._builder = Builder(access, renderer)
         self._fetcher = Fetcher(access, renderer)
-        self._home: Home | None = None
+        self._home: OwnRepository | None = None
         self._bundles: dict[str, Bundle] = {}  # By the digest of what each was made from.
         self._last: Scan | None = None
         self._resolved_at = clock.now()
@@ -42,7 +42,7 @@ class FluxScanner:
     async def scan(self, snapshot: Snapshot, readers: Callable[[], Readers]) -> Scan:
         is_new_commit = self._home is None or self._home.snapshot is not snapshot
         if self._home is None or is_new_commit:
-            self._home = await asyncio.to_thread(Home.of, self._access, snapshot)
+            self._home = await asyncio.to_thread(OwnRepository.of, self._access, snapshot)
         re_resolve = clock.now() > self._resolved_at + _REMOTE_BASE_SECONDS
         if re_resolve:
             self._resolved_at = clock.now()
@@ -54,7 +54,9 @@ class FluxScanner:
             self._last = scan
         return self._last
 
-    async def _expand_all(self, home: Home, readers: Readers) -> list[tuple[Expansion, frozenset[Ref]]]:
+    async def _expand_all(
+        self, home: OwnRepository, readers: Readers
+    ) -> list[tuple[Expansion, frozenset[Ref]]]:
         folders = list(dict.fromkeys(join("", path) for path in self._access.repo.spec.paths or [""]))
         (clusters, read), *others = readers
         first = await expand(folders, home, self._builder, self._fetcher, read)
@@ -117,7 +119,7 @@ def _notes(expansions: Iterable[Expansion]) -> set[str]:
     for unit in (unit for expansion in expansions for unit in expansion.units.values()):
         if unit.content is None:
             notes.add(f"{unit.found.name} installs Flux, and is passed over")
-        if isinstance(product := unit.content, Product):
+        if isinstance(product := unit.content, BuildResult):
             if product.has_installation:
                 notes.add(f"{product.built.path}: Flux's own installation is passed over")
             for found in product.found:

@@ -16,7 +16,7 @@ from reconciler.api.tree import Snapshot, Tree
 from reconciler.api.yaml_reader import Path as Steps
 from reconciler.formats.flux.catalog import Catalog, Unreadable
 from reconciler.formats.flux.installation import Lockdown
-from reconciler.formats.flux.objects import FLUX_NAMESPACE, Declared, Found, Name
+from reconciler.formats.flux.objects import FLUX_NAMESPACE, Declared, Name, Resource
 from reconciler.formats.flux.specs import (
     ArtifactGeneratorSpec,
     GitRef,
@@ -113,7 +113,7 @@ class Fetcher:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Home:
+class OwnRepository:
     """Says which sources stand for this repository."""
 
     snapshot: Snapshot
@@ -123,7 +123,7 @@ class Home:
     root: str = ""  # The folder that such a source holds, if it is an artifact of only a part.
 
     @classmethod
-    def of(cls, access: Access, snapshot: Snapshot) -> "Home":
+    def of(cls, access: Access, snapshot: Snapshot) -> "OwnRepository":
         spec = access.repo.spec
         is_local = not urls.is_url(spec.repo) or spec.repo.startswith("file://")
         checkout = Checkout.around(str(Path(urls.normalise(spec.repo)))) if is_local else None
@@ -163,20 +163,20 @@ def _revision(ref: GitRef) -> str:
 class Sources:
     """Resolves the sources of one pass."""
 
-    def __init__(self, fetcher: Fetcher, catalog: Catalog, home: Home, lockdown: Lockdown) -> None:
+    def __init__(self, fetcher: Fetcher, catalog: Catalog, home: OwnRepository, lockdown: Lockdown) -> None:
         self._fetcher = fetcher
         self._catalog = catalog
         self.home = home
         self.lockdown = lockdown
 
-    def name_of(self, referrer: Found, at: Steps, ref: Reference) -> Name:
+    def name_of(self, referrer: Resource, at: Steps, ref: Reference) -> Name:
         namespace = ref.namespace or referrer.name.namespace
         if self.lockdown.no_cross_namespace_refs and namespace != referrer.name.namespace:
             problem = "Flux's installation forbids references to other namespaces"
             raise referrer.error(at, problem, remedy=f"declare the {ref.kind} in {referrer.name.namespace}")
         return Name(ref.kind, namespace, ref.name)
 
-    def declared(self, referrer: Found, at: Steps, ref: Reference) -> Declared:
+    def declared(self, referrer: Resource, at: Steps, ref: Reference) -> Declared:
         name = self.name_of(referrer, at, ref)
         if declared := self._catalog.source(name):
             return declared
@@ -187,7 +187,7 @@ class Sources:
         """Returns whether a source stands for this repository if nothing declares it."""
         return name == self.home.bootstrap or is_bootstrap_name(name)
 
-    async def artifact(self, referrer: Found, at: Steps, ref: Reference, depth: int = 0) -> Artifact:
+    async def artifact(self, referrer: Resource, at: Steps, ref: Reference, depth: int = 0) -> Artifact:
         if depth > _DEEPEST:
             raise referrer.error(
                 at, f"sources are nested more than {_DEEPEST} deep", remedy="look for a cycle"
@@ -311,7 +311,7 @@ class Sources:
             await self._filtered(_artifact(id, snapshot, is_own=False), spec.ignore), suspended=spec.suspend
         )
 
-    async def _generated(self, generator: Found, name: str, depth: int) -> Artifact:
+    async def _generated(self, generator: Resource, name: str, depth: int) -> Artifact:
         spec = generator.spec(ArtifactGeneratorSpec)
         inputs = {
             source.alias: await self.artifact(generator, ("sources", index), source, depth + 1)
@@ -356,7 +356,7 @@ class Sources:
             suspended=any(each.suspended for each in used),
         )
 
-    async def _derived(self, source: Found, at: Steps, key: object, make: Callable[[], Tree]) -> Tree:
+    async def _derived(self, source: Resource, at: Steps, key: object, make: Callable[[], Tree]) -> Tree:
         try:
             return await self._fetcher.view(key, make)
         except ValueError as error:

@@ -1,6 +1,6 @@
 """The fields of Flux's objects, in every API version from v1beta1 on.
 
-Every model is closed, because an unknown field may change the result or restrict rights. `inert` lists the fields
+Every model is closed, because an unknown field may change the result or restrict ancestry. `inert` lists the fields
 that only tune Flux's controllers, and `misplaced` those that are errors.
 """
 

@@ -7,14 +7,21 @@ from typing import NamedTuple
 from reconciler.api.config import SecretData, SecretRef
 from reconciler.api.data import dig
 from reconciler.api.errors import InputError, InputErrors, ReconcilerError
-from reconciler.api.secrecy import stand_in
-from reconciler.formats.flux.build import Builder, Product, Recipe, Staged, Variables
+from reconciler.api.secrecy import stand_in, without_words
+from reconciler.formats.flux.build import Builder, BuildInputs, BuildResult, Staged, Variables
 from reconciler.formats.flux.catalog import Catalog, Unreadable, missing
 from reconciler.formats.flux.helm import ChartSource, Values, chart_source, values_of
 from reconciler.formats.flux.installation import CONTROLLER_ACCOUNTS, installs_flux
 from reconciler.formats.flux.kustomization import is_local_path
-from reconciler.formats.flux.masking import without_secrets
-from reconciler.formats.flux.objects import FLUX_NAMESPACE, KUSTOMIZATION, Ancestry, Declared, Found, Name
+from reconciler.formats.flux.objects import (
+    FLUX_NAMESPACE,
+    KUSTOMIZATION,
+    Ancestry,
+    Declared,
+    Name,
+    Resource,
+    secret_words,
+)
 from reconciler.formats.flux.sources import Artifact, Sources
 from reconciler.formats.flux.specs import Deployed, HelmReleaseSpec, KustomizationSpec, PostBuild
 from reconciler.render.folders import join
@@ -43,13 +50,13 @@ class Unit:
     """One Kustomization or HelmRelease, with its content or the reason why it has none."""
 
     declared: Declared
-    rights: Ancestry  # Its own, which end in its own name.
-    content: Product | Chart | ReconcilerError | None  # None if it installs Flux, and so is passed over.
+    ancestry: Ancestry  # Its own, which end in its own name.
+    content: BuildResult | Chart | ReconcilerError | None  # None if it installs Flux, and so is passed over.
     blind_spots: Sequence[str] = ()
     children: list[Name] = field(default_factory=list)
 
     @property
-    def found(self) -> Found:
+    def found(self) -> Resource:
         return self.declared.found
 
     @property
@@ -60,7 +67,7 @@ class Unit:
             return None
 
 
-def spec_of(found: Found) -> KustomizationSpec | HelmReleaseSpec:
+def spec_of(found: Resource) -> KustomizationSpec | HelmReleaseSpec:
     return found.spec(KustomizationSpec) if found.name.kind == KUSTOMIZATION else found.spec(HelmReleaseSpec)
 
 
@@ -76,44 +83,46 @@ class UnitResolver:
     async def resolve(self, declared: Declared, artifact: Artifact | None = None) -> Unit:
         """Returns the unit. `artifact` takes the place of a Kustomization's source."""
         found = declared.found
-        rights = replace(declared.by, names=(*declared.by.names, found.name))
+        ancestry = replace(declared.by, names=(*declared.by.names, found.name))
         gaps = _Gaps()
-        content: Product | Chart | ReconcilerError | None
+        content: BuildResult | Chart | ReconcilerError | None
         try:
             spec = spec_of(found)
-            rights = rights.acting_as(self._account(declared, spec))
-            rights = replace(rights, suspended=rights.suspended or spec.suspend)
+            ancestry = ancestry.acting_as(self._account(declared, spec))
+            ancestry = replace(ancestry, suspended=ancestry.suspended or spec.suspend)
             if artifact is None and self._installs_flux(found, spec):
                 content = None
             elif isinstance(spec, KustomizationSpec):
                 artifact = artifact or await self._sources.artifact(found, ("sourceRef",), spec.source_ref)
-                rights = replace(
-                    rights,
-                    is_own=rights.is_own and artifact.is_own,
-                    suspended=rights.suspended or artifact.suspended,
+                ancestry = replace(
+                    ancestry,
+                    is_own=ancestry.is_own and artifact.is_own,
+                    suspended=ancestry.suspended or artifact.suspended,
                     prunes=spec.prune,
                 )
                 with self._access.quota.for_bundle(str(found.name), "scan"):
-                    content = await self._build(found, spec, artifact, rights, gaps)
+                    content = await self._build(found, spec, artifact, ancestry, gaps)
             else:
                 source = await chart_source(declared, spec, self._sources)
-                content = Chart(source, await values_of(found, rights, self._catalog))
+                content = Chart(source, await values_of(found, ancestry, self._catalog))
                 gaps.unread += [*content.values.missing, *map(_NOT_READ.format, source.ignored)]
         except ReconcilerError as error:
-            content = without_secrets(error, [found, *self._catalog.sources])
+            content = without_words(error, secret_words([found, *self._catalog.sources]))
         # What stands in for an unknown value may be the cause of a failure, too.
         return Unit(
             declared=declared,
-            rights=replace(rights, unread=(*rights.unread, *gaps.unread)),
+            ancestry=replace(ancestry, unread=(*ancestry.unread, *gaps.unread)),
             content=content,
             blind_spots=[*gaps.blind_spots, *found.unknown.values()],
         )
 
-    async def probe(self, declared: Declared, artifact: Artifact) -> Product:
+    async def probe(self, declared: Declared, artifact: Artifact) -> BuildResult:
         """Builds the entry folder with no key, only to see which Kustomization and source it has for itself."""
         spec = declared.found.spec(KustomizationSpec)
         staged = await self._stage(declared.found, artifact, spec, declared.by)
-        recipe = Recipe(spec, spec, staged, staged, self._keys_in({}, "", stand_ins=True), FLUX_NAMESPACE)
+        recipe = BuildInputs(
+            spec, spec, staged, staged, self._keys_in({}, "", stand_ins=True), FLUX_NAMESPACE
+        )
         return await self._builder.product(recipe, None, {})
 
     def _account(self, declared: Declared, spec: Deployed) -> str:
@@ -130,7 +139,7 @@ class UnitResolver:
         name = spec.service_account_name or ("" if is_entry else self._sources.lockdown.default_account)
         return f"{namespace}/{name}" if name else parent.account
 
-    def _installs_flux(self, found: Found, spec: KustomizationSpec | HelmReleaseSpec) -> bool:
+    def _installs_flux(self, found: Resource, spec: KustomizationSpec | HelmReleaseSpec) -> bool:
         """Goes by the source's address alone, since that source may ask for what is not supported."""
         if isinstance(spec, HelmReleaseSpec) and spec.chart:
             return installs_flux(spec.chart.spec.chart)
@@ -144,32 +153,34 @@ class UnitResolver:
 
     async def _build(
         self,
-        found: Found,
+        found: Resource,
         spec: KustomizationSpec,
         artifact: Artifact,
-        rights: Ancestry,
+        ancestry: Ancestry,
         gaps: _Gaps,
-    ) -> Product:
-        staged = await self._stage(found, artifact, spec, rights)
+    ) -> BuildResult:
+        staged = await self._stage(found, artifact, spec, ancestry)
         gaps.unread += map(_NOT_READ.format, staged.unread)
         twin = found.decoy_spec(KustomizationSpec)
         try:
-            decoy_staged = await self._stage(found, artifact, twin, rights) if twin else None
+            decoy_staged = await self._stage(found, artifact, twin, ancestry) if twin else None
         except (InputError, InputErrors):
             decoy_staged = None
-        keys = await self._keys(found, spec, staged, rights)
-        recipe = Recipe(spec, twin, staged, decoy_staged, keys, spec.target_namespace or found.name.namespace)
+        keys = await self._keys(found, spec, staged, ancestry)
+        recipe = BuildInputs(
+            spec, twin, staged, decoy_staged, keys, spec.target_namespace or found.name.namespace
+        )
         variables = None
         unknown = dict(found.unknown)
         if spec.post_build and await self._builder.has_variables(recipe):
-            variables = await self._variables(found, spec.post_build, twin, rights, unknown, gaps)
+            variables = await self._variables(found, spec.post_build, twin, ancestry, unknown, gaps)
             gaps.blind_spots += filter(None, [variables and variables.unreadable])
         product = await self._builder.product(recipe, variables, unknown)
         gaps.blind_spots += product.unknown.values()
         return product
 
     async def _stage(
-        self, found: Found, artifact: Artifact, spec: KustomizationSpec, rights: Ancestry
+        self, found: Resource, artifact: Artifact, spec: KustomizationSpec, ancestry: Ancestry
     ) -> Staged:
         folder = artifact.tree.resolve(join("", spec.path))
         if folder is None or folder[1].kind != "dir":
@@ -179,14 +190,14 @@ class UnitResolver:
             raise found.error(
                 ("components",), "a component is no local path", remedy="give it from spec.path"
             )
-        staged = await self._builder.stage(artifact, spec, is_tenant=bool(rights.account))
+        staged = await self._builder.stage(artifact, spec, is_tenant=bool(ancestry.account))
         if staged.fetched and self._sources.lockdown.no_remote_bases:
             problem = "Flux's installation forbids remote bases"
             raise found.error(("path",), problem, remedy="use a source of its own for each")
         return staged
 
     async def _keys(
-        self, found: Found, spec: KustomizationSpec, staged: Staged, rights: Ancestry
+        self, found: Resource, spec: KustomizationSpec, staged: Staged, ancestry: Ancestry
     ) -> SopsKeys:
         """Returns the keys that the configuration gives this repository, or else those of the Kustomization."""
         if not staged.encrypted:
@@ -198,7 +209,7 @@ class UnitResolver:
             )
         given = self._access.repo.spec.decryption
         # A tenant could copy another's encrypted file into its own folder. Offline, it gets nothing by that.
-        if given and rights.is_own and (self._catalog.is_offline or not rights.account):
+        if given and ancestry.is_own and (self._catalog.is_offline or not ancestry.account):
             return SopsKeys(self._access)
         if spec.decryption.secret_ref is None:
             if self._catalog.is_offline:
@@ -206,7 +217,7 @@ class UnitResolver:
             remedy = "name a Secret in decryption.secretRef, or pass --age-key-file"
             raise found.error(("decryption",), f"there is no key for {staged.encrypted[0]}", remedy=remedy)
         name = Name("Secret", found.name.namespace, spec.decryption.secret_ref.name)
-        secret = await self._catalog.credentials(name, rights)
+        secret = await self._catalog.credentials(name, ancestry)
         if isinstance(secret, Unreadable):
             return self._keys_in({}, "", stand_ins=True)
         return self._keys_in(secret, f"{name.namespace}/{name.name}", stand_ins=False)
@@ -220,10 +231,10 @@ class UnitResolver:
 
     async def _variables(
         self,
-        found: Found,
+        found: Resource,
         post_build: PostBuild,
         twin: KustomizationSpec | None,
-        rights: Ancestry,
+        ancestry: Ancestry,
         unknown: dict[str, str],
         gaps: _Gaps,
     ) -> Variables | None:
@@ -239,7 +250,7 @@ class UnitResolver:
 
         for reference in post_build.substitute_from:
             name = Name(reference.kind, found.name.namespace, reference.name)
-            data = await self._catalog.data(name, rights)
+            data = await self._catalog.data(name, ancestry)
             if isinstance(data, Unreadable):
                 unreadable.append(data.reason)
             elif data:

@@ -28,9 +28,8 @@ from reconciler.runtime import programs
 if TYPE_CHECKING:
     from reconciler.render.kustomize.inflation import Inflation, Inflator
 
-GetInflator = Callable[
-    [], "Inflator"
-]  # Calling it imports Helm's code, which most kustomizations do not need.
+# Calling it imports Helm's code, which most kustomizations do not need.
+GetInflator = Callable[[], "Inflator"]
 
 _MOST_REMOTES = 100
 

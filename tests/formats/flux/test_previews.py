@@ -362,3 +362,23 @@ def test_a_key_that_is_a_number_is_explained_beside_a_secret(render):
     release = flux.helm_release("web", "chart", values={"tcp": {8080: "web"}})
     done = render({APPS: [release, o.secret("login", "shop", password=PASSWORD)]})
     assert "HelmRelease web has a key that is not a string" in done.stderr
+
+
+def test_an_error_hides_a_secret_in_a_charts_address(render, tmp_path):
+    post_build = {"substituteFrom": [{"kind": "Secret", "name": "secrets"}]}
+    with HttpServer(tmp_path) as server:
+        charts = flux.source("HelmRepository", "charts", f"http://127.0.0.1:{server.port}/${{TOKEN}}")
+        done = render(
+            {
+                APPS: [
+                    flux.kustomization("apps", "apps", postBuild=post_build),
+                    o.secret("secrets", "flux-system", TOKEN=PASSWORD),
+                ],
+                "apps/a.yaml": [
+                    charts,
+                    flux.helm_release("web", "web", source={"kind": "HelmRepository", "name": "charts"}),
+                ],
+            }
+        )
+    assert "(hidden)" in done.stderr
+    assert "horse" not in done.stderr

@@ -37,19 +37,11 @@ class Ancestors:
 
     def may_hide(self, departed: Iterable[Entry]) -> bool:
         """Returns whether a bundle that cannot be built may now be the one that declares some of these."""
-        accounts = {
-            entry.release.settings.service_account
-            for entry in departed
-            if entry.release and PARENTS_LABEL in entry.labels
-        }
-        if not accounts:
+        if not any(entry.release and PARENTS_LABEL in entry.labels for entry in departed):
             return False
-        namespaces = {account.partition("/")[0] for account in accounts}
         bundles = filter(None, map(self._bundle, self._revision.targeted))
         declarations = filter(None, (bundle.declaration for bundle in bundles))
-        failing = [each for each in declarations if each.error and each.may_declare]
-        # A tenant's bundle declares only in its own namespace, and so must not hold up others.
-        return any(not each.accounts or each.accounts[-1].partition("/")[0] in namespaces for each in failing)
+        return any(each.error and each.may_declare for each in declarations)
 
     def doubt(self, entry: Entry) -> str | None:
         """Returns why to hold the objects of a bundle that is no longer declared, if there is a reason."""

@@ -88,6 +88,7 @@ class Resolver:
     async def cleared(self, revision: Revision, variant: Variant, old: Entry | None) -> Entry:
         """Returns the entry, having checked that the cluster may and can take it now."""
         try:
+            await self._check_accounts(variant)
             entry = await self.entry(revision, variant, old)
             if self.kube and entry.release:
                 await self._check(variant, entry.release, old.release if old else None, self.kube)
@@ -95,15 +96,18 @@ class Resolver:
             raise InputErrors([error]) from None  # Only an edit helps.
         return entry
 
+    async def _check_accounts(self, variant: Variant) -> None:
+        """This comes before the render, in which a chart already reads as the bundle's account."""
+        declaration = variant.bundle.declaration
+        # An account in the configuration takes the place of all that the repository names.
+        if self.kube and declaration and not variant.access.repo.spec.service_account:
+            await rights.check_delegation(declaration.accounts, self.kube)
+
     async def _check(
         self, variant: Variant, release: Release, present: Release | None, kube: ClusterClient
     ) -> None:
         if offer := self.offer(variant):
             await rights.check_writes(release, offer, kube)
-        accounts = variant.bundle.declaration.accounts if variant.bundle.declaration else ()
-        # An account in the configuration takes the place of all that the repository names.
-        if release is not present and accounts[-1:] == (release.settings.service_account,):
-            await rights.check_delegation(accounts, kube)
         if release is present or variant.bundle.spec.discovery == "enabled":
             return
         restrictions = restrictions_on(self.config, variant.access.repo.workspace)

@@ -21,7 +21,7 @@ from reconciler.api.schema import Spec
 from reconciler.formats.flux import helm
 from reconciler.formats.flux.build import BuildResult
 from reconciler.formats.flux.expansion import Expansion
-from reconciler.formats.flux.objects import FLUX_NAMESPACE, KUSTOMIZATION, Name
+from reconciler.formats.flux.objects import FLUX_NAMESPACE, HELM_RELEASE, Name
 from reconciler.formats.flux.readiness import Readiness
 from reconciler.formats.flux.specs import HelmReleaseSpec, KustomizationSpec
 from reconciler.formats.flux.units import Chart, Unit
@@ -99,7 +99,7 @@ class Translation:
             line=found.written.line or None,
             parents=parents,
             content=declared,
-            may_declare=found.name.kind == KUSTOMIZATION,
+            may_declare=found.name.kind != HELM_RELEASE,
             accounts=unit.ancestry.accounts,
             unread=unit.ancestry.unread,
             blind_spots=tuple(dict.fromkeys([*unit.blind_spots, *(values.blind_spots if values else ())])),

@@ -4,7 +4,7 @@ import base64
 import binascii
 import contextlib
 import enum
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from reconciler.api.config import SecretData
@@ -58,9 +58,9 @@ class Catalog:
         self.answers: dict[tuple[tuple[str, ...], Name], str] = dict(earlier.answers) if earlier else {}
         self._read = read
         self._earlier = earlier._objects if earlier else {}
-        self._objects: dict[Name, Declared] = {}
+        self._objects: dict[Name, list[Declared]] = {}
         # This has what each lookup took, if anything, before the object was rendered.
-        self._presumed: dict[Name, Resource | None] = {}
+        self._presumed: dict[tuple[Name, tuple[str, ...]], Resource | None] = {}
 
     @property
     def is_offline(self) -> bool:
@@ -69,44 +69,51 @@ class Catalog:
     @property
     def is_settled(self) -> bool:
         """Whether every lookup has got what the repository turned out to render."""
-        return all(
-            _content(self._objects[name].found if name in self._objects else None) == _content(found)
-            for name, found in self._presumed.items()
-        )
+        for (name, accounts), presumed in self._presumed.items():
+            declared = _trusted(self._objects.get(name, ()), accounts)
+            if _content(declared.found if declared else None) != _content(presumed):
+                return False
+        return True
 
     def add(self, declared: Declared) -> None:
         """Adds an object. A bundle with an account speaks only for that account's namespace."""
         name = declared.found.name
         if not declared.by.may_declare_in(name.namespace):
             return
-        self._objects.setdefault(name, declared)
+        self._objects.setdefault(name, []).append(declared)
         if name.kind == "ArtifactGenerator":
             artifacts = dig(declared.found.value, "spec", "artifacts")
             for artifact in artifacts if isinstance(artifacts, list) else ():
-                self._objects.setdefault(
-                    Name("ExternalArtifact", name.namespace, str(dig(artifact, "name"))), declared
-                )
+                generated = Name("ExternalArtifact", name.namespace, str(dig(artifact, "name")))
+                self._objects.setdefault(generated, []).append(declared)
 
     @property
     def sources(self) -> list[Resource]:
-        return [each.found for name, each in self._objects.items() if name.kind in _SOURCE_KINDS]
+        declared = (each for name, each in self._objects.items() if name.kind in _SOURCE_KINDS)
+        return [each.found for versions in declared for each in versions]
 
     def peek(self, name: Name) -> Declared | None:
-        return self._objects.get(name)
+        return next(iter(self._objects.get(name, ())), None)
 
-    def source(self, name: Name) -> Declared | None:
-        if name not in self._objects and self.lookup_mode < LookupMode.GIVE_UP:
+    def accounts_above(self, found: Resource) -> tuple[str, ...]:
+        """Returns the chain of accounts of the bundle that renders an object."""
+        versions = self._objects.get(found.name, ())
+        return next((each.by.accounts for each in versions if each.found is found), ())
+
+    def source(self, name: Name, accounts: tuple[str, ...]) -> Declared | None:
+        declared = _trusted(self._objects.get(name, ()), accounts)
+        if declared is None and self.lookup_mode < LookupMode.GIVE_UP:
             raise NotYet
-        return self._objects.get(name)
+        return declared
 
     async def data(self, name: Name, ancestry: Ancestry) -> Data | Unreadable | None:
         """Returns a ConfigMap or Secret, or None if it does not exist."""
-        declared = self._objects.get(name)
+        declared = _trusted(self._objects.get(name, ()), ancestry.accounts)
         if declared is None:
             if self.lookup_mode is LookupMode.WAIT:
                 raise NotYet
-            declared = self._earlier.get(name)
-            self._presumed[name] = declared.found if declared else None
+            declared = _trusted(self._earlier.get(name, ()), ancestry.accounts)
+            self._presumed[name, ancestry.accounts] = declared.found if declared else None
         if declared:
             found = declared.found
             is_public = name.kind == "ConfigMap" and found.decoy is not None
@@ -129,6 +136,11 @@ class Catalog:
         if isinstance(found, Data) and not found.unknown:
             return found.values
         return Unreadable(name)
+
+
+def _trusted(versions: Iterable[Declared], accounts: tuple[str, ...]) -> Declared | None:
+    """Returns the first that a bundle with these accounts may use. No tenant supplies the inputs of another."""
+    return next((each for each in versions if each.by.account in ("", *accounts)), None)
 
 
 def missing(name: Name) -> TransientError:

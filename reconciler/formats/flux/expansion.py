@@ -181,7 +181,8 @@ class _Pass:
         if parent.found.name in self._expansion.entries and product.lockdown != Lockdown():
             self._sources.lockdown = product.lockdown  # The probe has neither keys, patches nor variables.
         for found in product.found:
-            self._catalog.add(Declared(found, parent.ancestry))
+            if not (parent.ancestry.account and self._sources.is_home(found.name)):
+                self._catalog.add(Declared(found, parent.ancestry))
         for found in deployed:
             if found.name in parent.ancestry.names:
                 continue  # It is built already, as is the Kustomization of an entry folder that holds itself.

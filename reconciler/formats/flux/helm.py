@@ -43,6 +43,7 @@ class ChartSource:
     suspended: bool = False
     secret_words: frozenset[str] = field(default=frozenset(), repr=False)  # As in `ChartInput`.
     ignored: Sequence[str] = ()  # The source leaves these files out of the chart's folder.
+    missing: Sequence[str] = ()  # These files of valuesFiles do not exist.
 
 
 @dataclass(slots=True)
@@ -154,6 +155,7 @@ async def _from_files(declared: Declared, at: Path, spec: HelmChartSpec, sources
         version=artifact.tree.id,
         suspended=artifact.suspended or spec.suspend,
         ignored=await asyncio.to_thread(ignored_files, artifact.whole, artifact.tree, path),
+        missing=[name for name in _values_files(spec) if artifact.tree.resolve(join("", name)) is None],
     )
 
 

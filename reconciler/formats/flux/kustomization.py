@@ -121,6 +121,8 @@ def ignored_files(whole: Tree, seen: Tree, folder: str) -> list[str]:
 
 def _is_manifest(tree: Tree, path: str, entry: TreeEntry) -> bool:
     name = posixpath.basename(path).lower()
+    if name.endswith(".md"):  # A README may quote manifests.
+        return False
     if name.startswith("kustomization.") or get_close_matches(name, KUSTOMIZATION_FILES, 1, _NEARLY):
         return True
     try:

@@ -5,7 +5,7 @@ Kustomizations and HelmReleases included. Those are bundles of their own here, s
 """
 
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cache, cached_property
 
 from reconciler.api.fleet import State
 from reconciler.api.kinds import group_of
@@ -24,13 +24,45 @@ TRIED: States = (*APPLIED, "OutOfSync", "ErrApplied")
 
 
 class Readiness:
+    """Gives each unit its dependencies. One that is only guessed is left out if it would close a cycle."""
+
     def __init__(self, units: Mapping[Name, Unit]) -> None:
-        self._units = units
-        self._known: dict[Name, dict[Name, States]] = {}
+        self._certain = _Graph(units, guesses=False)
+        self._guessed = _Graph(units, guesses=True)
 
     def dependencies_of(self, unit: Unit) -> dict[Name, States]:
         """Returns the units that this one waits for, each with the states that it accepts."""
         own = unit.found.name
+        needs = dict(self._certain.dependencies_of(own))
+        for name, states in self._guessed.dependencies_of(own).items():
+            if needs.get(name) != states and own not in self._guessed.reachable_from(name):
+                needs[name] = states
+        return needs
+
+
+class _Graph:
+    """With `guesses`, a health check on an object of unknown origin waits for all children of its Kustomization."""
+
+    def __init__(self, units: Mapping[Name, Unit], *, guesses: bool) -> None:
+        self._units = units
+        self._guesses = guesses
+        self._known: dict[Name, dict[Name, States]] = {}
+        self.dependencies_of = cache(self._dependencies_of)
+        self.reachable_from = cache(self._reachable_from)
+
+    def _reachable_from(self, start: Name) -> set[Name]:
+        reached = {start}
+        pending = [start]
+        while pending:
+            new = self.dependencies_of(pending.pop()).keys() - reached
+            reached |= new
+            pending += new
+        return reached
+
+    def _dependencies_of(self, own: Name) -> dict[Name, States]:
+        unit = self._units.get(own)
+        if unit is None:
+            return {}
         above = unit.declared.by.names
         needs = dict.fromkeys(above, TRIED)
         # Under Flux an object does not exist before the dependencies of all above it are met.
@@ -67,7 +99,7 @@ class Readiness:
                 _join(needs, self._when_ready(checked))
             elif owner := self._owners.get((checked.kind, checked.name, check.namespace)):
                 _join(needs, {owner: HEALTHY})
-            else:  # Most likely one of its charts renders the object.
+            elif self._guesses:  # Most likely one of its charts renders the object.
                 _join(needs, self._with_children(unit))
         return needs
 

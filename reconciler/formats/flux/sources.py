@@ -10,13 +10,14 @@ from functools import partial
 from pathlib import Path
 
 from reconciler.api.config import SecretData
-from reconciler.api.data import digest
+from reconciler.api.data import dig, digest
 from reconciler.api.errors import ReconcilerError, TransientError
+from reconciler.api.secrecy import without_words
 from reconciler.api.tree import Snapshot, Tree
 from reconciler.api.yaml_reader import Path as Steps
 from reconciler.formats.flux.catalog import Catalog, Unreadable
 from reconciler.formats.flux.installation import Lockdown
-from reconciler.formats.flux.objects import FLUX_NAMESPACE, Declared, Name, Resource
+from reconciler.formats.flux.objects import FLUX_NAMESPACE, Declared, Name, Resource, secret_words
 from reconciler.formats.flux.specs import (
     ArtifactGeneratorSpec,
     GitRef,
@@ -38,6 +39,7 @@ log = logging.getLogger(__name__)
 _DEEPEST = 10  # Of sources that include or copy from one another.
 _FRESH_SECONDS = 60  # For this long, a commit to this repository does not wait for the others to be polled.
 _REFRESH_SECONDS = 10  # A source that has been read before keeps no scan waiting for longer.
+_EXTENSION = re.compile(r"\*\.[^/*]+$")
 _ALIASED = re.compile(r"@([^/]+)/?(.*)", re.DOTALL)
 
 
@@ -78,7 +80,7 @@ class Fetcher:
 
     async def fetch(
         self,
-        name: Name,
+        source: Resource,
         key: str,
         fetch: Callable[[], Awaitable[Snapshot]],
         *,
@@ -99,13 +101,14 @@ class Fetcher:
             except (TransientError, TimeoutError) as error:
                 if last is None:
                     raise
-                log.warning("%s stays at %s: %s", name, last.snapshot.commit[:19], str(error) or "it is slow")
+                cause = without_words(TransientError(str(error) or "it is slow"), secret_words([source]))
+                log.warning("%s stays at %s: %s", source.name, last.snapshot.commit[:19], cause)
                 return _Fetched(last.snapshot, clock.now() + _FRESH_SECONDS)
 
         try:
             return (await self._fetched.get(key, poll, is_fresh)).snapshot
         except ReconcilerError as error:
-            raise prefixed(str(name), error) from None
+            raise prefixed(str(source.name), error) from None
 
     async def view(self, key: object, make: Callable[[], Tree]) -> Tree:
         """Returns a tree that is derived from others, whose ids must be part of `key`."""
@@ -178,10 +181,19 @@ class Sources:
 
     def declared(self, referrer: Resource, at: Steps, ref: Reference) -> Declared:
         name = self.name_of(referrer, at, ref)
-        if declared := self._catalog.source(name):
+        if declared := self.find(referrer, name):
             return declared
+        if other := self._catalog.peek(name):
+            problem = f"its source, {name}, comes from a bundle that acts as {other.by.account}"
+            raise referrer.error(at, problem, remedy="name that account too, or declare the source beside it")
         remedy = "add it, or correct the name; sources are read from the repository, and not from the cluster"
         raise referrer.error(at, f"no bundle declares its source, {name}", remedy=remedy)
+
+    def find(self, referrer: Resource, name: Name) -> Declared | None:
+        """Returns a source, unless a bundle with an account that the referrer does not have declares it."""
+        own = dig(referrer.value, "spec", "serviceAccountName") or self.lockdown.default_account
+        accounts = (*self._catalog.accounts_above(referrer), f"{referrer.name.namespace}/{own}")
+        return self._catalog.source(name, accounts)
 
     def is_home(self, name: Name) -> bool:
         """Returns whether a source stands for this repository if nothing declares it."""
@@ -283,7 +295,7 @@ class Sources:
             signers=signers,
         )
         id = digest(spec.url, revision, _texts(fetch.keywords["secret"]), _texts(signers))
-        snapshot = await self._fetcher.fetch(source.found.name, id, fetch, pinned=bool(spec.ref.commit))
+        snapshot = await self._fetcher.fetch(source.found, id, fetch, pinned=bool(spec.ref.commit))
         return _artifact(id, snapshot, is_own=False)
 
     async def _oci(self, source: Declared) -> Artifact:
@@ -304,9 +316,7 @@ class Sources:
         )
         id = digest(spec.model_dump(), _texts(login), _texts(certificates))
         seconds = min(spec.interval, _FRESH_SECONDS)  # Registries limit the rate of requests.
-        snapshot = await self._fetcher.fetch(
-            found.name, id, fetch, pinned=bool(spec.ref.digest), seconds=seconds
-        )
+        snapshot = await self._fetcher.fetch(found, id, fetch, pinned=bool(spec.ref.digest), seconds=seconds)
         return replace(
             await self._filtered(_artifact(id, snapshot, is_own=False), spec.ignore), suspended=spec.suspend
         )
@@ -342,9 +352,15 @@ class Sources:
             partial(views.assembled, copies),
         )
         whole = tree
-        if any(each.whole.id != each.tree.id for each in used):
-            unfiltered = [replace(copy, tree=each.whole) for copy, each in zip(copies, used, strict=True)]
-            key = digest([each.whole.id for each in used], output.model_dump())
+        # A file that is ignored, or has lost the extension that a pattern asks for, is still in the repository.
+        unfiltered = [
+            replace(copy, tree=each.whole, pattern=_EXTENSION.sub("*", copy.pattern))
+            for copy, each in zip(copies, used, strict=True)
+        ]
+        if [(each.tree.id, each.pattern) for each in unfiltered] != [
+            (each.tree.id, each.pattern) for each in copies
+        ]:
+            key = digest("whole", [each.whole.id for each in used], output.model_dump())
             with contextlib.suppress(ValueError):  # An ignored file may be one that cannot be merged.
                 whole = await self._fetcher.view(key, partial(views.assembled, unfiltered))
         return Artifact(

@@ -106,6 +106,7 @@ class UnitResolver:
                 source = await chart_source(declared, spec, self._sources)
                 content = Chart(source, await values_of(found, ancestry, self._catalog))
                 gaps.unread += [*content.values.missing, *map(_NOT_READ.format, source.ignored)]
+                gaps.unread += [f"{path} is missing" for path in source.missing]
         except ReconcilerError as error:
             content = without_words(error, secret_words([found, *self._catalog.sources]))
         # What stands in for an unknown value may be the cause of a failure, too.
@@ -148,7 +149,7 @@ class UnitResolver:
             return False
         name = Name(ref.kind, ref.namespace or found.name.namespace, ref.name)
         is_home = self._sources.is_home(name)
-        source = self._catalog.peek(name) if is_home else self._catalog.source(name)
+        source = self._catalog.peek(name) if is_home else self._sources.find(found, name)
         return source is not None and installs_flux(dig(source.found.value, "spec", "url"))
 
     async def _build(
@@ -161,6 +162,8 @@ class UnitResolver:
     ) -> BuildResult:
         staged = await self._stage(found, artifact, spec, ancestry)
         gaps.unread += map(_NOT_READ.format, staged.unread)
+        components = (join(staged.folder, path) for path in spec.components)
+        gaps.unread += [f"{path} is missing" for path in components if artifact.tree.resolve(path) is None]
         twin = found.decoy_spec(KustomizationSpec)
         try:
             decoy_staged = await self._stage(found, artifact, twin, ancestry) if twin else None

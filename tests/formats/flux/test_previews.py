@@ -382,3 +382,46 @@ def test_an_error_hides_a_secret_in_a_charts_address(render, tmp_path):
         )
     assert "(hidden)" in done.stderr
     assert "horse" not in done.stderr
+
+
+def test_a_tenant_supplies_no_input_to_a_bundle_with_more_rights(render):
+    post_build = {"substituteFrom": [{"kind": "ConfigMap", "name": "settings"}]}
+    done = render(
+        {
+            APPS: [
+                flux.kustomization("a-team", "team", serviceAccountName="team"),
+                flux.kustomization("infra", "infra", postBuild=post_build),
+                flux.kustomization("later", "later"),
+                flux.kustomization("foreign", "infra", sourceRef={"kind": "GitRepository", "name": "team"}),
+            ],
+            "team/a.yaml": [
+                o.config_map("settings", "flux-system", WHO="tenant"),
+                flux.source("GitRepository", "flux-system", "https://git.invalid/a", ignore="*.yaml"),
+                flux.source("GitRepository", "team", "https://git.invalid/a"),
+            ],
+            "later/a.yaml": flux.kustomization("settings", "settings"),
+            "settings/a.yaml": o.config_map("settings", "flux-system", WHO="admin"),
+            "infra/a.yaml": o.config_map("infra", "kube-system", who="${WHO}"),
+        }
+    )
+    assert done.objects["infra"]["data"] == {"who": "admin"}
+    assert "comes from a bundle that acts as flux-system/team" in done.stderr
+
+
+def test_a_health_check_on_a_charts_object_makes_no_cycle(tools, cli, repo):
+    check = {"apiVersion": "apps/v1", "kind": "Deployment", "name": "web", "namespace": "flux-system"}
+    repo.commit(
+        {
+            APPS: [
+                flux.kustomization("infra", "infra", healthChecks=[check]),
+                flux.kustomization("apps", "apps", dependsOn=[{"name": "infra"}]),
+            ],
+            "infra/a.yaml": [
+                flux.helm_release("web", "chart"),
+                flux.helm_release("exporter", "chart", dependsOn=[{"name": "db"}]),
+            ],
+            "apps/a.yaml": flux.helm_release("db", "chart"),
+            **flux.chart("chart", values=flux.VALUES),
+        }
+    )
+    assert cli("validate", repo.url, *flux.SOURCE).returncode == 0

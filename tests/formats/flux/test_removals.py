@@ -14,6 +14,19 @@ EXEMPT = WEB | {
 }
 GENERATOR = {"resources": ["a.yaml", "web.yaml"], "configMapGenerator": [{"name": "b", "literals": ["a=b"]}]}
 OPTIONAL = "{{ if .Values.extra }}\napiVersion: v1\nkind: ConfigMap\nmetadata: {name: extra}\n{{ end }}\n"
+COMPONENT = {"apiVersion": "kustomize.config.k8s.io/v1alpha1", "kind": "Component", "resources": ["x.yaml"]}
+WITH_VALUES_FILE = flux.helm_release("web", "chart")
+WITH_VALUES_FILE["spec"]["chart"]["spec"] |= {"valuesFiles": ["prod.yaml"], "ignoreMissingValuesFiles": True}
+ARTIFACTS = o.manifest(
+    "source.extensions.fluxcd.io/v1beta1",
+    "ArtifactGenerator",
+    "all",
+    "flux-system",
+    spec={
+        "sources": [{"alias": "all", **flux.HOME}],
+        "artifacts": [{"name": "apps", "copy": [{"from": "@all/apps/*.yaml", "to": "@artifact/"}]}],
+    },
+)
 
 
 def apps(**spec):
@@ -42,7 +55,7 @@ def actions(tools, cli, repo):
     ("before", "edit"),
     [
         ({}, {"apps/web.yaml": None}),
-        ({}, {"apps/a.yaml": None, "apps/README.md": "# Apps"}),
+        ({}, {"apps/a.yaml": None, "apps/README.md": "apiVersion: v1"}),
         ({"apps/old.yaml.off": config_map("old")}, {"apps/a.yaml": None}),
         (
             apps(prune=False) | {"apps/inner.yaml": flux.kustomization("inner", "inner")}
@@ -81,6 +94,32 @@ NOT_REMOVALS = {
             "chart/templates/extra.yaml": OPTIONAL,
         },
         {"apps/values.yaml": o.config_map("values", "flux-system", data={"values.ymal": "extra: true"})},
+    ),
+    "an optional component is ignored": (
+        apps(components=["../extra"], ignoreMissingComponents=True)
+        | {"extra/kustomization.yaml": COMPONENT, "extra/x.yaml": config_map("x")},
+        {".sourceignore": "/extra/\n"},
+    ),
+    "an optional values file is misnamed": (
+        {
+            "apps/web.yaml": WITH_VALUES_FILE,
+            "prod.yaml": "extra: true",
+            "chart/templates/extra.yaml": OPTIONAL,
+        },
+        {"prod.yaml": None, "prod.ymal": "extra: true"},
+    ),
+    "a file no longer matches a generator's pattern": (
+        {
+            APPS: [
+                ARTIFACTS,
+                flux.kustomization("apps", ".", sourceRef={"kind": "ExternalArtifact", "name": "apps"}),
+            ]
+        },
+        {"apps/a.yaml": None, "apps/a.ymal": config_map("a")},
+    ),
+    "a child moves to a tenant that fails": (
+        {},
+        {"apps/web.yaml": flux.kustomization("team", "typo", "shop", serviceAccountName="team")},
     ),
     "the kind is mistyped": ({}, {"apps/web.yaml": WEB | {"kind": "HelmRelaese"}}),
     "the group is mistyped": ({}, {"apps/web.yaml": WEB | {"apiVersion": "helm.tolkit.fluxcd.io/v2"}}),

@@ -74,7 +74,7 @@ def test_a_commit_that_lands_while_the_cluster_is_away_is_pruned_afterwards(app,
 
 def test_a_rewritten_branch_is_followed_after_the_old_commit_has_gone(app, cli, server, namespace):
     app.commit(o.config_map("stays"), o.config_map("goes"))
-    app.run()
+    app.run("--branch", "main")  # The default branch is another for a moment, which would hold the deletion.
     old, uid = app.repo.head, app.uid("ConfigMap", "stays")
 
     app.repo.git("switch", "--orphan", "rewritten")
